@@ -1,0 +1,1 @@
+"""The flows. `order` says what runs when, without Prefect; `pipeline` makes Prefect flows of that."""

@@ -1,0 +1,79 @@
+"""The order of the steps, written once. `steps` is `headrace.tasks` in a flow, else `headrace.steps`."""
+
+import logging
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextvars import copy_context
+from functools import partial
+from pathlib import Path
+from threading import BoundedSemaphore, Thread
+from typing import Any, TypeVar
+
+from headrace.flows.reports import Report, preparation_report
+from headrace.steps import unfinished
+from headrace.steps.select import Prepared
+from headrace.workspace import Workspace
+
+T = TypeVar("T")
+
+log = logging.getLogger(__name__)
+
+_DOWNLOADS_AT_ONCE = 8
+
+
+def build(steps: Any, workspace: Workspace, max_parts: int | None = None) -> Prepared:
+    """Later sources download while the pool works on the first."""
+    sources = range(len(workspace.job.sources))
+    downloads = _in_background([partial(steps.download, workspace, source, max_parts) for source in sources])
+    shards = []
+    for download in downloads:
+        records = steps.parse(workspace, download.result())
+        records = steps.augment(workspace, records) if workspace.job.augment else records
+        samples = steps.convert(workspace, records)
+        shards.append(steps.tokenize(workspace, samples))
+    prepared: Prepared = steps.select(workspace, shards)
+    return prepared
+
+
+def prepare(steps: Any, workspace: Workspace) -> Report:
+    return preparation_report(build(steps, workspace))
+
+
+def train(steps: Any, workspace: Workspace, manifest: Path) -> Report:
+    before = steps.evaluate(workspace, manifest)
+    trained = steps.train(workspace, manifest)
+    after = steps.evaluate(workspace, manifest, str(trained.model))
+    return {
+        "model": str(trained.model),
+        "steps": trained.steps,
+        "metrics": {"before": before, "after": after},
+    }
+
+
+def evaluate(steps: Any, workspace: Workspace, model: str | None) -> Report:
+    return {"metrics": steps.evaluate(workspace, build(steps, workspace).manifest, model)}
+
+
+def pipeline(workspace: Workspace, prepare: Callable[[], Report], train: Callable[[Path], Report]) -> Report:
+    manifest = unfinished(workspace)
+    if manifest:
+        log.info("This job has an unfinished run. It is finished first, on the data that it began with.")
+    prepared = preparation_report(Prepared(manifest)) if manifest else prepare()
+    return prepared | train(Path(prepared["manifest"]))
+
+
+def _in_background(calls: list[Callable[[], T]]) -> list[Future[T]]:
+    """On daemon threads, so that a fault or Ctrl-C need not wait for a long download."""
+    turn = BoundedSemaphore(_DOWNLOADS_AT_ONCE)
+
+    def run(call: Callable[[], T], future: Future[T]) -> None:
+        try:
+            with turn:
+                future.set_result(call())
+        except BaseException as error:
+            future.set_exception(error)
+
+    futures = [Future[T]() for _ in calls]
+    for call, future in zip(calls, futures, strict=True):
+        Thread(target=copy_context().run, args=(run, call, future), daemon=True).start()
+    return futures

@@ -1,0 +1,35 @@
+"""Headrace takes raw training data to a trained model.
+
+The public names are `load` and `JobError` here, and those in `headrace.plugin` and `headrace.trainer`.
+Importing this package is cheap: pool workers do it, and they must not pay for torch.
+"""
+
+import os
+from typing import TYPE_CHECKING, Any
+
+from headrace.errors import JobError
+
+if TYPE_CHECKING:
+    from headrace.loader import load
+
+__all__ = ["JobError", "load"]
+
+# Dependencies read these when they are imported. A value that the user has set stays.
+for _name, _value in {
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
+    "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+    "WANDB_ERROR_REPORTING": "false",
+}.items():
+    os.environ.setdefault(_name, _value)
+
+
+def __getattr__(name: str) -> Any:
+    if name == "load":
+        from headrace.loader import load
+
+        return load
+    raise AttributeError(f"module 'headrace' has no attribute {name!r}")

@@ -1,0 +1,47 @@
+"""The account of records: read = kept + held out + dropped."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from msgspec import Struct
+
+EXAMPLES = 5
+
+
+class DropLine(Struct):
+    """One line of a manifest's file of drops."""
+
+    source: str
+    record: str
+    reason: str
+    detail: str
+
+    def __str__(self) -> str:
+        return f"{self.record}: {self.reason}" + (f": {self.detail}" if self.detail else "")
+
+
+class Account(Struct):
+    read: int = 0
+    kept: int = 0
+    held_out: int = 0
+    dropped: dict[str, int] = {}
+    notes: dict[str, int] = {}
+
+
+def total(accounts: Iterable[Account]) -> Account:
+    accounts = list(accounts)
+    return Account(
+        read=sum(account.read for account in accounts),
+        kept=sum(account.kept for account in accounts),
+        held_out=sum(account.held_out for account in accounts),
+        dropped=dict(sum((Counter(account.dropped) for account in accounts), Counter[str]())),
+        notes=dict(sum((Counter(account.notes) for account in accounts), Counter[str]())),
+    )
+
+
+def examples(lines: list[DropLine]) -> str:
+    """The first few drops, indented, for a message."""
+    shown = [f"\n  {line}" for line in lines[:EXAMPLES]]
+    if len(lines) > EXAMPLES:
+        shown.append(f"\n  and {len(lines) - EXAMPLES:,} more")
+    return "".join(shown)

@@ -1,0 +1,1 @@
+"""Runs a causal language model on packed samples, each as if it were alone."""

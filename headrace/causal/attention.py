@@ -1,0 +1,90 @@
+"""Attention within each sample of a packed sequence, with no dense mask."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface
+
+_NAME = "headrace_packed"
+
+
+class CannotPack(Exception):
+    """The model's attention has a feature that is not reproduced here."""
+
+
+@dataclass
+class Packing:
+    """Reaches the attention function as a keyword, so it is there too when activations are recomputed."""
+
+    lengths: list[int]
+    device: torch.device
+    saw_window: bool = False
+
+    @cached_property
+    def offsets(self) -> torch.Tensor:
+        return torch.tensor([0, *accumulate(self.lengths)], dtype=torch.int32, device=self.device)
+
+
+@contextmanager
+def packed_attention(model: Any) -> Iterator[None]:
+    """The block must hold the backward pass too."""
+    original = model.config._attn_implementation
+    model.config._attn_implementation = _NAME
+    try:
+        yield
+    finally:
+        model.config._attn_implementation = original
+
+
+def _attend(
+    module: torch.nn.Module,
+    query: torch.Tensor,  # [1, heads, tokens, width]; key and value may have fewer heads
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: torch.Tensor | None,
+    *,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    packing: Packing | None = None,
+    **features: Any,
+) -> tuple[torch.Tensor, None]:
+    if packing is None or attention_mask is not None:
+        raise CannotPack("it does not hand the samples' bounds to its attention")
+    if any(features.get(name) is not None for name in ("softcap", "s_aux", "position_bias")):
+        raise CannotPack("its attention has capped scores, sinks or a position bias")
+    packing.saw_window |= sliding_window is not None
+
+    if query.is_cuda and torch.is_autocast_enabled("cuda") and not dropout:
+        from torch.nn.attention.varlen import varlen_attn
+
+        kind = torch.get_autocast_dtype("cuda")
+        q, k, v = (each[0].transpose(0, 1).to(kind) for each in (query, key, value))
+        offsets, longest = packing.offsets, max(packing.lengths)
+        window = (sliding_window - 1 if sliding_window else -1, 0)
+        grouped = q.shape[1] != k.shape[1]
+        output = varlen_attn(
+            q, k, v, offsets, offsets, longest, longest, scale=scaling, window_size=window, enable_gqa=grouped
+        )
+        assert isinstance(output, torch.Tensor)
+        return output[None], None
+
+    outputs = []
+    for q, k, v in zip(*(each.split(packing.lengths, dim=2) for each in (query, key, value)), strict=True):
+        mask = None
+        if sliding_window and q.shape[2] > sliding_window:
+            mask = q.new_ones(q.shape[2], q.shape[2], dtype=torch.bool).tril().triu(1 - sliding_window)
+        output = scaled_dot_product_attention(
+            q, k, v, mask, dropout, is_causal=mask is None, scale=scaling, enable_gqa=q.shape[1] != k.shape[1]
+        )
+        outputs.append(output.transpose(1, 2))
+    return torch.cat(outputs, dim=1), None
+
+
+AttentionInterface.register(_NAME, _attend)

@@ -1,0 +1,85 @@
+"""One function for each command."""
+
+import json
+from argparse import Namespace
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any, TextIO
+
+from headrace import steps
+from headrace.cli import samples, summary
+from headrace.flows import order
+from headrace.flows.reports import Report
+from headrace.models import find_model
+from headrace.registry import GROUPS, installed
+from headrace.workspace import Workspace, open_workspace
+
+
+def inspect(arguments: Namespace, output: TextIO) -> None:
+    with _workspace(arguments) as workspace:
+        workspace.check()
+        found = samples.first(workspace, None if arguments.all else arguments.limit)
+        (samples.write_json if arguments.json else samples.write_text)(found, output)
+
+
+def prepare(arguments: Namespace, output: TextIO) -> None:
+    _run(arguments, output, "prepare", lambda workspace: order.prepare(steps, workspace))
+
+
+def run(arguments: Namespace, output: TextIO) -> None:
+    def direct(workspace: Workspace) -> Report:
+        def train(manifest: Path) -> Report:
+            workspace.pool.close()
+            return order.train(steps, workspace, manifest)
+
+        return order.pipeline(workspace, lambda: order.prepare(steps, workspace), train)
+
+    _run(arguments, output, "pipeline", direct)
+
+
+def evaluate(arguments: Namespace, output: TextIO) -> None:
+    model = arguments.model and find_model(arguments.model, Path.cwd()).location
+    _run(
+        arguments, output, "evaluate", lambda workspace: order.evaluate(steps, workspace, model), model=model
+    )
+
+
+def plugins(arguments: Namespace, output: TextIO) -> None:
+    found: dict[str, dict[str, str]] = {group: {} for group in GROUPS}
+    for group, described in found.items():
+        for name, point in installed(group).items():
+            try:
+                described[name] = (point.load().__doc__ or "").strip().partition("\n")[0]
+            except Exception as error:  # one broken package must not hide the others
+                described[name] = f"Cannot be imported: {error}"
+    if arguments.json:
+        print(json.dumps({f"{group}s": described for group, described in found.items()}), file=output)
+    else:
+        summary.write_plugins(found, output)
+
+
+def _workspace(arguments: Namespace) -> AbstractContextManager[Workspace]:
+    return open_workspace(arguments.job, arguments.store, arguments.set, arguments.workers)
+
+
+def _run(
+    arguments: Namespace, output: TextIO, flow: str, direct: Callable[[Workspace], Report], **parameters: Any
+) -> None:
+    with _workspace(arguments) as workspace:
+        workspace.check()  # a fault in the job shows now, and not after a server has started
+        if arguments.direct:
+            report = direct(workspace)
+        else:
+            from headrace.cli.server import prefect_server
+            from headrace.flows import pipeline
+
+            job, store = str(Path(arguments.job).absolute()), str(workspace.store.root)
+            with prefect_server():
+                report = getattr(pipeline, flow)(
+                    job, store=store, overrides=arguments.set, workers=arguments.workers, **parameters
+                )
+    if arguments.json:
+        print(json.dumps(report), file=output)
+    else:
+        summary.write_report(report, output)

@@ -1,0 +1,100 @@
+"""`headrace inspect`: the samples that the real steps give, in source order."""
+
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import TextIO
+
+import numpy as np
+from rich.console import Console
+from rich.text import Text
+
+from headrace import steps
+from headrace.cli.terminal import printable
+from headrace.flows import order
+from headrace.groups import OpenGroup
+from headrace.manifest import Manifest, SourceEntry, Split, read_manifest
+from headrace.parts import Ledger
+from headrace.plugin import View
+from headrace.shards import Shard
+from headrace.store import Store
+from headrace.workspace import Workspace
+
+
+@dataclass(frozen=True)
+class Sample:
+    source: str
+    record: str
+    split: Split
+    view: View
+
+
+def first(workspace: Workspace, limit: int | None) -> Iterable[Sample]:
+    """Builds only as many parts as it takes to show `limit` samples."""
+    max_parts = None if limit is None else 1
+    while True:
+        prepared = order.build(steps, workspace, max_parts)
+        manifest = read_manifest(prepared.manifest)[1]
+        if prepared.incomplete is None or max_parts is None:
+            return islice(_samples(workspace, manifest, manifest.sources), limit)
+        found = list(
+            islice(_samples(workspace, manifest, manifest.sources[: prepared.incomplete + 1]), limit)
+        )
+        if len(found) == limit:
+            return found
+        max_parts *= 4
+
+
+def write_json(samples: Iterable[Sample], output: TextIO) -> None:
+    for each in samples:
+        line = {"source": each.source, "record": each.record, "split": each.split, **each.view.fields}
+        print(json.dumps(line), file=output)
+
+
+def write_text(samples: Iterable[Sample], output: TextIO) -> None:
+    console = Console(file=output, highlight=False, soft_wrap=True)
+    # Without colour, as in a pipe, brackets mark what is trained.
+    trained = "{}" if console.color_system and not console.no_color else "⟦{}⟧"
+    console.print(Text.assemble("Trained tokens look ", (trained.format("like this"), "bold green"), "."))
+    for each in samples:
+        held = " (held out)" if each.split == "held_out" else ""
+        console.print(Text(printable(f"\n── {each.record}{held}"), "bold blue"))
+        parts = [
+            (trained.format(printable(text)), "bold green") if on else (printable(text), "dim")
+            for text, on in each.view.segments
+        ]
+        console.print(Text.assemble(*parts))
+
+
+def _samples(workspace: Workspace, manifest: Manifest, sources: list[SourceEntry]) -> Iterator[Sample]:
+    store = workspace.store
+    for source in sources:
+        plugin = workspace.job.kinds[source.kind].plugin
+        kind = plugin(manifest.recipes[source.kind], plugin.Options(), store)
+        chosen = _selected(store, source)
+        for number, entry in enumerate(source.shards):
+            if number in chosen:
+                shard, ledger = Shard(store, entry.shard), store.get_value(entry.ledger, Ledger)
+                records = shard.column("record")
+                for row, split in sorted(chosen[number]):
+                    origin = ledger.origin(entry.origins, int(records[row]))
+                    yield Sample(source.name, origin, split, kind.show(shard, row))
+
+
+def _selected(store: Store, source: SourceEntry) -> dict[int, list[tuple[int, Split]]]:
+    """By the number of each of a source's shards, its selected rows."""
+    chosen: dict[int, list[tuple[int, Split]]] = {}
+    splits: tuple[Split, ...] = ("train", "held_out")
+    for split in splits:
+        number = -1
+        for group in source.groups(split):
+            index = OpenGroup(store, group)
+            for place, name in enumerate(group.shards):
+                # Equal parts have equal shards, so a name can occur more than once.
+                number = next(
+                    n for n in range(number + 1, len(source.shards)) if source.shards[n].shard == name
+                )
+                rows = index.row_of[np.flatnonzero(index.shard_of == place)]
+                chosen.setdefault(number, []).extend((row, split) for row in rows.tolist())
+    return chosen

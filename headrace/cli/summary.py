@@ -1,0 +1,90 @@
+"""The summaries that commands print for people."""
+
+from collections.abc import Mapping
+from typing import Any, TextIO
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from headrace.cli.terminal import printable
+from headrace.flows.reports import Report
+
+
+def write_report(report: Report, output: TextIO) -> None:
+    console = _console(output)
+    if "manifest" in report:
+        _write_preparation(report, console)
+    if "model" in report:
+        _write_metrics(report["metrics"], console)
+        console.print(f"Model after {report['steps']:,} steps: {report['model']}", soft_wrap=True)
+    elif "metrics" in report:
+        _write_metrics({"value": report["metrics"]}, console)
+
+
+def write_plugins(plugins: Mapping[str, Mapping[str, str]], output: TextIO) -> None:
+    table = Table("Type", "Name", "Description", box=box.SIMPLE_HEAD)
+    for group, described in plugins.items():
+        for name, description in described.items():
+            table.add_row(group, name, description)
+    _console(output).print(table)
+
+
+def _console(output: TextIO) -> Console:
+    return Console(
+        file=output, markup=False, highlight=False, emoji=False, width=None if output.isatty() else 160
+    )
+
+
+def _table(first: str, *numeric: str) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    table.add_column(first, overflow="fold")
+    for name in numeric:
+        table.add_column(name, justify="right", no_wrap=True)
+    return table
+
+
+def _write_preparation(report: Report, console: Console) -> None:
+    table = _table("Source", "Read", "Kept", "Held out", "Dropped", "Tokens", "Trained", "Fill")
+    sources = report["sources"]
+    for name, each in [*sources.items(), *([("all", report)] if len(sources) > 1 else [])]:
+        records = each["records"]
+        counts = records["read"], records["kept"], records["held_out"], sum(records["dropped"].values())
+        fill = "" if each["fill"] is None else f"{each['fill']:.1%}"
+        table.add_row(
+            printable(name), *(f"{n:,}" for n in (*counts, each["tokens"], each["trained_tokens"])), fill
+        )
+    console.print(table)
+
+    lines = []
+    for name, each in sources.items():
+        dropped = {f"dropped: {reason}": count for reason, count in each["records"]["dropped"].items()}
+        if found := dropped | each["notes"]:
+            lines += [f"{name}:", *(f"{count:>9,}  {what}" for what, count in found.items())]
+    if report["records"]["dropped"]:
+        lines.append(f"Each drop, with its origin: {report['drops']}")
+    parts = report["parts"]
+    lines.append(
+        f"Parts: {parts['built']:,} built, {parts['reused']:,} reused. Manifest: {report['manifest']}"
+    )
+    console.print(printable("\n".join(lines)), soft_wrap=True)
+
+
+def _write_metrics(columns: Mapping[str, Mapping[str, Any]], console: Console) -> None:
+    flat = [_flatten(metrics) for metrics in columns.values()]
+    table = _table("Held out", *(name.capitalize() for name in columns))
+    for name in dict.fromkeys(name for each in flat for name in each):
+        table.add_row(printable(name), *(_number(each.get(name)) for each in flat))
+    console.print(table)
+
+
+def _flatten(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    flat = {name: value for name, value in metrics.items() if not isinstance(value, dict | str)}
+    sources = metrics.get("sources", {})
+    for source, each in sources.items() if len(sources) > 1 else ():
+        flat |= {f"{source}: {name}": value for name, value in _flatten(each).items()}
+    return flat
+
+
+def _number(value: float | None) -> str:
+    return "none" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:,.4f}"

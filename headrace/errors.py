@@ -1,0 +1,34 @@
+"""The faults that Headrace tells apart. Any other exception is taken for a passing one, and retried."""
+
+
+class HeadraceError(Exception):
+    """A fault whose message says all there is to say, so it is shown without a traceback."""
+
+    retry = True
+    exit_code = 1
+
+
+class JobError(HeadraceError):
+    """A fault in the job or its data. The message names the place, the cause and what to do."""
+
+    retry = False
+    exit_code = 2
+
+
+class BusyError(HeadraceError):
+    """Another process is doing this work."""
+
+    retry = False
+
+
+class Drop(Exception):
+    """Leaves one well-formed record out. It is counted under `reason` and saved with its origin."""
+
+    def __init__(self, reason: str, detail: str = "") -> None:
+        super().__init__(reason, detail)
+        self.reason = reason
+        self.detail = detail
+
+
+class Invalid(Drop):
+    """Leaves out a record that is unparsable or fails validation. These count towards `max_invalid`."""

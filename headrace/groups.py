@@ -1,0 +1,115 @@
+"""Groups: runs of a source's shards that are packed and shuffled together.
+
+A group's size bounds the loader's memory. Its index lists the selected samples and their packing.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from msgspec import Struct
+from numpy.typing import NDArray
+
+from headrace.digests import digest, digest_value
+from headrace.packing import pack, pack_in_order
+from headrace.shards import Shard, from_numpy, narrowest, put_table
+from headrace.store import Store
+
+GROUP_TOKENS = 1 << 25
+GROUP_SHARDS = 1024
+_VERSION = 1
+
+
+class Group(Struct, frozen=True):
+    index: str
+    shards: list[str]
+    samples: int
+    tokens: int
+    targets: int
+    rows: int
+    ordered_rows: int
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The chosen samples of one shard."""
+
+    shard: str
+    rows: NDArray[Any]
+    lengths: NDArray[Any]
+    targets: NDArray[Any]
+
+
+def build_groups(store: Store, selections: Sequence[Selection], capacity: int) -> list[Group]:
+    return [_build(store, run, capacity) for run in _runs([s for s in selections if len(s.rows)])]
+
+
+def _runs(selections: Sequence[Selection]) -> Iterator[Sequence[Selection]]:
+    start = tokens = 0
+    for end, selection in enumerate(selections, 1):
+        tokens += int(selection.lengths.sum())
+        if tokens >= GROUP_TOKENS or end - start == GROUP_SHARDS or end == len(selections):
+            yield selections[start:end]
+            start, tokens = end, 0
+
+
+def _build(store: Store, run: Sequence[Selection], capacity: int) -> Group:
+    key = digest_value("group", _VERSION, capacity, [(s.shard, digest(s.rows.tobytes())) for s in run])
+    group = store.recall(key, Group)
+    if group and store.has(group.index):
+        return group
+
+    lengths = np.concatenate([s.lengths for s in run]).astype(np.int64)
+    targets = np.concatenate([s.targets for s in run])
+    rows = pack(lengths, capacity)
+    # The rows' slots, joined, are as many as the samples, so they fit in the same table.
+    columns = {
+        "shard": np.repeat(np.arange(len(run)), [len(s.rows) for s in run]),
+        "sample": np.concatenate([s.rows for s in run]),
+        "length": lengths,
+        "targets": targets,
+        "slot_length": np.array([length for row in rows for length in row]),
+        "slot_row": np.repeat(np.arange(len(rows)), [len(row) for row in rows]),
+    }
+    table = pa.table({name: from_numpy(narrowest(values)) for name, values in columns.items()})
+    group = Group(
+        index=put_table(store, table),
+        shards=[s.shard for s in run],
+        samples=len(lengths),
+        tokens=int(lengths.sum()),
+        targets=int(targets.sum()),
+        rows=len(rows),
+        ordered_rows=len(pack_in_order(lengths, capacity)) - 1,
+    )
+    store.remember(key, group)
+    return group
+
+
+class OpenGroup:
+    """A group's index in memory. Samples are numbered in source order, and shards open on first use."""
+
+    def __init__(self, store: Store, group: Group) -> None:
+        self._store = store
+        self._names = group.shards
+        self._shards: dict[int, Shard] = {}
+        self._index = Shard(store, group.index)
+        self.shard_of = self._index.column("shard")
+        self.row_of = self._index.column("sample")
+        self.lengths = self._index.column("length").astype(np.int64)
+        self.targets = self._index.column("targets").astype(np.int64)
+
+    @cached_property
+    def slots(self) -> tuple[NDArray[np.intp], list[int]]:
+        """The packed rows' slots in order of length, and the n + 1 offsets between the rows."""
+        rows = self._index.column("slot_row")
+        offsets = np.searchsorted(rows, np.arange(int(rows[-1]) + 2))
+        return np.argsort(self._index.column("slot_length"), kind="stable"), offsets.tolist()
+
+    def locate(self, samples: NDArray[np.intp]) -> list[tuple[Shard, int]]:
+        numbers = self.shard_of[samples].tolist()
+        for number in set(numbers) - self._shards.keys():
+            self._shards[number] = Shard(self._store, self._names[number])
+        return [(self._shards[n], row) for n, row in zip(numbers, self.row_of[samples].tolist(), strict=True)]

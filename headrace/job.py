@@ -1,0 +1,136 @@
+"""A validated job. docs/job.md describes each key."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+
+from headrace.plugin import Augmenter, Kind, Objective, Source
+from headrace.registry import Choice
+from headrace.settings import Settings
+
+Share = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Lora(Settings):
+    rank: PositiveInt = 16
+    alpha: PositiveFloat | None = None
+    dropout: Share = 0.0
+    modules: list[str] | None = None
+
+
+class Training(Settings):
+    """The keys under `train` that decide the result."""
+
+    objective: str | None = None
+    steps: PositiveInt | None = None
+    epochs: PositiveInt | None = None
+    rows_per_step: PositiveInt = 8
+    lr: PositiveFloat | None = None
+    warmup: Share = 0.05
+    decay: Literal["cosine", "linear", "none"] = "cosine"
+    weight_decay: NonNegativeFloat = 0.0
+    betas: tuple[Share, Share] = (0.9, 0.999)
+    clip: PositiveFloat | None = 1.0
+    init: Literal["pretrained", "random"] = "pretrained"
+    lora: Lora | None = None
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.steps and self.epochs:
+            raise ValueError("give `steps` or `epochs`, not both.")
+        if self.lora and self.init == "random":
+            raise ValueError("`lora` freezes the base weights, so it cannot go with `init: random`.")
+        return self
+
+    @property
+    def peak_lr(self) -> float:
+        return self.lr or (2e-4 if self.lora or self.init == "random" else 2e-5)
+
+
+class Execution(Settings):
+    """The keys under `train` that may change while a run is unfinished."""
+
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    micro_rows: PositiveInt | None = None
+    activation_checkpointing: bool = False
+    checkpoint_every: PositiveInt = 100
+    keep_checkpoints: PositiveInt = 3
+    eval_every: PositiveInt | None = None
+    log_every: PositiveInt = 1
+    tracker: Literal["tensorboard", "wandb", "mlflow"] | None = None
+
+
+class SourceKeys(Settings):
+    path: Annotated[str, Field(min_length=1)]
+    name: str | None = None
+    use: str | None = None
+    kind: str | None = None
+    role: Literal["train", "eval"] = "train"
+    weight: PositiveFloat | None = None
+    max_invalid: Annotated[float, Field(ge=0, le=1)] | None = None
+
+
+class AugmentKeys(Settings):
+    use: str
+    variants: PositiveInt = 1
+
+
+class JobKeys(Settings):
+    name: Annotated[str, Field(min_length=1)] | None = None
+    kind: str
+    model: Annotated[str, Field(min_length=1)]
+    seq_len: Annotated[int, Field(ge=2)] | None = None
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    sources: Annotated[list[Any], Field(min_length=1)]
+    augment: list[Any] = Field(default_factory=list)
+    holdout: Share = 0.02
+    dedup: Literal["none", "exact"] = "exact"
+    shuffle: bool = True
+    max_invalid: Annotated[float, Field(ge=0, le=1)] = 0.01
+    train: dict[str, Any] = Field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class JobSource:
+    name: str
+    path: str
+    role: Literal["train", "eval"]
+    weight: float | None
+    max_invalid: float
+    reader: Choice[Source]
+    kind: str
+    options: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Augmentation:
+    augmenter: Choice[Augmenter[Any]]
+    variants: int
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    folder: Path
+    kind: str
+    kinds: dict[str, Choice[Kind[Any, Any]]]
+    """The job's kind, and every other that a source names."""
+    model: str
+    seq_len: int | None
+    seed: int
+    sources: tuple[JobSource, ...]
+    augment: tuple[Augmentation, ...]
+    holdout: float
+    dedup: Literal["none", "exact"]
+    shuffle: bool
+    objective: Choice[Objective]
+    training: Training
+    execution: Execution
+
+    def held_out_share(self, source: JobSource) -> float:
+        """Sources with `role: eval` are held out whole, and then nothing else is."""
+        if source.role == "eval":
+            return 1.0
+        return 0.0 if any(other.role == "eval" for other in self.sources) else self.holdout

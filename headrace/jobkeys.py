@@ -1,0 +1,148 @@
+"""Turns a job's raw keys into a `Job`, giving each plugin the keys that its settings model names."""
+
+import posixpath
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from headrace.errors import JobError
+from headrace.job import (
+    Augmentation,
+    AugmentKeys,
+    Execution,
+    Job,
+    JobKeys,
+    JobSource,
+    SourceKeys,
+    Training,
+)
+from headrace.registry import Choice, installed
+from headrace.settings import Key, SettingError, check_keys, suggest, take
+from headrace.urls import redact, scheme
+
+
+def build_job(values: Mapping[str, Any], folder: Path, default_name: str) -> Job:
+    kinds = _kinds(values, folder)
+    plugins = [kind.plugin for kind in kinds.values()]
+    check_keys(values, [JobKeys, *(p.Settings for p in plugins), *(p.Options for p in plugins)], ())
+    keys = take(JobKeys, {key: value for key, value in values.items() if value is not None}, ())
+    for plugin in plugins:
+        take(plugin.Options, values, ())
+
+    sources = [_source(entry, ("sources", i), keys, values, kinds) for i, entry in enumerate(keys.sources)]
+    training = take(Training, keys.train, ("train",))
+    objective_name = training.objective or kinds[keys.kind].plugin.objective
+    objective = _choose("objective", objective_name, folder, ("train", "objective"))
+    check_keys(keys.train, [Training, Execution, objective.plugin.Settings], ("train",))
+    return Job(
+        name=keys.name or default_name,
+        folder=folder,
+        kind=keys.kind,
+        kinds={name: _configure(kind, values, ()) for name, kind in kinds.items()},
+        model=keys.model,
+        seq_len=keys.seq_len,
+        seed=keys.seed,
+        sources=_checked_together(sources),
+        augment=tuple(_augmentation(entry, ("augment", i), folder) for i, entry in enumerate(keys.augment)),
+        holdout=keys.holdout,
+        dedup=keys.dedup,
+        shuffle=keys.shuffle,
+        objective=_configure(objective, keys.train, ("train",)),
+        training=training,
+        execution=take(Execution, keys.train, ("train",)),
+    )
+
+
+def _choose(group: str, name: object, folder: Path | None, at: Key) -> Choice[Any]:
+    choice: Choice[Any] = Choice(group, str(name), folder)
+    try:
+        choice.plugin  # noqa: B018  (imports it)
+    except JobError as error:
+        raise SettingError(at, str(error)) from None
+    return choice
+
+
+def _configure(choice: Choice[Any], values: Mapping[str, Any], at: Key) -> Choice[Any]:
+    return replace(choice, values=take(choice.plugin.Settings, values, at).model_dump(mode="json"))
+
+
+def _kinds(values: Mapping[str, Any], folder: Path) -> dict[str, Choice[Any]]:
+    if values.get("kind") is None:
+        raise SettingError(("kind",), f"this key is required. {suggest('', installed('kind'))}")
+    main = _choose("kind", values["kind"], folder, ("kind",))
+    kinds = {main.name: main}
+    sources = values.get("sources")
+    for index, entry in enumerate(sources if isinstance(sources, list) else []):
+        if isinstance(entry, dict) and entry.get("kind") is not None:
+            at = ("sources", index, "kind")
+            kind = _choose("kind", entry["kind"], folder, at)
+            if kind.plugin.objective != main.plugin.objective:
+                raise SettingError(at, f"{kind.name} and {main.name} are trained differently, so cannot mix.")
+            kinds[kind.name] = kind
+    return kinds
+
+
+def _entry(entry: object, shorthand: str, at: Key) -> dict[str, Any]:
+    if isinstance(entry, str):
+        return {shorthand: entry}
+    if not isinstance(entry, dict):
+        raise SettingError(at, f"expected a mapping with the key '{shorthand}', not {entry!r}.")
+    return entry
+
+
+def _source(
+    entry: object, at: Key, job: JobKeys, defaults: Mapping[str, Any], kinds: Mapping[str, Choice[Any]]
+) -> JobSource:
+    values = _entry(entry, "path", at)
+    if "path" not in values:
+        check_keys(values, [SourceKeys], at)
+    keys = take(SourceKeys, values, at)
+    kind = kinds[keys.kind or job.kind]
+    reader = _choose("source", keys.use or _reader_for(keys.path, (*at, "path")), kind.folder, (*at, "use"))
+    check_keys(values, [SourceKeys, reader.plugin.Settings, kind.plugin.Options], at)
+    if keys.role == "eval" and keys.weight is not None:
+        raise SettingError((*at, "weight"), "a source with `role: eval` is scored whole, so has no weight.")
+    return JobSource(
+        name=keys.name or redact(keys.path),
+        path=keys.path,
+        role=keys.role,
+        weight=keys.weight,
+        max_invalid=job.max_invalid if keys.max_invalid is None else keys.max_invalid,
+        reader=_configure(reader, values, at),
+        kind=kind.name,
+        options=take(kind.plugin.Options, {**defaults, **values}, at).model_dump(mode="json"),
+    )
+
+
+def _reader_for(path: str, at: Key) -> str:
+    for name, point in installed("source").items():
+        if scheme(path) in point.load().schemes:
+            return name
+    raise SettingError(at, f"no installed source reads {scheme(path)}:// addresses.")
+
+
+def _checked_together(sources: list[JobSource]) -> tuple[JobSource, ...]:
+    training = [source for source in sources if source.role == "train"]
+    reads = [(posixpath.normpath(s.path), s.reader, s.options) for s in sources]
+    named: list[JobSource] = []
+    for index, source in enumerate(sources):
+        at = ("sources", index)
+        if reads[index] in reads[:index]:
+            raise SettingError(at, f"{source.name} is listed twice. To see it more often, give it a weight.")
+        if source.role == "train" and source.weight is None and any(s.weight for s in training):
+            raise SettingError(at, "has no weight. Give `weight` on all training sources or on none.")
+        # Reports are keyed by name, and two splits of one dataset have the same path.
+        taken = any(source.name == other.name for other in named)
+        named.append(replace(source, name=f"{source.name} ({index + 1})") if taken else source)
+    return tuple(named)
+
+
+def _augmentation(entry: object, at: Key, folder: Path) -> Augmentation:
+    values = _entry(entry, "use", at)
+    keys = take(AugmentKeys, values, at)
+    augmenter = _choose("augmenter", keys.use, folder, (*at, "use"))
+    check_keys(values, [AugmentKeys, augmenter.plugin.Settings], at)
+    if keys.variants > 1 and not augmenter.plugin.random:
+        raise SettingError((*at, "variants"), f"{keys.use} is not random, so its variants would be equal.")
+    return Augmentation(_configure(augmenter, values, at), keys.variants)

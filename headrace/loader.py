@@ -1,0 +1,130 @@
+"""The loader: reads what the plan names for one rank, ahead of time."""
+
+from collections import deque
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from torch.utils.data import IterableDataset, get_worker_info
+
+from headrace.errors import JobError
+from headrace.manifest import Split, read_manifest
+from headrace.plan import Plan, share
+from headrace.plugin import Batch, Kind
+from headrace.registry import Choice
+from headrace.store import check_format
+
+STATE_FORMAT = 1
+
+
+def load(
+    manifest: str | Path,
+    *,
+    rows_per_step: int = 8,
+    rank: int = 0,
+    world_size: int = 1,
+    seed: int = 0,
+    epochs: int | None = None,
+    shuffle: bool | None = None,
+    split: Split = "train",
+    prefetch: int = 2,
+    plugins: str | Path | None = None,
+) -> "Loader":
+    """Opens the batches of a manifest that `headrace prepare` wrote.
+
+    Args:
+        rows_per_step: The rows of a step on all ranks together.
+        rank: The data-parallel index, below `world_size`.
+        epochs: End once every source has made this many passes. Without it, training batches never end.
+        shuffle: False keeps source order. The default is the job's.
+        split: "held_out" gives one ordered pass over the held-out samples.
+        prefetch: How many batches a thread builds ahead; 0 for no thread.
+        plugins: The job's folder, if its kind is a `module:Class` from there.
+    """
+    if rows_per_step < 1 or not 0 <= rank < world_size or prefetch < 0 or (epochs is not None and epochs < 1):
+        raise ValueError("Needs rows_per_step >= 1, 0 <= rank < world_size, epochs >= 1 and prefetch >= 0.")
+    if split not in ("train", "held_out"):
+        raise ValueError(f"split is 'train' or 'held_out', not {split!r}.")
+    store, contents = read_manifest(manifest)
+    if split == "held_out":
+        epochs, shuffle = epochs or 1, shuffle or False
+    elif not contents.groups(split):
+        raise JobError(f"{manifest} has no samples to train on.")
+    shuffled = contents.shuffle if shuffle is None else shuffle
+    plan = Plan(store, contents, split, rows_per_step, seed if shuffled else None)
+    choice: Choice[Kind[Any, Any]] = Choice("kind", contents.kind, Path(plugins) if plugins else None)
+    kind = choice.plugin(contents.recipes[contents.kind], choice.plugin.Options(), store)
+    return Loader(plan, kind, rank, world_size, epochs, prefetch)
+
+
+class Loader(IterableDataset[Batch]):
+    """Yields this rank's share of each step.
+
+    It has one position, which moves when a batch is handed out, never when one is built. Iterating again
+    continues from there. Behind `DataLoader` workers the position does not move: resume with `seek`.
+    """
+
+    def __init__(
+        self, plan: Plan, kind: Kind[Any, Any], rank: int, world_size: int, epochs: int | None, prefetch: int
+    ) -> None:
+        self.plan = plan
+        self.total_rows = None if epochs is None else plan.rows_in(epochs)
+        self._kind, self._rank, self._world_size, self._prefetch = kind, rank, world_size, prefetch
+        self._step = 0
+
+    @property
+    def steps(self) -> int | None:
+        """The number of steps from start to end, or None if there is no end."""
+        return None if self.total_rows is None else -(-self.total_rows // self.plan.rows_per_step)
+
+    def seek(self, step: int) -> None:
+        """Makes `step` the next batch. To continue after a batch, give `batch["step"] + 1`."""
+        if step < 0:
+            raise ValueError(f"Steps count from 0, so there is no step {step}.")
+        self._step = int(step)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position. It is the same on every rank, and valid on any rank and world size."""
+        return {"format": STATE_FORMAT, "plan": self.plan.fingerprint, "step": self._step}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        check_format("The loader's state", state.get("format"), STATE_FORMAT)
+        if state["plan"] != self.plan.fingerprint:
+            raise JobError(
+                "The loader's state belongs to another plan: the data, weights, seed, order or "
+                "rows_per_step differ. Open the loader as it was opened when the state was saved."
+            )
+        self.seek(state["step"])
+
+    def __iter__(self) -> Iterator[Batch]:
+        worker = get_worker_info()
+        if worker is not None:
+            # A DataLoader takes from its workers in turn, which puts these steps back in order.
+            yield from self._batches(self._step + worker.id, worker.num_workers)
+            return
+        while True:  # starts over when the position is moved between two batches
+            for batch in _ahead(self._batches(self._step, 1), self._prefetch):
+                self._step = expected = batch["step"] + 1
+                yield batch
+                if self._step != expected:
+                    break
+            else:
+                return
+
+    def _batches(self, start: int, stride: int) -> Iterator[Batch]:
+        collate = self._kind.collator()
+        for step, rows in self.plan.steps(start, self.total_rows, stride):
+            mine = share(rows, self.plan.rows_per_step, self._rank, self._world_size)
+            yield {**collate(mine, rows), "step": step}
+
+
+def _ahead(batches: Iterator[Batch], depth: int) -> Iterator[Batch]:
+    if not depth:
+        yield from batches
+        return
+    with ThreadPoolExecutor(1, "headrace-loader") as thread:
+        pending = deque(thread.submit(next, batches, None) for _ in range(depth))
+        while (batch := pending.popleft().result()) is not None:
+            pending.append(thread.submit(next, batches, None))
+            yield batch

@@ -1,0 +1,78 @@
+"""The manifest: names a job's shards, says which samples are in which split, and holds the account."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+
+from headrace.accounts import Account
+from headrace.digests import digest
+from headrace.errors import JobError
+from headrace.groups import Group
+from headrace.parts import Origin
+from headrace.store import Store, check_format, write_file
+
+FORMAT = 1
+
+Split = Literal["train", "held_out"]
+
+
+class ShardEntry(Struct):
+    shard: str
+    ledger: str
+    origins: list[Origin]
+
+
+class SourceEntry(Struct):
+    name: str
+    kind: str
+    weight: float | None
+    account: Account
+    shards: list[ShardEntry]
+    train: list[Group]
+    held_out: list[Group]
+
+    def groups(self, split: Split) -> list[Group]:
+        return self.train if split == "train" else self.held_out
+
+
+class Manifest(Struct):
+    format: int
+    kind: str
+    recipes: dict[str, dict[str, Any]]
+    capacity: int
+    shuffle: bool
+    sources: list[SourceEntry]
+
+    def groups(self, split: Split) -> list[Group]:
+        return [group for source in self.sources for group in source.groups(split)]
+
+
+class _Versioned(Struct):
+    format: int
+
+
+def publish(store: Store, manifest: Manifest, drops: bytes) -> Path:
+    data = msgspec.json.encode(manifest, order="deterministic")
+    path = store.root / "manifests" / f"{digest(data)}.json"
+    write_file(drops_file(path), drops)
+    write_file(path, data, durable=True)
+    return path
+
+
+def drops_file(manifest: Path) -> Path:
+    return manifest.with_suffix(".drops.jsonl")
+
+
+def read_manifest(path: str | Path) -> tuple[Store, Manifest]:
+    """A manifest lies in `manifests/` of its store, so its path gives the store too."""
+    path = Path(path).resolve()
+    try:
+        data = path.read_bytes()
+        check_format(str(path), msgspec.json.decode(data, type=_Versioned).format, FORMAT)
+        return Store(path.parent.parent), msgspec.json.decode(data, type=Manifest)
+    except OSError as error:
+        raise JobError(f"Cannot read the manifest {path}: {error.strerror}.") from None
+    except msgspec.DecodeError as error:
+        raise JobError(f"{path} is not a manifest from `headrace prepare`: {error}.") from None

@@ -1,0 +1,117 @@
+"""Parts: the unit of caching and of parallel work.
+
+What is stored for a part depends on its own bytes alone. `Part.origins` ties it to files and lines.
+"""
+
+from collections.abc import Iterable, Iterator
+from typing import Generic, Literal, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from headrace.digests import SIZE, fingerprint
+
+T = TypeVar("T")
+
+PART_BYTES = 2 << 20
+PIECES_PER_PART = 256
+
+
+class Piece(Struct, frozen=True):
+    """Whole records from one file, in a format that their source can read."""
+
+    format: str
+    data: bytes
+
+
+class Origin(Struct, frozen=True, array_like=True):
+    """Where a piece starts."""
+
+    file: str
+    first: int = 1
+    unit: Literal["line", "row"] = "line"
+
+    def at(self, offset: int) -> str:
+        return f"{self.file}{':' if self.unit == 'line' else '#'}{self.first + offset}"
+
+
+class Item(Struct, Generic[T], array_like=True, gc=False):
+    """A record or sample between two steps, with the number, within the part, of its source record."""
+
+    record: int
+    value: T
+
+
+class Ledger(Struct):
+    """Every record that a part held, valid or not, in order. Hashes are joined, `SIZE` bytes each."""
+
+    pieces: list[int]
+    lines: list[int]
+    identities: bytes
+    split_keys: bytes
+
+    def identity(self, record: int) -> bytes:
+        return self.identities[record * SIZE : (record + 1) * SIZE]
+
+    def origin(self, origins: list[Origin], record: int) -> str:
+        return origins[self.pieces[record]].at(self.lines[record])
+
+
+class Dropped(Struct, array_like=True):
+    record: int
+    reason: str
+    detail: str
+    invalid: bool
+
+
+class Part(Struct, frozen=True):
+    """A part after some of the steps. The strings name files in the store."""
+
+    origins: list[Origin]
+    data: str
+    ledger: str = ""
+    drops: tuple[str, ...] = ()
+    notes: dict[str, int] = {}
+    built: bool = False
+    """Whether this run did any step for it."""
+
+
+class Listing(Struct, frozen=True):
+    """The parts of one source. Tasks hand each other its digest."""
+
+    source: int
+    parts: list[Part]
+    notes: dict[str, int]
+    complete: bool
+
+    def with_parts(self, parts: list[Part]) -> "Listing":
+        return msgspec.structs.replace(self, parts=parts)
+
+
+def bundle(pieces: Iterable[tuple[Origin, Piece]]) -> Iterator[tuple[list[Origin], list[Piece]]]:
+    """Gives each large piece a part of its own, and lets small ones share.
+
+    A piece's content decides whether its part ends after it, so a file that is added among thousands
+    changes the part that it falls in, and seldom another.
+    """
+    origins: list[Origin] = []
+    held: list[Piece] = []
+    size = 0
+    for origin, piece in pieces:
+        large = len(piece.data) >= PART_BYTES // 2
+        if held and large:
+            yield origins, held
+            origins, held, size = [], [], 0
+        origins.append(origin)
+        held.append(piece)
+        size += len(piece.data)
+        if large or size >= 2 * PART_BYTES or _ends_part(piece):
+            yield origins, held
+            origins, held, size = [], [], 0
+    if held:
+        yield origins, held
+
+
+def _ends_part(piece: Piece) -> bool:
+    chance = max(len(piece.data) / PART_BYTES, 1 / PIECES_PER_PART)
+    return int.from_bytes(fingerprint(piece.data)[:4]) < chance * 2**32

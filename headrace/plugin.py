@@ -1,0 +1,202 @@
+"""What a plugin implements. docs/plugins.md shows how to write and register one."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from random import Random
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
+
+import msgspec
+
+from headrace import settings
+from headrace.errors import Drop, Invalid, JobError
+from headrace.parts import Origin, Piece
+from headrace.settings import Settings
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+    from headrace.job import Job
+    from headrace.plan import Row
+    from headrace.shards import Shard
+    from headrace.store import Store
+    from headrace.training.learner import Learner, Setup
+
+__all__ = [
+    "Augmenter",
+    "Drop",
+    "Invalid",
+    "Kind",
+    "Notes",
+    "Objective",
+    "Origin",
+    "Piece",
+    "Settings",
+    "Source",
+    "SourceContext",
+    "Tokenized",
+    "View",
+]
+
+RecordT = TypeVar("RecordT")
+SampleT = TypeVar("SampleT")
+
+Notes = Counter[str]
+"""Counts of what was repaired, cut or assumed, by description. They appear in the account of records."""
+
+Batch = dict[str, Any]
+
+
+class Plugin:
+    version: ClassVar[int] = 1
+    """Part of every cache key. Raise it when the same input would give another output."""
+
+    Settings: ClassVar[type[settings.Settings]] = settings.Settings
+    """The plugin's keys in the job file."""
+
+
+@dataclass(frozen=True)
+class SourceContext:
+    path: str
+    """The source's `path`, as written."""
+    folder: Path
+    """The job file's folder, which relative paths start from."""
+    store: Store
+    notes: Notes
+
+
+class Source(Plugin, ABC):
+    """Yields raw records in two stages: `cut` runs once and is cheap, `read` runs in pool workers."""
+
+    schemes: ClassVar[tuple[str, ...]] = ()
+    """The URL schemes that choose this source when the job has no `use`. A local path has the scheme ''."""
+
+    def __init__(self, settings: Any) -> None:
+        self.settings = settings
+
+    def check(self, context: SourceContext) -> None:
+        """Raises `JobError` for a fault that shows without reading anything, such as a missing file."""
+
+    @abstractmethod
+    def cut(self, context: SourceContext) -> Iterator[tuple[Origin, Piece]]:
+        """Yields the data in pieces of about `parts.PART_BYTES` at most. Equal data gives equal pieces."""
+
+    @staticmethod
+    @abstractmethod
+    def read(piece: Piece, notes: Notes) -> Iterator[tuple[int, object]]:
+        """Yields (line, counted from 0 within the piece; the record, or an `Invalid` that says why not)."""
+
+
+@dataclass
+class Tokenized:
+    """The rows of a shard. One sample may give several rows, or none."""
+
+    table: pa.Table
+    """The kind's columns, and the integer columns `length` and `targets` (see docs/formats.md)."""
+    samples: Sequence[int]
+    """For each row, the index of the sample that it came from, never falling."""
+    drops: Mapping[int, Drop | JobError] = field(default_factory=dict)
+    """By index, why each sample without a row has none. A `JobError` ends the job, naming the record."""
+    suspect: bool = False
+    """A fast path disagreed with its reference, so the whole source is redone with `exact`."""
+
+
+@dataclass(frozen=True)
+class View:
+    """A sample as `headrace inspect` shows it."""
+
+    segments: list[tuple[str, bool]]
+    """Its text, in runs that are trained or not."""
+    fields: dict[str, Any]
+    """Its keys in the JSON output."""
+
+
+class Kind(Plugin, ABC, Generic[RecordT, SampleT]):
+    """A kind of data: raw record -> `parse` -> record -> `convert` -> samples -> `tokenize` -> shard rows.
+
+    An instance serves one part. It is made from a recipe and a source's options alone, and both are in the
+    part's key, so nothing can change its output without changing that key.
+    """
+
+    Options: ClassVar[type[settings.Settings]] = settings.Settings
+    """Keys that each source may set. At the top of the job they are defaults for all sources."""
+
+    record_type: ClassVar[Any]
+    sample_type: ClassVar[Any]
+    """The types of records and samples. `msgspec` stores them between steps."""
+
+    objective: ClassVar[str]
+    """The default objective. Kinds that have the same one can be mixed in a job."""
+
+    def __init__(self, recipe: Mapping[str, Any], options: Any, store: Store) -> None:
+        self.recipe = recipe
+        self.options = options
+        self.store = store
+
+    @classmethod
+    @abstractmethod
+    def resolve(cls, job: Job, settings: Any, store: Store) -> dict[str, Any]:
+        """Makes the recipe: JSON values that describe tokenizers and templates by content, not by path."""
+
+    @property
+    @abstractmethod
+    def capacity(self) -> int:
+        """The total `length` that a row of a batch holds."""
+
+    @classmethod
+    @abstractmethod
+    def parse(cls, raw: object, options: Any, notes: Notes) -> RecordT:
+        """Validates one raw record, or raises `Invalid`."""
+
+    @classmethod
+    def identity(cls, record: RecordT) -> bytes:
+        """Records with equal identities are duplicates."""
+        return msgspec.msgpack.encode(record)
+
+    @classmethod
+    def split_key(cls, record: RecordT) -> bytes | None:
+        """Records with equal keys fall on the same side of the held-out split. None: use the identity."""
+        return None
+
+    @abstractmethod
+    def convert(self, record: RecordT, notes: Notes) -> list[SampleT]:
+        """Turns a record into samples, or raises `Drop`."""
+
+    @abstractmethod
+    def tokenize(self, samples: list[SampleT], notes: Notes, *, exact: bool) -> Tokenized:
+        """Tokenizes all samples of a part. `exact` forbids paths that are only checked by sampling."""
+
+    @abstractmethod
+    def collator(self) -> Callable[[Sequence[Row], Sequence[Row]], Batch]:
+        """Returns the function from (this rank's rows, all rows of the step) to a batch."""
+
+    @abstractmethod
+    def show(self, shard: Shard, index: int) -> View: ...
+
+
+class Augmenter(Plugin, ABC, Generic[RecordT]):
+    """Turns a record into the records that replace it. Records of other types pass by."""
+
+    record_type: ClassVar[type]
+
+    random: ClassVar[bool] = True
+    """Whether it draws from `rng`. Held-out records skip those that do."""
+
+    def __init__(self, settings: Any) -> None:
+        self.settings = settings
+
+    @abstractmethod
+    def augment(self, record: RecordT, rng: Random) -> Iterable[RecordT]:
+        """`rng` depends on the job's seed, the record's content and the variant. May raise `Drop`."""
+
+
+class Objective(Plugin, ABC):
+    """What training minimises. Its module loads with the job file, so it imports torch only in `learner`."""
+
+    @classmethod
+    @abstractmethod
+    def learner(cls, settings: Any, setup: Setup) -> Learner: ...

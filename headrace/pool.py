@@ -1,0 +1,55 @@
+"""The `mpire` pool that all steps of a run share."""
+
+import multiprocessing
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+from mpire import WorkerPool
+
+T = TypeVar("T")
+
+
+def available_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class Pool:
+    """Starts on first use, so a run that builds nothing pays nothing. One worker means this process."""
+
+    def __init__(self, workers: int) -> None:
+        self.workers = workers
+        self._pool: WorkerPool | None = None
+
+    def map(self, function: Callable[..., T], arguments: Sequence[tuple[Any, ...]]) -> Iterator[T]:
+        """Yields results in order. If a worker raises or dies, this raises, and the next call starts anew."""
+        if self.workers == 1 or not arguments:
+            yield from (function(*each) for each in arguments)
+            return
+        if self._pool is None:
+            # The flow's process has threads, so it must not fork. A fork server pays for the imports once.
+            multiprocessing.set_forkserver_preload(["__main__", "headrace.steps"])
+            self._pool = WorkerPool(self.workers, start_method="forkserver", keep_alive=True)
+        try:
+            yield from self._pool.imap(function, arguments, chunk_size=1, worker_init=_start_worker)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        if self._pool is not None:
+            self._pool.terminate()
+            self._pool = None
+
+
+def _start_worker() -> None:
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # the pool already has a process on each core
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+
+
+def _exit_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)

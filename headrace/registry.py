@@ -1,0 +1,90 @@
+"""Finds plugins: by entry point, or as `module:Class` from a file beside the job."""
+
+import importlib
+import sys
+from dataclasses import dataclass, field
+from functools import cache
+from importlib.metadata import EntryPoint, entry_points
+from pathlib import Path
+from types import ModuleType
+from typing import Any, Generic, TypeVar, cast
+
+from headrace.digests import digest, digest_file
+from headrace.errors import JobError
+from headrace.plugin import Augmenter, Kind, Objective, Plugin, Source
+from headrace.settings import Settings, suggest
+
+P = TypeVar("P", bound=Plugin)
+
+GROUPS: dict[str, type[Plugin]] = {
+    "kind": Kind,
+    "source": Source,
+    "augmenter": Augmenter,
+    "objective": Objective,
+}
+
+
+@dataclass(frozen=True)
+class Choice(Generic[P]):
+    """A plugin and its settings, as plain values, so that it can travel to another process."""
+
+    group: str
+    name: str
+    folder: Path | None = None
+    values: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def plugin(self) -> type[P]:
+        found = _find(self.group, self.name, self.folder)
+        if not (isinstance(found, type) and issubclass(found, GROUPS[self.group])):
+            raise JobError(f"'{self.name}' is not a subclass of headrace.plugin.{self.group.title()}.")
+        return cast(type[P], found)
+
+    @property
+    def settings(self) -> Settings:
+        return self.plugin.Settings.model_validate(self.values)
+
+    @property
+    def code(self) -> tuple[str, int, str | None]:
+        """Identifies the plugin's behaviour in a cache key. A file beside the job counts by its content."""
+        file = _local_file(self.name, self.folder)
+        return self.name, self.plugin.version, digest_file(file) if file else None
+
+
+@cache
+def installed(group: str) -> dict[str, EntryPoint]:
+    return {point.name: point for point in sorted(entry_points(group=f"headrace.{group}s"))}
+
+
+def _find(group: str, name: str, folder: Path | None) -> object:
+    if name in installed(group):
+        return installed(group)[name].load()
+    module_name, _, class_name = name.partition(":")
+    if not class_name:
+        raise JobError(f"no {group} is named '{name}'. {suggest(name, installed(group))}")
+    file = _local_file(name, folder)
+    try:
+        module = _run_file(file, digest_file(file)) if file else importlib.import_module(module_name)
+    except Exception as error:
+        where = file or f"'{module_name}', which is not a file beside the job"
+        raise JobError(f"cannot import {where}: {type(error).__name__}: {error}") from None
+    if not hasattr(module, class_name):
+        raise JobError(f"'{module_name}' defines no '{class_name}'.")
+    return getattr(module, class_name)
+
+
+def _local_file(name: str, folder: Path | None) -> Path | None:
+    if folder is None or ":" not in name:
+        return None
+    file = folder / f"{name.partition(':')[0].replace('.', '/')}.py"
+    return file if file.is_file() else None
+
+
+@cache
+def _run_file(file: Path, content: str) -> ModuleType:
+    # Compiled from source: Python's bytecode cache goes by size and time, and can miss an edit.
+    module = ModuleType(f"headrace_local_{digest(f'{file}{content}'.encode())}")
+    module.__file__ = str(file)
+    sys.modules[module.__name__] = module
+    exec(compile(file.read_bytes(), file, "exec"), module.__dict__)
+    return module

@@ -1,0 +1,133 @@
+"""Runs a step over parts: what the store has is reused, and the rest is built in the pool."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, TypeVar
+
+from msgspec import Struct, structs
+
+from headrace import progress
+from headrace.digests import digest_value
+from headrace.errors import Drop, HeadraceError, Invalid, JobError
+from headrace.parts import Dropped, Item, Ledger, Listing, Part
+from headrace.plugin import Notes
+from headrace.store import Store
+from headrace.workspace import Workspace
+
+T = TypeVar("T")
+
+
+class Receipt(Struct):
+    """What a step made of a part. Written last, so a part without one is built again."""
+
+    data: str
+    ledger: str
+    drops: str
+    notes: dict[str, int]
+
+
+@dataclass
+class Work:
+    """One step's work on one part: its input, and the tally that it keeps."""
+
+    store: Store
+    part: Part
+    notes: Notes = field(default_factory=Counter)
+    drops: list[Dropped] = field(default_factory=list)
+    new_ledger: Ledger | None = None
+
+    def items(self, value_type: Any) -> list[Item[Any]]:
+        return self.store.get_value(self.part.data, list[Item[value_type]])
+
+    def ledger(self) -> Ledger:
+        return self.store.get_value(self.part.ledger, Ledger)
+
+    def drop(self, record: int, why: Drop) -> None:
+        self.drops.append(Dropped(record, why.reason, why.detail, isinstance(why, Invalid)))
+
+    def expand(self, items: list[Item[Any]], function: Callable[[Item[Any]], list[T]]) -> Iterator[Item[T]]:
+        """Maps each item to any number of new ones. A `Drop` costs that item; other faults get its origin."""
+        for item in items:
+            try:
+                values = function(item)
+            except Drop as why:
+                self.drop(item.record, why)
+                continue
+            except JobError as error:
+                raise JobError(f"{self.origin(item.record)}: {error}") from None
+            except Exception as error:
+                error.add_note(f"The record is {self.origin(item.record)}.")
+                raise
+            for value in values:
+                yield Item(item.record, value)
+
+    def origin(self, record: int) -> str:
+        return self.ledger().origin(self.part.origins, record)
+
+
+class Step(ABC):
+    """Maps a part to a part. It is sent to pool workers, so it holds plain values."""
+
+    name: ClassVar[str]
+    version: ClassVar[int] = 1
+
+    @abstractmethod
+    def settings(self) -> object:
+        """All that decides the output besides the part's content. Never a path, time or worker count."""
+
+    @abstractmethod
+    def build(self, work: Work) -> str:
+        """Stores the output and returns its digest."""
+
+
+def run_step(workspace: Workspace, step: Step, listing: Listing) -> Listing:
+    store = workspace.store
+    identity = digest_value(step.name, step.version, step.settings())
+    keys = [digest_value(identity, part.data, part.ledger) for part in listing.parts]
+    receipts = {key: receipt for key in keys if (receipt := _recall(store, key))}
+    missing = {key: part for key, part in zip(keys, listing.parts, strict=True) if key not in receipts}
+
+    label = f"{step.name} {workspace.job.sources[listing.source].name}"
+    results = workspace.pool.map(_build, [(step, store, key, part) for key, part in missing.items()])
+    with progress.bar(label, len(missing), "part") as bar:
+        for result, key in zip(results, missing, strict=True):
+            if isinstance(result, HeadraceError):
+                workspace.pool.close()
+                raise result
+            receipts[key] = result
+            bar.update()
+    parts = zip(keys, listing.parts, strict=True)
+    return listing.with_parts([_advance(part, receipts[key], key in missing) for key, part in parts])
+
+
+def _recall(store: Store, key: str) -> Receipt | None:
+    receipt = store.recall(key, Receipt)
+    if receipt and all(store.has(name) for name in (receipt.data, receipt.ledger, receipt.drops) if name):
+        return receipt
+    return None
+
+
+def _build(step: Step, store: Store, key: str, part: Part) -> Receipt | HeadraceError:
+    work = Work(store, part)
+    try:
+        data = step.build(work)
+    except HeadraceError as error:
+        return error  # as a value, it arrives without the pool's traceback
+    ledger = store.put_value(work.new_ledger) if work.new_ledger else ""
+    drops = store.put_value(work.drops) if work.drops else ""
+    receipt = Receipt(data, ledger, drops, dict(+work.notes))
+    store.remember(key, receipt)
+    return receipt
+
+
+def _advance(part: Part, receipt: Receipt, built: bool) -> Part:
+    return structs.replace(
+        part,
+        data=receipt.data,
+        ledger=receipt.ledger or part.ledger,
+        drops=(*part.drops, receipt.drops) if receipt.drops else part.drops,
+        notes=dict(Counter(part.notes) + Counter(receipt.notes)),
+        built=part.built or built,
+    )

@@ -1,0 +1,78 @@
+"""The base of every settings model, and validation that says which key is wrong and why."""
+
+import difflib
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+
+from headrace.errors import JobError
+
+Key = tuple[str | int, ...]
+
+
+class SettingError(JobError):
+    """A fault at one key of the job file."""
+
+    def __init__(self, key: Key, cause: str) -> None:
+        super().__init__(key, cause)
+        self.key = key
+        self.cause = cause
+
+    def __str__(self) -> str:
+        dotted = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in self.key)
+        return f"{dotted.lstrip('.')}: {self.cause}" if dotted else self.cause
+
+
+class _UnknownKey(ValueError):
+    def __init__(self, key: object, known: Iterable[str]) -> None:
+        super().__init__(f"unknown key. {suggest(str(key), known)}")
+        self.key = str(key)
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _only_known_keys(cls, values: Any) -> Any:
+        if isinstance(values, Mapping):
+            for key in values:
+                if key not in cls.model_fields:
+                    raise _UnknownKey(key, cls.model_fields)
+        return values
+
+
+S = TypeVar("S", bound=Settings)
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    known = sorted(set(known))
+    nearest = difflib.get_close_matches(name.lower(), known, n=1)
+    if nearest:
+        return f"Did you mean '{nearest[0]}'?"
+    return f"Known: {', '.join(known)}." if known else "There is none to give here."
+
+
+def check_keys(values: Mapping[str, Any], models: Iterable[type[Settings]], at: Key) -> None:
+    """Refuses a key that none of the models that share one mapping knows."""
+    known = {name for model in models for name in model.model_fields}
+    for key in values:
+        if key not in known:
+            raise SettingError((*at, str(key)), str(_UnknownKey(key, known)))
+
+
+def take(model: type[S], values: Mapping[str, Any], at: Key) -> S:
+    """Validates those of `values` that belong to `model`."""
+    try:
+        return model.model_validate({key: values[key] for key in model.model_fields if key in values})
+    except ValidationError as error:
+        first = error.errors()[0]
+        key = (*at, *first["loc"])
+        cause = first.get("ctx", {}).get("error")
+        if isinstance(cause, _UnknownKey):
+            raise SettingError((*key, cause.key), str(cause)) from None
+        if first["type"] == "missing":
+            raise SettingError(key, "this key is required.") from None
+        message = first["msg"][0].lower() + first["msg"][1:]
+        raise SettingError(key, str(cause) if cause else f"{message}, not {first['input']!r}.") from None

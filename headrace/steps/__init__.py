@@ -1,0 +1,12 @@
+"""The steps, as plain functions. `headrace.tasks` has a Prefect task of the same name for each."""
+
+from headrace.steps.augment import augment
+from headrace.steps.convert import convert
+from headrace.steps.download import download
+from headrace.steps.evaluate import evaluate
+from headrace.steps.parse import parse
+from headrace.steps.select import select
+from headrace.steps.tokenize import tokenize
+from headrace.steps.train import train, unfinished
+
+__all__ = ["augment", "convert", "download", "evaluate", "parse", "select", "tokenize", "train", "unfinished"]

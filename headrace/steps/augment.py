@@ -1,0 +1,70 @@
+"""Applies the job's augmenters, in order, to each record."""
+
+from dataclasses import dataclass
+from random import Random
+from typing import Any
+
+from headrace.errors import Drop
+from headrace.job import Augmentation
+from headrace.parts import Item
+from headrace.plugin import Augmenter, Kind
+from headrace.registry import Choice
+from headrace.runner import Step, Work, run_step
+from headrace.shuffling import derive_seed
+from headrace.steps.holdout import held_out
+from headrace.workspace import Workspace
+
+
+def augment(workspace: Workspace, parts: str) -> str:
+    job = workspace.job
+    listing, source = workspace.listing(parts)
+    random = any(each.augmenter.plugin.random for each in job.augment)
+    # The seed and the split stay out of the key unless they matter.
+    seed, share = (job.seed, job.held_out_share(source)) if random else (0, 0.0)
+    step = Augment(job.kinds[source.kind], job.augment, seed, share)
+    return workspace.store.put_value(run_step(workspace, step, listing))
+
+
+@dataclass(frozen=True)
+class Augment(Step):
+    name = "augment"
+    kind: Choice[Kind[Any, Any]]
+    chain: tuple[Augmentation, ...]
+    seed: int
+    held_out_share: float
+
+    def settings(self) -> object:
+        chain = [(each.augmenter.code, each.augmenter.values, each.variants) for each in self.chain]
+        return self.kind.code, chain, self.seed, self.held_out_share
+
+    def build(self, work: Work) -> str:
+        ledger = work.ledger()
+        held = held_out(ledger, self.held_out_share)
+        items = work.items(self.kind.plugin.record_type)
+        for stage, each in enumerate(self.chain):
+            augmenter = each.augmenter.plugin(each.augmenter.settings)
+            outputs: list[Item[Any]] = []
+            variant, previous = 0, -1
+            for item in items:
+                if not isinstance(item.value, augmenter.record_type) or (
+                    augmenter.random and held[item.record]
+                ):
+                    outputs.append(item)
+                    continue
+                identity = ledger.identity(item.record)
+                for _ in range(each.variants):
+                    variant, previous = (variant + 1 if item.record == previous else 0), item.record
+                    rng = Random(derive_seed(self.seed, identity, stage, variant))
+                    outputs += _apply(work, each.augmenter.name, augmenter, item, rng)
+            items = outputs
+        return work.store.put_value(items)
+
+
+def _apply(work: Work, name: str, augmenter: Augmenter[Any], item: Item[Any], rng: Random) -> list[Item[Any]]:
+    def records(item: Item[Any]) -> list[Any]:
+        made = list(augmenter.augment(item.value, rng))
+        if not made:
+            raise Drop(f"removed by {name}")
+        return made
+
+    return list(work.expand([item], records))

@@ -1,0 +1,48 @@
+"""Turns records into samples."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from headrace.errors import Drop
+from headrace.parts import Item
+from headrace.plugin import Kind
+from headrace.registry import Choice
+from headrace.runner import Step, Work, run_step
+from headrace.workspace import Workspace
+
+
+def convert(workspace: Workspace, parts: str) -> str:
+    listing, source = workspace.listing(parts)
+    step = Convert(workspace.job.kinds[source.kind], workspace.recipes[source.kind], source.options)
+    return workspace.store.put_value(run_step(workspace, step, listing))
+
+
+@dataclass(frozen=True)
+class KindStep(Step):
+    """A step that an instance of the kind does."""
+
+    kind: Choice[Kind[Any, Any]]
+    recipe: dict[str, Any]
+    options: dict[str, Any]
+
+    def settings(self) -> object:
+        return self.kind.code, self.recipe, self.options
+
+    def instance(self, work: Work) -> Kind[Any, Any]:
+        plugin = self.kind.plugin
+        return plugin(self.recipe, plugin.Options.model_validate(self.options), work.store)
+
+
+class Convert(KindStep):
+    name = "convert"
+
+    def build(self, work: Work) -> str:
+        kind = self.instance(work)
+
+        def samples(item: Item[Any]) -> list[Any]:
+            made = kind.convert(item.value, work.notes)
+            if not made:
+                raise Drop("gave no sample")
+            return made
+
+        return work.store.put_value(list(work.expand(work.items(kind.record_type), samples)))

@@ -1,0 +1,12 @@
+"""The held-out split. A record's side depends on its own key alone, so it stays there as the data grows."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace.parts import Ledger
+
+
+def held_out(ledger: Ledger, share: float) -> NDArray[np.bool_]:
+    """For each record of a part, whether it is held out. A larger share holds out a superset."""
+    keys: NDArray[np.uint32] = np.frombuffer(ledger.split_keys, "<u4")[::4]
+    return keys / 2**32 < share

@@ -1,0 +1,58 @@
+"""Turns a part's samples into a shard."""
+
+import logging
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+
+from headrace import digests
+from headrace.errors import JobError
+from headrace.runner import Work, run_step
+from headrace.shards import from_numpy, put_table
+from headrace.steps.convert import KindStep
+from headrace.workspace import Workspace
+
+log = logging.getLogger(__name__)
+
+_SUSPECT = "parts on which the fast tokenizer disagreed with `tokenizers`"
+
+
+def tokenize(workspace: Workspace, parts: str) -> str:
+    listing, source = workspace.listing(parts)
+    step = Tokenize(workspace.job.kinds[source.kind], workspace.recipes[source.kind], source.options)
+    done = run_step(workspace, step, listing)
+    if any(_SUSPECT in part.notes for part in done.parts):
+        # The check is by sampling, so one difference puts the parts that passed in doubt too.
+        log.warning(
+            "%s: the fast tokenizer gave other ids than `tokenizers`, which is used instead.", source.name
+        )
+        done = run_step(workspace, replace(step, exact=True), listing)
+    return workspace.store.put_value(done)
+
+
+@dataclass(frozen=True)
+class Tokenize(KindStep):
+    name = "tokenize"
+    exact: bool = False
+
+    def settings(self) -> object:
+        return super().settings(), self.exact
+
+    def build(self, work: Work) -> str:
+        kind = self.instance(work)
+        items = work.items(kind.sample_type)
+        result = kind.tokenize([item.value for item in items], work.notes, exact=self.exact)
+        for sample, why in sorted(result.drops.items()):
+            if isinstance(why, JobError):
+                raise JobError(f"{work.origin(items[sample].record)}: {why}")
+            work.drop(items[sample].record, why)
+        work.notes[_SUSPECT] += result.suspect
+
+        records = np.array([item.record for item in items], np.uint32)[np.asarray(result.samples, np.intp)]
+        identities = np.frombuffer(work.ledger().identities, f"V{digests.SIZE}")[records]
+        ids = pa.Array.from_buffers(
+            pa.binary(digests.SIZE), len(records), [None, pa.py_buffer(identities.tobytes())]
+        )
+        table = result.table.append_column("record", from_numpy(records)).append_column("record_id", ids)
+        return put_table(work.store, table)

@@ -1,0 +1,128 @@
+"""The store: files named by their content, and a memo of which inputs gave which files.
+
+Everything appears by a rename, so whatever a killed process leaves behind is never taken as complete.
+"""
+
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+import pyarrow as pa
+
+from headrace.digests import digest
+from headrace.errors import HeadraceError, JobError
+
+T = TypeVar("T")
+
+
+class DamagedError(HeadraceError):
+    """A stored file is missing, or does not match its digest."""
+
+
+@dataclass(frozen=True)
+class Store:
+    root: Path
+
+    @classmethod
+    def create(cls, location: str | Path) -> "Store":
+        if "://" in str(location):
+            raise JobError(f"The store must be a local folder, not {location}.")
+        root = Path(location).expanduser().resolve()
+        try:
+            if not root.is_dir():
+                root.mkdir(parents=True, exist_ok=True)
+                (root / ".gitignore").write_text("*\n")
+        except OSError as error:
+            raise JobError(f"Cannot create the store {root}: {error.strerror}.") from None
+        return cls(root)
+
+    def path(self, name: str) -> Path:
+        return self.root / "objects" / name[:2] / name
+
+    def has(self, name: str) -> bool:
+        return self.path(name).exists()
+
+    def put(self, data: bytes | memoryview) -> str:
+        name = digest(data)
+        if not self.has(name):
+            write_file(self.path(name), data)
+        return name
+
+    def get(self, name: str) -> pa.Buffer:
+        """Maps a file into memory and verifies it. A damaged one is removed, so that it is built again."""
+        path = self.path(name)
+        try:
+            with pa.memory_map(str(path)) as file:
+                data = file.read_buffer()
+        except FileNotFoundError:
+            raise DamagedError(f"{path} is missing. Prepare the job again to rebuild it.") from None
+        if digest(memoryview(data).cast("B")) != name:
+            path.unlink(missing_ok=True)
+            raise DamagedError(f"{path} was damaged, and is removed. Prepare the job again to rebuild it.")
+        return data
+
+    def put_value(self, value: object) -> str:
+        return self.put(msgspec.msgpack.encode(value))
+
+    def get_value(self, name: str, shape: type[T]) -> T:
+        return msgspec.msgpack.decode(self.get(name), type=shape)
+
+    def remember(self, key: str, value: object) -> None:
+        write_file(self._memo(key), msgspec.json.encode(value))
+
+    def recall(self, key: str, shape: type[T]) -> T | None:
+        try:
+            return msgspec.json.decode(self._memo(key).read_bytes(), type=shape)
+        except (FileNotFoundError, msgspec.DecodeError):  # a power cut can leave an empty file
+            return None
+
+    def _memo(self, key: str) -> Path:
+        return self.root / "memo" / key[:2] / key
+
+
+def write_file(path: Path, data: bytes | memoryview, *, durable: bool = False) -> None:
+    """Writes all of `data` or nothing. `durable` is for what cannot be rebuilt after a power cut."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        draft.write_bytes(data)
+        if durable:
+            _sync(draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def writing_folder(path: Path) -> Iterator[Path]:
+    """Yields an empty folder that becomes `path` once the block ends well. The caller holds a lock."""
+    draft = path.with_name(f".{path.name}.tmp")
+    shutil.rmtree(draft, ignore_errors=True)
+    draft.mkdir(parents=True)
+    try:
+        yield draft
+        for written in (*draft.rglob("*"), draft):
+            _sync(written)
+        draft.rename(path)
+        _sync(path.parent)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def check_format(what: str, found: object, supported: int) -> None:
+    if found != supported:
+        raise JobError(f"{what} has format version {found}, but this Headrace reads version {supported}.")
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,1 @@
+"""Tokenizers: resolved once with `transformers`, then used from the store without it."""

@@ -1,0 +1,62 @@
+"""Joins a job, a manifest and a model into a learner and its loaders."""
+
+import logging
+from functools import cached_property
+from pathlib import Path
+
+import torch
+
+from headrace.job import Training
+from headrace.loader import Loader, load
+from headrace.manifest import Split, read_manifest
+from headrace.models import Model
+from headrace.shuffling import derive_seed
+from headrace.training.learner import Learner, Metrics, Setup
+from headrace.training.ranks import Ranks
+from headrace.training.weights import pick_device
+from headrace.workspace import Workspace
+
+log = logging.getLogger(__name__)
+
+
+class Assembly:
+    def __init__(self, workspace: Workspace, manifest: Path, model: Model, training: Training) -> None:
+        self._job, self._manifest = workspace.job, manifest
+        store, contents = read_manifest(manifest)
+        execution = workspace.job.execution
+        self.setup = Setup(
+            model, training, execution, contents, store, pick_device(execution.device), Ranks()
+        )
+
+    @cached_property
+    def learner(self) -> Learner:
+        torch.manual_seed(derive_seed(self._job.seed, "weights"))
+        objective = self._job.objective
+        return objective.plugin.learner(objective.settings, self.setup)
+
+    def loader(self, split: Split, epochs: int | None = None) -> Loader:
+        job, ranks = self._job, self.setup.ranks
+        return load(
+            self._manifest,
+            rows_per_step=job.training.rows_per_step,
+            rank=ranks.rank,
+            world_size=ranks.size,
+            seed=job.seed,
+            epochs=epochs,
+            split=split,
+            plugins=job.folder,
+        )
+
+    def score(self) -> Metrics:
+        self.learner.module.eval()
+        with torch.no_grad():
+            return self.learner.evaluate(lambda: self.loader("held_out"))
+
+    def announce(self, loader: Loader, steps: int) -> None:
+        """Says what each source holds, and how often the planned steps will pass over it."""
+        log.info("Training for %d steps on %s.", steps, self.setup.device.type)
+        passes = loader.plan.passes(loader.total_rows or steps * loader.plan.rows_per_step)
+        for number, epochs in passes.items():
+            source = self.setup.manifest.sources[number]
+            tokens, targets = sum(g.tokens for g in source.train), sum(g.targets for g in source.train)
+            log.info(f"  {source.name}: {tokens:,} tokens, {targets:,} trained, {epochs:.3g} epochs")

@@ -1,0 +1,58 @@
+"""What an objective gives the training loop: a model, and the losses of a batch."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from headrace.job import Execution, Training
+from headrace.loader import Loader
+from headrace.manifest import Manifest
+from headrace.models import Model
+from headrace.plugin import Batch
+from headrace.store import Store
+from headrace.training.ranks import Ranks
+
+Metrics = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Setup:
+    model: Model
+    training: Training
+    """For scoring a model as it is, this has no `lora` and `init: pretrained`."""
+    execution: Execution
+    manifest: Manifest
+    store: Store
+    device: torch.device
+    ranks: Ranks
+
+
+@dataclass(frozen=True)
+class Term:
+    """A term of the step's loss, already divided by the count of the whole step over all ranks."""
+
+    loss: torch.Tensor | None
+    """What to differentiate, if anything."""
+    metrics: Mapping[str, float | torch.Tensor] = field(default_factory=dict)
+    """Summed over terms and ranks. `loss` and `tokens` are expected."""
+
+
+class Learner(ABC):
+    module: torch.nn.Module
+    """Holds everything that is trained."""
+
+    @abstractmethod
+    def terms(self, batch: Batch) -> Iterator[Term]:
+        """The loop differentiates each term before it asks for the next, which bounds the memory."""
+
+    @abstractmethod
+    def evaluate(self, held_out: Callable[[], Loader]) -> Metrics:
+        """Scores the model. Without held-out data, the metrics are None."""
+
+    @abstractmethod
+    def save(self, folder: Path) -> None:
+        """Writes the finished model. It may use the model up."""

@@ -1,0 +1,54 @@
+"""The training loop, for every kind."""
+
+import logging
+import math
+import time
+from collections.abc import Callable
+from contextlib import closing
+from itertools import islice
+from pathlib import Path
+
+from headrace.errors import JobError
+from headrace.job import Job
+from headrace.loader import Loader
+from headrace.training.checkpoints import Checkpoints
+from headrace.training.learner import Learner, Metrics, Setup
+from headrace.training.optimiser import Optimiser, accumulate
+from headrace.training.tracking import Tracking
+
+log = logging.getLogger(__name__)
+
+
+def fit(
+    job: Job,
+    setup: Setup,
+    learner: Learner,
+    loader: Loader,
+    steps: int,
+    folder: Path,
+    score: Callable[[], Metrics],
+) -> None:
+    """Takes the steps that the newest checkpoint in `folder` has not taken."""
+    execution = job.execution
+    optimiser = Optimiser(learner.module, job.training, steps)
+    checkpoints = Checkpoints(folder / "checkpoints", learner.module, optimiser, loader)
+    done = checkpoints.restore()
+    if done:
+        log.info("Continuing after step %d of %d.", done, steps)
+
+    with closing(Tracking(job, folder, setup.device, done, steps)) as tracking:
+        started = time.monotonic()
+        for batch in islice(loader, steps - done):
+            learner.module.train()
+            metrics = accumulate(learner, batch, job.seed, setup.ranks) | optimiser.step(done)
+            done += 1
+            if not math.isfinite(metrics["loss"] + metrics["grad_norm"]):
+                raise JobError(
+                    f"Training diverged at step {done}: its loss or gradient is not finite. Lower `lr`."
+                )
+            tracking.step(done, metrics, time.monotonic() - started)
+            if execution.eval_every and done % execution.eval_every == 0 and done < steps:
+                tracking.evaluation(done, score())
+            if done % execution.checkpoint_every == 0:
+                checkpoints.save(done, job.seed, execution.keep_checkpoints)
+            started = time.monotonic()

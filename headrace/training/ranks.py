@@ -1,0 +1,37 @@
+"""The processes that share a step. Without a process group there is one, and sums are what they were."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+
+
+@dataclass(frozen=True)
+class Ranks:
+    rank: int = 0
+    size: int = 1
+
+    @classmethod
+    def current(cls) -> "Ranks":
+        return cls(dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else cls()
+
+    def sum_values(self, local: Mapping[str, float]) -> dict[str, float]:
+        if self.size == 1:
+            return dict(local)
+        gathered: list[dict[str, float]] = [{} for _ in range(self.size)]
+        dist.all_gather_object(gathered, dict(local))
+        names = sorted({name for each in gathered for name in each})
+        return {name: sum(each.get(name, 0.0) for each in gathered) for name in names}
+
+    def sum_gradients(self, parameters: Iterable[torch.nn.Parameter]) -> None:
+        """Once a step, so ranks may run different numbers of micro-batches, or none."""
+        if self.size == 1:
+            return
+        parameters = list(parameters)
+        used = torch.tensor([p.grad is not None for p in parameters], device=parameters[0].device).int()
+        dist.all_reduce(used)
+        for parameter, users in zip(parameters, used.tolist(), strict=True):
+            if users:  # AdamW leaves a parameter without a gradient alone, as it would on one rank
+                parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+                dist.all_reduce(parameter.grad)

@@ -1,0 +1,89 @@
+"""Reports a run's progress: to the log, to `metrics.jsonl`, and to the job's tracker."""
+
+import json
+import logging
+import resource
+import sys
+import time
+from collections.abc import Mapping
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from headrace import progress
+from headrace.errors import JobError
+from headrace.job import Job
+from headrace.store import write_file
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+
+
+class Tracking:
+    def __init__(self, job: Job, folder: Path, device: torch.device, done: int, steps: int) -> None:
+        self._job, self._device, self._first, self._steps = job, device, done, steps
+        self._file = folder / "metrics.jsonl"
+        write_file(self._file, b"".join(_lines_through(self._file, done)))
+        self._tracker = _open_tracker(job, folder) if job.execution.tracker else None
+        self._bar = progress.bar("train", steps, "step", done=done)
+        self._start = time.monotonic()
+
+    def step(self, done: int, metrics: dict[str, float], seconds: float) -> None:
+        left = (time.monotonic() - self._start) / (done - self._first) * (self._steps - done)
+        speed, memory = metrics.get("tokens", 0) / seconds, self._peak_memory() / 2**30
+        self._record(
+            done, {**metrics, "tokens_per_second": speed, "memory_gib": memory, "seconds_left": left}
+        )
+        self._bar.update()
+        if done % self._job.execution.log_every == 0 or done == self._steps:
+            log.info(
+                f"step {done}/{self._steps}  loss {metrics['loss']:.4f}  lr {metrics['lr']:.2e}  "
+                f"{speed:,.0f} tokens/s  {memory:.1f} GiB  {timedelta(seconds=round(left))} left"
+            )
+
+    def evaluation(self, done: int, metrics: Mapping[str, Any]) -> None:
+        numbers = {name: value for name, value in metrics.items() if isinstance(value, float)}
+        self._record(done, {f"held_out/{name}": value for name, value in numbers.items()})
+        log.info("step %d  held out: %s", done, "  ".join(f"{k} {v:.4f}" for k, v in numbers.items()))
+
+    def close(self) -> None:
+        self._bar.close()
+        if self._tracker:
+            self._tracker.finish()
+
+    def _record(self, done: int, values: dict[str, float]) -> None:
+        with self._file.open("a") as file:
+            file.write(json.dumps({"format": FORMAT, "step": done, **values}) + "\n")
+        if self._tracker:
+            self._tracker.log(values, step=done)
+
+    def _peak_memory(self) -> int:
+        if self._device.type == "cuda":
+            return torch.cuda.max_memory_allocated(self._device)
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def _lines_through(file: Path, step: int) -> list[bytes]:
+    """Steps after the checkpoint are about to be taken again."""
+    lines = file.read_bytes().splitlines(keepends=True) if file.exists() else []
+    return [line for line in lines if line.endswith(b"\n") and json.loads(line)["step"] <= step]
+
+
+def _open_tracker(job: Job, folder: Path) -> Any:
+    from accelerate import PartialState, tracking
+
+    name = str(job.execution.tracker)
+    if name not in map(str, tracking.get_available_trackers()):
+        raise JobError(f"train.tracker: {name} is not installed. Install Headrace with its `{name}` extra.")
+    PartialState()  # trackers ask it which process is the main one
+    options: dict[str, dict[str, Any]] = {
+        "tensorboard": {"logging_dir": folder / "tensorboard"},
+        "wandb": {"id": folder.name, "resume": "allow", "dir": folder},
+        "mlflow": {"run_name": folder.name},
+    }
+    tracker = tracking.LOGGER_TYPE_TO_CLASS[name](job.name, **options[name])
+    tracker.start()
+    return tracker

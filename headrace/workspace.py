@@ -1,0 +1,58 @@
+"""What every step works with: the job, the store and the pool."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from headrace.job import Job, JobSource
+from headrace.jobfile import load_job
+from headrace.models import Model, find_model
+from headrace.parts import Listing
+from headrace.plugin import Notes, Source, SourceContext
+from headrace.pool import Pool, available_cores
+from headrace.store import Store
+
+
+class Workspace:
+    def __init__(self, job: Job, store: Store, pool: Pool) -> None:
+        self.job = job
+        self.store = store
+        self.pool = pool
+
+    @cached_property
+    def recipes(self) -> dict[str, dict[str, Any]]:
+        """Each kind's recipe. Resolved once, so that all steps of a run see the same tokenizer."""
+        kinds = self.job.kinds.items()
+        return {name: kind.plugin.resolve(self.job, kind.settings, self.store) for name, kind in kinds}
+
+    @cached_property
+    def base_model(self) -> Model:
+        return find_model(self.job.model, self.job.folder)
+
+    def check(self) -> None:
+        """Raises for the faults that show without reading any data, the quickest first."""
+        for reader, context in map(self.open_source, self.job.sources):
+            reader.check(context)
+        self.recipes  # noqa: B018  (resolves them)
+
+    def open_source(self, source: JobSource) -> tuple[Source, SourceContext]:
+        reader = source.reader.plugin(source.reader.settings)
+        return reader, SourceContext(source.path, self.job.folder, self.store, Notes())
+
+    def listing(self, name: str) -> tuple[Listing, JobSource]:
+        listing = self.store.get_value(name, Listing)
+        return listing, self.job.sources[listing.source]
+
+
+@contextmanager
+def open_workspace(
+    job_file: str | Path,
+    store: str | Path | None = None,
+    overrides: Sequence[str] = (),
+    workers: int | None = None,
+) -> Iterator[Workspace]:
+    job = load_job(job_file, overrides)
+    with closing(Pool(workers or available_cores())) as pool:
+        yield Workspace(job, Store.create(store or job.folder / ".headrace"), pool)

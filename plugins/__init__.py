@@ -1,0 +1,1 @@
+"""The built-in plugins. They register through entry points, as those of any other package do."""

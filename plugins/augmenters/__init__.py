@@ -1,0 +1,1 @@
+"""Augmenters: each turns a record into the records that replace it."""

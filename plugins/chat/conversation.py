@@ -1,0 +1,63 @@
+"""The typed conversation that every layout becomes."""
+
+from collections.abc import Callable, Iterator
+from typing import Literal
+
+from msgspec import Struct, structs
+
+Role = Literal["system", "user", "assistant", "tool"]
+
+
+class Call(Struct, array_like=True, gc=False):
+    name: str
+    arguments: str
+    """A JSON object, as compact text, with the author's order of keys."""
+    id: str = ""
+
+
+class Message(Struct, array_like=True, gc=False):
+    role: Role
+    content: str = ""
+    reasoning: str = ""
+    calls: tuple[Call, ...] = ()
+    call_id: str = ""
+    """For a tool's result, the call that it answers."""
+    name: str = ""
+    weight: float = 1.0
+
+    @property
+    def trained(self) -> bool:
+        return self.role == "assistant" and self.weight > 0
+
+
+class Conversation(Struct, tag=True, array_like=True, gc=False):
+    messages: list[Message]
+    tools: str = ""
+    """A JSON list of tools in OpenAI's form, as compact text, or nothing."""
+    only_last: bool = False
+
+    def replies(self) -> list[int]:
+        """The places of the messages to train on."""
+        places = [place for place, message in enumerate(self.messages) if message.trained]
+        return places[-1:] if self.only_last else places
+
+    def strings(self) -> Iterator[str]:
+        yield self.tools
+        for message in self.messages:
+            yield from (message.content, message.reasoning, message.call_id, message.name)
+            for call in message.calls:
+                yield from (call.name, call.arguments, call.id)
+
+    def map_strings(self, change: Callable[[str], str]) -> "Conversation":
+        messages = [
+            structs.replace(
+                message,
+                content=change(message.content),
+                reasoning=change(message.reasoning),
+                calls=tuple(Call(change(c.name), change(c.arguments), change(c.id)) for c in message.calls),
+                call_id=change(message.call_id),
+                name=change(message.name),
+            )
+            for message in self.messages
+        ]
+        return Conversation(messages, change(self.tools), self.only_last)

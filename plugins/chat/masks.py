@@ -1,0 +1,127 @@
+"""Turns a conversation into texts with their trained spans.
+
+The rule takes two renderings for each reply, which is quadratic. So the conversation is rendered once, and
+its replies are found by what opens and stops them. The rule then confirms the first reply that stands in each
+kind of surroundings, and takes over for every conversation with surroundings in which the two differed.
+"""
+
+from collections.abc import Hashable, Sequence
+
+from msgspec import Struct
+
+from headrace.plugins.chat import omissions
+from headrace.plugins.chat.conversation import Conversation, Message
+from headrace.plugins.chat.template import Refusal
+from headrace.plugins.chat.turns import Turn, Turns
+from headrace.tokenizer.vocabulary import any_of
+
+
+class Masked(Struct, array_like=True, gc=False):
+    text: str
+    spans: list[tuple[int, int, float]]
+    """(first character, end, weight) of each trained reply."""
+
+
+class Masker:
+    """It learns as it goes, so each part gets a new one: a part's output must depend on that part alone."""
+
+    def __init__(self, turns: Turns) -> None:
+        self.turns = turns
+        self._sought = any_of(turns.template.sought)
+        self._agrees: dict[Hashable, bool] = {}
+        self._whole: set[Hashable] = set()
+
+    def mask(self, conversation: Conversation, data: str) -> list[Masked]:
+        """`data` holds every string of the conversation."""
+        messages, tools, replies = conversation.messages, conversation.tools, conversation.replies()
+        surroundings = self._surroundings(conversation, replies, data)
+        for place, key in zip(replies, surroundings, strict=True):
+            if key not in self._whole:
+                omissions.check_structure(self.turns, messages[: place + 1], tools)
+                self._whole.add(key)
+        turns = self._at_once(conversation, replies, surroundings)
+        return _joined(conversation, replies, turns) if turns else self.by_the_rule(conversation)
+
+    def by_the_rule(self, conversation: Conversation) -> list[Masked]:
+        replies = conversation.replies()
+        turns = [self.turns.last(conversation.messages[: place + 1], conversation.tools) for place in replies]
+        return _joined(conversation, replies, turns)
+
+    def _at_once(self, conversation: Conversation, replies: list[int], keys: list[Hashable]) -> list[Turn]:
+        opening = self.turns.opening
+        if opening is None or not all(self._agrees.get(key, True) for key in keys):
+            return []
+        messages = conversation.messages[: replies[-1] + 1]
+        text = self.turns.finished(messages, conversation.tools)
+        starts, start = {}, 0
+        for place, message in enumerate(messages):
+            if message.role == "assistant" and place:
+                start = text.find(opening, start)
+                if start < 0:
+                    return []
+                starts[place] = start = start + len(opening)
+        if opening in text[start:-1]:  # some templates always end on a generation prompt
+            return []
+
+        turns = []
+        for place, key in zip(replies, keys, strict=True):
+            stop = self.turns.stop.search(text, starts[place])
+            if stop is None:
+                return []
+            turns.append(Turn(text, starts[place], stop.end()))
+            if key not in self._agrees:
+                self._agrees[key] = self._confirmed(turns[-1], messages[: place + 1], conversation.tools)
+                if not self._agrees[key]:
+                    return []
+        return turns
+
+    def _confirmed(self, turn: Turn, messages: Sequence[Message], tools: str) -> bool:
+        try:
+            text, start, end = self.turns.last(messages, tools)
+        except Refusal:
+            return False
+        return (start, end) == (turn.start, turn.end) and turn.text.startswith(text[:end])
+
+    def _surroundings(self, conversation: Conversation, replies: list[int], data: str) -> list[Hashable]:
+        """For each reply, all that templates are seen to branch on."""
+        messages = conversation.messages[: replies[-1] + 1]
+        sought = self._sought.search(data) and self._sought
+        shapes = [
+            (
+                message.role,
+                bool(message.content.strip()),
+                bool(message.reasoning),
+                min(len(message.calls), 2),
+                sought and frozenset(sought.findall(message.content)),
+            )
+            for message in messages
+        ]
+        last_question = max((n for n, shape in enumerate(shapes) if shape[0] == "user"), default=-1)
+        keys: list[Hashable] = []
+        for place in replies:
+            # Besides its neighbours: the kinds of message in its history that templates drop or move.
+            history = frozenset(
+                s for n, s in enumerate(shapes[:place]) if any(s[2:]) or (n and s[0] == "system")
+            )
+            near = tuple(shapes[max(place - 1, 0) : place + 2])
+            keys.append((bool(conversation.tools), shapes[0], history, near, place < last_question))
+        return keys
+
+
+def _joined(conversation: Conversation, replies: list[int], turns: list[Turn]) -> list[Masked]:
+    """Turns share a sequence for as long as each one's text continues the one before."""
+    sequences: list[Masked] = []
+    for place, (text, start, end) in zip(replies, turns, strict=True):
+        reply = conversation.messages[place]
+        omissions.check_reply(reply, text[start:end])
+        last = sequences[-1] if sequences else None
+        if (
+            last
+            and last.spans[-1][1] <= start
+            and (text is last.text or text.startswith(last.text[: last.spans[-1][1]]))
+        ):
+            last.text = text
+        else:
+            sequences.append(last := Masked(text, []))
+        last.spans.append((start, end, reply.weight))
+    return sequences

@@ -1,0 +1,71 @@
+"""Tool schemas and calls. They stay JSON, so no key is added, dropped or reordered."""
+
+import json
+from typing import Any
+
+import msgspec
+
+from headrace.plugin import Invalid, Notes
+from headrace.plugins.chat.conversation import Call
+from headrace.plugins.fields import describe, text_of
+
+
+def from_json(value: Any, reason: str, where: str) -> Any:
+    """Decodes a value that is given as JSON text. Any other value passes."""
+    if not isinstance(value, str):
+        return value
+    try:
+        return msgspec.json.decode(value)
+    except ValueError:
+        pass
+    try:
+        json.loads(value)
+    except json.JSONDecodeError as error:
+        raise Invalid(reason, f"{where}: {error.msg.removesuffix(' at')} at character {error.pos}") from None
+    except ValueError:
+        pass
+    raise Invalid(reason, f"{where}: it holds NaN, a number out of range or half a surrogate pair")
+
+
+def parse_tools(value: Any) -> str:
+    tools = from_json(value, "tools are not JSON", "`tools`") if value else None
+    if not tools:
+        return ""
+    if not isinstance(tools, list):
+        raise Invalid("tools are not a list", f"`tools` is {describe(tools)}")
+    return msgspec.json.encode([_tool(tool, f"tool {n}") for n, tool in enumerate(tools, 1)]).decode()
+
+
+def _tool(tool: Any, where: str) -> dict[str, Any]:
+    tool = from_json(tool, "tools are not JSON", where)
+    if isinstance(tool, dict) and "function" not in tool:
+        tool = {"type": "function", "function": {key: item for key, item in tool.items() if key != "type"}}
+    function = tool["function"] if isinstance(tool, dict) else None
+    if not (isinstance(function, dict) and isinstance(function.get("name"), str) and function["name"]):
+        raise Invalid("tool without a name", where)
+    parameters = function.get("parameters")
+    if not (parameters is None or isinstance(parameters, dict)):
+        raise Invalid("tool parameters are not an object", f"{function['name']} has {describe(parameters)}")
+    return dict(tool)
+
+
+def parse_calls(value: Any, where: str, notes: Notes) -> tuple[Call, ...]:
+    """One call or a list of them, in OpenAI's form or bare, as values or as JSON text."""
+    calls = from_json(value, "call is not JSON", where)
+    return tuple(_call(call, where, notes) for call in (calls if isinstance(calls, list) else [calls]))
+
+
+def _call(call: Any, where: str, notes: Notes) -> Call:
+    call = from_json(call, "call is not JSON", where)
+    function = call.get("function", call) if isinstance(call, dict) else None
+    if not (isinstance(function, dict) and isinstance(function.get("name"), str) and function["name"]):
+        raise Invalid("call without a name", where)
+    arguments = function.get("arguments", function.get("parameters"))
+    if arguments in (None, ""):
+        notes["calls without arguments, given {}"] += 1
+        arguments = {}
+    where = f"{where}, call to {function['name']}"
+    arguments = from_json(arguments, "arguments are not JSON", where)
+    if not isinstance(arguments, dict):
+        raise Invalid("arguments are not a JSON object", f"{where}: they are {describe(arguments)}")
+    return Call(function["name"], msgspec.json.encode(arguments).decode(), text_of(call.get("id"), where))

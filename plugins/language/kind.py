@@ -1,0 +1,85 @@
+"""The base of kinds whose samples are packed token sequences."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+
+import numpy as np
+
+from headrace import plugin
+from headrace.errors import JobError
+from headrace.models import find_model
+from headrace.plugin import Batch, Invalid, Kind, Notes, View
+from headrace.tokenizer.encoder import Encoded, Encoder, load_encoder
+from headrace.tokenizer.resolve import resolve_tokenizer
+from headrace.tokenizer.vocabulary import ESCAPE, Escaper, load_vocabulary
+
+if TYPE_CHECKING:
+    from headrace.job import Job
+    from headrace.plan import Row
+    from headrace.shards import Shard
+    from headrace.store import Store
+
+RecordT = TypeVar("RecordT")
+SampleT = TypeVar("SampleT")
+
+DEFAULT_SEQ_LEN = 2048
+
+
+class LanguageSettings(plugin.Settings):
+    fast_tokenizer: bool = True
+
+
+class LanguageKind(Kind[RecordT, SampleT]):
+    Settings: ClassVar[type[LanguageSettings]] = LanguageSettings
+    objective = "next_token"
+
+    @classmethod
+    def resolve(cls, job: Job, settings: Any, store: Store) -> dict[str, Any]:
+        tokenizer = resolve_tokenizer(find_model(job.model, job.folder), store, fast=settings.fast_tokenizer)
+        context = load_vocabulary(store, tokenizer.vocabulary).context
+        if job.seq_len and context and job.seq_len > context:
+            raise JobError(
+                f"seq_len: {job.seq_len} is more than the {context} positions that {job.model} has."
+            )
+        seq_len = job.seq_len or min(DEFAULT_SEQ_LEN, context or DEFAULT_SEQ_LEN)
+        return {"vocabulary": tokenizer.vocabulary, "fast": tokenizer.fast, "seq_len": seq_len}
+
+    @property
+    def capacity(self) -> int:
+        return int(self.recipe["seq_len"])
+
+    @cached_property
+    def encoder(self) -> Encoder:
+        return load_encoder(self.store, self.recipe["vocabulary"])
+
+    @cached_property
+    def escaper(self) -> Escaper:
+        return Escaper(self.encoder.vocabulary)
+
+    def needs_escaping(self, data: str, notes: Notes) -> bool:
+        """`data` holds every string of one record."""
+        if ESCAPE in data:
+            raise Invalid("reserved characters", f"the text holds the noncharacters {ESCAPE!a}")
+        found = self.escaper.search(data) is not None
+        if found:
+            notes["records that spell a special token, encoded as ordinary text"] += 1
+        return found
+
+    def encode(self, texts: Sequence[str], *, exact: bool) -> Encoded:
+        return self.encoder.encode(texts, fast=bool(self.recipe["fast"]) and not exact)
+
+    def collator(self) -> Callable[[Sequence[Row], Sequence[Row]], Batch]:
+        from headrace.plugins.language.collate import collate  # pool workers do without torch
+
+        return partial(collate, seq_len=self.capacity, pad=self.encoder.vocabulary.pad)
+
+    def show(self, shard: Shard, index: int) -> View:
+        ids = shard.tokens("input_ids", index).tolist()
+        trained = shard.tokens("loss_weights", index) != 0
+        bounds = [0, *(np.flatnonzero(np.diff(trained)) + 1).tolist(), len(ids)]
+        segments = [(self.encoder.decode(ids[a:b]), bool(trained[a])) for a, b in pairwise(bounds)]
+        return View(segments, {"input_ids": ids, "trained": [text for text, on in segments if on]})

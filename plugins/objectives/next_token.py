@@ -1,0 +1,20 @@
+"""The `next_token` objective."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from headrace.plugin import Objective
+
+if TYPE_CHECKING:
+    from headrace.training.learner import Learner, Setup
+
+
+class NextToken(Objective):
+    """Weighted cross-entropy on the trained tokens, divided by their number in the whole step."""
+
+    @classmethod
+    def learner(cls, settings: Any, setup: Setup) -> Learner:
+        from headrace.plugins.language.learner import LanguageLearner
+
+        return LanguageLearner(setup)

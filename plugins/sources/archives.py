@@ -1,0 +1,75 @@
+"""Unpacks zip and tar archives into the store, once for each content."""
+
+import stat
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+from typing import IO
+
+from headrace.digests import digest_file
+from headrace.errors import JobError
+from headrace.locks import locked
+from headrace.plugins.sources.streams import File, open_bytes
+from headrace.store import Store, writing_folder
+
+SUFFIXES = (".zip", ".tar", ".tgz", ".tbz2", ".txz")
+
+
+def is_archive(file: File) -> bool:
+    with open_bytes(file) as stream:
+        head = stream.read(263)
+    is_zip = head.startswith((b"PK\x03\x04", b"PK\x05\x06")) and file.suffix not in (".xlsx", ".docx", ".ods")
+    return is_zip or head[257:] in (b"ustar\0", b"ustar ") or file.suffix in SUFFIXES
+
+
+def unpack(archive: File, store: Store, limit: int) -> Path:
+    folder = store.root / "unpacked" / digest_file(archive.path)
+    with locked(folder.with_suffix(".lock")):
+        if not folder.is_dir():
+            with writing_folder(folder) as draft:
+                try:
+                    _extract(archive, draft, limit)
+                except (zipfile.BadZipFile, tarfile.TarError, zlib.error, RuntimeError) as error:
+                    raise JobError(f"{archive.name} cannot be unpacked: {error}.") from None
+    return folder
+
+
+def _extract(archive: File, folder: Path, limit: int) -> None:
+    left = limit
+    for name, content in _members(archive):
+        member = PurePosixPath(name.replace("\\", "/"))
+        if member.is_absolute() or ".." in member.parts or not member.parts or member.parts[0].endswith(":"):
+            raise JobError(f"{archive.name} is refused: its member '{name}' points outside the archive.")
+        if content is None:
+            raise JobError(f"{archive.name} is refused: its member '{name}' is a link or a device.")
+        try:
+            (folder / member).parent.mkdir(parents=True, exist_ok=True)
+            target = (folder / member).open("xb")
+        except (FileExistsError, NotADirectoryError):
+            raise JobError(f"{archive.name} is refused: it has two members named '{name}'.") from None
+        with target:
+            while block := content.read(1 << 20):  # counts what arrives, since a header can lie
+                left -= len(block)
+                if left < 0:
+                    raise JobError(f"{archive.name} unpacks to more than `max_unpacked_bytes: {limit}`.")
+                target.write(block)
+
+
+def _members(archive: File) -> Iterator[tuple[str, IO[bytes] | None]]:
+    """Every member but folders, with its content if it is a regular file."""
+    with open_bytes(archive) as stream:
+        is_zip = stream.read(2) == b"PK"
+    with open_bytes(archive) as stream:
+        if is_zip:
+            with zipfile.ZipFile(stream) as zipped:
+                for info in zipped.infolist():
+                    if not info.is_dir():
+                        with zipped.open(info) as content:
+                            yield info.filename, None if stat.S_ISLNK(info.external_attr >> 16) else content
+        else:
+            with tarfile.open(fileobj=stream, mode="r|") as tarred:
+                for member in tarred:
+                    if not member.isdir():
+                        yield member.name, tarred.extractfile(member) if member.isfile() else None

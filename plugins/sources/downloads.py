@@ -1,0 +1,199 @@
+"""Downloads into the store: concurrent, resumable, and revalidated on every run."""
+
+import asyncio
+import hashlib
+import logging
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from email.utils import parsedate_to_datetime
+from pathlib import Path, PurePosixPath
+from urllib.parse import unquote, urlsplit
+
+import aiohttp
+import msgspec
+
+from headrace import progress
+from headrace.digests import digest_file, digest_value
+from headrace.errors import HeadraceError, JobError
+from headrace.locks import locked
+from headrace.plugins.sources.streams import File
+from headrace.store import Store, write_file
+from headrace.urls import redact
+
+log = logging.getLogger(__name__)
+
+_CONNECTIONS = 8
+_RESUMPTIONS = 20
+_PASSING_STATUSES = (408, 425, 429)
+
+
+@dataclass(frozen=True)
+class Request:
+    url: str
+    sha256: str | None = None
+    headers: Mapping[str, str] = field(default_factory=dict)
+    key: str | None = None
+    """Names the file across runs where its URL changes."""
+
+
+class _Copy(msgspec.Struct):
+    """What the server said of the bytes on disk."""
+
+    name: str
+    etag: str | None
+    modified: str | None
+    size: int | None
+    digest: str | None = None
+    """Set once all bytes have arrived."""
+
+    @property
+    def validator(self) -> str | None:
+        return self.etag if self.etag and not self.etag.startswith("W/") else self.modified
+
+
+def fetch(requests: Sequence[Request], store: Store, timeout: float) -> list[File]:
+    """`timeout` bounds each wait for the server, in seconds, and not the whole transfer."""
+    downloads = [_Download(request, store) for request in requests]
+
+    async def all_of(batch: Sequence[_Download]) -> list[File]:
+        limits = aiohttp.ClientTimeout(total=None, sock_connect=timeout, sock_read=timeout)
+        connector = aiohttp.TCPConnector(limit=_CONNECTIONS)
+        async with aiohttp.ClientSession(
+            connector=connector, timeout=limits, auto_decompress=False, trust_env=True
+        ) as session:
+            return await asyncio.gather(*(download.run(session) for download in batch))
+
+    files: list[File] = []
+    for start in range(0, len(downloads), 16 * _CONNECTIONS):  # each lock is an open file
+        batch = downloads[start : start + 16 * _CONNECTIONS]
+        with ExitStack() as locks:
+            for folder in sorted(download.folder for download in batch):
+                locks.enter_context(locked(folder / "lock"))
+            if _in_event_loop():  # as in a notebook
+                with ThreadPoolExecutor(1) as thread:
+                    files += thread.submit(asyncio.run, all_of(batch)).result()
+            else:
+                files += asyncio.run(all_of(batch))
+    return files
+
+
+def _in_event_loop() -> bool:
+    try:
+        return asyncio.get_running_loop().is_running()
+    except RuntimeError:
+        return False
+
+
+class _Download:
+    def __init__(self, request: Request, store: Store) -> None:
+        self._request = request
+        self._shown = redact(request.url)
+        self.folder = store.root / "downloads" / digest_value(request.key or request.url)
+        self._data, self._record = self.folder / "data", self.folder / "copy.json"
+
+    async def run(self, session: aiohttp.ClientSession) -> File:
+        copy = self._copy()
+        if not (copy and copy.digest and self._request.sha256 and self._sha256() == self._expected()):
+            copy = await self._resuming(session)
+            if self._request.sha256 and (found := self._sha256()) != self._expected():
+                self._record.unlink()
+                raise JobError(f"{self._shown} has the SHA-256 {found}, not {self._request.sha256}.")
+        return File(copy.name, self._data)
+
+    async def _resuming(self, session: aiohttp.ClientSession) -> _Copy:
+        attempts = 0
+        while True:
+            before = self._size()
+            try:
+                return await self._transfer(session)
+            except (aiohttp.InvalidURL, aiohttp.ClientSSLError, aiohttp.TooManyRedirects) as error:
+                raise JobError(f"Cannot download {self._shown}: {type(error).__name__}.") from None
+            except (aiohttp.ClientError, TimeoutError) as error:
+                # aiohttp's messages can hold the whole URL, secrets included.
+                cause = getattr(error, "strerror", None) or type(error).__name__
+                attempts += 1
+                if self._size() in (0, before) or attempts > _RESUMPTIONS:
+                    raise HeadraceError(f"Cannot download {self._shown}: {cause}.") from None
+                log.info("%s broke off after %d bytes (%s). Continuing.", self._shown, self._size(), cause)
+
+    async def _transfer(self, session: aiohttp.ClientSession) -> _Copy:
+        old, have = self._copy(), self._size()
+        headers = {**self._request.headers, "Accept-Encoding": "identity"}
+        if old and old.digest and old.etag:
+            headers["If-None-Match"] = old.etag
+        elif old and not old.digest and old.validator and have:
+            headers |= {"Range": f"bytes={have}-", "If-Range": old.validator}
+
+        async with session.get(self._request.url, headers=headers) as response:
+            if old and old.digest and response.status == 304:
+                return old
+            continues = response.headers.get("Content-Range", "").startswith(f"bytes {have}-")
+            if "Range" in headers and response.status in (206, 416) and not continues:
+                self._record.unlink()
+                response.close()
+                return await self._transfer(session)
+            self._check(response)
+            copy = old if old and response.status == 206 else self._described(response)
+            if old and old.digest and copy.modified and msgspec.structs.replace(old, digest=None) == copy:
+                return old
+            if copy is not old:
+                self._data.unlink(missing_ok=True)  # a reader of the old bytes keeps them
+                write_file(self._record, msgspec.json.encode(copy))
+            with (
+                self._data.open("ab") as file,
+                progress.bar(copy.name, copy.size, "B", done=file.tell()) as bar,
+            ):
+                async for block in response.content.iter_any():
+                    bar.update(file.write(block))
+        if copy.size is not None and self._size() != copy.size:
+            raise aiohttp.ClientPayloadError
+        copy.digest = digest_file(self._data)
+        write_file(self._record, msgspec.json.encode(copy))
+        return copy
+
+    def _check(self, response: aiohttp.ClientResponse) -> None:
+        if response.status not in (200, 206):
+            passing = response.status >= 500 or response.status in _PASSING_STATUSES
+            raise (HeadraceError if passing else JobError)(
+                f"Cannot download {self._shown}: the server answered {response.status} {response.reason}."
+            )
+
+    def _described(self, response: aiohttp.ClientResponse) -> _Copy:
+        name = self._shown
+        offered = response.content_disposition and response.content_disposition.filename
+        if offered and PurePosixPath(offered).name != PurePosixPath(unquote(urlsplit(name).path)).name:
+            name = f"{name.rstrip('/')}/{PurePosixPath(offered).name}"
+        etag = response.headers.get("ETag")
+        return _Copy(name, etag, _settled_date(response.headers), response.content_length)
+
+    def _copy(self) -> _Copy | None:
+        try:
+            copy = msgspec.json.decode(self._record.read_bytes(), type=_Copy)
+            return copy if copy.digest in (None, digest_file(self._data)) else None
+        except (FileNotFoundError, msgspec.DecodeError):
+            return None
+
+    def _size(self) -> int:
+        return self._data.stat().st_size if self._data.exists() else 0
+
+    def _expected(self) -> str:
+        return (self._request.sha256 or "").lower()
+
+    def _sha256(self) -> str:
+        return sha256(self._data)
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _settled_date(headers: Mapping[str, str]) -> str | None:
+    """Last-Modified counts seconds, so it cannot vouch for a file that was fetched within that second."""
+    try:
+        age = parsedate_to_datetime(headers["Date"]) - parsedate_to_datetime(headers["Last-Modified"])
+    except (KeyError, ValueError, TypeError):
+        return None
+    return headers["Last-Modified"] if age.total_seconds() >= 1 else None

@@ -1,0 +1,58 @@
+"""File formats. Each cuts a file into pieces, and reads records from a piece."""
+
+from collections.abc import Callable, Iterator
+
+from headrace.errors import JobError
+from headrace.plugin import Notes, Origin, Piece
+from headrace.plugins.sources.formats import arrow, delimited, json, rows, text
+from headrace.plugins.sources.settings import FileSettings
+from headrace.plugins.sources.streams import File, open_bytes
+
+SUFFIXES = {
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".json": "json",
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".parquet": "parquet",
+    ".arrow": "arrow",
+    ".txt": "text",
+    ".md": "text",
+}
+_CUTTERS: dict[str, Callable[[File, FileSettings, Notes], Iterator[tuple[Origin, Piece]]]] = {
+    "jsonl": json.cut,
+    "json": json.cut,
+    "csv": delimited.cut,
+    "tsv": delimited.cut,
+    "parquet": arrow.cut_parquet,
+    "arrow": arrow.cut_arrow,
+    "text": text.cut,
+}
+_READERS: dict[str, Callable[[bytes], Iterator[tuple[int, object]]]] = {
+    "jsonl": json.read_lines,
+    "rows": rows.read,
+    "arrow": arrow.read,
+    "file": text.read_file,
+    "line": text.read_lines,
+    "paragraph": text.read_paragraphs,
+}
+
+
+def cut(file: File, settings: FileSettings, notes: Notes) -> Iterator[tuple[Origin, Piece]]:
+    name = settings.format or SUFFIXES.get(file.suffix) or _by_content(file)
+    return _CUTTERS[name](file, settings.model_copy(update={"format": name}), notes)
+
+
+def read(piece: Piece) -> Iterator[tuple[int, object]]:
+    return _READERS[piece.format](piece.data)
+
+
+def _by_content(file: File) -> str:
+    with open_bytes(file) as stream:
+        head = stream.read(256)
+    if head.startswith(b"PAR1"):
+        return "parquet"
+    if head.lstrip(b"\xef\xbb\xbf \t\r\n[").startswith(b"{"):
+        return "json"
+    known = ", ".join(_CUTTERS)
+    raise JobError(f"{file.name}: its name does not tell its format. Give the source a `format`: {known}.")

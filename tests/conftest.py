@@ -1,0 +1,60 @@
+import os
+import shutil
+import tempfile
+
+# Before Prefect is imported: the suite must not touch the developer's own server or profile.
+_HOME = tempfile.mkdtemp(prefix="headrace-prefect-")
+for _name in [name for name in os.environ if name.startswith("PREFECT_")]:
+    del os.environ[_name]
+os.environ |= {"PREFECT_HOME": _HOME, "HEADRACE_RETRY_DELAYS": "0.1,0.2"}
+
+import pytest  # noqa: E402
+from hypothesis import HealthCheck, settings  # noqa: E402
+
+from tests import tiny  # noqa: E402
+from tests.http_server import Site  # noqa: E402
+from tests.support import Project  # noqa: E402
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_unconfigure():
+    shutil.rmtree(_HOME, ignore_errors=True)
+
+
+@pytest.fixture(scope="session")
+def smol(tmp_path_factory):
+    """A tiny Llama with SmolLM2's tokenizer and template."""
+    return tiny.save_model(tmp_path_factory.mktemp("smol"))
+
+
+@pytest.fixture(scope="session")
+def small(tmp_path_factory):
+    """A tiny Llama with a vocabulary of a few hundred tokens."""
+    return tiny.save_model(tmp_path_factory.mktemp("small"), tokenizer=tiny.small_tokenizer())
+
+
+@pytest.fixture(scope="session")
+def shared_store(tmp_path_factory):
+    return tmp_path_factory.mktemp("store")
+
+
+@pytest.fixture
+def project(tmp_path, shared_store, smol):
+    """Uses the real tokenizer. The store is shared, so that it is loaded once."""
+    return Project(tmp_path, shared_store, smol)
+
+
+@pytest.fixture
+def fresh(tmp_path, small):
+    """Has a store of its own, and the small vocabulary."""
+    return Project(tmp_path, tmp_path / ".headrace", small)
+
+
+@pytest.fixture
+def site():
+    with Site() as running:
+        yield running

@@ -1,0 +1,64 @@
+"""A real HTTP server on loopback, with ranges, validators and faults on demand."""
+
+import hashlib
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
+
+
+class Site:
+    def __init__(self):
+        self.files = {}
+        self.headers = {}
+        self.faults = []
+        """One for each coming request: a status, "short", or a function to call first."""
+        self.etags = self.ranges = True
+        self.log = []
+        """(path, request headers, status)"""
+        self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
+        self._server.site = self
+        self.url = f"http://127.0.0.1:{self._server.server_port}"
+
+    def add(self, path, content):
+        self.files[path] = content.encode() if isinstance(content, str) else content
+        return self.url + path
+
+    @property
+    def statuses(self):
+        return [status for _, _, status in self.log]
+
+    def __enter__(self):
+        threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self._server.shutdown()
+        self._server.server_close()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        site, path = self.server.site, urlsplit(self.path).path
+        fault = site.faults.pop(0) if site.faults else None
+        if callable(fault):
+            fault()
+        body, status, headers = site.files.get(path), 200, dict(site.headers)
+        if body is None or isinstance(fault, int):
+            body, status = b"<html>No.</html>", fault or 404
+        elif site.etags:
+            etag = headers["ETag"] = f'"{hashlib.sha256(body).hexdigest()}"'
+            if self.headers["If-None-Match"] == etag:
+                body, status = b"", 304
+            elif site.ranges and self.headers["Range"] and self.headers["If-Range"] == etag:
+                start = int(self.headers["Range"].removeprefix("bytes=").rstrip("-"))
+                headers["Content-Range"] = f"bytes {start}-{len(body) - 1}/{len(body)}"
+                body, status = body[start:], 206
+        site.log.append((path, self.headers, status))
+        self.send_response(status)
+        for name, value in {**headers, "Content-Length": len(body)}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        self.wfile.write(body[: len(body) // 2] if fault == "short" else body)
+
+    def log_message(self, *_):
+        pass
