@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -30,9 +31,11 @@ class Pool:
         if self._pool is None:
             # The flow's process has threads, so it must not fork. A fork server pays for the imports once.
             multiprocessing.set_forkserver_preload(["__main__", "headrace.steps"])
-            self._pool = WorkerPool(self.workers, start_method="forkserver", keep_alive=True)
+            self._pool = WorkerPool(
+                self.workers, start_method="forkserver", keep_alive=True, shared_objects=_WorkerStart()
+            )
         try:
-            yield from self._pool.imap(function, arguments, chunk_size=1, worker_init=_start_worker)
+            yield from self._pool.imap(_call, [(function, *each) for each in arguments], chunk_size=1)
         except BaseException:
             self.close()
             raise
@@ -43,13 +46,25 @@ class Pool:
             self._pool = None
 
 
-def _start_worker() -> None:
+class _WorkerStart:
+    """Runs `_start_worker` on arrival. mpire's own hook waits for a task, which an idle worker never gets."""
+
+    def __reduce__(self) -> tuple[Callable[[], bool], tuple[()]]:
+        return _start_worker, ()
+
+
+def _call(_started: bool, function: Callable[..., T], *arguments: Any) -> T:
+    return function(*arguments)
+
+
+def _start_worker() -> bool:
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # the pool already has a process on each core
     threading.Thread(target=_exit_with_parent, daemon=True).start()
+    return True
 
 
 def _exit_with_parent() -> None:
-    parent = multiprocessing.parent_process()
-    assert parent is not None
+    while (parent := multiprocessing.parent_process()) is None:  # the worker is still starting
+        time.sleep(0.01)
     parent.join()
     os._exit(1)

@@ -4,6 +4,7 @@ import threading
 from typing import Any
 
 from tqdm import tqdm
+from tqdm.asyncio import tqdm_asyncio
 
 # tqdm's default is a semaphore between processes, which leaks when a run is killed.
 tqdm.set_lock(threading.RLock())
@@ -15,9 +16,10 @@ def bar(label: str, total: int | None, unit: str, *, done: int = 0) -> "tqdm[Any
     )
 
 
-class Silent(tqdm):  # type: ignore[type-arg]
+class Silent(tqdm_asyncio):  # type: ignore[type-arg]
     """For a library that draws a bar even when it has nothing to fetch."""
 
     def __init__(self, *args: Any, **options: Any) -> None:
         options.pop("name", None)
-        super().__init__(*args, **options | {"disable": True})
+        options["disable"] = True
+        super().__init__(*args, **options)

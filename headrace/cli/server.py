@@ -56,15 +56,13 @@ def prefect_server() -> Iterator[None]:
         try:
             yield
         finally:
-            _wait_until_recorded()
+            wait_until_recorded()
 
 
 @contextmanager
 def private_server(home: Path) -> Iterator[str]:
     """Runs a server on loopback, on the lasting database in `home`, and points this process at it."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = free_port()
     url = f"http://127.0.0.1:{port}/api"
     environment = os.environ | {
         "PREFECT_API_URL": url,
@@ -110,6 +108,12 @@ def private_server(home: Path) -> Iterator[str]:
             process.communicate()
 
 
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
 def _listens(port: int) -> bool:
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) == 0
@@ -120,7 +124,7 @@ def _health() -> Exception | None:
         return client.api_healthcheck()
 
 
-def _wait_until_recorded() -> None:
+def wait_until_recorded() -> None:
     """Task runs reach the database as events, some seconds after they end."""
     APILogWorker.drain_all(timeout=_RECORD_SECONDS)
     EventsWorker.drain_all(timeout=_RECORD_SECONDS)

@@ -17,7 +17,10 @@ def write_report(report: Report, output: TextIO) -> None:
         _write_preparation(report, console)
     if "model" in report:
         _write_metrics(report["metrics"], console)
-        console.print(f"Model after {report['steps']:,} steps: {report['model']}", soft_wrap=True)
+        console.print(
+            f"Model after {report['steps']:,} step{'s' * (report['steps'] != 1)}: {report['model']}",
+            soft_wrap=True,
+        )
     elif "metrics" in report:
         _write_metrics({"value": report["metrics"]}, console)
 

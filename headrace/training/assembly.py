@@ -25,7 +25,7 @@ class Assembly:
         store, contents = read_manifest(manifest)
         execution = workspace.job.execution
         self.setup = Setup(
-            model, training, execution, contents, store, pick_device(execution.device), Ranks()
+            model, training, execution, contents, store, pick_device(execution.device), Ranks.current()
         )
 
     @cached_property

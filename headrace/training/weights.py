@@ -53,7 +53,7 @@ def build_model(loader: Any, setup: Setup, *, trust_remote_code: bool = False) -
     if setup.execution.activation_checkpointing:
         if not model.supports_gradient_checkpointing:
             raise JobError(f"train.activation_checkpointing: {type(model).__name__} does not support it.")
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        model.activation_checkpointing_enable({"use_reentrant": False})
     return model
 
 

@@ -110,7 +110,12 @@ class Turns:
             _, called, tail = render([QUESTION, CALL], probe_tools()).rpartition("Qz0value")
             tokens = self._tokens.findall(tail) if called else []
             if tokens and not (found | self._declared).intersection(tokens):
-                found.add(tokens[-1])
+                closer = tokens[-1]
+                found.add(closer)
+                # A token that also stands between two calls would end such a reply early.
+                both = render([QUESTION, structs.replace(CALL, calls=CALL.calls * 2)], probe_tools())
+                if closer in both.partition("Qz0value")[2].rpartition("Qz0value")[0]:
+                    found.remove(closer)
         return found
 
     def _find_openers(self, closing: str, between: str) -> set[str]:

@@ -154,10 +154,10 @@ def test_an_invalid_record_says_why(record, reason):
     assert caught.value.detail
 
 
-_KEYS = st.sampled_from(
-    "messages conversations role from value content tools tool_calls function name arguments parameters id "
-    "tool_call_id weight type text prompt completion instruction output history chosen label system reasoning".split()
-)
+_NAMES = """messages conversations role from value content tools tool_calls function name arguments
+parameters id tool_call_id weight type text prompt completion instruction output history chosen label
+system reasoning"""
+_KEYS = st.sampled_from(_NAMES.split())
 _LEAVES = st.sampled_from(
     [None, True, 0, 1.5, float("nan"), "", "user", "assistant", "tool", "function_call", "text", "{}", "[1]"]
 )

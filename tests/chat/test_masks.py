@@ -85,14 +85,10 @@ def test_each_reply_keeps_its_reasoning_under_a_template_that_drops_old_reasonin
 def test_a_system_prompt_that_the_template_moves_is_where_inference_has_it(project):
     project.write(
         "t.jinja",
-        "{% for m in messages[1:] %}<|im_start|>{% if loop.last and m.role == 'user' %}{{ messages[0].content }} "
-        "{% endif %}{{ m.content }}<|im_end|>{% endfor %}{% if add_generation_prompt %}<|im_start|>{% endif %}",
-    )
-    source = (project.folder / "t.jinja").read_text()
-    project.write(
-        "t.jinja",
-        "{% if messages[0].role != 'system' %}{% set messages = [{'content': ''}] + messages %}{% endif %}"
-        + source,
+        "{% for m in messages if m.role != 'system' %}<|im_start|>"
+        "{% if loop.last and m.role == 'user' and messages[0].role == 'system' %}"
+        "{{ messages[0].content }} {% endif %}{{ m.content }}<|im_end|>{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>{% endif %}",
     )
     messages = [{"role": "system", "content": "SYS"}, *chat("q1", "a1", "q2", "a2")["messages"]]
     texts = [

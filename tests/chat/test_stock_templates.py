@@ -101,7 +101,14 @@ class Stock:
             assert span.endswith(tuple(self.tokenizer.all_special_tokens))
         ids = samples[-1]["input_ids"]
         references = [each["input_ids"] for each in self.reference(record)]
-        assert ids in references or (self.name.startswith("glm") and ids[:-1] in references)
+        if self.name.startswith("glm"):  # it writes no stop token, so one is appended
+            assert ids[:-1] in references
+        elif self.name in ("lfm2_2_5_v4", "lfm2_2_5_vl_v2"):  # only its prompt shows the last reasoning
+            history = record | {"messages": record["messages"][:-1]}
+            prompt = next(self.reference(history, add_generation_prompt=True, tokenize=False))
+            assert self.tokenizer.decode(ids).strip() == prompt + spans[-1]
+        else:
+            assert ids in references
         return spans
 
 
@@ -119,7 +126,7 @@ def test_a_plain_chat_trains_each_reply_once_through_its_stop_token(stock):
     spans = stock.check(record, [["Aone"], ["Atwo"], ["Athree"]], ["Uone", "Utwo", "Uthree"])
 
     twin = TEMPLATES[stock.name].with_name(f"{stock.name}_training.jinja")
-    if twin.exists() and not stock.name.startswith("glm"):  # TRL's GLM twins train no stop token
+    if twin.exists() and not stock.name.startswith(("glm", "olmo3_instruct")):  # those twins stop otherwise
         options = {"chat_template": twin.read_text(), "return_assistant_tokens_mask": True}
         marked = [
             stock.tokenizer.decode(

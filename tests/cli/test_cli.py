@@ -1,0 +1,157 @@
+import json
+import subprocess
+import sys
+import zipfile
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from headrace.cli.main import main
+from headrace.errors import JobError
+from headrace.jobfile import load_job
+from tests.support import ROOT, chat, sums
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"sources": ["date.jsonl"]}, "date.jsonl. Did you mean 'data.jsonl'?"),
+        ({"sources": ["*.csv"]}, "No file matches"),
+        ({"sources": ["ftp://host/a"]}, "no installed source reads ftp://"),
+        ({"seq_length": 8}, "seq_length: unknown key. Did you mean 'seq_len'?"),
+        ({"train": {"lora": {"rnak": 2}}}, "train.lora.rnak: unknown key. Did you mean 'rank'?"),
+        ({"train": {"steps": 1, "epochs": 1}}, "`steps` or `epochs`, not both"),
+        ({"kind": "chta"}, "Did you mean 'chat'?"),
+        ({"model": "./no/such/folder"}, "model: there is no folder"),
+        ({"seq_len": 10**6}, "more than the 32768 positions"),
+        ({"chat_template": "none.jinja"}, "chat_template: cannot read"),
+        ({"augment": ["nowhere:Thing"]}, "cannot import 'nowhere'"),
+        (
+            {"sources": [{"path": "data.jsonl", "weight": 0}]},
+            "sources[0].weight: input should be greater than 0",
+        ),
+        ({"sources": [{"path": "data.jsonl", "weight": 1}, "b"]}, "on all training sources or on none"),
+        ({"sources": ["data.jsonl", "./data.jsonl"]}, "listed twice"),
+        (
+            {"sources": [{"path": "data.jsonl", "fields": {"question": "prompt"}}]},
+            "{the name here: your name}",
+        ),
+    ],
+)
+def test_a_fault_in_the_job_exits_2_with_one_message(project, keys, message):
+    assert message in project.job(sums(1), **keys).refusal()
+
+
+def test_an_unknown_hub_model_exits_2_before_any_server_starts(project, site, monkeypatch):
+    monkeypatch.setenv("HF_ENDPOINT", site.url)
+    command = [
+        sys.executable,
+        "-m",
+        "headrace",
+        *project.job(sums(1), model="nobody/nothing").arguments("run"),
+    ]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
+    assert "'nobody/nothing' is neither a folder nor a model" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("kind: chat\nmodel: m\nsources: [a]\ntrain:\n  step: 1\n", r"job\.yaml:5: train\.step: unknown key"),
+        ("kind: chat\nkind: text\n", r"job\.yaml:2: 'kind' is already set on line 1"),
+        ("kind: [chat\n", r"job\.yaml:2: not valid YAML"),
+        ("kind: chat\nsources: [a]\n", "model: this key is required"),
+        ("", "a job file is a mapping"),
+    ],
+)
+def test_job_file_errors_name_the_line(tmp_path, text, message):
+    (tmp_path / "job.yaml").write_text(text)
+    with pytest.raises(JobError, match=message):
+        load_job(tmp_path / "job.yaml")
+
+
+def test_set_overrides_nested_keys_and_list_items(project):
+    job = load_job(
+        project.job().file,
+        ["train.lora.rank=4", "train.lr=1e-4", "sources=[{path: a}]", "sources.0.weight=2"],
+    )
+    assert (job.training.lora.rank, job.training.lr, job.sources[0].weight) == (4, 1e-4, 2)
+
+
+@given(
+    st.lists(
+        st.sampled_from(["train", "lora", "sources", "0", "kind", "augment", "path", "fields", "use", ""]),
+        max_size=3,
+    ),
+    st.sampled_from(["1", "null", "[]", "{}", "[1]", "[{}]", "{1: 2}", "x", "[", "-1", "a:b", "2026-13-01"]),
+)
+def test_any_override_gives_a_job_or_a_clear_error(keys, value):
+    try:
+        outcome = load_job(ROOT / "examples/demo/job.yaml", [f"{'.'.join(keys)}={value}"]).name
+    except JobError as error:
+        outcome = str(error)
+    assert outcome.startswith(("miller", "--set", str(ROOT)))
+
+
+def test_inspect_marks_trained_text_and_keeps_data_from_driving_the_terminal(project):
+    out = project.job([chat("\x1b[2J [bold]q", "a"), *sums(9)]).cli("inspect", "--limit", 2).out
+    assert "\\x1b[2J [bold]q" in out
+    assert "⟦a<|im_end|>⟧" in out
+    assert out.count("data.jsonl:") == 2
+
+
+def test_inspect_builds_only_the_parts_that_it_shows(fresh, monkeypatch):
+    monkeypatch.setattr("headrace.plugins.sources.streams.PART_BYTES", 500)
+    monkeypatch.setattr("headrace.parts.PART_BYTES", 500)
+    fresh.write("b.jsonl", sums(3, 500))
+    out = fresh.job(sums(200), sources=["data.jsonl", "b.jsonl"]).cli("inspect", "--limit", 9, "--json").out
+    assert [json.loads(line)["record"] for line in out.splitlines()] == [
+        f"data.jsonl:{n}" for n in range(1, 10)
+    ]
+    assert fresh.prepare()["parts"]["built"] > 30
+
+
+def test_the_summary_shows_the_account_and_the_metrics(fresh):
+    out = fresh.job([*sums(30), *sums(2)], holdout=0.2, train={"steps": 1}).cli("run").out
+    assert all(
+        text in out
+        for text in ("2  dropped: duplicate", "Parts: 1 built", "perplexity", "Model after 1 step")
+    )
+
+
+def test_plugins_lists_what_is_installed(capsys):
+    assert main(["plugins", "--json"]) == 0
+    listed = json.loads(capsys.readouterr().out)
+    assert {"chat", "text"} <= listed["kinds"].keys()
+    assert not [text for group in listed.values() for text in group.values() if not text or "Cannot" in text]
+
+
+def test_pool_workers_import_neither_torch_nor_transformers(fresh):
+    fresh.write(
+        "spy.py",
+        "import sys\nfrom headrace.plugins.chat.kind import Chat\n"
+        "class Spy(Chat):\n"
+        "    def tokenize(self, samples, notes, exact):\n"
+        "        done = super().tokenize(samples, notes, exact=exact)\n"
+        "        notes.update({'torch', 'transformers', 'prefect', 'tokie'} & set(sys.modules))\n"
+        "        return done\n",
+    )
+    command = [sys.executable, "-m", "headrace", *fresh.job(sums(2), kind="spy:Spy").arguments("prepare")]
+    report = json.loads(subprocess.check_output([*command, "--direct", "--json", "--workers", "2"]))
+    assert report["notes"] == {"tokie": 1}
+
+
+def test_the_wheel_has_one_top_name_and_all_three_linked_folders(tmp_path):
+    import shutil
+
+    ignored = shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__")
+    shutil.copytree(ROOT, tmp_path / "source", symlinks=True, ignore=ignored)
+    build = f"from setuptools import build_meta; build_meta.build_wheel({str(tmp_path)!r})"
+    subprocess.run([sys.executable, "-c", build], cwd=tmp_path / "source", check=True, capture_output=True)
+    names = zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist()
+    assert {name.split("/")[0] for name in names if ".dist-info" not in name} == {"headrace"}
+    assert {"headrace/flows/order.py", "headrace/tasks/shell.py", "headrace/plugins/chat/kind.py"} <= set(
+        names
+    )

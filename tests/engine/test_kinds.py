@@ -1,0 +1,57 @@
+"""The contract that every kind keeps."""
+
+from itertools import islice
+from pathlib import Path
+
+import pytest
+import torch
+
+import headrace
+from headrace.registry import installed
+from tests.support import jsonl, sums
+
+RECORDS = {
+    "chat": sums(60),
+    "text": [{"text": f"Document {n}." + " More." * (n % 9)} for n in range(60)],
+}
+
+
+@pytest.fixture(params=installed("kind"))
+def job(request, fresh):
+    records = RECORDS[request.param]
+    fresh.write("data.jsonl", jsonl([*records, records[0], {"nonsense": 1}]))
+    return fresh.job(
+        kind=request.param, holdout=0.2, seq_len=96, train={"steps": 12, "rows_per_step": 4, "lr": 0.01}
+    )
+
+
+def test_every_record_is_accounted_for(job):
+    records = job.prepare()["records"]
+    assert records["kept"] + records["held_out"] == 60
+    assert records["read"] == 62
+    assert [drop["record"] for drop in job.drops()] == ["data.jsonl:61", "data.jsonl:62"]
+    assert [sample["record"] for sample in job.inspect()] == [f"data.jsonl:{n}" for n in range(1, 61)]
+
+
+def test_preparing_is_cached_and_the_same_in_any_store(job):
+    manifest = Path(job.manifest())
+    assert job.prepare()["parts"]["built"] == 0
+    job.store = job.folder / "other"
+    assert Path(job.manifest()).name == manifest.name
+
+
+def test_a_resumed_loader_gives_the_same_batch(job):
+    first, second = (headrace.load(job.manifest(), rows_per_step=4) for _ in range(2))
+    list(islice(first, 17))
+    second.load_state_dict(first.state_dict())
+    expected, found = next(iter(first)), next(iter(second))
+    assert expected.keys() == found.keys()
+    for key, value in expected.items():
+        assert torch.equal(value, found[key]) if torch.is_tensor(value) else value == found[key]
+
+
+def test_training_lowers_the_held_out_loss_and_evaluate_agrees(job):
+    report = job.report("run")
+    assert report["metrics"]["after"]["loss"] < report["metrics"]["before"]["loss"]
+    job.store = job.folder / "other"
+    assert job.report("evaluate", "--model", report["model"])["metrics"] == report["metrics"]["after"]
