@@ -10,7 +10,8 @@ from threading import BoundedSemaphore, Thread
 from typing import Any, TypeVar
 
 from headrace.flows.reports import Report, preparation_report
-from headrace.steps import unfinished
+from headrace.plugin import Stage
+from headrace.steps import stages, unfinished
 from headrace.steps.select import Prepared
 from headrace.workspace import Workspace
 
@@ -27,9 +28,11 @@ def build(steps: Any, workspace: Workspace, max_parts: int | None = None) -> Pre
     downloads = _in_background([partial(steps.download, workspace, source, max_parts) for source in sources])
     shards = []
     for download in downloads:
-        records = steps.parse(workspace, download.result())
+        raw = download.result()
+        own = stages(workspace, raw)
+        records = steps.parse(workspace, _through(steps, workspace, raw, own, before="parse"))
         records = steps.augment(workspace, records) if workspace.job.augment else records
-        samples = steps.convert(workspace, records)
+        samples = _through(steps, workspace, steps.convert(workspace, records), own, before="tokenize")
         shards.append(steps.tokenize(workspace, samples))
     prepared: Prepared = steps.select(workspace, shards)
     return prepared
@@ -60,6 +63,13 @@ def pipeline(workspace: Workspace, prepare: Callable[[], Report], train: Callabl
         log.info("This job has an unfinished run. It is finished first, on the data that it began with.")
     prepared = preparation_report(Prepared(manifest)) if manifest else prepare()
     return prepared | train(Path(prepared["manifest"]))
+
+
+def _through(steps: Any, workspace: Workspace, parts: str, own: list[Stage], *, before: str) -> str:
+    """Runs those of a kind's own stages that belong at this place, such as the join of qrels."""
+    for stage in own:
+        parts = steps.stage(workspace, parts, stage) if stage.before == before else parts
+    return parts
 
 
 def _in_background(calls: list[Callable[[], T]]) -> list[Future[T]]:

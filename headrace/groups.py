@@ -108,8 +108,21 @@ class OpenGroup:
         offsets = np.searchsorted(rows, np.arange(int(rows[-1]) + 2))
         return np.argsort(self._index.column("slot_length"), kind="stable"), offsets.tolist()
 
-    def locate(self, samples: NDArray[np.intp]) -> list[tuple[Shard, int]]:
-        numbers = self.shard_of[samples].tolist()
-        for number in set(numbers) - self._shards.keys():
+    def column(self, name: str) -> NDArray[Any]:
+        """A numeric column of the shards, for the group's samples. Reading it opens every shard."""
+        return np.concatenate([shard.column(name)[rows] for shard, rows in self.by_shard()])
+
+    def by_shard(self) -> Iterator[tuple[Shard, NDArray[Any]]]:
+        """Each shard, with its rows that are in the group."""
+        bounds = np.searchsorted(self.shard_of, np.arange(len(self._names) + 1))
+        for number in range(len(self._names)):
+            yield self._shard(number), self.row_of[bounds[number] : bounds[number + 1]]
+
+    def _shard(self, number: int) -> Shard:
+        if number not in self._shards:
             self._shards[number] = Shard(self._store, self._names[number])
-        return [(self._shards[n], row) for n, row in zip(numbers, self.row_of[samples].tolist(), strict=True)]
+        return self._shards[number]
+
+    def locate(self, samples: NDArray[np.intp]) -> list[tuple[Shard, int]]:
+        places = zip(self.shard_of[samples].tolist(), self.row_of[samples].tolist(), strict=True)
+        return [(self._shard(number), row) for number, row in places]

@@ -99,7 +99,12 @@ def _source(
         check_keys(values, [SourceKeys], at)
     keys = take(SourceKeys, values, at)
     kind = kinds[keys.kind or job.kind]
-    reader = _choose("source", keys.use or _reader_for(keys.path, (*at, "path")), kind.folder, (*at, "use"))
+    reader = _choose(
+        "source",
+        keys.use or _reader_for(keys.path, kind.plugin.source, (*at, "path")),
+        kind.folder,
+        (*at, "use"),
+    )
     check_keys(values, [SourceKeys, reader.plugin.Settings, kind.plugin.Options], at)
     if keys.role == "eval" and keys.weight is not None:
         raise SettingError((*at, "weight"), "a source with `role: eval` is scored whole, so has no weight.")
@@ -115,9 +120,11 @@ def _source(
     )
 
 
-def _reader_for(path: str, at: Key) -> str:
-    for name, point in installed("source").items():
-        if scheme(path) in point.load().schemes:
+def _reader_for(path: str, preferred: str | None, at: Key) -> str:
+    """The kind's own source, or else the first that reads the scheme and serves any kind."""
+    for name, point in sorted(installed("source").items(), key=lambda pair: pair[0] != preferred):
+        source = point.load()
+        if scheme(path) in source.schemes and (name == preferred or source.general):
             return name
     raise SettingError(at, f"no installed source reads {scheme(path)}:// addresses.")
 

@@ -1,8 +1,9 @@
 """The loader: reads what the plan names for one rank, ahead of time."""
 
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +11,10 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from headrace.errors import JobError
 from headrace.manifest import Split, read_manifest
-from headrace.plan import Plan, share
-from headrace.plugin import Batch, Kind
+from headrace.plans.bucketed import BucketedPlan
+from headrace.plans.packed import PackedPlan
+from headrace.plans.plan import Order, Plan
+from headrace.plugin import Batch, Collator, Kind
 from headrace.registry import Choice
 from headrace.store import check_format
 
@@ -48,14 +51,15 @@ def load(
         raise ValueError(f"split is 'train' or 'held_out', not {split!r}.")
     store, contents = read_manifest(manifest)
     if split == "held_out":
-        epochs, shuffle = epochs or 1, shuffle or False
+        epochs, shuffle, seed = epochs or 1, shuffle or False, seed if shuffle else 0
     elif not contents.groups(split):
         raise JobError(f"{manifest} has no samples to train on.")
     shuffled = contents.shuffle if shuffle is None else shuffle
-    plan = Plan(store, contents, split, rows_per_step, seed if shuffled else None)
+    order = Order(split, rows_per_step, seed, shuffled, epochs)
+    plan = (BucketedPlan if contents.bucketed and split == "train" else PackedPlan)(store, contents, order)
     choice: Choice[Kind[Any, Any]] = Choice("kind", contents.kind, Path(plugins) if plugins else None)
     kind = choice.plugin(contents.recipes[contents.kind], choice.plugin.Options(), store)
-    return Loader(plan, kind, rank, world_size, epochs, prefetch)
+    return Loader(plan, partial(kind.collator, contents), rank, world_size, prefetch)
 
 
 class Loader(IterableDataset[Batch]):
@@ -66,17 +70,16 @@ class Loader(IterableDataset[Batch]):
     """
 
     def __init__(
-        self, plan: Plan, kind: Kind[Any, Any], rank: int, world_size: int, epochs: int | None, prefetch: int
+        self, plan: Plan, collator: Callable[[], Collator], rank: int, world_size: int, prefetch: int
     ) -> None:
         self.plan = plan
-        self.total_rows = None if epochs is None else plan.rows_in(epochs)
-        self._kind, self._rank, self._world_size, self._prefetch = kind, rank, world_size, prefetch
+        self._collator, self._rank, self._world_size, self._prefetch = collator, rank, world_size, prefetch
         self._step = 0
 
     @property
     def steps(self) -> int | None:
         """The number of steps from start to end, or None if there is no end."""
-        return None if self.total_rows is None else -(-self.total_rows // self.plan.rows_per_step)
+        return self.plan.length
 
     def seek(self, step: int) -> None:
         """Makes `step` the next batch. To continue after a batch, give `batch["step"] + 1`."""
@@ -113,9 +116,9 @@ class Loader(IterableDataset[Batch]):
                 return
 
     def _batches(self, start: int, stride: int) -> Iterator[Batch]:
-        collate = self._kind.collator()
-        for step, rows in self.plan.steps(start, self.total_rows, stride):
-            mine = share(rows, self.plan.rows_per_step, self._rank, self._world_size)
+        collate = self._collator()
+        for step, rows in self.plan.steps(start, stride):
+            mine = self.plan.share(rows, self._rank, self._world_size)
             yield {**collate(mine, rows), "step": step}
 
 

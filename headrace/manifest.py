@@ -32,6 +32,9 @@ class SourceEntry(Struct):
     shards: list[ShardEntry]
     train: list[Group]
     held_out: list[Group]
+    tables: dict[str, list[str]]
+    tokens: int = 0
+    trained_tokens: int = 0
 
     def groups(self, split: Split) -> list[Group]:
         return self.train if split == "train" else self.held_out
@@ -43,6 +46,7 @@ class Manifest(Struct):
     recipes: dict[str, dict[str, Any]]
     capacity: int
     shuffle: bool
+    bucketed: bool
     sources: list[SourceEntry]
 
     def groups(self, split: Split) -> list[Group]:

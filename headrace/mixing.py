@@ -39,6 +39,10 @@ class Mixer:
         """The position at which `source` makes its draw number `draw`."""
         return sum(self._counts_before(source, draw))
 
+    def length(self, wanted: Sequence[int]) -> int:
+        """The number of draws after which each source has made at least its `wanted` draws."""
+        return 1 + max(self.position(source, draws - 1) for source, draws in enumerate(wanted))
+
     def counts(self, positions: int) -> list[int]:
         """How many of the first `positions` draws each source makes."""
         return self._counts_before(*next(self.draws(positions)))

@@ -28,6 +28,23 @@ class Model:
         """What `from_pretrained` takes, along with `revision`."""
         return self.name if self.revision else str(self.folder)
 
+    def with_weights(self) -> Path:
+        """The folder, once the weights and any code are in it too."""
+        if self.revision:
+            from huggingface_hub import snapshot_download
+
+            for weights in _WEIGHTS:  # the older format only where there is no other
+                if not any(self.folder.glob("*.safetensors")) or weights == _WEIGHTS[0]:
+                    wanted = [weights, f"*/{weights}", "*.py"]
+                    snapshot_download(
+                        self.name,
+                        revision=self.revision,
+                        allow_patterns=wanted,
+                        ignore_patterns=_OTHER_RUNTIMES,
+                        tqdm_class=progress.Silent,
+                    )
+        return self.folder
+
     def description_digest(self) -> str:
         return self._digest(_DESCRIPTION)
 

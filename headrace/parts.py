@@ -15,6 +15,7 @@ T = TypeVar("T")
 
 PART_BYTES = 2 << 20
 PIECES_PER_PART = 256
+SIDES = (None, "train", "held_out")
 
 
 class Piece(Struct, frozen=True):
@@ -49,6 +50,8 @@ class Ledger(Struct):
     lines: list[int]
     identities: bytes
     split_keys: bytes
+    sides: bytes
+    """A byte for each: the place in `SIDES` of the split that it came with."""
 
     def identity(self, record: int) -> bytes:
         return self.identities[record * SIZE : (record + 1) * SIZE]
@@ -83,6 +86,9 @@ class Listing(Struct, frozen=True):
     parts: list[Part]
     notes: dict[str, int]
     complete: bool
+    marks: list[str] = []
+    tables: dict[str, list[str]] = {}
+    """Arrow files that stages made for the whole source, by name. The manifest keeps them."""
 
     def with_parts(self, parts: list[Part]) -> "Listing":
         return msgspec.structs.replace(self, parts=parts)

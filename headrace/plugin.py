@@ -8,23 +8,25 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from random import Random
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, TypeVar
 
 import msgspec
 
 from headrace import settings
 from headrace.errors import Drop, Invalid, JobError
-from headrace.parts import Origin, Piece
+from headrace.parts import Listing, Origin, Piece
 from headrace.settings import Settings
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
     from headrace.job import Job
-    from headrace.plan import Row
+    from headrace.manifest import Manifest, SourceEntry, Split
+    from headrace.plans.plan import Row
     from headrace.shards import Shard
     from headrace.store import Store
     from headrace.training.learner import Learner, Setup
+    from headrace.workspace import Workspace
 
 __all__ = [
     "Augmenter",
@@ -50,6 +52,9 @@ Notes = Counter[str]
 
 Batch = dict[str, Any]
 
+Collator = Callable[[Sequence["Row"], Sequence["Row"]], Batch]
+"""Builds a batch from (this rank's rows, all rows of the step)."""
+
 
 class Plugin:
     version: ClassVar[int] = 1
@@ -67,6 +72,8 @@ class SourceContext:
     """The job file's folder, which relative paths start from."""
     store: Store
     notes: Notes
+    marks: set[str] = field(default_factory=set)
+    """What the source found the data to be. The kind chooses its stages by these."""
 
 
 class Source(Plugin, ABC):
@@ -74,6 +81,12 @@ class Source(Plugin, ABC):
 
     schemes: ClassVar[tuple[str, ...]] = ()
     """The URL schemes that choose this source when the job has no `use`. A local path has the scheme ''."""
+
+    general: ClassVar[bool] = True
+    """Whether any kind can use it. If not, a kind's `source` or a job's `use` must name it."""
+
+    whole: ClassVar[bool] = False
+    """Whether its first pieces mean nothing without the rest."""
 
     def __init__(self, settings: Any) -> None:
         self.settings = settings
@@ -115,6 +128,15 @@ class View:
     """Its keys in the JSON output."""
 
 
+@dataclass(frozen=True)
+class Stage:
+    """A kind's own step, for work that needs all parts of a source. It runs as a task of its name."""
+
+    name: str
+    before: Literal["parse", "tokenize"]
+    run: Callable[[Workspace, Listing], Listing]
+
+
 class Kind(Plugin, ABC, Generic[RecordT, SampleT]):
     """A kind of data: raw record -> `parse` -> record -> `convert` -> samples -> `tokenize` -> shard rows.
 
@@ -132,6 +154,9 @@ class Kind(Plugin, ABC, Generic[RecordT, SampleT]):
     objective: ClassVar[str]
     """The default objective. Kinds that have the same one can be mixed in a job."""
 
+    source: ClassVar[str | None] = None
+    """The source to prefer, for the schemes that it reads."""
+
     def __init__(self, recipe: Mapping[str, Any], options: Any, store: Store) -> None:
         self.recipe = recipe
         self.options = options
@@ -146,6 +171,16 @@ class Kind(Plugin, ABC, Generic[RecordT, SampleT]):
     @abstractmethod
     def capacity(self) -> int:
         """The total `length` that a row of a batch holds."""
+
+    @property
+    def bucketed(self) -> bool:
+        """Whether each training step comes from one bucket (see `headrace.plans.bucketed`)."""
+        return False
+
+    @classmethod
+    def stages(cls, settings: Any, options: Any, listing: Listing) -> list[Stage]:
+        """The stages that a source needs, given its downloaded parts."""
+        return []
 
     @classmethod
     @abstractmethod
@@ -162,6 +197,11 @@ class Kind(Plugin, ABC, Generic[RecordT, SampleT]):
         """Records with equal keys fall on the same side of the held-out split. None: use the identity."""
         return None
 
+    @classmethod
+    def side(cls, record: RecordT) -> Split | None:
+        """The split of a record that comes with one. None: `holdout` decides."""
+        return None
+
     @abstractmethod
     def convert(self, record: RecordT, notes: Notes) -> list[SampleT]:
         """Turns a record into samples, or raises `Drop`."""
@@ -171,11 +211,14 @@ class Kind(Plugin, ABC, Generic[RecordT, SampleT]):
         """Tokenizes all samples of a part. `exact` forbids paths that are only checked by sampling."""
 
     @abstractmethod
-    def collator(self) -> Callable[[Sequence[Row], Sequence[Row]], Batch]:
-        """Returns the function from (this rank's rows, all rows of the step) to a batch."""
+    def collator(self, manifest: Manifest) -> Collator: ...
 
     @abstractmethod
-    def show(self, shard: Shard, index: int) -> View: ...
+    def show(self, source: SourceEntry, shard: Shard, index: int) -> View: ...
+
+    def token_counts(self, source: SourceEntry) -> tuple[int, int]:
+        """The tokens of a source's training split, and those of them that are trained."""
+        return sum(group.tokens for group in source.train), sum(group.targets for group in source.train)
 
 
 class Augmenter(Plugin, ABC, Generic[RecordT]):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +40,8 @@ class Trainer(transformers.Trainer):
             raise ValueError(
                 "Start one process for each GPU, with torchrun: DataParallel cannot split a row."
             )
-        loader = load(
+        opened = partial(
+            load,
             self._manifest,
             rows_per_step=rows * args.gradient_accumulation_steps * args.world_size,
             rank=args.process_index,
@@ -48,9 +49,8 @@ class Trainer(transformers.Trainer):
             seed=args.seed if args.data_seed is None else args.data_seed,
         )
         if args.max_steps < 0:
-            args.max_steps = math.ceil(
-                args.num_train_epochs * loader.plan.rows_in(1) / loader.plan.rows_per_step
-            )
+            args.max_steps = math.ceil(args.num_train_epochs * (opened(epochs=1).steps or 0))
+        loader = opened()
 
         def micro_batches() -> Iterator[Batch]:
             loader.seek(self.state.global_step)

@@ -1,16 +1,20 @@
-"""A retryable Prefect task for each function of `headrace.steps`."""
+"""A retryable Prefect task for each step of `headrace.steps`."""
 
 from headrace import steps
 from headrace.tasks.shell import as_task
+from headrace.workspace import Workspace
 
-download = as_task(steps.download, about=lambda workspace, source, *_: workspace.job.sources[source].name)
-parse, augment, convert, tokenize = (
-    as_task(step, about=lambda workspace, parts: workspace.listing(parts)[1].name)
-    for step in (steps.parse, steps.augment, steps.convert, steps.tokenize)
-)
-select = as_task(steps.select, about=lambda workspace, parts: workspace.job.name)
-train = as_task(steps.train, about=lambda workspace, manifest: workspace.job.name)
-evaluate = as_task(
-    steps.evaluate,
-    about=lambda workspace, manifest, model=None: model or workspace.job.model,
-)
+
+def _source(workspace: Workspace, parts: str) -> str:
+    return workspace.listing(parts)[1].name
+
+
+download = as_task(steps.download, lambda w, source, *_: ("download", w.job.sources[source].name))
+stage = as_task(steps.stage, lambda w, parts, which: (which.name, _source(w, parts)))
+parse = as_task(steps.parse, lambda w, parts: ("parse", _source(w, parts)))
+augment = as_task(steps.augment, lambda w, parts: ("augment", _source(w, parts)))
+convert = as_task(steps.convert, lambda w, parts: ("convert", _source(w, parts)))
+tokenize = as_task(steps.tokenize, lambda w, parts: ("tokenize", _source(w, parts)))
+select = as_task(steps.select, lambda w, parts: ("select", w.job.name))
+train = as_task(steps.train, lambda w, manifest: ("train", w.job.name))
+evaluate = as_task(steps.evaluate, lambda w, manifest, model=None: ("evaluate", model or w.job.model))

@@ -23,8 +23,8 @@ finished_runs: list[UUID] = []
 """The task runs that ended in this process. A private server stays up until it has recorded them."""
 
 
-def as_task(step: Callable[P, T], *, about: Callable[..., str]) -> Callable[P, T]:
-    """`about` takes the step's arguments, and says what a run of it works on."""
+def as_task(step: Callable[P, T], named: Callable[..., tuple[str, str]]) -> Callable[P, T]:
+    """`named` takes the step's arguments, and gives the task's name and what this run works on."""
 
     @wraps(step)
     def noted(*args: P.args, **kwargs: P.kwargs) -> T:
@@ -38,10 +38,10 @@ def as_task(step: Callable[P, T], *, about: Callable[..., str]) -> Callable[P, T
     @wraps(step)
     def run(*args: P.args, **kwargs: P.kwargs) -> T:
         delays = _retry_delays()
+        name, subject = named(*args, **kwargs)
         options: dict[str, Any] = {
-            "task_run_name": f"{step.__name__} {about(*args, **kwargs)}".replace("{", "{{").replace(
-                "}", "}}"
-            ),
+            "name": name,
+            "task_run_name": f"{name} {subject}".replace("{", "{{").replace("}", "}}"),
             "retries": len(delays),
             "retry_delay_seconds": delays,
             "retry_condition_fn": _is_passing,

@@ -79,7 +79,7 @@ def _samples(workspace: Workspace, manifest: Manifest, sources: list[SourceEntry
                 records = shard.column("record")
                 for row, split in sorted(chosen[number]):
                     origin = ledger.origin(entry.origins, int(records[row]))
-                    yield Sample(source.name, origin, split, kind.show(shard, row))
+                    yield Sample(source.name, origin, split, kind.show(source, shard, row))
 
 
 def _selected(store: Store, source: SourceEntry) -> dict[int, list[tuple[int, Split]]]:

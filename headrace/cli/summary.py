@@ -79,6 +79,9 @@ def _write_metrics(columns: Mapping[str, Mapping[str, Any]], console: Console) -
     for name in dict.fromkeys(name for each in flat for name in each):
         table.add_row(printable(name), *(_number(each.get(name)) for each in flat))
     console.print(table)
+    for name, metrics in columns.items():
+        if "files" in metrics:
+            console.print(f"Details{f' ({name})' * (len(columns) > 1)}: {metrics['files']}", soft_wrap=True)
 
 
 def _flatten(metrics: Mapping[str, Any]) -> dict[str, Any]:

@@ -6,7 +6,20 @@ from headrace.steps.download import download
 from headrace.steps.evaluate import evaluate
 from headrace.steps.parse import parse
 from headrace.steps.select import select
+from headrace.steps.stage import stage, stages
 from headrace.steps.tokenize import tokenize
 from headrace.steps.train import train, unfinished
 
-__all__ = ["augment", "convert", "download", "evaluate", "parse", "select", "tokenize", "train", "unfinished"]
+__all__ = [
+    "augment",
+    "convert",
+    "download",
+    "evaluate",
+    "parse",
+    "select",
+    "stage",
+    "stages",
+    "tokenize",
+    "train",
+    "unfinished",
+]

@@ -11,9 +11,11 @@ def download(workspace: Workspace, source: int, max_parts: int | None = None) ->
     complete = True
     with progress.bar(f"read {workspace.job.sources[source].name}", None, "B") as bar:
         for origins, pieces in bundle(reader.cut(context)):
-            if len(parts) == max_parts:
+            if len(parts) == max_parts and not reader.whole:
                 complete = False
                 break
             parts.append(Part(origins, workspace.store.put_value(pieces)))
             bar.update(sum(len(piece.data) for piece in pieces))
-    return workspace.store.put_value(Listing(source, parts, dict(context.notes), complete))
+    return workspace.store.put_value(
+        Listing(source, parts, dict(context.notes), complete, sorted(context.marks))
+    )

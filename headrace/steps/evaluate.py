@@ -1,5 +1,6 @@
 """Scores a model on a manifest's held-out data, once for each pair of them."""
 
+import json
 import logging
 from pathlib import Path
 from typing import Any
@@ -7,11 +8,12 @@ from typing import Any
 from headrace.digests import digest_value
 from headrace.manifest import read_manifest
 from headrace.models import find_model
+from headrace.store import check_format, write_file
 from headrace.workspace import Workspace
 
 log = logging.getLogger(__name__)
 
-_VERSION = 1
+FORMAT = 1
 
 
 def evaluate(workspace: Workspace, manifest: Path, model: str | None = None) -> dict[str, Any]:
@@ -25,14 +27,17 @@ def evaluate(workspace: Workspace, manifest: Path, model: str | None = None) -> 
             "Nothing is held out, so there are no metrics. Raise `holdout`, or add a `role: eval` source."
         )
 
-    data = contents.recipes, [(source.name, source.held_out) for source in contents.sources]
-    weights = scored.identity, job.seed if init == "random" else None
-    key = digest_value("evaluate", _VERSION, data, weights, job.objective.code, job.objective.values)
-    metrics = store.recall(key, dict[str, Any])
-    if metrics is None:
+    weights = digest_value(scored.identity, job.seed) if init == "random" else scored.identity
+    key = digest_value(FORMAT, manifest.stem, weights, job.objective.code, job.objective.values)
+    folder = store.root / "evaluations" / key[:16]
+    if not (folder / "metrics.json").exists():
         from headrace.training.assembly import Assembly  # pool workers must not pay for torch
 
         training = job.training.model_copy(update={"lora": None, "init": init})
-        metrics = Assembly(workspace, manifest, scored, training).score()
-        store.remember(key, metrics)
-    return metrics
+        metrics = Assembly(workspace, manifest, scored, training).score(folder, weights)
+        record = {"format": FORMAT, "model": scored.name, "manifest": manifest.stem, "metrics": metrics}
+        write_file(folder / "metrics.json", json.dumps(record, indent=2).encode(), durable=True)
+    record = json.loads((folder / "metrics.json").read_bytes())
+    check_format(str(folder), record["format"], FORMAT)
+    files = sorted(path for path in folder.glob("[!.]*") if path.name != "metrics.json")
+    return {**record["metrics"], **({"files": str(folder)} if files else {})}

@@ -3,10 +3,11 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.parts import Ledger
+from headrace.parts import SIDES, Ledger
 
 
 def held_out(ledger: Ledger, share: float) -> NDArray[np.bool_]:
     """For each record of a part, whether it is held out. A larger share holds out a superset."""
     keys: NDArray[np.uint32] = np.frombuffer(ledger.split_keys, "<u4")[::4]
-    return keys / 2**32 < share
+    sides = np.frombuffer(ledger.sides, np.uint8)
+    return np.where(sides > 0, sides == SIDES.index("held_out"), keys / 2**32 < share)

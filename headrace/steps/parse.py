@@ -5,7 +5,7 @@ from typing import Any
 
 from headrace import digests
 from headrace.errors import Drop, Invalid
-from headrace.parts import Item, Ledger, Piece
+from headrace.parts import SIDES, Item, Ledger, Piece
 from headrace.plugin import Kind, Source
 from headrace.registry import Choice
 from headrace.runner import Step, Work, run_step
@@ -34,10 +34,11 @@ class Parse(Step):
         read, kind = self.reader.plugin.read, self.kind.plugin
         options = kind.Options.model_validate(self.options)
         lines: list[int] = []
-        items, pieces, identities, split_keys = [], [], [], []
+        items, pieces, identities, split_keys, sides = [], [], [], [], []
         for number, piece in enumerate(work.store.get_value(work.part.data, list[Piece])):
             for line, raw in read(piece, work.notes):
                 identity = split_key = _NO_HASH
+                side = None
                 try:
                     if isinstance(raw, Drop):
                         raise raw
@@ -45,6 +46,7 @@ class Parse(Step):
                     identity = split_key = digests.fingerprint(kind.identity(record))
                     if (key := kind.split_key(record)) is not None:
                         split_key = digests.fingerprint(key)
+                    side = kind.side(record)
                     items.append(Item(len(lines), record))
                 except Drop as why:
                     work.drop(len(lines), why)
@@ -57,5 +59,6 @@ class Parse(Step):
                 lines.append(line)
                 identities.append(identity)
                 split_keys.append(split_key)
-        work.new_ledger = Ledger(pieces, lines, b"".join(identities), b"".join(split_keys))
+                sides.append(SIDES.index(side))
+        work.new_ledger = Ledger(pieces, lines, b"".join(identities), b"".join(split_keys), bytes(sides))
         return work.store.put_value(items)

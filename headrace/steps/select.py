@@ -77,18 +77,22 @@ def select(workspace: Workspace, parts: Sequence[str]) -> Prepared:
         order = sorted(range(len(records)), key=lambda source: job.sources[source].role != "eval")
         _drop_duplicates([part for source in order for part in records[source]])
 
-    kind = job.kinds[job.kind].plugin
-    capacity = kind(workspace.recipes[job.kind], kind.Options(), store).capacity
+    plugin = job.kinds[job.kind].plugin
+    kind = plugin(workspace.recipes[job.kind], plugin.Options(), store)
     entries: list[SourceEntry] = []
     drops: list[DropLine] = []
     for source, listing, source_parts in zip(job.sources, listings, records, strict=True):
-        entry = _entry(store, source, listing, source_parts, job.held_out_share(source), capacity)
+        entry = _entry(store, source, listing, source_parts, job.held_out_share(source), kind.capacity)
+        entry.tokens, entry.trained_tokens = kind.token_counts(entry)
         lines = _drop_lines(source, source_parts)
-        _check(source, entry.account, lines, listing.complete)
+        by_hash = not any(any(part.ledger.sides) for part in source_parts)
+        _check(source, entry.account, lines, listing.complete, by_hash)
         entries.append(entry)
         drops += [line for line, _ in lines]
 
-    contents = Manifest(manifest.FORMAT, job.kind, workspace.recipes, capacity, job.shuffle, entries)
+    contents = Manifest(
+        manifest.FORMAT, job.kind, workspace.recipes, kind.capacity, job.shuffle, kind.bucketed, entries
+    )
     path = manifest.publish(store, contents, msgspec.json.Encoder().encode_lines(drops))
     built = sum(part.built for listing in listings for part in listing.parts)
     return Prepared(path, built, next((each.source for each in listings if not each.complete), None))
@@ -136,7 +140,9 @@ def _entry(
         for masks in (kept, held)
     )
     shards = [ShardEntry(part.data, part.ledger, part.origins) for part in listing.parts]
-    return SourceEntry(source.name, source.kind, source.weight, account, shards, train, evaluation)
+    return SourceEntry(
+        source.name, source.kind, source.weight, account, shards, train, evaluation, listing.tables
+    )
 
 
 def _drop_lines(source: JobSource, parts: list[_Records]) -> list[tuple[DropLine, bool]]:
@@ -148,7 +154,9 @@ def _drop_lines(source: JobSource, parts: list[_Records]) -> list[tuple[DropLine
     ]
 
 
-def _check(source: JobSource, account: Account, drops: list[tuple[DropLine, bool]], complete: bool) -> None:
+def _check(
+    source: JobSource, account: Account, drops: list[tuple[DropLine, bool]], complete: bool, by_hash: bool
+) -> None:
     invalid = [line for line, is_invalid in drops if is_invalid]
     allowed = max(ALWAYS_TOLERATED, source.max_invalid * account.read) if source.max_invalid else 0
     summary = f"{source.name}: {len(invalid):,} of {account.read:,} records are invalid"
@@ -161,7 +169,7 @@ def _check(source: JobSource, account: Account, drops: list[tuple[DropLine, bool
         raise JobError(f"{source.name} holds no records.")
     if complete and not account.kept + account.held_out:
         raise JobError(f"{source.name}: every record was dropped.{examples([line for line, _ in drops])}")
-    if complete and source.role == "train" and not account.kept:
+    if complete and by_hash and source.role == "train" and not account.kept:
         raise JobError(
             f"{source.name}: its {account.held_out} usable records all fall in the held-out split, which "
             "leaves none to train on. Lower `holdout`, or cut large documents up with `split_by`."

@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from headrace import digests
 from headrace.errors import JobError
+from headrace.parts import Listing
 from headrace.runner import Work, run_step
 from headrace.shards import from_numpy, put_table
 from headrace.steps.convert import KindStep
@@ -15,20 +16,25 @@ from headrace.workspace import Workspace
 
 log = logging.getLogger(__name__)
 
-_SUSPECT = "parts on which the fast tokenizer disagreed with `tokenizers`"
+SUSPECT = "parts on which the fast tokenizer disagreed with `tokenizers`"
 
 
 def tokenize(workspace: Workspace, parts: str) -> str:
     listing, source = workspace.listing(parts)
     step = Tokenize(workspace.job.kinds[source.kind], workspace.recipes[source.kind], source.options)
+    return workspace.store.put_value(run_checked(workspace, step, listing))
+
+
+def run_checked(workspace: Workspace, step: "Tokenize", listing: Listing) -> Listing:
+    source = workspace.job.sources[listing.source]
     done = run_step(workspace, step, listing)
-    if any(_SUSPECT in part.notes for part in done.parts):
+    if any(SUSPECT in part.notes for part in done.parts):
         # The check is by sampling, so one difference puts the parts that passed in doubt too.
         log.warning(
             "%s: the fast tokenizer gave other ids than `tokenizers`, which is used instead.", source.name
         )
         done = run_step(workspace, replace(step, exact=True), listing)
-    return workspace.store.put_value(done)
+    return done
 
 
 @dataclass(frozen=True)
@@ -47,7 +53,7 @@ class Tokenize(KindStep):
             if isinstance(why, JobError):
                 raise JobError(f"{work.origin(items[sample].record)}: {why}")
             work.drop(items[sample].record, why)
-        work.notes[_SUSPECT] += result.suspect
+        work.notes[SUSPECT] += result.suspect
 
         records = np.array([item.record for item in items], np.uint32)[np.asarray(result.samples, np.intp)]
         identities = np.frombuffer(work.ledger().identities, f"V{digests.SIZE}")[records]

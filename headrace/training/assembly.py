@@ -11,7 +11,7 @@ from headrace.loader import Loader, load
 from headrace.manifest import Split, read_manifest
 from headrace.models import Model
 from headrace.shuffling import derive_seed
-from headrace.training.learner import Learner, Metrics, Setup
+from headrace.training.learner import Learner, Metrics, Scoring, Setup
 from headrace.training.ranks import Ranks
 from headrace.training.weights import pick_device
 from headrace.workspace import Workspace
@@ -25,7 +25,14 @@ class Assembly:
         store, contents = read_manifest(manifest)
         execution = workspace.job.execution
         self.setup = Setup(
-            model, training, execution, contents, store, pick_device(execution.device), Ranks.current()
+            model,
+            training,
+            execution,
+            contents,
+            store,
+            self._job.folder,
+            pick_device(execution.device),
+            Ranks.current(),
         )
 
     @cached_property
@@ -47,16 +54,16 @@ class Assembly:
             plugins=job.folder,
         )
 
-    def score(self) -> Metrics:
+    def score(self, folder: Path, weights: str | None = None) -> Metrics:
         self.learner.module.eval()
         with torch.no_grad():
-            return self.learner.evaluate(lambda: self.loader("held_out"))
+            return self.learner.evaluate(Scoring(self.loader("held_out"), folder, weights))
 
     def announce(self, loader: Loader, steps: int) -> None:
         """Says what each source holds, and how often the planned steps will pass over it."""
         log.info("Training for %d steps on %s.", steps, self.setup.device.type)
-        passes = loader.plan.passes(loader.total_rows or steps * loader.plan.rows_per_step)
-        for number, epochs in passes.items():
-            source = self.setup.manifest.sources[number]
-            tokens, targets = sum(g.tokens for g in source.train), sum(g.targets for g in source.train)
-            log.info(f"  {source.name}: {tokens:,} tokens, {targets:,} trained, {epochs:.3g} epochs")
+        for number, epochs in loader.plan.passes(steps).items():
+            each = self.setup.manifest.sources[number]
+            log.info(
+                f"  {each.name}: {each.tokens:,} tokens, {each.trained_tokens:,} trained, {epochs:.3g} epochs"
+            )

@@ -1,7 +1,7 @@
 """What an objective gives the training loop: a model, and the losses of a batch."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,8 @@ class Setup:
     execution: Execution
     manifest: Manifest
     store: Store
+    folder: Path
+    """The job file's, which relative paths start from."""
     device: torch.device
     ranks: Ranks
 
@@ -41,6 +43,15 @@ class Term:
     """Summed over terms and ranks. `loss` and `tokens` are expected."""
 
 
+@dataclass(frozen=True)
+class Scoring:
+    held_out: Loader
+    folder: Path
+    """For files that go with the metrics, such as the score of each sample. It does not exist yet."""
+    weights: str | None
+    """Identifies the weights for caches, unless they are in training."""
+
+
 class Learner(ABC):
     module: torch.nn.Module
     """Holds everything that is trained."""
@@ -50,7 +61,7 @@ class Learner(ABC):
         """The loop differentiates each term before it asks for the next, which bounds the memory."""
 
     @abstractmethod
-    def evaluate(self, held_out: Callable[[], Loader]) -> Metrics:
+    def evaluate(self, scoring: Scoring) -> Metrics:
         """Scores the model. Without held-out data, the metrics are None."""
 
     @abstractmethod

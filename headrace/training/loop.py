@@ -26,7 +26,7 @@ def fit(
     loader: Loader,
     steps: int,
     folder: Path,
-    score: Callable[[], Metrics],
+    score: Callable[[Path], Metrics],
 ) -> None:
     """Takes the steps that the newest checkpoint in `folder` has not taken."""
     execution = job.execution
@@ -48,7 +48,7 @@ def fit(
                 )
             tracking.step(done, metrics, time.monotonic() - started)
             if execution.eval_every and done % execution.eval_every == 0 and done < steps:
-                tracking.evaluation(done, score())
+                tracking.evaluation(done, score(folder / "evaluations" / f"step-{done:08d}"))
             if done % execution.checkpoint_every == 0:
                 checkpoints.save(done, job.seed, execution.keep_checkpoints)
             started = time.monotonic()

@@ -24,6 +24,15 @@ class Ranks:
         names = sorted({name for each in gathered for name in each})
         return {name: sum(each.get(name, 0.0) for each in gathered) for name in names}
 
+    def gather(self, local: torch.Tensor, offset: int, total: int) -> torch.Tensor:
+        """All ranks' rows, of which this rank's start at `offset`. Only those carry a gradient."""
+        if self.size == 1:
+            return local
+        whole = local.new_zeros(total, *local.shape[1:])
+        whole[offset : offset + len(local)] = local.detach()
+        dist.all_reduce(whole)
+        return torch.cat([whole[:offset], local, whole[offset + len(local) :]])
+
     def sum_gradients(self, parameters: Iterable[torch.nn.Parameter]) -> None:
         """Once a step, so ranks may run different numbers of micro-batches, or none."""
         if self.size == 1:

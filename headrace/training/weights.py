@@ -50,15 +50,19 @@ def build_model(loader: Any, setup: Setup, *, trust_remote_code: bool = False) -
         if isinstance(error, OSError) and source.revision and "does not appear to have" not in cause:
             raise  # the hub may answer next time
         raise JobError(f"model: cannot load {source.name}: {cause}") from None
+    save_memory(model, setup)
+    return model
+
+
+def save_memory(model: Any, setup: Setup) -> None:
     if setup.execution.activation_checkpointing:
         if not model.supports_gradient_checkpointing:
             raise JobError(f"train.activation_checkpointing: {type(model).__name__} does not support it.")
         model.activation_checkpointing_enable({"use_reentrant": False})
-    return model
 
 
 def with_lora(model: Any, setup: Setup) -> Any:
-    """Adapts `model` in place. The result is for `save_model`; call `model` itself."""
+    """Adapts `model` in place. The result is for `merge_lora`; call `model` itself."""
     lora = setup.training.lora
     if lora is None:
         return model
@@ -77,9 +81,8 @@ def with_lora(model: Any, setup: Setup) -> Any:
         raise JobError(f"train.lora: {str(error).splitlines()[0]}") from None
 
 
-def save_model(model: Any, folder: Path) -> None:
-    """A LoRA is merged, so that the folder loads like any other. The adapter alone goes in `adapter/`."""
-    if hasattr(model, "merge_and_unload"):
-        model.save_pretrained(folder / "adapter", save_embedding_layers=False)
-        model = model.merge_and_unload()
-    model.save_pretrained(folder)
+def merge_lora(adapted: Any, folder: Path) -> None:
+    """Merges in place, so that the model saves like any other. The adapter alone goes in `adapter/`."""
+    if hasattr(adapted, "merge_and_unload"):
+        adapted.save_pretrained(folder / "adapter", save_embedding_layers=False)
+        adapted.merge_and_unload()

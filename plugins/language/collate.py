@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from headrace.plan import Row
+from headrace.plans.plan import Row
 from headrace.plugin import Batch
 from headrace.plugins.language.sequences import ranges
 

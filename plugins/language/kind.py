@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property, partial
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
@@ -12,14 +12,14 @@ import numpy as np
 from headrace import plugin
 from headrace.errors import JobError
 from headrace.models import find_model
-from headrace.plugin import Batch, Invalid, Kind, Notes, View
+from headrace.plugin import Collator, Invalid, Kind, Notes, View
 from headrace.tokenizer.encoder import Encoded, Encoder, load_encoder
 from headrace.tokenizer.resolve import resolve_tokenizer
 from headrace.tokenizer.vocabulary import ESCAPE, Escaper, load_vocabulary
 
 if TYPE_CHECKING:
     from headrace.job import Job
-    from headrace.plan import Row
+    from headrace.manifest import Manifest, SourceEntry
     from headrace.shards import Shard
     from headrace.store import Store
 
@@ -72,12 +72,12 @@ class LanguageKind(Kind[RecordT, SampleT]):
     def encode(self, texts: Sequence[str], *, exact: bool) -> Encoded:
         return self.encoder.encode(texts, fast=bool(self.recipe["fast"]) and not exact)
 
-    def collator(self) -> Callable[[Sequence[Row], Sequence[Row]], Batch]:
+    def collator(self, manifest: Manifest) -> Collator:
         from headrace.plugins.language.collate import collate  # pool workers do without torch
 
         return partial(collate, seq_len=self.capacity, pad=self.encoder.vocabulary.pad)
 
-    def show(self, shard: Shard, index: int) -> View:
+    def show(self, source: SourceEntry, shard: Shard, index: int) -> View:
         ids = shard.tokens("input_ids", index).tolist()
         trained = shard.tokens("loss_weights", index) != 0
         bounds = [0, *(np.flatnonzero(np.diff(trained)) + 1).tolist(), len(ids)]

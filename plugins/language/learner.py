@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,12 +16,11 @@ from headrace import progress
 from headrace.causal.forward import Forward
 from headrace.causal.samples import Samples, samples_of
 from headrace.errors import JobError
-from headrace.loader import Loader
 from headrace.plugin import Batch
 from headrace.tokenizer.resolve import resolve_tokenizer
 from headrace.tokenizer.vocabulary import load_vocabulary
-from headrace.training.learner import Learner, Metrics, Setup, Term
-from headrace.training.weights import autocast, build_model, save_model, with_lora
+from headrace.training.learner import Learner, Metrics, Scoring, Setup, Term
+from headrace.training.weights import autocast, build_model, merge_lora, with_lora
 
 log = logging.getLogger(__name__)
 
@@ -54,10 +53,10 @@ class LanguageLearner(Learner):
                 for samples in self._samples(batch, rows[start : start + self._micro_rows]):
                     yield from self._terms(samples, batch["denominator"])
 
-    def evaluate(self, held_out: Callable[[], Loader]) -> Metrics:
+    def evaluate(self, scoring: Scoring) -> Metrics:
         names = [source.name for source in self._setup.manifest.sources]
         sums: Counter[Any] = Counter()
-        loader = held_out()
+        loader = scoring.held_out
         with progress.bar("evaluate", loader.steps, "step") as bar:
             for batch in loader:
                 for row, source in enumerate(batch["source"]):
@@ -84,7 +83,8 @@ class LanguageLearner(Learner):
                 known = known if isinstance(known, list) else [] if known is None else [known]
                 stops = [self._vocabulary.added[token] for token in recipe["stops"]]
                 generation.eos_token_id = list(dict.fromkeys(known + stops))
-        save_model(self.module, folder)
+        merge_lora(self.module, folder)
+        self._model.save_pretrained(folder)
         tokenizer.save_pretrained(folder)
 
     def _samples(self, batch: Batch, rows: range) -> list[Samples]:

@@ -1,0 +1,23 @@
+"""The `contrastive` objective."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from headrace.plugin import Objective
+from headrace.plugins.retrieval.settings import ContrastiveSettings
+
+if TYPE_CHECKING:
+    from headrace.training.learner import Learner, Setup
+
+
+class Contrastive(Objective):
+    """InfoNCE over each query's group and the in-batch negatives, with distillation and answer terms."""
+
+    Settings = ContrastiveSettings
+
+    @classmethod
+    def learner(cls, settings: ContrastiveSettings, setup: Setup) -> Learner:
+        from headrace.plugins.retrieval.learner import EmbeddingLearner
+
+        return EmbeddingLearner(settings, setup)

@@ -1,0 +1,1 @@
+"""The retrieval kind: trains a text embedder contrastively, and scores it on relevance judgments."""

@@ -1,0 +1,88 @@
+"""A source's samples and passages in memory, for the stages that need all of them."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from headrace.models import Model
+from headrace.parts import Item, Ledger, Listing
+from headrace.plugins.retrieval.records import Sample, text_key
+from headrace.plugins.retrieval.settings import RetrievalOptions, RetrievalSettings
+from headrace.shards import Shard
+from headrace.steps.holdout import held_out
+from headrace.workspace import Workspace
+
+if TYPE_CHECKING:
+    from headrace.plugins.retrieval.embedder import Frozen
+
+
+class Contents:
+    """Nothing is read until it is asked for, so a cached stage costs nothing."""
+
+    def __init__(self, workspace: Workspace, listing: Listing) -> None:
+        self.job, self.store, self.listing = workspace.job, workspace.store, listing
+        self.source = self.job.sources[listing.source]
+        self.settings = RetrievalSettings.model_validate(self.job.kinds[self.source.kind].values)
+        self.options = RetrievalOptions.model_validate(self.source.options)
+        self.share = self.job.held_out_share(self.source)
+
+    @cached_property
+    def parts(self) -> list[list[Item[Sample]]]:
+        return [self.store.get_value(part.data, list[Item[Sample]]) for part in self.listing.parts]
+
+    @property
+    def samples(self) -> Iterator[Sample]:
+        return (item.value for items in self.parts for item in items)
+
+    @cached_property
+    def training(self) -> list[Sample]:
+        masks = (held_out(ledger, self.share) for ledger in self._ledgers)
+        return [
+            i.value
+            for items, held in zip(self.parts, masks, strict=True)
+            for i in items
+            if not held[i.record]
+        ]
+
+    def with_files(self) -> Iterator[tuple[Sample, str]]:
+        for part, ledger, items in zip(self.listing.parts, self._ledgers, self.parts, strict=True):
+            yield from ((item.value, part.origins[ledger.pieces[item.record]].file) for item in items)
+
+    @cached_property
+    def corpus(self) -> dict[int, str]:
+        """A judged collection's documents, by key."""
+        shards = (Shard(self.store, name) for name in self.listing.tables.get("corpus", []))
+        return {
+            key: text
+            for shard in shards
+            for key, text in zip(shard.column("key").tolist(), shard.table["text"].to_pylist(), strict=True)
+        }
+
+    @cached_property
+    def passages(self) -> dict[int, str]:
+        """Every distinct passage, by key."""
+        own = (text for sample in self.samples for text in (*sample.group.positives, *sample.group.negatives))
+        return self.corpus | {text_key(text): text for text in own}
+
+    @cached_property
+    def positives(self) -> dict[str, set[int]]:
+        """For each query text, the keys of its positives in any record."""
+        known: dict[str, set[int]] = {}
+        for group in (sample.group for sample in self.samples if not sample.group.crop):
+            known.setdefault(group.query, set()).update(map(text_key, group.positives), group.known)
+        return known
+
+    def frozen(self, model: Model) -> "Frozen":
+        from headrace.plugins.retrieval.embedder import Frozen  # pool workers do without torch
+        from headrace.training.weights import pick_device
+
+        device = pick_device(self.job.execution.device)
+        return Frozen(model, self.store, device, trust_remote_code=self.settings.trust_remote_code)
+
+    def save(self) -> list[str]:
+        """Stores the parts, with whatever was changed in their samples."""
+        return [self.store.put_value(items) for items in self.parts]
+
+    @cached_property
+    def _ledgers(self) -> list[Ledger]:
+        return [self.store.get_value(part.ledger, Ledger) for part in self.listing.parts]

@@ -1,0 +1,78 @@
+"""The `teach` stage: scores each training query's positives and negatives with a cross-encoder."""
+
+from functools import cache
+from typing import Any
+
+from numpy.typing import NDArray
+
+from headrace.errors import JobError
+from headrace.models import Model, find_model
+from headrace.parts import Listing
+from headrace.plugins.retrieval.contents import Contents
+from headrace.plugins.retrieval.records import text_key
+from headrace.plugins.retrieval.vectors import VectorCache
+from headrace.steps.stage import Outcome, cached
+from headrace.workspace import Workspace
+
+
+def teach(workspace: Workspace, listing: Listing) -> Listing:
+    contents = Contents(workspace, listing)
+    model = find_model(str(contents.options.teacher), contents.job.folder)
+    return cached(
+        workspace, listing, ("teach", model.identity, contents.share), lambda: _teach(contents, model)
+    )
+
+
+def _teach(contents: Contents, model: Model) -> Outcome:
+    samples = [sample for sample in contents.training if not sample.group.crop]
+    pairs = [
+        (sample.group.query, text)
+        for sample in samples
+        for text in (
+            *sample.group.positives,
+            *sample.group.negatives,
+            *map(contents.passages.__getitem__, sample.mined),
+        )
+    ]
+    if not pairs:
+        return Outcome()
+    load = cache(lambda: _load(contents, model))
+
+    def compute(places: list[int]) -> NDArray[Any]:
+        scores: NDArray[Any] = load().predict([pairs[place] for place in places], show_progress_bar=False)
+        return scores[:, None]
+
+    keys = [text_key(f"{query}\0{text}") for query, text in pairs]
+    scores = iter(
+        VectorCache(contents.store, "teacher", model.identity).get(keys, compute, "teach")[:, 0].tolist()
+    )
+    replaced = sum(bool(sample.group.positive_scores) for sample in samples)
+    for sample in samples:
+        group = sample.group
+        group.positive_scores = [next(scores) for _ in group.positives]
+        group.negative_scores = [next(scores) for _ in (*group.negatives, *sample.mined)]
+    notes = {
+        "passages scored by the teacher": len(pairs),
+        "groups whose own scores the teacher replaced": replaced,
+    }
+    return Outcome(data=contents.save(), notes=notes)
+
+
+def _load(contents: Contents, model: Model) -> Any:
+    import torch
+    from sentence_transformers import CrossEncoder
+
+    from headrace.training.weights import pick_device
+
+    if (model.folder / "1_Pooling").exists():
+        raise JobError(f"teacher: {model.name} is an embedder. Name a cross-encoder.")
+    encoder = CrossEncoder(
+        str(model.with_weights()),
+        device=str(pick_device(contents.job.execution.device)),
+        activation_fn=torch.nn.Identity(),  # distillation takes a softmax over logits
+        trust_remote_code=contents.settings.trust_remote_code,
+        local_files_only=True,
+    )
+    if encoder.num_labels != 1:
+        raise JobError(f"teacher: {model.name} gives {encoder.num_labels} scores for a pair, not one.")
+    return encoder
