@@ -11,8 +11,9 @@ from typing import Any, TypeVar
 
 from headrace.flows.reports import Report, preparation_report
 from headrace.plugin import Stage
-from headrace.steps import stages, unfinished
+from headrace.steps import finish, stages, unfinished
 from headrace.steps.select import Prepared
+from headrace.store import DamagedError
 from headrace.workspace import Workspace
 
 T = TypeVar("T")
@@ -23,6 +24,15 @@ _DOWNLOADS_AT_ONCE = 8
 
 
 def build(steps: Any, workspace: Workspace, max_parts: int | None = None) -> Prepared:
+    try:
+        return _build(steps, workspace, max_parts)
+    except DamagedError:
+        log.warning("The store has damaged files. All are checked now, and the damaged ones built again.")
+        workspace.store.remove_damaged()
+        return _build(steps, workspace.reopened(), max_parts)
+
+
+def _build(steps: Any, workspace: Workspace, max_parts: int | None) -> Prepared:
     """Later sources download while the pool works on the first."""
     sources = range(len(workspace.job.sources))
     downloads = _in_background([partial(steps.download, workspace, source, max_parts) for source in sources])
@@ -46,6 +56,7 @@ def train(steps: Any, workspace: Workspace, manifest: Path) -> Report:
     before = steps.evaluate(workspace, manifest)
     trained = steps.train(workspace, manifest)
     after = steps.evaluate(workspace, manifest, str(trained.model))
+    finish(workspace)
     return {
         "model": str(trained.model),
         "steps": trained.steps,

@@ -15,6 +15,10 @@ class JobError(HeadraceError):
     exit_code = 2
 
 
+class DivergedError(JobError):
+    """Training cannot go on with this data and these settings."""
+
+
 class BusyError(HeadraceError):
     """Another process is doing this work."""
 

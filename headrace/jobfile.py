@@ -11,6 +11,8 @@ from headrace.job import Job
 from headrace.jobkeys import build_job
 from headrace.settings import Key, SettingError
 
+_SHORTHANDS: dict[str | int, str] = {"sources": "path", "augment": "use"}
+
 
 def load_job(path: str | Path, overrides: Sequence[str] = ()) -> Job:
     path = Path(path)
@@ -81,6 +83,8 @@ def _override(values: dict[str, Any], override: str) -> Key:
         else:
             raise JobError(f"--set {override}: {'.'.join(map(str, key))} has no item '{name}'.")
         if len(key) < len(names):
+            if len(key) == 2 and key[0] in _SHORTHANDS and isinstance(holder[key[-1]], str):
+                holder[key[-1]] = {_SHORTHANDS[key[0]]: holder[key[-1]]}
             holder = holder[key[-1]]
     holder[key[-1]] = value
     return tuple(key)

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from headrace.accounts import Account
-from headrace.digests import digest
+from headrace.digests import digest, digest_value
 from headrace.errors import JobError
 from headrace.groups import Group
 from headrace.parts import Origin
@@ -51,6 +51,13 @@ class Manifest(Struct):
 
     def groups(self, split: Split) -> list[Group]:
         return [group for source in self.sources for group in source.groups(split)]
+
+    def content(self, split: Split) -> str:
+        """A digest of all that the split's batches depend on, which leaves out names, origins and counts."""
+        sources = [
+            (n, s.weight, s.groups(split), s.tables) for n, s in enumerate(self.sources) if s.groups(split)
+        ]
+        return digest_value(self.kind, self.recipes, self.capacity, self.shuffle, self.bucketed, sources)
 
 
 class _Versioned(Struct):

@@ -66,7 +66,7 @@ class Model:
         )
 
 
-def find_model(name: str, folder: Path) -> Model:
+def find_model(name: str, folder: Path, revision: str | None = None) -> Model:
     """Looks for `name` as a folder, relative to `folder`, and then on the hub."""
     local = folder / Path(name).expanduser()
     if local.is_dir():
@@ -78,7 +78,11 @@ def find_model(name: str, folder: Path) -> Model:
     try:
         snapshot = Path(
             snapshot_download(
-                name, allow_patterns=_DESCRIPTION, ignore_patterns=_OTHER_RUNTIMES, tqdm_class=progress.Silent
+                name,
+                revision=revision,
+                allow_patterns=_DESCRIPTION,
+                ignore_patterns=_OTHER_RUNTIMES,
+                tqdm_class=progress.Silent,
             )
         )
     except HFValidationError:

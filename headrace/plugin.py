@@ -20,6 +20,7 @@ from headrace.settings import Settings
 if TYPE_CHECKING:
     import pyarrow as pa
 
+    from headrace.accounts import Account
     from headrace.job import Job
     from headrace.manifest import Manifest, SourceEntry, Split
     from headrace.plans.plan import Row
@@ -201,6 +202,10 @@ class Kind(Plugin, ABC, Generic[RecordT, SampleT]):
     def side(cls, record: RecordT) -> Split | None:
         """The split of a record that comes with one. None: `holdout` decides."""
         return None
+
+    @classmethod
+    def check(cls, options: Any, account: Account) -> None:
+        """Raises `JobError` for a fault that shows only in the account of a whole source."""
 
     @abstractmethod
     def convert(self, record: RecordT, notes: Notes) -> list[SampleT]:

@@ -10,6 +10,18 @@ from headrace.errors import JobError
 
 Key = tuple[str | int, ...]
 
+# What other trainers call the keys.
+_ELSEWHERE = {
+    "learning_rate": "lr",
+    "max_steps": "steps",
+    "num_train_epochs": "epochs",
+    **dict.fromkeys(("max_length", "max_seq_length", "cutoff_len"), "seq_len"),
+    **dict.fromkeys(("batch_size", "per_device_train_batch_size"), "rows_per_step"),
+    **dict.fromkeys(("data", "dataset", "datasets"), "sources"),
+    "r": "rank",
+    "target_modules": "modules",
+}
+
 
 class SettingError(JobError):
     """A fault at one key of the job file."""
@@ -48,7 +60,7 @@ S = TypeVar("S", bound=Settings)
 
 def suggest(name: str, known: Iterable[str]) -> str:
     known = sorted(set(known))
-    nearest = difflib.get_close_matches(name.lower(), known, n=1)
+    nearest = difflib.get_close_matches(_ELSEWHERE.get(name, name).lower(), known, n=1)
     if nearest:
         return f"Did you mean '{nearest[0]}'?"
     return f"Known: {', '.join(known)}." if known else "There is none to give here."
@@ -74,5 +86,9 @@ def take(model: type[S], values: Mapping[str, Any], at: Key) -> S:
             raise SettingError((*key, cause.key), str(cause)) from None
         if first["type"] == "missing":
             raise SettingError(key, "this key is required.") from None
+        if first["type"] == "model_type":
+            raise SettingError(
+                key, f"expected a mapping ({{}} takes the defaults), not {first['input']!r}."
+            ) from None
         message = first["msg"][0].lower() + first["msg"][1:]
         raise SettingError(key, str(cause) if cause else f"{message}, not {first['input']!r}.") from None

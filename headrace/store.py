@@ -7,7 +7,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -22,7 +22,9 @@ T = TypeVar("T")
 
 
 class DamagedError(HeadraceError):
-    """A stored file is missing, or does not match its digest."""
+    """A stored file is missing, or does not match its digest. Only an earlier step can build it again."""
+
+    retry = False
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,12 @@ class Store:
             path.unlink(missing_ok=True)
             raise DamagedError(f"{path} was damaged, and is removed. Prepare the job again to rebuild it.")
         return data
+
+    def remove_damaged(self) -> None:
+        """A power cut seldom damages only one file."""
+        for path in self.root.glob("objects/*/[!.]*"):
+            with suppress(DamagedError):
+                self.get(path.name)
 
     def put_value(self, value: object) -> str:
         return self.put(msgspec.msgpack.encode(value))

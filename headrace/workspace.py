@@ -37,6 +37,10 @@ class Workspace:
             reader.check(context)
         self.recipes  # noqa: B018  (resolves them)
 
+    def reopened(self) -> "Workspace":
+        """One that has resolved nothing yet."""
+        return Workspace(self.job, self.store, self.pool)
+
     def open_source(self, source: JobSource) -> tuple[Source, SourceContext]:
         reader = source.reader.plugin(source.reader.settings)
         return reader, SourceContext(source.path, self.job.folder, self.store, Notes())

@@ -67,7 +67,8 @@ def _run(
     arguments: Namespace, output: TextIO, flow: str, direct: Callable[[Workspace], Report], **parameters: Any
 ) -> None:
     with _workspace(arguments) as workspace:
-        workspace.check()  # a fault in the job shows now, and not after a server has started
+        if not (flow == "pipeline" and steps.unfinished(workspace)):  # such a run reads no source
+            workspace.check()  # a fault in the job shows now, and not after a server has started
         if arguments.direct:
             report = direct(workspace)
         else:

@@ -12,9 +12,9 @@ from headrace.errors import HeadraceError
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
-    from headrace.cli import commands, terminal
-
     try:
+        from headrace.cli import commands, terminal
+
         with terminal.logging_to_stderr(), terminal.reserved_stdout() as output:
             getattr(commands, arguments.command)(arguments, output)
             output.flush()

@@ -1,25 +1,29 @@
 """`headrace inspect`: the samples that the real steps give, in source order."""
 
 import json
+import logging
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
+from pathlib import Path
 from typing import TextIO
 
 import numpy as np
-from rich.console import Console
 from rich.text import Text
 
 from headrace import steps
-from headrace.cli.terminal import printable
+from headrace.accounts import total
+from headrace.cli.terminal import PipedConsole, printable
 from headrace.flows import order
 from headrace.groups import OpenGroup
-from headrace.manifest import Manifest, SourceEntry, Split, read_manifest
+from headrace.manifest import Manifest, SourceEntry, Split, drops_file, read_manifest
 from headrace.parts import Ledger
 from headrace.plugin import View
 from headrace.shards import Shard
 from headrace.store import Store
 from headrace.workspace import Workspace
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -37,11 +41,13 @@ def first(workspace: Workspace, limit: int | None) -> Iterable[Sample]:
         prepared = order.build(steps, workspace, max_parts)
         manifest = read_manifest(prepared.manifest)[1]
         if prepared.incomplete is None or max_parts is None:
+            _log_drops(manifest, prepared.manifest)
             return islice(_samples(workspace, manifest, manifest.sources), limit)
         found = list(
             islice(_samples(workspace, manifest, manifest.sources[: prepared.incomplete + 1]), limit)
         )
         if len(found) == limit:
+            _log_drops(manifest, prepared.manifest)
             return found
         max_parts *= 4
 
@@ -53,7 +59,7 @@ def write_json(samples: Iterable[Sample], output: TextIO) -> None:
 
 
 def write_text(samples: Iterable[Sample], output: TextIO) -> None:
-    console = Console(file=output, highlight=False, soft_wrap=True)
+    console = PipedConsole(file=output, highlight=False, soft_wrap=True)
     # Without colour, as in a pipe, brackets mark what is trained.
     trained = "{}" if console.color_system and not console.no_color else "⟦{}⟧"
     console.print(Text.assemble("Trained tokens look ", (trained.format("like this"), "bold green"), "."))
@@ -65,6 +71,13 @@ def write_text(samples: Iterable[Sample], output: TextIO) -> None:
             for text, on in each.view.segments
         ]
         console.print(Text.assemble(*parts))
+
+
+def _log_drops(manifest: Manifest, path: Path) -> None:
+    account = total(source.account for source in manifest.sources)
+    if account.dropped:
+        reasons = ", ".join(f"{count:,} {reason}" for reason, count in account.dropped.items())
+        log.info(f"Dropped, of {account.read:,} records read: {reasons}. See {drops_file(path)}")
 
 
 def _samples(workspace: Workspace, manifest: Manifest, sources: list[SourceEntry]) -> Iterator[Sample]:

@@ -93,4 +93,6 @@ def _flatten(metrics: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _number(value: float | None) -> str:
-    return "none" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:,.4f}"
+    if value is None:
+        return "none"
+    return format(value, "," if isinstance(value, int) else ",.4f" if abs(value) < 1e6 else ".3e")

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from typing import TextIO
 
+from rich.console import Console
 from tqdm import tqdm
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -36,6 +37,11 @@ def logging_to_stderr() -> Iterator[None]:
         yield
     finally:
         logging.getLogger().removeHandler(handler)
+
+
+class PipedConsole(Console):
+    def on_broken_pipe(self) -> None:
+        raise BrokenPipeError  # `rich` would exit with 1, though `| head` is no fault
 
 
 class AboveBars(logging.Handler):

@@ -8,13 +8,14 @@ from headrace.steps.parse import parse
 from headrace.steps.select import select
 from headrace.steps.stage import stage, stages
 from headrace.steps.tokenize import tokenize
-from headrace.steps.train import train, unfinished
+from headrace.steps.train import finish, train, unfinished
 
 __all__ = [
     "augment",
     "convert",
     "download",
     "evaluate",
+    "finish",
     "parse",
     "select",
     "stage",

@@ -9,6 +9,7 @@ from headrace.digests import digest_value
 from headrace.manifest import read_manifest
 from headrace.models import find_model
 from headrace.store import check_format, write_file
+from headrace.training.runs import Pending
 from headrace.workspace import Workspace
 
 log = logging.getLogger(__name__)
@@ -19,7 +20,7 @@ FORMAT = 1
 def evaluate(workspace: Workspace, manifest: Path, model: str | None = None) -> dict[str, Any]:
     """`model` is a folder or a hub name. The default is the model that the job's training starts from."""
     job, store = workspace.job, workspace.store
-    scored = find_model(model, Path.cwd()) if model else workspace.base_model
+    scored = find_model(model, Path.cwd()) if model else Pending(workspace).base_model()
     init = "pretrained" if model else job.training.init
     contents = read_manifest(manifest)[1]
     if not contents.groups("held_out"):
@@ -28,7 +29,8 @@ def evaluate(workspace: Workspace, manifest: Path, model: str | None = None) -> 
         )
 
     weights = digest_value(scored.identity, job.seed) if init == "random" else scored.identity
-    key = digest_value(FORMAT, manifest.stem, weights, job.objective.code, job.objective.values)
+    data = contents.content("held_out"), contents.content("train"), [each.name for each in contents.sources]
+    key = digest_value(FORMAT, data, weights, job.objective.code, job.objective.values)
     folder = store.root / "evaluations" / key[:16]
     if not (folder / "metrics.json").exists():
         from headrace.training.assembly import Assembly  # pool workers must not pay for torch

@@ -85,6 +85,8 @@ def select(workspace: Workspace, parts: Sequence[str]) -> Prepared:
         entry = _entry(store, source, listing, source_parts, job.held_out_share(source), kind.capacity)
         entry.tokens, entry.trained_tokens = kind.token_counts(entry)
         lines = _drop_lines(source, source_parts)
+        if listing.complete:
+            _check_by_kind(workspace, source, entry.account, [line for line, _ in lines])
         by_hash = not any(any(part.ledger.sides) for part in source_parts)
         _check(source, entry.account, lines, listing.complete, by_hash)
         entries.append(entry)
@@ -152,6 +154,14 @@ def _drop_lines(source: JobSource, parts: list[_Records]) -> list[tuple[DropLine
         for part in parts
         for record, drop in sorted(part.dropped.items())
     ]
+
+
+def _check_by_kind(workspace: Workspace, source: JobSource, account: Account, drops: list[DropLine]) -> None:
+    plugin = workspace.job.kinds[source.kind].plugin
+    try:
+        plugin.check(plugin.Options.model_validate(source.options), account)
+    except JobError as error:
+        raise JobError(f"{source.name}: {error}{examples(drops[:1])}") from None
 
 
 def _check(

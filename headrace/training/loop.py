@@ -8,7 +8,7 @@ from contextlib import closing
 from itertools import islice
 from pathlib import Path
 
-from headrace.errors import JobError
+from headrace.errors import DivergedError
 from headrace.job import Job
 from headrace.loader import Loader
 from headrace.training.checkpoints import Checkpoints
@@ -43,7 +43,7 @@ def fit(
             metrics = accumulate(learner, batch, job.seed, setup.ranks) | optimiser.step(done)
             done += 1
             if not math.isfinite(metrics["loss"] + metrics["grad_norm"]):
-                raise JobError(
+                raise DivergedError(
                     f"Training diverged at step {done}: its loss or gradient is not finite. Lower `lr`."
                 )
             tracking.step(done, metrics, time.monotonic() - started)

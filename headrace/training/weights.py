@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from headrace.errors import JobError
+from headrace.settings import suggest
 from headrace.training.learner import Setup
 
 log = logging.getLogger(__name__)
@@ -68,6 +69,11 @@ def with_lora(model: Any, setup: Setup) -> Any:
         return model
     import peft
 
+    names = [name for name, _ in model.named_modules()]
+    for wanted in lora.modules or []:  # `peft` is content if any one of them exists
+        if not any(name == wanted or name.endswith(f".{wanted}") for name in names):
+            hint = suggest(wanted, (name.rpartition(".")[2] for name in names if name))
+            raise JobError(f"train.lora.modules: the model has no module '{wanted}'. {hint}")
     config = peft.LoraConfig(
         r=lora.rank,
         lora_alpha=lora.alpha or 2 * lora.rank,  # type: ignore[arg-type]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import json
+import re
 from datetime import date
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any, Literal
@@ -23,6 +25,7 @@ from headrace.plugins.fields import as_record, check_fields
 from headrace.plugins.language.documents import Document, frame
 from headrace.plugins.language.kind import LanguageKind, LanguageSettings
 from headrace.plugins.language.sequences import Sequences
+from headrace.settings import suggest
 from headrace.store import Store
 from headrace.tokenizer.vocabulary import load_vocabulary
 
@@ -64,22 +67,32 @@ class Chat(LanguageKind[Conversation | Document, Rendered | Document]):
     @classmethod
     def resolve(cls, job: Job, settings: ChatSettings, store: Store) -> dict[str, Any]:
         recipe = super().resolve(job, settings, store)
-        templates = load_vocabulary(store, recipe["vocabulary"]).templates
+        vocabulary = load_vocabulary(store, recipe["vocabulary"])
+        templates = vocabulary.templates
         if settings.chat_template:
             templates = {"default": _read_template(job, settings.chat_template)}
         if "default" not in templates:
             raise JobError(f"{job.model} has no chat template. Name a Jinja file with `chat_template`.")
+        words = set(re.findall(r"\w+", " ".join(templates.values())))
+        for name in settings.chat_template_kwargs.keys() - words:
+            hint = suggest(name, words)
+            hint = hint if hint.endswith("?") else "Remove it."
+            raise JobError(f"chat_template_kwargs: the template does not use '{name}'. {hint}")
         recipe |= {
             "templates": {name: templates[name] for name in ("default", "tool_use") if name in templates},
-            "variables": settings.chat_template_kwargs,
+            "variables": json.dumps(settings.chat_template_kwargs),  # as text, so the order of keys counts
             "date": settings.template_date.isoformat(),
         }
-        maskers = cls(recipe, ChatOptions(), store)._maskers
-        return recipe | {"stops": sorted({stop for each in maskers.values() for stop in each.turns.stops})}
+        turns = [each.turns for each in cls(recipe, cls.Options(), store)._maskers.values()]
+        reserved = sorted(set(vocabulary.reserved).union(*(each.markers() for each in turns)))
+        return recipe | {
+            "stops": sorted({stop for each in turns for stop in each.stops}),
+            "vocabulary": store.put_value(msgspec.structs.replace(vocabulary, reserved=reserved)),
+        }
 
     @classmethod
     def parse(cls, raw: object, options: ChatOptions, notes: Notes) -> Conversation | Document:
-        record = layouts.parse_record(as_record(raw, options.fields), options.fields, notes)
+        record = layouts.parse_record(as_record(raw, options.fields, notes), options.fields, notes)
         if isinstance(record, Conversation):
             record.only_last |= options.only_last
             for message in record.messages if options.reasoning == "drop" else ():
@@ -135,15 +148,16 @@ class Chat(LanguageKind[Conversation | Document, Rendered | Document]):
     @cached_property
     def _maskers(self) -> dict[str, Masker]:
         recipe = self.recipe
-        variables = msgspec.json.encode(recipe["variables"])
         return {
-            name: Masker(_turns(self.store, recipe["vocabulary"], source, variables, recipe["date"]))
+            name: Masker(
+                _turns(self.store, recipe["vocabulary"], source, recipe["variables"], recipe["date"])
+            )
             for name, source in recipe["templates"].items()
         }
 
 
 @lru_cache(maxsize=8)
-def _turns(store: Store, vocabulary_name: str, source: str, variables: bytes, today: str) -> Turns:
+def _turns(store: Store, vocabulary_name: str, source: str, variables: str, today: str) -> Turns:
     vocabulary = load_vocabulary(store, vocabulary_name)
     known = {**vocabulary.named, **msgspec.json.decode(variables)}
     return Turns(Template(source, known, date.fromisoformat(today)), vocabulary)

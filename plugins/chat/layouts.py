@@ -1,5 +1,6 @@
 """Recognises a record's layout, and turns it into a conversation."""
 
+import re
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -7,7 +8,7 @@ from headrace.plugin import Drop, Invalid, Notes
 from headrace.plugins.chat.conversation import Conversation, Message
 from headrace.plugins.chat.messages import parse_messages
 from headrace.plugins.chat.tools import from_json, parse_tools
-from headrace.plugins.fields import describe, keys_of, text_of
+from headrace.plugins.fields import describe, flag_of, keys_of, text_of
 from headrace.plugins.language.documents import TEXT_KEYS, Document, parse_document
 
 Record = Mapping[str, Any]
@@ -16,6 +17,9 @@ _MESSAGE_KEYS = ("messages", "interactions", "conversations")
 _SYSTEM_KEYS = ("system", "system_prompt")
 _TOOL_KEYS = ("tools", "available_tools", "functions")
 _MEDIA_KEYS = ("images", "videos", "audios")
+_MESSAGE_LIST = re.compile(
+    r'\[\s*\{(?=.*?"(role|from)"\s*:\s*"(?i:system|user|human|assistant|gpt)")', re.DOTALL
+)
 FIELDS = (
     *("messages", "instruction", "input", "output", "history", "prompt", "completion"),
     *("system", "tools", "chosen", "label", "text"),
@@ -24,8 +28,9 @@ FIELDS = (
 
 def parse_record(record: Record, mapped: Collection[str], notes: Notes) -> Conversation | Document:
     """The keys in `mapped` come from `fields`, so they decide the layout before any other."""
-    given = [key for key in (*mapped, *_LAYOUTS) if key in _LAYOUTS and record.get(key) is not None]
-    if not given:
+    given = [key for key in _LAYOUTS if record.get(key) is not None]
+    given = [key for key in given if key in mapped] or given
+    if not given or (given[0] in TEXT_KEYS and given[0] not in mapped and _is_part_of_a_chat(record, mapped)):
         advice = "Name its keys with `fields`, such as `fields: {prompt: question, completion: answer}`"
         raise Invalid("unknown layout", f"{keys_of(record)}. {advice}")
     read = _LAYOUTS[given[0]]
@@ -35,8 +40,14 @@ def parse_record(record: Record, mapped: Collection[str], notes: Notes) -> Conve
     for key in _MEDIA_KEYS:
         if record.get(key):
             raise Invalid("unsupported content", f"the record has `{key}`")
-    if record.get("label") in (False, "false", "False", "FALSE"):
-        raise Drop("undesirable answer", "its `label` is false")
+    _check_label(record.get("label"), "label" in mapped, notes)
+    if record.get("weight") is not None:
+        notes["records whose own `weight` is not used; a weight goes on a message"] += 1
+    if given[0] == "prompt" and record.get("input"):
+        if "input" in mapped:
+            record = {**record, "prompt": _joined(record, "prompt")}
+        else:
+            notes["records whose `input` is not used; `fields: {input: input}` joins it to the prompt"] += 1
 
     messages = read(record, given[0], notes)
     system = text_of(_first(record, _SYSTEM_KEYS), "`system`")
@@ -44,7 +55,34 @@ def parse_record(record: Record, mapped: Collection[str], notes: Notes) -> Conve
         if messages and messages[0].role == "system":
             raise Invalid("two system prompts", "`system` differs from the first message")
         messages.insert(0, Message("system", system))
-    return Conversation(messages, parse_tools(_first(record, _TOOL_KEYS)), record.get("only_last") is True)
+    return Conversation(
+        messages, parse_tools(_first(record, _TOOL_KEYS)), bool(flag_of(record.get("only_last")))
+    )
+
+
+def _is_part_of_a_chat(record: Record, mapped: Collection[str]) -> bool:
+    """Then its `text` or `content` is no document, and training on all of it would be a guess."""
+    return bool(mapped) or any(key in record for key in ("role", "completion", "output"))
+
+
+def _check_label(label: object, mapped: bool, notes: Notes) -> None:
+    """A `label` of 0 may be a class, so it is a verdict only where `fields` says so."""
+    zero = label in (0, "0") and label is not False
+    if flag_of(label) is False or (zero and mapped):
+        raise Drop("undesirable answer", "its `label` is false")
+    if zero:
+        notes["records with `label: 0`, trained; `fields: {label: label}` drops them"] += 1
+
+
+def _joined(record: Record, key: str) -> str:
+    return "\n\n".join(filter(None, (text_of(record.get(name), f"`{name}`") for name in (key, "input"))))
+
+
+def _unwrapped(value: Any) -> Any:
+    """A table's cell holds a list of messages as JSON text."""
+    if isinstance(value, str) and value.startswith("[") and _MESSAGE_LIST.match(value):
+        return from_json(value, "messages are not JSON", "a prompt or answer that lists messages")
+    return value
 
 
 def _first(record: Record, keys: tuple[str, ...]) -> Any:
@@ -66,12 +104,11 @@ def _alpaca(record: Record, key: str, notes: Notes) -> list[Message]:
     for prompt, reply in history:
         messages.append(Message("user", text_of(prompt, "a prompt in `history`")))
         messages.append(Message("assistant", text_of(reply, "a reply in `history`")))
-    parts = (text_of(record.get(name), f"`{name}`") for name in ("instruction", "input"))
-    return _answered([*messages, Message("user", "\n\n".join(filter(None, parts)))], record, "output", notes)
+    return _answered([*messages, Message("user", _joined(record, "instruction"))], record, "output", notes)
 
 
 def _prompted(record: Record, key: str, notes: Notes) -> list[Message]:
-    prompt = record.get("prompt")
+    prompt = _unwrapped(record.get("prompt"))
     if not isinstance(prompt, list):
         messages = [Message("user", text_of(prompt, "`prompt`"))] if prompt is not None else []
         return _answered(messages, record, "completion", notes)
@@ -85,7 +122,7 @@ def _prompted(record: Record, key: str, notes: Notes) -> list[Message]:
 def _answered(prompt: list[Message], record: Record, key: str, notes: Notes) -> list[Message]:
     if record.get(key) is None and record.get("chosen") is not None:
         key = "chosen"
-    answer = record.get(key)
+    answer = _unwrapped(record.get(key))
     if answer is None:
         raise Invalid("nothing to train on", f"it lacks `{key}`; {keys_of(record)}")
     if key == "chosen":

@@ -52,6 +52,8 @@ class Masker:
         if opening is None or not all(self._agrees.get(key, True) for key in keys):
             return []
         messages = conversation.messages[: replies[-1] + 1]
+        if any(message.role == "system" for message in messages[1:]):
+            return []  # templates lift these to the top, which changes the context of replies far before them
         text = self.turns.finished(messages, conversation.tools)
         starts, start = {}, 0
         for place, message in enumerate(messages):

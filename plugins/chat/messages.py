@@ -17,6 +17,7 @@ _ROLES: dict[str, Role] = {
     **dict.fromkeys(("tool", "function", "observation", "ipython"), "tool"),
 }
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_TRAINED_KEYS = ("train", "training", "loss")
 _TEXT_PARTS = ("text", "input_text", "output_text")
 
 
@@ -28,6 +29,10 @@ def parse_messages(value: Any, key: str, notes: Notes) -> list[Message]:
     for number, raw in enumerate(listed, 1):
         message, only_calls = _message(raw, f"message {number}", notes)
         if only_calls and messages and messages[-1].role == "assistant":
+            if message.weight != messages[-1].weight:
+                raise Invalid(
+                    "bad weight", f"messages {number - 1} and {number} are one reply, with two weights"
+                )
             messages[-1].calls += message.calls  # ShareGPT writes one turn's text and calls apart
         else:
             messages.append(message)
@@ -48,6 +53,8 @@ def _message(raw: Any, where: str, notes: Notes) -> tuple[Message, bool]:
         return Message(_ROLES[name], content), False
 
     message = Message(_ROLES[name], weight=_weight(raw.get("weight"), where))
+    if any(raw.get(key) in (False, "false") for key in _TRAINED_KEYS):
+        message.weight = 0.0
     if name in _CALLING_ROLES:
         message.calls = parse_calls(content, where, notes)
     elif message.role == "tool" and _is_structured(content):

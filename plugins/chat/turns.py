@@ -29,6 +29,7 @@ class Turn(NamedTuple):
 class Turns:
     def __init__(self, template: Template, vocabulary: Vocabulary) -> None:
         self.template = template
+        self._added = vocabulary.added
         self._tokens = any_of(token for token in vocabulary.added if not token.isspace())
         self._units = re.compile(rf"{self._tokens.pattern}|<[^<>\s]*>|\w+")
         self._reserved = any_of(vocabulary.reserved)
@@ -63,6 +64,18 @@ class Turns:
         turn = self.last([QUESTION, ANSWER], "")
         opening = turn.text[: turn.start].rpartition(QUESTION.content)[2]
         return opening if self._reserved.search(opening) else None
+
+    def markers(self) -> set[str]:
+        """The tokens that part turns, special or not. A pair such as `<think>` is markup, for data too."""
+        found: set[str] = set()
+        for opening in ([], [Message("system", "Qz0system")]):
+            with suppress(Refusal):
+                found.update(
+                    self._tokens.findall(self.template.render([*opening, QUESTION, ANSWER, _FOLLOW_UP], ""))
+                )
+        closers = {token for token in self._added if token.startswith("</")}
+        markup = closers | {token.replace("/", "", 1) for token in closers}
+        return (found - markup).union(self.stops)
 
     def _aligned(self, messages: Sequence[Message], tools: str, prompt: str, text: str) -> tuple[str, int]:
         """The prompt has a prefill that the finished turn lacks, or another history. Its history counts."""

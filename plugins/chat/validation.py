@@ -24,13 +24,20 @@ def validate(conversation: Conversation, notes: Notes) -> None:
             notes["replies before any prompt, not trained"] += 1
             message.weight = 0.0
     if not conversation.replies() or (conversation.only_last and not messages[last].trained):
-        cause = (
-            "it has no assistant message" if last < 0 else "the reply is empty, unprompted or has weight 0"
-        )
-        raise Invalid("nothing to train on", cause)
+        raise Invalid("nothing to train on", _why_untrained(messages[: last + 1]))
     if len(messages) > last + 1:
         notes["messages after the last reply, cut"] += len(messages) - last - 1
         del messages[last + 1 :]
+
+
+def _why_untrained(messages: list[Message]) -> str:
+    if not messages:
+        return "it has no assistant message"
+    reply = messages[-1]
+    if not (reply.calls or reply.content.strip() or reply.reasoning.strip()):
+        return "the last reply is empty"
+    prompted = any(message.role != "assistant" and message.content.strip() for message in messages)
+    return "the last reply has weight 0" if prompted else "the prompt is missing or empty"
 
 
 def _pair_results(messages: list[Message], notes: Notes) -> None:

@@ -13,11 +13,13 @@ from headrace import plugin
 from headrace.errors import JobError
 from headrace.models import find_model
 from headrace.plugin import Collator, Invalid, Kind, Notes, View
+from headrace.plugins.fields import check_found
 from headrace.tokenizer.encoder import Encoded, Encoder, load_encoder
 from headrace.tokenizer.resolve import resolve_tokenizer
 from headrace.tokenizer.vocabulary import ESCAPE, Escaper, load_vocabulary
 
 if TYPE_CHECKING:
+    from headrace.accounts import Account
     from headrace.job import Job
     from headrace.manifest import Manifest, SourceEntry
     from headrace.shards import Shard
@@ -47,6 +49,10 @@ class LanguageKind(Kind[RecordT, SampleT]):
             )
         seq_len = job.seq_len or min(DEFAULT_SEQ_LEN, context or DEFAULT_SEQ_LEN)
         return {"vocabulary": tokenizer.vocabulary, "fast": tokenizer.fast, "seq_len": seq_len}
+
+    @classmethod
+    def check(cls, options: Any, account: Account) -> None:
+        check_found(options.fields, account)
 
     @property
     def capacity(self) -> int:

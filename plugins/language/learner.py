@@ -1,16 +1,18 @@
 """Trains and scores a causal language model on packed rows."""
 
+import copy
 import logging
 import math
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch.nn.functional import cross_entropy
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from headrace import progress
 from headrace.causal.forward import Forward
@@ -36,6 +38,7 @@ class LanguageLearner(Learner):
         self._check_tokenizer()
         self._model = build_model(AutoModelForCausalLM, setup)
         self._make_room_for_added_tokens()
+        self._repair_generation_config()
         self.module = with_lora(self._model, setup).to(setup.device)
         default_rows = max(_MICRO_TOKENS[setup.device.type] // setup.manifest.capacity, 1)
         self._micro_rows = setup.execution.micro_rows or default_rows
@@ -129,6 +132,26 @@ class LanguageLearner(Learner):
                 f"{setup.model.name} has another tokenizer than the data was prepared with. "
                 "To score it, make it the job's model with `--set model=...`."
             )
+
+    def _repair_generation_config(self) -> None:
+        """`transformers` loads settings that it refuses to save, which would fail a run at its very end."""
+        given = self._model.generation_config
+        tokens = {name: getattr(given, name) for name in ("bos_token_id", "eos_token_id")}
+        sampling = copy.copy(given)
+        sampling.do_sample = True
+        for config, change in (
+            (given, ""),
+            (sampling, "`do_sample` is set"),
+            (GenerationConfig(**tokens), "it is reset"),
+        ):
+            with suppress(ValueError):
+                config.validate(strict=True)
+                self._model.generation_config = config
+                if change:
+                    log.warning(
+                        "The model's generation config is not valid, so in the trained model %s.", change
+                    )
+                return
 
     def _make_room_for_added_tokens(self) -> None:
         needed = max(self._vocabulary.added.values(), default=0) + 1

@@ -62,9 +62,9 @@ class Collection(Files):
         if not (self.settings.qrels or "qrels" in present):
             yield from super().cut(context)
             return
-        for role in sorted({"corpus", "queries", "qrels"} - present):
+        for absent in sorted({"corpus", "queries", "qrels"} - present):
             raise JobError(
-                f"{redact(context.path)}: no {role} file is found. Name it with the source's `{role}`."
+                f"{redact(context.path)}: no {absent} file is found. Name it with the source's `{absent}`."
             )
         if self.settings.split:
             raise JobError(

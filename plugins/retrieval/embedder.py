@@ -37,6 +37,10 @@ def load_network(model: Model, device: torch.device, *, trust_remote_code: bool,
     except (OSError, ValueError) as error:
         if isinstance(error, OSError) and getattr(error, "response", None) is not None:
             raise  # the hub may answer next time
+        if "trust_remote_code" in str(error):
+            raise JobError(
+                f"model: {model.name} brings its own code. Read it, and then set `trust_remote_code: true`."
+            ) from None
         raise JobError(f"model: cannot load {model.name}: {str(error).strip().splitlines()[0]}") from None
     if not (model.folder / "modules.json").exists():
         network.append(Normalize())

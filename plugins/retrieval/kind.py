@@ -11,7 +11,7 @@ from headrace.errors import JobError
 from headrace.models import find_model
 from headrace.parts import Listing
 from headrace.plugin import Collator, Invalid, Kind, Notes, Stage, Tokenized, View
-from headrace.plugins.fields import as_record
+from headrace.plugins.fields import as_record, check_found
 from headrace.plugins.language.documents import Document
 from headrace.plugins.retrieval import layouts, rows
 from headrace.plugins.retrieval.batching import batches
@@ -29,6 +29,7 @@ from headrace.tokenizer.resolve import resolve_tokenizer
 from headrace.tokenizer.vocabulary import load_vocabulary
 
 if TYPE_CHECKING:
+    from headrace.accounts import Account
     from headrace.job import Job
     from headrace.manifest import Manifest, SourceEntry, Split
     from headrace.shards import Shard
@@ -104,7 +105,11 @@ class Retrieval(Kind[Group | Document, Sample]):
 
     @classmethod
     def parse(cls, raw: object, options: RetrievalOptions, notes: Notes) -> Group | Document:
-        return raw if isinstance(raw, Group) else layouts.parse_record(as_record(raw, options.fields), notes)
+        return (
+            raw
+            if isinstance(raw, Group)
+            else layouts.parse_record(as_record(raw, options.fields, notes), notes)
+        )
 
     @classmethod
     def split_key(cls, record: Group | Document) -> bytes | None:
@@ -113,6 +118,10 @@ class Retrieval(Kind[Group | Document, Sample]):
     @classmethod
     def side(cls, record: Group | Document) -> Split | None:
         return record.side if isinstance(record, Group) else None
+
+    @classmethod
+    def check(cls, options: Any, account: Account) -> None:
+        check_found(options.fields, account)
 
     def convert(self, record: Group | Document, notes: Notes) -> list[Sample]:
         if isinstance(record, Document):
@@ -172,7 +181,7 @@ class Retrieval(Kind[Group | Document, Sample]):
 
     def token_counts(self, source: SourceEntry) -> tuple[int, int]:
         """Each distinct passage counts once. All tokens reach the loss."""
-        tokens, keys = 0, set()
+        tokens, keys = 0, set[int]()
         for row in rows.read_rows(self.store, source.train):
             tokens += sum(map(len, row.input_ids[: 1 if row.crop else None]))
             frame = row.passage_frame.key

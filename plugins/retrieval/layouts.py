@@ -39,7 +39,7 @@ def parse_record(record: Record, notes: Notes) -> Group | Document:
         raise Drop("pair labelled as unrelated", "its `label` is 0 or false")
     notes["empty passages, left out"] += size - len(positives) - len(negatives)
 
-    data_type = record.get("type") or "normal"
+    data_type: Any = record.get("type") or "normal"
     if data_type not in get_args(DataType):
         raise Invalid("unknown type", f"{data_type!r} is not one of {', '.join(get_args(DataType))}")
     return Group(

@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 
 from headrace.plugin import Invalid, Piece
-from headrace.plugins.fields import as_record, describe, keys_of, text_of
+from headrace.plugins.fields import as_object, describe, keys_of, text_of
 from headrace.plugins.retrieval.records import text_key
 from headrace.plugins.sources import formats
 from headrace.plugins.sources.streams import ENCODING_HINT
@@ -53,7 +53,7 @@ class Tabulate(Step):
                         name, text = _text(role, raw)
                         rows.append((role, number, line, name, text, text_key(text), 0))
                     elif not (form == "first-lines" and place == 0 and _is_header(raw)):
-                        query, document, grade = _judgment(raw)
+                        query, document, grade = parse_judgment(raw)
                         rows.append((role, number, line, query, document, 0, grade))
                 except Invalid as why:
                     rows.append(("fault", number, line, why.reason, why.detail, 0, 0))
@@ -87,7 +87,7 @@ def _text(role: str, raw: object) -> tuple[str, str]:
     return _id(_first(record, _IDS[role])), f"{title} {text_of(_first(record, _TEXTS), '`text`')}".strip()
 
 
-def _judgment(raw: object) -> tuple[str, str, int]:
+def parse_judgment(raw: object) -> tuple[str, str, int]:
     if isinstance(raw, str):
         cells: list[Any] = _cells(raw)
         if len(cells) not in (3, 4):
@@ -116,7 +116,7 @@ def _is_header(raw: object) -> bool:
 def _by_plain_names(raw: object) -> dict[str, Any]:
     return {
         key.lower().replace("_", "").replace("-", "").replace(" ", ""): value
-        for key, value in as_record(raw, {}).items()
+        for key, value in as_object(raw).items()
     }
 
 

@@ -6,7 +6,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
-from typing import IO
+from typing import IO, Self
 
 from headrace.digests import digest_file
 from headrace.errors import JobError
@@ -69,7 +69,22 @@ def _members(archive: File) -> Iterator[tuple[str, IO[bytes] | None]]:
                         with zipped.open(info) as content:
                             yield info.filename, None if stat.S_ISLNK(info.external_attr >> 16) else content
         else:
-            with tarfile.open(fileobj=stream, mode="r|") as tarred:
+            with tarfile.open(fileobj=stream, mode="r|", tarinfo=_CheckedHeader) as tarred:
                 for member in tarred:
                     if not member.isdir():
                         yield member.name, tarred.extractfile(member) if member.isfile() else None
+            while stream.read(1 << 20):  # a compressor checks its sum at the very end
+                pass
+
+
+class _CheckedHeader(tarfile.TarInfo):
+    """`tarfile` takes a damaged or missing header for the end of the archive."""
+
+    @classmethod
+    def fromtarfile(cls, archive: tarfile.TarFile) -> Self:
+        try:
+            return super().fromtarfile(archive)
+        except tarfile.HeaderError as error:
+            if type(error).__name__ == "EOFHeaderError":
+                raise
+            raise tarfile.ReadError(f"it is damaged or cut short ({error})") from None

@@ -91,16 +91,17 @@ class _Download:
         self._request = request
         self._shown = redact(request.url)
         self.folder = store.root / "downloads" / digest_value(request.key or request.url)
-        self._data, self._record = self.folder / "data", self.folder / "copy.json"
+        self._data, self._record = self.folder / "partial", self.folder / "copy.json"
 
     async def run(self, session: aiohttp.ClientSession) -> File:
         copy = self._copy()
-        if not (copy and copy.digest and self._request.sha256 and self._sha256() == self._expected()):
+        expected = (self._request.sha256 or "").lower()
+        if not (copy and copy.digest and expected and sha256(self._whole(copy)) == expected):
             copy = await self._resuming(session)
-            if self._request.sha256 and (found := self._sha256()) != self._expected():
+            if expected and (found := sha256(self._whole(copy))) != expected:
                 self._record.unlink()
                 raise JobError(f"{self._shown} has the SHA-256 {found}, not {self._request.sha256}.")
-        return File(copy.name, self._data)
+        return File(copy.name, self._whole(copy))
 
     async def _resuming(self, session: aiohttp.ClientSession) -> _Copy:
         attempts = 0
@@ -139,7 +140,7 @@ class _Download:
             if old and old.digest and copy.modified and msgspec.structs.replace(old, digest=None) == copy:
                 return old
             if copy is not old:
-                self._data.unlink(missing_ok=True)  # a reader of the old bytes keeps them
+                self._data.unlink(missing_ok=True)
                 write_file(self._record, msgspec.json.encode(copy))
             with (
                 self._data.open("ab") as file,
@@ -150,6 +151,10 @@ class _Download:
         if copy.size is not None and self._size() != copy.size:
             raise aiohttp.ClientPayloadError
         copy.digest = digest_file(self._data)
+        # The version before this one stays, since another run may be reading it.
+        for older in sorted(self.folder.glob("whole-*"), key=lambda path: path.stat().st_mtime_ns)[:-1]:
+            older.unlink()
+        self._data.replace(self._whole(copy))
         write_file(self._record, msgspec.json.encode(copy))
         return copy
 
@@ -171,18 +176,16 @@ class _Download:
     def _copy(self) -> _Copy | None:
         try:
             copy = msgspec.json.decode(self._record.read_bytes(), type=_Copy)
-            return copy if copy.digest in (None, digest_file(self._data)) else None
+            return copy if copy.digest is None or copy.digest == digest_file(self._whole(copy)) else None
         except (FileNotFoundError, msgspec.DecodeError):
             return None
 
     def _size(self) -> int:
         return self._data.stat().st_size if self._data.exists() else 0
 
-    def _expected(self) -> str:
-        return (self._request.sha256 or "").lower()
-
-    def _sha256(self) -> str:
-        return sha256(self._data)
+    def _whole(self, copy: _Copy) -> Path:
+        """A finished download is named by its content, so it never changes under a reader."""
+        return self.folder / f"whole-{copy.digest}"
 
 
 def sha256(path: Path) -> str:

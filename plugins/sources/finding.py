@@ -46,6 +46,12 @@ def find_files(context: SourceContext, settings: FileSettings) -> list[File]:
     if settings.sha256 and not scheme(context.path):
         _verify(roots, settings.sha256)
     files = [file for root in roots for file in expand(root, context, settings)]
+    loose = set(roots).intersection(files)  # folders and archives have made their own choice
+    names = [file.name for file in loose if not settings.include or is_data(file.name, settings)]
+    chosen = set(splits.named_for(settings.split, names) if settings.split else names)
+    files = [file for file in files if file not in loose or file.name in chosen]
+    if names and settings.split and not files:
+        raise splits.missing(redact(context.path), settings.split, splits.present(names))
     if not files:
         hint = "`include` matches none" if settings.include else f"it looks for {', '.join(SUFFIXES)}"
         raise JobError(f"{redact(context.path)} holds no data file: {hint}.")

@@ -12,10 +12,18 @@ _SYNONYMS = [{"train", "training"}, {"validation", "valid", "val", "dev"}, {"tes
 
 
 def named_for(split: str, names: Sequence[str]) -> list[str]:
-    """The names that have the split as a word, as `data/train-00000.parquet` has `train`."""
+    """The names that have the split as a word, as `data/train-00000.parquet` has `train`.
+
+    The innermost part of a path that names any split decides, so `training-data/test.csv` is no train file.
+    """
     words = next((group for group in _SYNONYMS if split in group), {split})
-    pattern = re.compile(rf"(?<![a-z])({'|'.join(map(re.escape, words))})(?![a-z])", re.IGNORECASE)
-    return [name for name in names if pattern.search(name)]
+    wanted, any_split = _as_word(words), _as_word(words.union(*_SYNONYMS))
+    deciding = (next(filter(any_split.search, reversed(name.split("/"))), "") for name in names)
+    return [name for name, part in zip(names, deciding, strict=True) if wanted.search(part)]
+
+
+def _as_word(words: set[str]) -> re.Pattern[str]:
+    return re.compile(rf"(?<![a-z])({'|'.join(map(re.escape, sorted(words)))})(?![a-z])", re.IGNORECASE)
 
 
 def present(names: Sequence[str]) -> list[str]:

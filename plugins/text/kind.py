@@ -25,7 +25,7 @@ class Text(LanguageKind[Document, Document]):
 
     @classmethod
     def parse(cls, raw: object, options: TextOptions, notes: Notes) -> Document:
-        record = as_record(raw, options.fields)
+        record = as_record(raw, options.fields, notes)
         if not any(key in record for key in TEXT_KEYS):
             advice = "Name the text with `fields: {text: KEY}`, or use `kind: chat`"
             raise Invalid("unknown layout", f"{keys_of(record)}. {advice}")

@@ -203,3 +203,52 @@ def test_real_files_are_accounted_for(project, name, read, dropped):
     project.job(sources=[real(f"chat/{name}")], chat_template=stock_templates()["qwen3"], seq_len=32768)
     kept = read - sum(dropped.values())
     assert project.prepare()["records"] == {"read": read, "kept": kept, "held_out": 0, "dropped": dropped}
+
+
+def test_a_label_of_zero_is_a_verdict_only_where_fields_say_so():
+    notes = Notes()
+    assert parse(PLAIN | {"label": 0}, notes) == parse(PLAIN)
+    assert any("label: 0" in note for note in +notes)
+    with pytest.raises(Drop, match="undesirable"):
+        parse(PLAIN | {"label": 0}, fields={"label": "label"})
+
+
+def test_an_input_beside_a_prompt_is_joined_or_reported():
+    record, notes = {"prompt": "q", "input": "x", "completion": "a"}, Notes()
+    assert parse(record, fields={"input": "input"}) == parse(chat("q\n\nx", "a"))
+    parse(record, notes)
+    assert any("`input` is not used" in note for note in +notes)
+
+
+def test_cells_of_a_table_may_hold_messages_and_flags_as_text():
+    record = {
+        "prompt": json.dumps(PLAIN["messages"][:2]),
+        "completion": json.dumps([ANSWER]),
+        "only_last": "TRUE",
+    }
+    assert parse(record) == parse(PLAIN | {"only_last": True})
+    assert parse({"prompt": "q", "completion": '[{"role": "admin"}]'}).messages[1].content.startswith("[{")
+
+
+@pytest.mark.parametrize("key", ["train", "loss"])
+def test_a_message_can_opt_out_of_the_loss(key):
+    assert parse(chat("q", ANSWER | {key: False}, "q", "a")).replies() == [3]
+
+
+@pytest.mark.parametrize("record", [ANSWER, {"text": "q", "completion": "a"}])
+def test_a_piece_of_a_chat_is_not_trained_as_a_document(record):
+    with pytest.raises(Invalid, match="unknown layout"):
+        parse(record)
+
+
+def test_the_text_and_the_call_of_one_reply_cannot_have_two_weights():
+    record = share_gpt(("human", "q"), ("gpt", "a"), ("function_call", json.dumps(CALL)))
+    record["conversations"][2]["weight"] = 0
+    with pytest.raises(Invalid, match="two weights"):
+        parse(record)
+
+
+def test_a_mapped_key_that_no_record_has_is_refused(fresh):
+    records = [{"prompt": "q", "completion": "a", "context": "s"}, {"prompt": "r", "completion": "a"}]
+    assert fresh.job(records, fields={"system": "context"}).prepare()["samples"] == 2
+    assert "from 'contxt', and no record has" in fresh.job(fields={"system": "contxt"}).refusal()

@@ -173,7 +173,13 @@ _TOOL_USES = st.sampled_from(
     ]
 )
 _ROUNDS = st.builds(
-    lambda text, uses, reply: [{"role": "user", "content": text}, *(m for use in uses for m in use), reply],
+    lambda system, text, uses, reply: [
+        *system,
+        {"role": "user", "content": text},
+        *(m for use in uses for m in use),
+        reply,
+    ],
+    st.sampled_from([[], [], [], [{"role": "system", "content": "Now be formal."}]]),
     _TEXTS,
     st.lists(_TOOL_USES, max_size=2),
     _REPLIES,

@@ -22,6 +22,8 @@ from tests.support import ROOT, chat, sums
         ({"seq_length": 8}, "seq_length: unknown key. Did you mean 'seq_len'?"),
         ({"train": {"lora": {"rnak": 2}}}, "train.lora.rnak: unknown key. Did you mean 'rank'?"),
         ({"train": {"steps": 1, "epochs": 1}}, "`steps` or `epochs`, not both"),
+        ({"train": {"learning_rate": 1}}, "Did you mean 'lr'?"),
+        ({"train": {"lora": True}}, "expected a mapping ({} takes the defaults)"),
         ({"kind": "chta"}, "Did you mean 'chat'?"),
         ({"model": "./no/such/folder"}, "model: there is no folder"),
         ({"seq_len": 10**6}, "more than the 32768 positions"),
@@ -75,7 +77,7 @@ def test_job_file_errors_name_the_line(tmp_path, text, message):
 def test_set_overrides_nested_keys_and_list_items(project):
     job = load_job(
         project.job().file,
-        ["train.lora.rank=4", "train.lr=1e-4", "sources=[{path: a}]", "sources.0.weight=2"],
+        ["train.lora.rank=4", "train.lr=1e-4", "sources.0.weight=2"],
     )
     assert (job.training.lora.rank, job.training.lr, job.sources[0].weight) == (4, 1e-4, 2)
 
@@ -155,3 +157,12 @@ def test_the_wheel_has_one_top_name_and_all_three_linked_folders(tmp_path):
     assert {"headrace/flows/order.py", "headrace/tasks/shell.py", "headrace/plugins/chat/kind.py"} <= set(
         names
     )
+
+
+def test_inspect_reports_drops_and_ends_well_in_a_closed_pipe(fresh):
+    assert "1 duplicate" in fresh.job([*sums(900), *sums(1)]).cli("inspect").err
+    command = [sys.executable, "-m", "headrace", *fresh.arguments("inspect", "--all")]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        process.stdout.readline()
+        process.stdout.close()
+    assert process.returncode == 0

@@ -122,3 +122,11 @@ def test_a_manifest_of_a_later_format_is_refused_by_name(fresh):
     path.write_text(path.read_text().replace('"format":1', '"format":99'))
     with pytest.raises(headrace.JobError, match="format version 99"):
         headrace.load(path)
+
+
+def test_one_command_repairs_a_store_whose_files_a_power_cut_emptied(fresh, small_parts):
+    expected = fresh.job(sums(60)).ids()
+    for path in fresh.store.glob("objects/*/*"):
+        path.unlink()
+        path.touch()
+    assert fresh.ids() == expected

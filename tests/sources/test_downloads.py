@@ -107,3 +107,10 @@ def test_sources_download_at_the_same_time(site, project):
     project.job(sources=[site.add(f"/{n}.jsonl", jsonl(sums(2, 2 * n))) for n in range(2)])
     assert project.prepare()["records"]["kept"] == 4
     assert not both.broken
+
+
+def test_a_file_does_not_change_under_its_reader(site, get, tmp_path):
+    url = site.add("/a.jsonl", b"cat")
+    (file,) = fetch([Request(url)], Store(tmp_path), 5)
+    assert get(site.add("/a.jsonl", b"dog")) == b"dog"
+    assert file.path.read_bytes() == b"cat"

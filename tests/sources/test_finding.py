@@ -1,3 +1,4 @@
+import gzip
 import io
 import json
 import tarfile
@@ -148,3 +149,28 @@ class TestHub:
 
     def test_an_unknown_dataset_is_a_fault_of_the_job(self, project, publish):
         assert "no dataset me/other" in project.job(sources=["hf://me/other"]).refusal()
+
+
+def test_split_and_include_choose_among_the_matches_of_a_glob(project):
+    for number, name in enumerate(["training-data/train.jsonl", "training-data/test.jsonl"]):
+        project.write(f"d/{name}", sums(1, number))
+    for source in (
+        {"path": "d/*/*", "split": "train"},
+        {"path": "d/*/*", "include": "tr*n.jsonl"},
+        {"path": "d", "split": "train"},
+    ):
+        assert origins(project.job(sources=[source])) == ["d/training-data/train.jsonl:1"]
+    assert "no split 'dev'" in project.job(sources=[{"path": "d/*/*", "split": "dev"}]).refusal()
+
+
+@pytest.mark.parametrize("damage", ["cut between members", "bad header", "bad checksum"])
+def test_a_tar_never_loses_members_silently(fresh, damage):
+    packed = tarred({"a.jsonl": jsonl(sums(1)), "b.jsonl": jsonl(sums(1, 1))})
+    plain = gzip.decompress(packed)
+    content = {
+        "cut between members": plain[:1024],
+        "bad header": plain[:1024] + b"?" + plain[1025:],
+        "bad checksum": packed[:-8] + bytes(4) + packed[-4:],
+    }
+    fresh.write("a.tar", content[damage])
+    assert "damaged or cut short" in fresh.job(sources=["a.tar"]).refusal()

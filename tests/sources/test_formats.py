@@ -219,3 +219,16 @@ def test_a_file_without_tools_and_one_with_them_load_in_either_order(project, or
     project.write("a.jsonl", [chat("q", "a", tools=[])])
     project.write("b.jsonl", [chat("q", "b", tools=[{"name": "f", "parameters": {"type": "object"}}])])
     assert len(project.job(sources=order, chat_template=stock_templates()["qwen2_5"]).inspect()) == 2
+
+
+def test_stray_quotes_do_not_join_the_rows_of_an_unquoted_tsv(read):
+    found = values(read("a.tsv", 'a\tb\n1\t"open\n2\tplain\n3\t12"\n'))
+    assert [row["b"] for row in found] == ['"open', "plain", '12"']
+
+
+def test_a_repeated_header_is_no_record(read):
+    assert values(read("a.csv", table(ROWS) * 2)) == ROWS * 2
+
+
+def test_a_first_line_that_opens_an_array_costs_only_itself(read):
+    assert values(read("a.jsonl", "[oops\n" + jsonl(ROWS)))[1:] == ROWS

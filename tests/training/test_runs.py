@@ -11,8 +11,10 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
+from headrace import steps
 from headrace.job import Training
 from headrace.locks import locked
+from headrace.models import Model
 from headrace.training.optimiser import Optimiser, learning_rate
 from tests import tiny
 from tests.support import sums
@@ -219,3 +221,66 @@ def test_the_rate_warms_up_and_then_decays():
     rates = [learning_rate(Training(lr=1, warmup=0.2, decay="linear"), step, 10) for step in range(10)]
     assert rates == pytest.approx([0.5, 1, 1, 7 / 8, 6 / 8, 5 / 8, 4 / 8, 3 / 8, 2 / 8, 1 / 8])
     assert learning_rate(Training(lr=1, warmup=0), 5, 10) == pytest.approx(0.5)
+
+
+def test_an_unfinished_run_survives_a_fault_of_the_job_and_the_loss_of_its_source(fresh, monkeypatch):
+    job = job_for(fresh)
+    interrupt(job, monkeypatch, 3)
+    (job.folder / "data.jsonl").unlink()
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.cuda, "is_available", lambda: False)
+        assert "no CUDA device" in job.refusal("run", "--set", "train.device=cuda")
+    assert "Continuing after step 2" in job.cli("run").err
+
+
+def test_a_run_is_unfinished_until_its_model_is_scored(fresh, monkeypatch):
+    job, evaluate = job_for(fresh), steps.evaluate
+
+    def stopping(workspace, manifest, model=None):
+        if model:
+            raise KeyboardInterrupt
+        return evaluate(workspace, manifest)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(steps, "evaluate", stopping)
+        assert job.cli("run").code == 130
+    job.write("data.jsonl", sums(50))
+    assert job.report("run")["records"]["read"] == 40
+
+
+def test_an_unfinished_run_keeps_the_hub_commit_that_it_began_on(fresh, monkeypatch):
+    job = job_for(fresh)
+    commits = {
+        "old": job.folder / "model",
+        "new": tiny.save_model(job.folder / "new", tokenizer=tiny.small_tokenizer(), initializer_range=0.1),
+    }
+    whole = uninterrupted(job)
+    monkeypatch.setattr(Model, "location", property(lambda self: str(self.folder)))
+    for module in ("workspace", "training.runs", "plugins.language.kind"):
+        monkeypatch.setattr(
+            f"headrace.{module}.find_model",
+            lambda name, folder, revision=None: Model(name, commits[revision or head], revision or head),
+        )
+    head = "old"
+    interrupt(job, monkeypatch, 3)
+    head = "new"
+    assert weights(job.report("run")) == weights(whole)
+
+
+def test_a_change_that_no_batch_shows_trains_nothing(fresh):
+    fresh.write("d/a.jsonl", sums(9))
+    first = fresh.job(sources=["d"], train={"steps": 1}).report("run")
+    fresh.write("d/README.md", "About the data.")
+    second = fresh.report("run")
+    assert (first["manifest"] != second["manifest"], first["model"]) == (True, second["model"])
+
+
+def test_a_generation_config_that_cannot_be_saved_does_not_cost_the_run(fresh):
+    job = job_for(fresh, steps=1)
+    job.write("model/generation_config.json", json.dumps({"temperature": 0.6}))
+    saved = transformers.GenerationConfig.from_pretrained(job.report("run")["model"])
+    assert (saved.temperature, saved.do_sample) == (0.6, True)
+
+
+def test_a_misspelt_lora_module_is_refused(fresh):
+    assert "Did you mean 'v_proj'?" in job_for(fresh, lora={"modules": ["q_proj", "v_prog"]}).refusal("run")

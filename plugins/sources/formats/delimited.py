@@ -40,6 +40,11 @@ def _records(file: File, settings: FileSettings, notes: Notes) -> Iterator[rows.
             header = _names(file, line, cells)
         elif isinstance(cells, str):
             yield line, b"", cells
+        elif (
+            len(header) > 1
+            and [cell.strip().removeprefix("\ufeff") for cell in cells[: len(header)]] == header
+        ):
+            notes["repeated header rows, skipped"] += 1
         elif len(cells) < len(header) or any(cells[len(header) :]):
             yield line, b"", f"it has {len(cells)} cells, and the header has {len(header)}"
         else:
@@ -57,12 +62,14 @@ def _cells(lines: Iterable[str], delimiter: str) -> Iterator[tuple[int, list[str
             taken.append(line)
             yield line
 
-    number = 1
+    number, tabs = 1, 0
     reader = csv.reader(feed(), delimiter=delimiter, strict=True)
     while True:
         cells: list[str] | str
         try:
             cells = next(reader)
+            if delimiter == "\t" and len(taken) > 1 and all(line.count("\t") == tabs > 0 for line in taken):
+                raise csv.Error  # two stray quotes have joined lines that are each a whole row
         except StopIteration:
             return
         except csv.Error as error:
@@ -73,6 +80,7 @@ def _cells(lines: Iterable[str], delimiter: str) -> Iterator[tuple[int, list[str
             del taken[1:]
             reader = csv.reader(feed(), delimiter=delimiter, strict=True)
         if any(cell.strip() for cell in cells):
+            tabs = tabs or len(cells) - 1
             yield number, cells
         number += len(taken)
         taken.clear()

@@ -45,6 +45,9 @@ def read_lines(data: bytes) -> Iterator[tuple[int, object]]:
 def _has_a_record_per_line(block: bytes) -> bool:
     """A malformed first line does not make JSON Lines into one malformed document."""
     lines = [line.strip() for line in block.lstrip().split(b"\n", _SNIFFED_LINES)[:_SNIFFED_LINES]]
+    later = [line.startswith(b"{") and isinstance(rows.parse_json(line), dict) for line in lines[1:]]
+    if later == [True, True]:  # within one document, a comma would part them
+        return True
     if lines[0] == b"{" or b"\r" in lines[0]:
         return False
     if not lines[0].startswith(b"["):
