@@ -38,6 +38,12 @@ def small(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def bert(tmp_path_factory):
+    """A tiny BERT with MiniLM's tokenizer."""
+    return tiny.save_encoder(tmp_path_factory.mktemp("bert"))
+
+
+@pytest.fixture(scope="session")
 def shared_store(tmp_path_factory):
     return tmp_path_factory.mktemp("store")
 
@@ -52,6 +58,12 @@ def project(tmp_path, shared_store, smol):
 def fresh(tmp_path, small):
     """Has a store of its own, and the small vocabulary."""
     return Project(tmp_path, tmp_path / ".headrace", small)
+
+
+@pytest.fixture
+def search(tmp_path, shared_store, bert):
+    """A retrieval job."""
+    return Project(tmp_path, shared_store, bert, "retrieval")
 
 
 @pytest.fixture

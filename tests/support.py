@@ -57,8 +57,8 @@ class Result:
 
 
 class Project:
-    def __init__(self, folder, store, model):
-        self.folder, self.store, self.model = folder, store, model
+    def __init__(self, folder, store, model, kind="chat"):
+        self.folder, self.store, self.model, self.kind = folder, store, model, kind
         self.file = folder / "job.yaml"
 
     def write(self, name, content):
@@ -71,7 +71,7 @@ class Project:
     def job(self, records=None, **keys):
         if records is not None:
             self.write("data.jsonl", records)
-        defaults = {"kind": "chat", "model": self.model, "sources": ["data.jsonl"], "holdout": 0}
+        defaults = {"kind": self.kind, "model": self.model, "sources": ["data.jsonl"], "holdout": 0}
         self.file.write_text(yaml.safe_dump(json.loads(json.dumps(defaults | keys, default=str))))
         return self
 

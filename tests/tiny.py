@@ -42,6 +42,20 @@ def save_model(folder, architecture="llama", tokenizer=None, **settings):
 
 
 @cache
+def _word_pieces():
+    return transformers.AutoTokenizer.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
+
+
+def save_encoder(folder, head="AutoModel", seed=0, **settings):
+    dropout = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
+    config = transformers.BertConfig(**_SIZES | dropout | {"initializer_range": 0.2} | settings)
+    torch.manual_seed(seed)
+    getattr(transformers, head).from_config(config).save_pretrained(folder)
+    _word_pieces().save_pretrained(folder)
+    return folder
+
+
+@cache
 def _byte_pairs():
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)

@@ -3,21 +3,25 @@
 from itertools import islice
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
 import headrace
 from headrace.registry import installed
+from tests.retrieval.data import pairs
 from tests.support import jsonl, sums
 
 RECORDS = {
     "chat": sums(60),
     "text": [{"text": f"Document {n}." + " More." * (n % 9)} for n in range(60)],
+    "retrieval": pairs(60, 1),
 }
 
 
 @pytest.fixture(params=installed("kind"))
-def job(request, fresh):
+def job(request, fresh, bert):
+    fresh.model = bert if request.param == "retrieval" else fresh.model
     records = RECORDS[request.param]
     fresh.write("data.jsonl", jsonl([*records, records[0], {"nonsense": 1}]))
     return fresh.job(
@@ -47,11 +51,14 @@ def test_a_resumed_loader_gives_the_same_batch(job):
     expected, found = next(iter(first)), next(iter(second))
     assert expected.keys() == found.keys()
     for key, value in expected.items():
-        assert torch.equal(value, found[key]) if torch.is_tensor(value) else value == found[key]
+        np.testing.assert_equal(*(v.numpy() if torch.is_tensor(v) else v for v in (value, found[key])))
 
 
-def test_training_lowers_the_held_out_loss_and_evaluate_agrees(job):
+def test_training_improves_the_held_out_score_and_evaluate_agrees(job):
     report = job.report("run")
-    assert report["metrics"]["after"]["loss"] < report["metrics"]["before"]["loss"]
+    before, after = report["metrics"]["before"], report["metrics"]["after"]
+    assert after["loss"] < before["loss"] if "loss" in before else after["ndcg@10"] > before["ndcg@10"]
     job.store = job.folder / "other"
-    assert job.report("evaluate", "--model", report["model"])["metrics"] == report["metrics"]["after"]
+    assert job.report("evaluate", "--model", report["model"])["metrics"] | {"files": 0} == after | {
+        "files": 0
+    }

@@ -15,6 +15,7 @@ from prefect.client.schemas.filters import LogFilter, TaskRunFilter
 
 from headrace.cli import server
 from headrace.tasks.shell import finished_runs
+from tests.retrieval.data import beir
 from tests.support import jsonl, sums
 
 HOME = Path(os.environ["PREFECT_HOME"])
@@ -59,6 +60,13 @@ def test_each_step_is_a_task_and_the_result_is_that_of_a_direct_run(fresh, task_
     assert fresh.report("evaluate", direct=False)["metrics"] == report["metrics"]["before"]
     fresh.store = fresh.folder / "other"
     assert fresh.report("run")["metrics"] == report["metrics"]
+
+
+def test_a_kinds_own_stages_are_tasks(search, task_runs):
+    beir(search, {"a": "mill", "b": "mill wheel"}, {"q": "mill"}, train="q\ta\t1")
+    search.job(sources=["set"], mine={"ranks": [0, 5]}).report("prepare", direct=False)
+    names = "download qrels parse convert mine batches passages tokenize select"
+    assert steps_of(task_runs()) == [(name, "Completed", 1) for name in names.split()]
 
 
 def test_a_passing_fault_is_retried(fresh, site, task_runs):
