@@ -13,6 +13,7 @@ import msgspec
 from headrace.errors import JobError
 from headrace.plugin import Drop, Invalid, Notes, Origin, Piece, SourceContext
 from headrace.plugins.retrieval.records import Group
+from headrace.plugins.retrieval.tables import has_header
 from headrace.plugins.sources import formats, splits
 from headrace.plugins.sources.files import Files
 from headrace.plugins.sources.finding import find_files, is_data
@@ -28,7 +29,6 @@ _ROLES = {
     "queries": re.compile(r"(?<![a-z])(queries|topics)(?![a-z])"),
 }
 _QRELS = re.compile(r"(?<![a-z])qrels?(?![a-z])")
-_HEADER = re.compile(rb"\s*\"?(_?id|[a-z]+[-_ ]?id|docno)\"?\t", re.IGNORECASE)
 
 
 class Fault(msgspec.Struct, tag=True, array_like=True):
@@ -109,18 +109,16 @@ class Collection(Files):
         )
 
     def _cut(self, role: str, file: File, notes: Notes) -> Iterator[tuple[Origin, Piece]]:
-        """Qrels and tab-separated text seldom have a header or quoting, so they are read as plain lines."""
+        """Qrels and tab-separated text without a header are never quoted, so they are read as plain lines."""
         plain = file.suffix not in (".jsonl", ".json", ".ndjson", ".parquet", ".arrow", ".csv")
-        if plain and not role.startswith("qrels"):
-            plain = not _HEADER.match(next(blocks(file, self.settings.encoding), (0, b""))[1])
-        if plain:
+        if plain and not has_header(next(blocks(file, self.settings.encoding), (0, b""))[1]):
             for line, data in blocks(file, self.settings.encoding):
                 yield (
                     Origin(file.name, line),
                     Piece(f"{role} {'first-lines' if line == 1 else 'lines'}", data),
                 )
         else:
-            table = self.settings.model_copy(update={"format": "tsv" if file.suffix == ".txt" else None})
+            table = self.settings.model_copy(update={"format": "tsv" if plain else None})
             for origin, piece in formats.cut(file, table, notes):
                 yield origin, Piece(f"{role} {piece.format}", piece.data)
 

@@ -61,6 +61,15 @@ class Tabulate(Step):
         return put_table(work.store, pa.table(list(map(list, columns)), schema=SCHEMA))
 
 
+def has_header(head: bytes) -> bool:
+    """Whether one of a file's first lines names its columns, which may then stand in any order."""
+    for line in head[:2000].decode(errors="replace").splitlines()[:8]:
+        names = {_plain(cell.strip('" ')) for cell in re.split(r"[\t,;|]", line)}
+        if not (names.isdisjoint(_IDS["corpus"] + _IDS["queries"]) or names.isdisjoint(_TEXTS + _GRADES)):
+            return True
+    return False
+
+
 def _records(form: str, data: bytes) -> Iterator[tuple[int, object]]:
     if not form.endswith("lines"):
         yield from formats.read(Piece(form, data))
@@ -98,6 +107,7 @@ def parse_judgment(raw: object) -> tuple[str, str, int]:
         record = _by_plain_names(raw)
         query, document = (_first(record, _IDS[role][1:]) for role in ("queries", "corpus"))
         grade = _first(record, _GRADES)
+        grade = grade.strip() if isinstance(grade, str) else grade
     if not _NUMBER.fullmatch(str(grade)) or float(grade) % 1:
         raise Invalid("malformed judgment", f"the grade {grade!r} is not a whole number")
     return _id(query), _id(document), int(float(grade))
@@ -114,10 +124,11 @@ def _is_header(raw: object) -> bool:
 
 
 def _by_plain_names(raw: object) -> dict[str, Any]:
-    return {
-        key.lower().replace("_", "").replace("-", "").replace(" ", ""): value
-        for key, value in as_object(raw).items()
-    }
+    return {_plain(key): value for key, value in as_object(raw).items()}
+
+
+def _plain(name: str) -> str:
+    return name.lower().replace("_", "").replace("-", "").replace(" ", "")
 
 
 def _first(record: dict[str, Any], keys: tuple[str, ...]) -> Any:
