@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+CONDA := $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
 
 # Without bytecode, every process that the tests start compiles torch and Prefect again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -22,7 +23,11 @@ lint: install
 	$(BIN)/mypy --strict headrace
 	$(BIN)/lint-imports
 
-test: lint
+# The tests use the mongod on PATH, else this one. With neither, those that need it skip.
+.venv/mongodb/bin/mongod: | install
+	$(CONDA) create --quiet --yes --prefix $(CURDIR)/.venv/mongodb --override-channels --channel conda-forge mongodb
+
+test: lint $(if $(shell command -v mongod),,$(if $(CONDA),.venv/mongodb/bin/mongod))
 	$(BIN)/pytest
 
 bench: install

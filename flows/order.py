@@ -9,9 +9,8 @@ from pathlib import Path
 from threading import BoundedSemaphore, Thread
 from typing import Any, TypeVar
 
-from headrace.flows.reports import Report, preparation_report
-from headrace.plugin import Stage
-from headrace.steps import finish, stages, unfinished
+from headrace import steps as plain
+from headrace.flows.reports import Report, preparation_report, rounds_report
 from headrace.steps.select import Prepared
 from headrace.store import DamagedError
 from headrace.workspace import Workspace
@@ -36,14 +35,7 @@ def _build(steps: Any, workspace: Workspace, max_parts: int | None) -> Prepared:
     """Later sources download while the pool works on the first."""
     sources = range(len(workspace.job.sources))
     downloads = _in_background([partial(steps.download, workspace, source, max_parts) for source in sources])
-    shards = []
-    for download in downloads:
-        raw = download.result()
-        own = stages(workspace, raw)
-        records = steps.parse(workspace, _through(steps, workspace, raw, own, before="parse"))
-        records = steps.augment(workspace, records) if workspace.job.augment else records
-        samples = _through(steps, workspace, steps.convert(workspace, records), own, before="tokenize")
-        shards.append(steps.tokenize(workspace, samples))
+    shards = [_to_shards(steps, workspace, download.result()) for download in downloads]
     prepared: Prepared = steps.select(workspace, shards)
     return prepared
 
@@ -54,13 +46,14 @@ def prepare(steps: Any, workspace: Workspace) -> Report:
 
 def train(steps: Any, workspace: Workspace, manifest: Path) -> Report:
     before = steps.evaluate(workspace, manifest)
-    trained = steps.train(workspace, manifest)
+    trained = steps.train(workspace, manifest, _build_round)
     after = steps.evaluate(workspace, manifest, str(trained.model))
-    finish(workspace)
+    plain.finish(workspace)
     return {
         "model": str(trained.model),
         "steps": trained.steps,
         "metrics": {"before": before, "after": after},
+        **({"rounds": rounds_report(*trained.rounds)} if trained.rounds else {}),
     }
 
 
@@ -69,16 +62,29 @@ def evaluate(steps: Any, workspace: Workspace, model: str | None) -> Report:
 
 
 def pipeline(workspace: Workspace, prepare: Callable[[], Report], train: Callable[[Path], Report]) -> Report:
-    manifest = unfinished(workspace)
+    manifest = plain.unfinished(workspace)
     if manifest:
         log.info("This job has an unfinished run. It is finished first, on the data that it began with.")
     prepared = preparation_report(Prepared(manifest)) if manifest else prepare()
     return prepared | train(Path(prepared["manifest"]))
 
 
-def _through(steps: Any, workspace: Workspace, parts: str, own: list[Stage], *, before: str) -> str:
+def _to_shards(steps: Any, workspace: Workspace, raw: str) -> str:
+    through = partial(_through, steps, workspace)
+    records = through(steps.parse(workspace, through(raw, before="parse")), before="augment")
+    records = steps.augment(workspace, records) if workspace.job.augment else records
+    shards: str = steps.tokenize(workspace, through(steps.convert(workspace, records), before="tokenize"))
+    return shards
+
+
+def _build_round(workspace: Workspace, raw: str) -> Path:
+    """Rounds are many and small, so they are prepared inside the training task."""
+    return plain.select(workspace, [_to_shards(plain, workspace, raw)]).manifest
+
+
+def _through(steps: Any, workspace: Workspace, parts: str, *, before: str) -> str:
     """Runs those of a kind's own stages that belong at this place, such as the join of qrels."""
-    for stage in own:
+    for stage in plain.stages(workspace, parts):
         parts = steps.stage(workspace, parts, stage) if stage.before == before else parts
     return parts
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from headrace import accounts
+from headrace.accounts import Account
 from headrace.manifest import Manifest, SourceEntry, drops_file, read_manifest
 from headrace.steps.select import Prepared
 
@@ -27,10 +28,18 @@ def _figures(manifest: Manifest, sources: Sequence[SourceEntry]) -> Report:
     train = [group for source in sources for group in source.train]
     rows = sum(group.rows if manifest.shuffle else group.ordered_rows for group in train)
     return {
-        "records": {name: getattr(account, name) for name in ("read", "kept", "held_out", "dropped")},
+        "records": _records(account),
         "samples": sum(group.samples for group in train),
         "tokens": sum(source.tokens for source in sources),
         "trained_tokens": sum(source.trained_tokens for source in sources),
         "fill": sum(group.tokens for group in train) / (rows * manifest.capacity) if rows else None,
         "notes": account.notes,
     }
+
+
+def rounds_report(count: int, account: Account) -> Report:
+    return {"count": count, "records": _records(account), "notes": account.notes}
+
+
+def _records(account: Account) -> Report:
+    return {name: getattr(account, name) for name in ("read", "kept", "held_out", "dropped")}

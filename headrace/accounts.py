@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from msgspec import Struct
 
 EXAMPLES = 5
+DUPLICATE = "duplicate"
 
 
 class DropLine(Struct):
@@ -15,6 +16,7 @@ class DropLine(Struct):
     record: str
     reason: str
     detail: str
+    invalid: bool
 
     def __str__(self) -> str:
         return f"{self.record}: {self.reason}" + (f": {self.detail}" if self.detail else "")

@@ -1,11 +1,16 @@
 """The faults that Headrace tells apart. Any other exception is taken for a passing one, and retried."""
 
+from headrace.urls import without_passwords
+
 
 class HeadraceError(Exception):
     """A fault whose message says all there is to say, so it is shown without a traceback."""
 
     retry = True
     exit_code = 1
+
+    def __str__(self) -> str:
+        return without_passwords(super().__str__())
 
 
 class JobError(HeadraceError):

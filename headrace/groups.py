@@ -4,7 +4,7 @@ A group's size bounds the loader's memory. Its index lists the selected samples 
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from headrace.digests import digest, digest_value
 from headrace.packing import pack, pack_in_order
-from headrace.shards import Shard, from_numpy, narrowest, put_table
+from headrace.shards import Shard, from_numpy, narrowest, put_table, to_numpy
 from headrace.store import Store
 
 GROUP_TOKENS = 1 << 25
@@ -41,6 +41,7 @@ class Selection:
     rows: NDArray[Any]
     lengths: NDArray[Any]
     targets: NDArray[Any]
+    columns: dict[str, pa.Array] = field(default_factory=dict)
 
 
 def build_groups(store: Store, selections: Sequence[Selection], capacity: int) -> list[Group]:
@@ -57,7 +58,7 @@ def _runs(selections: Sequence[Selection]) -> Iterator[Sequence[Selection]]:
 
 
 def _build(store: Store, run: Sequence[Selection], capacity: int) -> Group:
-    key = digest_value("group", _VERSION, capacity, [(s.shard, digest(s.rows.tobytes())) for s in run])
+    key = digest_value("group", _VERSION, capacity, [_content(s) for s in run])
     group = store.recall(key, Group)
     if group and store.has(group.index):
         return group
@@ -75,6 +76,8 @@ def _build(store: Store, run: Sequence[Selection], capacity: int) -> Group:
         "slot_row": np.repeat(np.arange(len(rows)), [len(row) for row in rows]),
     }
     table = pa.table({name: from_numpy(narrowest(values)) for name, values in columns.items()})
+    for name in run[0].columns:
+        table = table.append_column(name, pa.concat_arrays([s.columns[name] for s in run]))
     group = Group(
         index=put_table(store, table),
         shards=[s.shard for s in run],
@@ -86,6 +89,13 @@ def _build(store: Store, run: Sequence[Selection], capacity: int) -> Group:
     )
     store.remember(key, group)
     return group
+
+
+def _content(selection: Selection) -> list[str]:
+    arrays = [selection.rows, selection.targets]
+    for column in selection.columns.values():
+        arrays += [to_numpy(column.offsets), to_numpy(column.values)]
+    return [selection.shard, *selection.columns, *(digest(each.tobytes()) for each in arrays)]
 
 
 class OpenGroup:
@@ -111,6 +121,10 @@ class OpenGroup:
     def column(self, name: str) -> NDArray[Any]:
         """A numeric column of the shards, for the group's samples. Reading it opens every shard."""
         return np.concatenate([shard.column(name)[rows] for shard, rows in self.by_shard()])
+
+    def listed(self, name: str, sample: int) -> NDArray[Any]:
+        """A sample's values in a column that its kind gave the index."""
+        return self._index.tokens(name, sample)
 
     def by_shard(self) -> Iterator[tuple[Shard, NDArray[Any]]]:
         """Each shard, with its rows that are in the group."""

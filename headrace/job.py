@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
-from headrace.plugin import Augmenter, Kind, Objective, Source
+from headrace.plugin import Augmenter, Converter, Kind, Objective, Source
 from headrace.registry import Choice
 from headrace.settings import Settings
 
@@ -66,6 +66,7 @@ class SourceKeys(Settings):
     path: Annotated[str, Field(min_length=1)]
     name: str | None = None
     use: str | None = None
+    converter: str | None = None
     kind: str | None = None
     role: Literal["train", "eval"] = "train"
     weight: PositiveFloat | None = None
@@ -86,7 +87,7 @@ class JobKeys(Settings):
     sources: Annotated[list[Any], Field(min_length=1)]
     augment: list[Any] = Field(default_factory=list)
     holdout: Share = 0.02
-    dedup: Literal["none", "exact"] = "exact"
+    dedup: Literal["none", "exact"] | None = None
     shuffle: bool = True
     max_invalid: Annotated[float, Field(ge=0, le=1)] = 0.01
     train: dict[str, Any] = Field(default_factory=dict)
@@ -100,8 +101,13 @@ class JobSource:
     weight: float | None
     max_invalid: float
     reader: Choice[Source]
+    converter: Choice[Converter] | None
     kind: str
     options: dict[str, Any]
+
+    @property
+    def leased(self) -> bool:
+        return self.role == "train" and self.reader.plugin.leases(self.reader.settings)
 
 
 @dataclass(frozen=True)
@@ -129,8 +135,12 @@ class Job:
     training: Training
     execution: Execution
 
+    @property
+    def leased_source(self) -> JobSource | None:
+        return next((source for source in self.sources if source.leased), None)
+
     def held_out_share(self, source: JobSource) -> float:
-        """Sources with `role: eval` are held out whole, and then nothing else is."""
+        """Sources with `role: eval` are held out whole, and then nothing else is. A queue has no split."""
         if source.role == "eval":
             return 1.0
-        return 0.0 if any(other.role == "eval" for other in self.sources) else self.holdout
+        return 0.0 if source.leased or any(other.role == "eval" for other in self.sources) else self.holdout

@@ -32,8 +32,14 @@ def build_job(values: Mapping[str, Any], folder: Path, default_name: str) -> Job
 
     sources = [_source(entry, ("sources", i), keys, values, kinds) for i, entry in enumerate(keys.sources)]
     training = take(Training, keys.train, ("train",))
-    objective_name = training.objective or kinds[keys.kind].plugin.objective
-    objective = _choose("objective", objective_name, folder, ("train", "objective"))
+    main, at = kinds[keys.kind], ("train", "objective")
+    objective = _choose("objective", training.objective or main.plugin.objective, folder, at)
+    if not objective.plugin.needs <= main.plugin.batch_keys:
+        raise SettingError(at, f"{objective.name} cannot train the kind {main.name}.")
+    if (training.epochs or 1) > 1 and any(s.leased and s.reader.values["follow"] for s in sources):
+        raise SettingError(
+            ("train", "epochs"), "a queue that is followed has no epochs. Raise `max_trained_count`."
+        )
     check_keys(keys.train, [Training, Execution, objective.plugin.Settings], ("train",))
     return Job(
         name=keys.name or default_name,
@@ -46,7 +52,7 @@ def build_job(values: Mapping[str, Any], folder: Path, default_name: str) -> Job
         sources=_checked_together(sources),
         augment=tuple(_augmentation(entry, ("augment", i), folder) for i, entry in enumerate(keys.augment)),
         holdout=keys.holdout,
-        dedup=keys.dedup,
+        dedup=keys.dedup or main.plugin.dedup,
         shuffle=keys.shuffle,
         objective=_configure(objective, keys.train, ("train",)),
         training=training,
@@ -115,6 +121,9 @@ def _source(
         weight=keys.weight,
         max_invalid=job.max_invalid if keys.max_invalid is None else keys.max_invalid,
         reader=_configure(reader, values, at),
+        converter=_choose("converter", keys.converter, kind.folder, (*at, "converter"))
+        if keys.converter
+        else None,
         kind=kind.name,
         options=take(kind.plugin.Options, {**defaults, **values}, at).model_dump(mode="json"),
     )
@@ -131,7 +140,7 @@ def _reader_for(path: str, preferred: str | None, at: Key) -> str:
 
 def _checked_together(sources: list[JobSource]) -> tuple[JobSource, ...]:
     training = [source for source in sources if source.role == "train"]
-    reads = [(posixpath.normpath(s.path), s.reader, s.options) for s in sources]
+    reads = [(posixpath.normpath(s.path), s.reader, s.converter, s.options) for s in sources]
     named: list[JobSource] = []
     for index, source in enumerate(sources):
         at = ("sources", index)
@@ -139,6 +148,8 @@ def _checked_together(sources: list[JobSource]) -> tuple[JobSource, ...]:
             raise SettingError(at, f"{source.name} is listed twice. To see it more often, give it a weight.")
         if source.role == "train" and source.weight is None and any(s.weight for s in training):
             raise SettingError(at, "has no weight. Give `weight` on all training sources or on none.")
+        if source.leased and len(training) > 1:
+            raise SettingError(at, "is trained in rounds, so it must be the only training source.")
         # Reports are keyed by name, and two splits of one dataset have the same path.
         taken = any(source.name == other.name for other in named)
         named.append(replace(source, name=f"{source.name} ({index + 1})") if taken else source)

@@ -7,7 +7,9 @@ from collections.abc import Iterable, Iterator
 from typing import Generic, Literal, TypeVar
 
 import msgspec
+import numpy as np
 from msgspec import Struct
+from numpy.typing import NDArray
 
 from headrace.digests import SIZE, fingerprint
 
@@ -31,8 +33,12 @@ class Origin(Struct, frozen=True, array_like=True):
     file: str
     first: int = 1
     unit: Literal["line", "row"] = "line"
+    ids: tuple[str, ...] = ()
+    """For a piece of a database, the id of each record."""
 
     def at(self, offset: int) -> str:
+        if self.ids:
+            return f"{self.file}#{self.ids[offset]}"
         return f"{self.file}{':' if self.unit == 'line' else '#'}{self.first + offset}"
 
 
@@ -52,6 +58,17 @@ class Ledger(Struct):
     split_keys: bytes
     sides: bytes
     """A byte for each: the place in `SIDES` of the split that it came with."""
+    scores: list[float | None] = []
+    """Each one's `Kind.score`, or nothing if none has one."""
+
+    def held_out(self, share: float) -> NDArray[np.bool_]:
+        """A record's side depends on its own key alone, and a larger share holds out a superset."""
+        keys: NDArray[np.uint32] = np.frombuffer(self.split_keys, "<u4")[::4]
+        sides = np.frombuffer(self.sides, np.uint8)
+        return np.where(sides > 0, sides == SIDES.index("held_out"), keys / 2**32 < share)
+
+    def split_key(self, record: int) -> bytes:
+        return self.split_keys[record * SIZE : (record + 1) * SIZE]
 
     def identity(self, record: int) -> bytes:
         return self.identities[record * SIZE : (record + 1) * SIZE]
@@ -89,6 +106,8 @@ class Listing(Struct, frozen=True):
     marks: list[str] = []
     tables: dict[str, list[str]] = {}
     """Arrow files that stages made for the whole source, by name. The manifest keeps them."""
+    folders: dict[str, tuple[str, str]] = {}
+    """As in `SourceContext`."""
 
     def with_parts(self, parts: list[Part]) -> "Listing":
         return msgspec.structs.replace(self, parts=parts)

@@ -21,16 +21,18 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
     from headrace.accounts import Account
+    from headrace.candidates import Candidates
     from headrace.job import Job
+    from headrace.leasing import Queue
     from headrace.manifest import Manifest, SourceEntry, Split
     from headrace.plans.plan import Row
-    from headrace.shards import Shard
     from headrace.store import Store
     from headrace.training.learner import Learner, Setup
     from headrace.workspace import Workspace
 
 __all__ = [
     "Augmenter",
+    "Converter",
     "Drop",
     "Invalid",
     "Kind",
@@ -38,6 +40,7 @@ __all__ = [
     "Objective",
     "Origin",
     "Piece",
+    "Scorer",
     "Settings",
     "Source",
     "SourceContext",
@@ -75,6 +78,8 @@ class SourceContext:
     notes: Notes
     marks: set[str] = field(default_factory=set)
     """What the source found the data to be. The kind chooses its stages by these."""
+    folders: dict[str, tuple[str, str]] = field(default_factory=dict)
+    """By an origin's file: its folder on disk, and the one that paths in its records must stay inside."""
 
 
 class Source(Plugin, ABC):
@@ -94,6 +99,14 @@ class Source(Plugin, ABC):
 
     def check(self, context: SourceContext) -> None:
         """Raises `JobError` for a fault that shows without reading anything, such as a missing file."""
+
+    @classmethod
+    def leases(cls, settings: Any) -> bool:
+        """Whether its records are leased from a `queue` and trained in rounds. `cut` shows what waits."""
+        return False
+
+    def queue(self, context: SourceContext) -> Queue:
+        raise NotImplementedError
 
     @abstractmethod
     def cut(self, context: SourceContext) -> Iterator[tuple[Origin, Piece]]:
@@ -134,7 +147,7 @@ class Stage:
     """A kind's own step, for work that needs all parts of a source. It runs as a task of its name."""
 
     name: str
-    before: Literal["parse", "tokenize"]
+    before: Literal["parse", "augment", "tokenize"]
     run: Callable[[Workspace, Listing], Listing]
 
 
@@ -154,6 +167,12 @@ class Kind(Plugin, ABC, Generic[RecordT, SampleT]):
 
     objective: ClassVar[str]
     """The default objective. Kinds that have the same one can be mixed in a job."""
+
+    batch_keys: ClassVar[frozenset[str]] = frozenset()
+    """What its batches hold, for an objective's `needs`."""
+
+    dedup: ClassVar[Literal["none", "exact"]] = "exact"
+    """The default of the job's key."""
 
     source: ClassVar[str | None] = None
     """The source to prefer, for the schemes that it reads."""
@@ -180,7 +199,7 @@ class Kind(Plugin, ABC, Generic[RecordT, SampleT]):
 
     @classmethod
     def stages(cls, settings: Any, options: Any, listing: Listing) -> list[Stage]:
-        """The stages that a source needs, given its downloaded parts."""
+        """The stages that a source needs, given its parts so far. It is asked at each place for one."""
         return []
 
     @classmethod
@@ -204,6 +223,15 @@ class Kind(Plugin, ABC, Generic[RecordT, SampleT]):
         return None
 
     @classmethod
+    def score(cls, record: RecordT) -> float | None:
+        """A number that `select` can read from the ledger, also after the record has been dropped."""
+        return None
+
+    @classmethod
+    def select(cls, settings: Any, parts: Sequence[Candidates]) -> None:
+        """Decides what depends on all records of a source. It may drop rows, and give them columns."""
+
+    @classmethod
     def check(cls, options: Any, account: Account) -> None:
         """Raises `JobError` for a fault that shows only in the account of a whole source."""
 
@@ -219,7 +247,8 @@ class Kind(Plugin, ABC, Generic[RecordT, SampleT]):
     def collator(self, manifest: Manifest) -> Collator: ...
 
     @abstractmethod
-    def show(self, source: SourceEntry, shard: Shard, index: int) -> View: ...
+    def show(self, source: SourceEntry, row: Row) -> View:
+        """`row` has one sample."""
 
     def token_counts(self, source: SourceEntry) -> tuple[int, int]:
         """The tokens of a source's training split, and those of them that are trained."""
@@ -242,8 +271,32 @@ class Augmenter(Plugin, ABC, Generic[RecordT]):
         """`rng` depends on the job's seed, the record's content and the variant. May raise `Drop`."""
 
 
+class Converter(Plugin, ABC):
+    """Turns a source's raw record into raw records of a layout that the kind knows."""
+
+    @abstractmethod
+    def convert(self, raw: Any) -> Iterable[object]:
+        """Each record that it yields is counted on its own, with the origin of `raw`. May raise `Drop`."""
+
+
+class Scorer(Plugin, ABC):
+    """Rewards a generated reply, for evaluation."""
+
+    @abstractmethod
+    def score(self, record: dict[str, Any], reply: str) -> float:
+        """`record` has the prompt as `messages`, and the held-out record's other keys, such as an answer."""
+
+
 class Objective(Plugin, ABC):
     """What training minimises. Its module loads with the job file, so it imports torch only in `learner`."""
+
+    needs: ClassVar[frozenset[str]] = frozenset()
+    """The keys of a batch that decide which kinds it can train."""
+
+    @classmethod
+    def scoring_inputs(cls, settings: Any, folder: Path) -> object:
+        """What decides a score besides the settings, the data and the model, such as a plugin's code."""
+        return None
 
     @classmethod
     @abstractmethod

@@ -11,7 +11,7 @@ from typing import Any, Generic, TypeVar, cast
 
 from headrace.digests import digest, digest_file
 from headrace.errors import JobError
-from headrace.plugin import Augmenter, Kind, Objective, Plugin, Source
+from headrace.plugin import Augmenter, Converter, Kind, Objective, Plugin, Scorer, Source
 from headrace.settings import Settings, suggest
 
 P = TypeVar("P", bound=Plugin)
@@ -20,7 +20,9 @@ GROUPS: dict[str, type[Plugin]] = {
     "kind": Kind,
     "source": Source,
     "augmenter": Augmenter,
+    "converter": Converter,
     "objective": Objective,
+    "scorer": Scorer,
 }
 
 

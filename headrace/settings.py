@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Iterable, Mapping
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
@@ -44,6 +44,9 @@ class _UnknownKey(ValueError):
 
 class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+    passing: ClassVar[tuple[str, ...]] = ()
+    """The keys that may change while a run is unfinished, such as time-outs."""
 
     @model_validator(mode="before")
     @classmethod

@@ -51,6 +51,7 @@ class Shard:
         self.table = pa.ipc.open_file(store.get(name)).read_all()
         found = (self.table.schema.metadata or {}).get(_FORMAT_KEY, b"0")
         check_format(str(store.path(name)), int(found), FORMAT)
+        self._names = set(self.table.column_names)
         self._lists: dict[str, tuple[NDArray[Any], NDArray[Any]]] = {}
 
     def __len__(self) -> int:
@@ -67,6 +68,10 @@ class Shard:
             self._lists[name] = to_numpy(array.values), to_numpy(array.offsets)
         values, offsets = self._lists[name]
         return values[offsets[index] : offsets[index + 1]]
+
+    def strings(self, name: str, index: int) -> list[str]:
+        """One sample's values in a column of lists of strings. A shard may lack the column."""
+        return self.table[name][index].as_py() if name in self._names else []
 
     def _array(self, name: str) -> pa.Array:
         column = self.table.column(name)

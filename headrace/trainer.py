@@ -55,6 +55,8 @@ class Trainer(transformers.Trainer):
         def micro_batches() -> Iterator[Batch]:
             loader.seek(self.state.global_step)
             for batch in loader:
+                if any(map(any, batch["images"])):
+                    raise ValueError("This Trainer takes no images. Train on them with `headrace run`.")
                 for start in range(0, len(batch["lengths"]), rows):
                     cut = {
                         key: batch[key][start : start + rows]

@@ -3,6 +3,7 @@
 import re
 
 _SCHEME = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]*)://")
+_PASSWORD = re.compile(r"(?<=://)[^\s/:@]*:(?!\d+/)\S*@")
 
 
 def scheme(path: str) -> str:
@@ -15,4 +16,11 @@ def redact(path: str) -> str:
     """The address as logs and manifests show it: without the user, password and query, which hold secrets."""
     if not scheme(path):
         return path
-    return re.sub(r"(?<=://)[^/]*@", "", path, count=1).partition("?")[0]
+    # A database's address has no @ in its path, so there even a password with a stray / or ? is removed.
+    user = r"(?<=://).*@" if scheme(path).startswith("mongodb") else r"(?<=://)[^/]*@"
+    return re.sub(user, "", path, count=1).partition("?")[0]
+
+
+def without_passwords(text: str) -> str:
+    """For a message that may quote a part of the job."""
+    return _PASSWORD.sub("", text)

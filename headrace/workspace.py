@@ -8,6 +8,7 @@ from typing import Any
 
 from headrace.job import Job, JobSource
 from headrace.jobfile import load_job
+from headrace.leasing import Queue
 from headrace.models import Model, find_model
 from headrace.parts import Listing
 from headrace.plugin import Notes, Source, SourceContext
@@ -44,6 +45,10 @@ class Workspace:
     def open_source(self, source: JobSource) -> tuple[Source, SourceContext]:
         reader = source.reader.plugin(source.reader.settings)
         return reader, SourceContext(source.path, self.job.folder, self.store, Notes())
+
+    def queue(self, source: JobSource) -> Queue:
+        reader, context = self.open_source(source)
+        return reader.queue(context)
 
     def listing(self, name: str) -> tuple[Listing, JobSource]:
         listing = self.store.get_value(name, Listing)

@@ -1,6 +1,7 @@
 import os
 import shutil
 import tempfile
+import uuid
 
 # Before Prefect is imported: the suite must not touch the developer's own server or profile.
 _HOME = tempfile.mkdtemp(prefix="headrace-prefect-")
@@ -13,6 +14,7 @@ from hypothesis import HealthCheck, settings  # noqa: E402
 
 from tests import tiny  # noqa: E402
 from tests.http_server import Site  # noqa: E402
+from tests.mongod import Mongod, find_mongod  # noqa: E402
 from tests.support import Project  # noqa: E402
 
 settings.register_profile(
@@ -41,6 +43,24 @@ def small(tmp_path_factory):
 def bert(tmp_path_factory):
     """A tiny BERT with MiniLM's tokenizer."""
     return tiny.save_encoder(tmp_path_factory.mktemp("bert"))
+
+
+@pytest.fixture(scope="session")
+def vision(tmp_path_factory):
+    return tiny.save_vision_model(tmp_path_factory.mktemp("vision"))
+
+
+@pytest.fixture(scope="session")
+def mongod(tmp_path_factory):
+    if not find_mongod():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("no mongod, and no conda to install one")
+    with Mongod(tmp_path_factory.mktemp("mongod")) as running:
+        yield running
+
+
+@pytest.fixture
+def database(mongod):
+    return mongod.client[uuid.uuid4().hex]
 
 
 @pytest.fixture(scope="session")

@@ -41,6 +41,24 @@ def save_model(folder, architecture="llama", tokenizer=None, **settings):
     return folder
 
 
+def save_vision_model(folder):
+    """SmolVLM's architecture, tokenizer and template, on images of 32 pixels."""
+    sizes = {"size": {"longest_edge": 64}, "max_image_size": {"longest_edge": 32}, "image_seq_len": 4}
+    processor = transformers.AutoProcessor.from_pretrained("HuggingFaceTB/SmolVLM-256M-Instruct", **sizes)
+    text = {"model_type": "llama", "vocab_size": len(processor.tokenizer), "max_position_embeddings": 32768}
+    config = transformers.Idefics3Config(
+        text_config=_SIZES | text | {"initializer_range": 0.2, "pad_token_id": None},
+        vision_config=_SIZES | {"image_size": 32, "patch_size": 8},
+        image_token_id=processor.image_token_id,
+        pad_token_id=None,
+        scale_factor=2,
+    )
+    torch.manual_seed(0)
+    transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
+    processor.save_pretrained(folder)
+    return folder
+
+
 @cache
 def _word_pieces():
     return transformers.AutoTokenizer.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")

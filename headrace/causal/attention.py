@@ -34,12 +34,13 @@ class Packing:
 @contextmanager
 def packed_attention(model: Any) -> Iterator[None]:
     """The block must hold the backward pass too."""
-    original = model.config._attn_implementation
-    model.config._attn_implementation = _NAME
+    config = model.config.get_text_config()  # a vision tower keeps its own attention
+    original = config._attn_implementation
+    config._attn_implementation = _NAME
     try:
         yield
     finally:
-        model.config._attn_implementation = original
+        config._attn_implementation = original
 
 
 def _attend(

@@ -40,20 +40,24 @@ class Forward:
         finally:
             model.train(was_training)
 
-    def attention(self) -> AbstractContextManager[None]:
+    def attention(self, samples: Samples | None = None) -> AbstractContextManager[None]:
         """Holds the forward and the backward pass."""
-        return packed_attention(self.model) if self.packs else nullcontext()
+        return packed_attention(self.model) if self._packed(samples) else nullcontext()
 
     def split(self, samples: Samples) -> list[Samples]:
-        return [samples] if self.packs else list(samples.apart())
+        return [samples] if self._packed(samples) else list(samples.apart())
 
     def __call__(self, samples: Samples, *, states: bool = False, through: Any = None) -> Output:
         """`states` needs `plain_head`. `through` is a wrapper of the model to call, such as DDP's."""
         return self._run(samples, Packing(samples.lengths, samples.input_ids.device), states, through)
 
+    def _packed(self, samples: Samples | None) -> bool:
+        """Models place and mask an image's tokens in their own ways, so a sample with one runs alone."""
+        return self.packs and not (samples and any(samples.images))
+
     def _run(self, samples: Samples, packing: Packing, states: bool, through: Any) -> Output:
-        options: dict[str, Any] = {"use_cache": False}
-        if self.packs:
+        options: dict[str, Any] = {"use_cache": False, **samples.inputs}
+        if self._packed(samples):
             options |= {"position_ids": samples.position_ids[None], "packing": packing}
         if self._router_weight and self.model.training:
             options["output_router_logits"] = True

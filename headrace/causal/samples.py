@@ -1,8 +1,10 @@
 """Micro-batches: some of a batch's samples, end to end, without padding."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import accumulate
+from pathlib import Path
 
 import torch
 
@@ -14,6 +16,11 @@ class Samples:
     input_ids: torch.Tensor  # [tokens]
     weights: torch.Tensor  # [tokens]; 0 at each sample's first
     lengths: list[int]
+    columns: Mapping[str, torch.Tensor] = field(default_factory=dict)  # [tokens] each
+    images: Sequence[list[Path]] = ()
+    """For each sample, or nothing."""
+    inputs: Mapping[str, torch.Tensor] = field(default_factory=dict)
+    """What the model's processor made of those."""
 
     @cached_property
     def targets(self) -> torch.Tensor:
@@ -25,17 +32,23 @@ class Samples:
         return torch.cat([torch.arange(length) for length in self.lengths]).to(self.input_ids.device)
 
     def apart(self) -> Iterator["Samples"]:
-        each = zip(self.input_ids.split(self.lengths), self.weights.split(self.lengths), strict=True)
-        return (Samples(ids, weights, [len(ids)]) for ids, weights in each)
+        for number, end in enumerate(accumulate(self.lengths)):
+            own = slice(end - self.lengths[number], end)
+            columns = {name: values[own] for name, values in self.columns.items()}
+            images = self.images[number : number + 1]
+            yield Samples(self.input_ids[own], self.weights[own], [self.lengths[number]], columns, images)
 
 
-def samples_of(batch: Batch, rows: range, device: torch.device) -> Samples | None:
+def samples_of(
+    batch: Batch, rows: range, device: torch.device, columns: Sequence[str] = ()
+) -> Samples | None:
     """None if the rows are all fillers."""
     lengths = [length for row in rows for length in batch["lengths"][row]]
     if not lengths:
         return None
-    ids, weights = (
+    ids, weights, *others = (
         torch.cat([batch[key][row, : sum(batch["lengths"][row])] for row in rows]).to(device)
-        for key in ("input_ids", "loss_weights")
+        for key in ("input_ids", "loss_weights", *columns)
     )
-    return Samples(ids, weights, lengths)
+    images = [each for row in rows for each in batch["images"][row]] if "images" in batch else []
+    return Samples(ids, weights, lengths, dict(zip(columns, others, strict=True)), images)

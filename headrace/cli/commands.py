@@ -9,10 +9,12 @@ from typing import Any, TextIO
 
 from headrace import steps
 from headrace.cli import samples, summary
+from headrace.errors import JobError
 from headrace.flows import order
 from headrace.flows.reports import Report
 from headrace.models import find_model
 from headrace.registry import GROUPS, installed
+from headrace.urls import without_passwords
 from headrace.workspace import Workspace, open_workspace
 
 
@@ -72,6 +74,11 @@ def _run(
         if arguments.direct:
             report = direct(workspace)
         else:
+            if any(without_passwords(override) != override for override in arguments.set):
+                raise JobError(
+                    "--set: Prefect stores these values in plain text, and one holds a password. Put the "
+                    "address in the job file, or use mongodb+env://VARIABLE or mongodb+secret://BLOCK."
+                )
             from headrace.cli.server import prefect_server
             from headrace.flows import pipeline
 

@@ -1,5 +1,6 @@
 """`headrace inspect`: the samples that the real steps give, in source order."""
 
+import heapq
 import json
 import logging
 from collections.abc import Iterable, Iterator
@@ -18,8 +19,8 @@ from headrace.flows import order
 from headrace.groups import OpenGroup
 from headrace.manifest import Manifest, SourceEntry, Split, drops_file, read_manifest
 from headrace.parts import Ledger
+from headrace.plans.plan import Row
 from headrace.plugin import View
-from headrace.shards import Shard
 from headrace.store import Store
 from headrace.workspace import Workspace
 
@@ -85,29 +86,27 @@ def _samples(workspace: Workspace, manifest: Manifest, sources: list[SourceEntry
     for source in sources:
         plugin = workspace.job.kinds[source.kind].plugin
         kind = plugin(manifest.recipes[source.kind], plugin.Options(), store)
-        chosen = _selected(store, source)
-        for number, entry in enumerate(source.shards):
-            if number in chosen:
-                shard, ledger = Shard(store, entry.shard), store.get_value(entry.ledger, Ledger)
-                records = shard.column("record")
-                for row, split in sorted(chosen[number]):
-                    origin = ledger.origin(entry.origins, int(records[row]))
-                    yield Sample(source.name, origin, split, kind.show(source, shard, row))
+        both = (_in_order(store, source, split) for split in ("train", "held_out"))
+        for _, origin, split, row in heapq.merge(*both, key=lambda each: each[0]):
+            yield Sample(source.name, origin, split, kind.show(source, row))
 
 
-def _selected(store: Store, source: SourceEntry) -> dict[int, list[tuple[int, Split]]]:
-    """By the number of each of a source's shards, its selected rows."""
-    chosen: dict[int, list[tuple[int, Split]]] = {}
-    splits: tuple[Split, ...] = ("train", "held_out")
-    for split in splits:
-        number = -1
-        for group in source.groups(split):
-            index = OpenGroup(store, group)
-            for place, name in enumerate(group.shards):
-                # Equal parts have equal shards, so a name can occur more than once.
-                number = next(
-                    n for n in range(number + 1, len(source.shards)) if source.shards[n].shard == name
+def _in_order(
+    store: Store, source: SourceEntry, split: Split
+) -> Iterator[tuple[tuple[int, int], str, Split, Row]]:
+    """Each sample of a split: (its shard's number, its row there), its origin, the split, and itself."""
+    entries = enumerate(source.shards)
+    for group in source.groups(split):
+        index, member = OpenGroup(store, group), 0
+        for name, (shard, rows) in zip(group.shards, index.by_shard(), strict=True):
+            # Equal parts have equal shards, so a name can occur more than once.
+            number, entry = next(pair for pair in entries if pair[1].shard == name)
+            ledger = store.get_value(entry.ledger, Ledger)
+            for row, record in zip(rows.tolist(), shard.column("record")[rows].tolist(), strict=True):
+                yield (
+                    (number, row),
+                    ledger.origin(entry.origins, record),
+                    split,
+                    Row(group=index, members=np.array([member])),
                 )
-                rows = index.row_of[np.flatnonzero(index.shard_of == place)]
-                chosen.setdefault(number, []).extend((row, split) for row in rows.tolist())
-    return chosen
+                member += 1

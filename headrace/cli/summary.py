@@ -15,6 +15,13 @@ def write_report(report: Report, output: TextIO) -> None:
     console = _console(output)
     if "manifest" in report:
         _write_preparation(report, console)
+    if "rounds" in report:
+        rounds, records = report["rounds"], report["rounds"]["records"]
+        head = f"In {rounds['count']:,} rounds, {records['kept']:,} of {records['read']:,} records were kept"
+        console.print(
+            printable("\n".join([head + ":", *_counts(rounds)] if _counts(rounds) else [head + "."])),
+            soft_wrap=True,
+        )
     if "model" in report:
         _write_metrics(report["metrics"], console)
         console.print(
@@ -61,9 +68,7 @@ def _write_preparation(report: Report, console: Console) -> None:
 
     lines = []
     for name, each in sources.items():
-        dropped = {f"dropped: {reason}": count for reason, count in each["records"]["dropped"].items()}
-        if found := dropped | each["notes"]:
-            lines += [f"{name}:", *(f"{count:>9,}  {what}" for what, count in found.items())]
+        lines += [f"{name}:", *_counts(each)] if _counts(each) else []
     if report["records"]["dropped"]:
         lines.append(f"Each drop, with its origin: {report['drops']}")
     parts = report["parts"]
@@ -71,6 +76,11 @@ def _write_preparation(report: Report, console: Console) -> None:
         f"Parts: {parts['built']:,} built, {parts['reused']:,} reused. Manifest: {report['manifest']}"
     )
     console.print(printable("\n".join(lines)), soft_wrap=True)
+
+
+def _counts(report: Report) -> list[str]:
+    dropped = {f"dropped: {reason}": count for reason, count in report["records"]["dropped"].items()}
+    return [f"{count:>9,}  {what}" for what, count in (dropped | report["notes"]).items()]
 
 
 def _write_metrics(columns: Mapping[str, Mapping[str, Any]], console: Console) -> None:

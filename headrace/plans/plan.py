@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,6 +32,12 @@ class Row:
     def samples(self) -> list[tuple[Shard, int]]:
         """Each sample's shard and its index there. Reading this opens those shards."""
         return [] if self.group is None or self.members is None else self.group.locate(self.members)
+
+    def listed(self, name: str) -> list[NDArray[Any]]:
+        """Each sample's values in a column that `Kind.select` made. No shard is opened for it."""
+        if self.group is None or self.members is None:
+            return []
+        return [self.group.listed(name, member) for member in self.members.tolist()]
 
     @property
     def targets(self) -> int:

@@ -11,7 +11,6 @@ from headrace.plugin import Augmenter, Kind
 from headrace.registry import Choice
 from headrace.runner import Step, Work, run_step
 from headrace.shuffling import derive_seed
-from headrace.steps.holdout import held_out
 from headrace.workspace import Workspace
 
 
@@ -39,7 +38,7 @@ class Augment(Step):
 
     def build(self, work: Work) -> str:
         ledger = work.ledger()
-        held = held_out(ledger, self.held_out_share)
+        held = ledger.held_out(self.held_out_share)
         items = work.items(self.kind.plugin.record_type)
         for stage, each in enumerate(self.chain):
             augmenter = each.augmenter.plugin(each.augmenter.settings)

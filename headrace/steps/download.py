@@ -17,5 +17,5 @@ def download(workspace: Workspace, source: int, max_parts: int | None = None) ->
             parts.append(Part(origins, workspace.store.put_value(pieces)))
             bar.update(sum(len(piece.data) for piece in pieces))
     return workspace.store.put_value(
-        Listing(source, parts, dict(context.notes), complete, sorted(context.marks))
+        Listing(source, parts, dict(context.notes), complete, sorted(context.marks), folders=context.folders)
     )

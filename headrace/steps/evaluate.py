@@ -30,7 +30,9 @@ def evaluate(workspace: Workspace, manifest: Path, model: str | None = None) -> 
 
     weights = digest_value(scored.identity, job.seed) if init == "random" else scored.identity
     data = contents.content("held_out"), contents.content("train"), [each.name for each in contents.sources]
-    key = digest_value(FORMAT, data, weights, job.objective.code, job.objective.values)
+    objective = job.objective
+    inputs = objective.plugin.scoring_inputs(objective.settings, job.folder)
+    key = digest_value(FORMAT, data, weights, objective.code, objective.values, inputs)
     folder = store.root / "evaluations" / key[:16]
     if not (folder / "metrics.json").exists():
         from headrace.training.assembly import Assembly  # pool workers must not pay for torch

@@ -1,12 +1,13 @@
 """Turns raw pieces into validated records, and opens the ledger that accounts for each."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from headrace import digests
 from headrace.errors import Drop, Invalid
 from headrace.parts import SIDES, Item, Ledger, Piece
-from headrace.plugin import Kind, Source
+from headrace.plugin import Converter, Kind, Source
 from headrace.registry import Choice
 from headrace.runner import Step, Work, run_step
 from headrace.workspace import Workspace
@@ -16,7 +17,7 @@ _NO_HASH = bytes(digests.SIZE)
 
 def parse(workspace: Workspace, parts: str) -> str:
     listing, source = workspace.listing(parts)
-    step = Parse(source.reader, workspace.job.kinds[source.kind], source.options)
+    step = Parse(source.reader, source.converter, workspace.job.kinds[source.kind], source.options)
     return workspace.store.put_value(run_step(workspace, step, listing))
 
 
@@ -24,21 +25,22 @@ def parse(workspace: Workspace, parts: str) -> str:
 class Parse(Step):
     name = "parse"
     reader: Choice[Source]
+    converter: Choice[Converter] | None
     kind: Choice[Kind[Any, Any]]
     options: dict[str, Any]
 
     def settings(self) -> object:
-        return self.reader.code, self.kind.code, self.options
+        return self.reader.code, self.converter and self.converter.code, self.kind.code, self.options
 
     def build(self, work: Work) -> str:
-        read, kind = self.reader.plugin.read, self.kind.plugin
+        kind = self.kind.plugin
         options = kind.Options.model_validate(self.options)
         lines: list[int] = []
-        items, pieces, identities, split_keys, sides = [], [], [], [], []
+        items, pieces, identities, split_keys, sides, scores = [], [], [], [], [], []
         for number, piece in enumerate(work.store.get_value(work.part.data, list[Piece])):
-            for line, raw in read(piece, work.notes):
+            for line, raw in self._read(work, number, piece):
                 identity = split_key = _NO_HASH
-                side = None
+                side = score = None
                 try:
                     if isinstance(raw, Drop):
                         raise raw
@@ -46,7 +48,7 @@ class Parse(Step):
                     identity = split_key = digests.fingerprint(kind.identity(record))
                     if (key := kind.split_key(record)) is not None:
                         split_key = digests.fingerprint(key)
-                    side = kind.side(record)
+                    side, score = kind.side(record), kind.score(record)
                     items.append(Item(len(lines), record))
                 except Drop as why:
                     work.drop(len(lines), why)
@@ -60,5 +62,33 @@ class Parse(Step):
                 identities.append(identity)
                 split_keys.append(split_key)
                 sides.append(SIDES.index(side))
-        work.new_ledger = Ledger(pieces, lines, b"".join(identities), b"".join(split_keys), bytes(sides))
+                scores.append(score)
+        scores = scores if scores.count(None) < len(scores) else []
+        work.new_ledger = Ledger(
+            pieces, lines, b"".join(identities), b"".join(split_keys), bytes(sides), scores
+        )
         return work.store.put_value(items)
+
+    def _read(self, work: Work, number: int, piece: Piece) -> Iterator[tuple[int, object]]:
+        records = self.reader.plugin.read(piece, work.notes)
+        if self.converter is None:
+            yield from records
+            return
+        converter = self.converter.plugin()
+        made: list[object]
+        for line, raw in records:
+            try:
+                made = [raw] if isinstance(raw, Drop) else list(converter.convert(raw))
+            except Drop as why:
+                made = [why]
+            except (
+                LookupError,
+                TypeError,
+                ValueError,
+                AttributeError,
+            ) as error:  # the record has another shape
+                made = [Invalid("converter failed", f"{type(error).__name__}: {error}")]
+            except Exception as error:
+                error.add_note(f"The record is {work.part.origins[number].at(line)}.")
+                raise
+            yield from ((line, each) for each in made or [Drop("removed by the converter")])

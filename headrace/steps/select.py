@@ -11,17 +11,15 @@ from pathlib import Path
 
 import msgspec
 import numpy as np
-from numpy.typing import NDArray
 
 from headrace import manifest
-from headrace.accounts import Account, DropLine, examples
-from headrace.errors import JobError
-from headrace.groups import Selection, build_groups
+from headrace.accounts import DUPLICATE, Account, DropLine, examples
+from headrace.candidates import Candidates
+from headrace.errors import Drop, JobError
+from headrace.groups import build_groups
 from headrace.job import JobSource
 from headrace.manifest import Manifest, ShardEntry, SourceEntry
-from headrace.parts import Dropped, Ledger, Listing, Part
-from headrace.shards import Shard
-from headrace.steps.holdout import held_out
+from headrace.parts import Listing
 from headrace.store import Store
 from headrace.workspace import Workspace
 
@@ -38,40 +36,13 @@ class Prepared:
     """The first source of which only the leading parts were read."""
 
 
-class _Records:
-    """The fate of each record of one part."""
-
-    def __init__(self, store: Store, part: Part) -> None:
-        self.part = part
-        self.ledger = store.get_value(part.ledger, Ledger)
-        shard = Shard(store, part.data)
-        self._record, self._length, self._targets = (
-            shard.column(name).copy() for name in ("record", "length", "targets")
-        )
-        self.alive = np.zeros(len(self.ledger.lines), bool)
-        self.alive[self._record] = True
-
-        # A record is kept while any of its samples is. What it lost on the way is noted.
-        self.notes = Counter(part.notes)
-        self.dropped: dict[int, Dropped] = {}
-        for drop in (drop for name in part.drops for drop in store.get_value(name, list[Dropped])):
-            if self.alive[drop.record]:
-                self.notes[f"variants left out of kept records: {drop.reason}"] += 1
-            else:
-                self.dropped.setdefault(drop.record, drop)
-
-    def origin(self, record: int) -> str:
-        return self.ledger.origin(self.part.origins, record)
-
-    def selection(self, records: NDArray[np.bool_]) -> Selection:
-        rows = np.flatnonzero(records[self._record])
-        return Selection(self.part.data, rows, self._length[rows], self._targets[rows])
-
-
 def select(workspace: Workspace, parts: Sequence[str]) -> Prepared:
     job, store = workspace.job, workspace.store
     listings = [workspace.listing(name)[0] for name in parts]
-    records = [[_Records(store, part) for part in listing.parts] for listing in listings]
+    records = [
+        [Candidates(store, part, job.held_out_share(source)) for part in listing.parts]
+        for source, listing in zip(job.sources, listings, strict=True)
+    ]
     if job.dedup == "exact":
         # Evaluation sources go first: a record that is on both sides must leave the training side.
         order = sorted(range(len(records)), key=lambda source: job.sources[source].role != "eval")
@@ -82,15 +53,18 @@ def select(workspace: Workspace, parts: Sequence[str]) -> Prepared:
     entries: list[SourceEntry] = []
     drops: list[DropLine] = []
     for source, listing, source_parts in zip(job.sources, listings, records, strict=True):
-        entry = _entry(store, source, listing, source_parts, job.held_out_share(source), kind.capacity)
+        job.kinds[source.kind].plugin.select(job.kinds[source.kind].settings, source_parts)
+        entry = _entry(store, source, listing, source_parts, kind.capacity)
         entry.tokens, entry.trained_tokens = kind.token_counts(entry)
         lines = _drop_lines(source, source_parts)
-        if listing.complete:
-            _check_by_kind(workspace, source, entry.account, [line for line, _ in lines])
+        # What waits in a queue changes by the minute, so no moment of it can fail the job.
+        whole = listing.complete and not source.leased
+        if whole:
+            _check_by_kind(workspace, source, entry.account, lines)
         by_hash = not any(any(part.ledger.sides) for part in source_parts)
-        _check(source, entry.account, lines, listing.complete, by_hash)
+        _check(source, entry.account, lines, whole, by_hash)
         entries.append(entry)
-        drops += [line for line, _ in lines]
+        drops += lines
 
     contents = Manifest(
         manifest.FORMAT, job.kind, workspace.recipes, kind.capacity, job.shuffle, kind.bucketed, entries
@@ -100,7 +74,7 @@ def select(workspace: Workspace, parts: Sequence[str]) -> Prepared:
     return Prepared(path, built, next((each.source for each in listings if not each.complete), None))
 
 
-def _drop_duplicates(parts: Sequence[_Records]) -> None:
+def _drop_duplicates(parts: Sequence[Candidates]) -> None:
     """Of records with equal identities, keeps the first."""
     if not parts:
         return
@@ -118,14 +92,13 @@ def _drop_duplicates(parts: Sequence[_Records]) -> None:
         original = first.setdefault(part.ledger.identity(record), (owner, record))
         if original != (owner, record):
             detail = f"same as {parts[original[0]].origin(original[1])}"
-            part.dropped[record] = Dropped(record, "duplicate", detail, False)
-            part.alive[record] = False
+            part.drop_record(record, Drop(DUPLICATE, detail))
 
 
 def _entry(
-    store: Store, source: JobSource, listing: Listing, parts: list[_Records], share: float, capacity: int
+    store: Store, source: JobSource, listing: Listing, parts: list[Candidates], capacity: int
 ) -> SourceEntry:
-    held = [part.alive & held_out(part.ledger, share) for part in parts]
+    held = [part.alive & part.held for part in parts]
     kept = [part.alive & ~mask for part, mask in zip(parts, held, strict=True)]
     account = Account(
         read=sum(len(part.alive) for part in parts),
@@ -147,10 +120,9 @@ def _entry(
     )
 
 
-def _drop_lines(source: JobSource, parts: list[_Records]) -> list[tuple[DropLine, bool]]:
-    """Each drop in source order, and whether its record is invalid."""
+def _drop_lines(source: JobSource, parts: list[Candidates]) -> list[DropLine]:
     return [
-        (DropLine(source.name, part.origin(record), drop.reason, drop.detail), drop.invalid)
+        DropLine(source.name, part.origin(record), drop.reason, drop.detail, drop.invalid)
         for part in parts
         for record, drop in sorted(part.dropped.items())
     ]
@@ -164,10 +136,8 @@ def _check_by_kind(workspace: Workspace, source: JobSource, account: Account, dr
         raise JobError(f"{source.name}: {error}{examples(drops[:1])}") from None
 
 
-def _check(
-    source: JobSource, account: Account, drops: list[tuple[DropLine, bool]], complete: bool, by_hash: bool
-) -> None:
-    invalid = [line for line, is_invalid in drops if is_invalid]
+def _check(source: JobSource, account: Account, drops: list[DropLine], complete: bool, by_hash: bool) -> None:
+    invalid = [line for line in drops if line.invalid]
     allowed = max(ALWAYS_TOLERATED, source.max_invalid * account.read) if source.max_invalid else 0
     summary = f"{source.name}: {len(invalid):,} of {account.read:,} records are invalid"
     if complete and len(invalid) > allowed:
@@ -177,8 +147,10 @@ def _check(
         )
     if complete and not account.read:
         raise JobError(f"{source.name} holds no records.")
-    if complete and not account.kept + account.held_out:
-        raise JobError(f"{source.name}: every record was dropped.{examples([line for line, _ in drops])}")
+    unusable = by_hash and source.role == "train" and not account.kept and len(drops) > account.held_out
+    if complete and (unusable or not account.kept + account.held_out):
+        which = "every record that is not held out" if account.held_out else "every record"
+        raise JobError(f"{source.name}: {which} was dropped.{examples(drops)}")
     if complete and by_hash and source.role == "train" and not account.kept:
         raise JobError(
             f"{source.name}: its {account.held_out} usable records all fall in the held-out split, which "

@@ -1,15 +1,25 @@
-"""Trains on a manifest. A run continues from its newest checkpoint, and a finished one is not repeated."""
+"""Trains on a manifest or a queue. A run continues where it was, and a finished one is not repeated."""
 
 import logging
+import shutil
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from headrace.accounts import Account
 from headrace.errors import DivergedError, JobError
+from headrace.job import JobSource
 from headrace.locks import locked
 from headrace.models import Model
+from headrace.rounds.conversion import Build
+from headrace.rounds.journal import Journal
 from headrace.store import DamagedError, writing_folder
 from headrace.training.runs import Pending, Run
 from headrace.workspace import Workspace
+
+if TYPE_CHECKING:
+    from headrace.training.assembly import Assembly
 
 log = logging.getLogger(__name__)
 
@@ -18,6 +28,8 @@ log = logging.getLogger(__name__)
 class Trained:
     model: Path
     steps: int
+    rounds: tuple[int, Account] | None
+    """For a queue: how many there were, and the account of their records."""
 
 
 def unfinished(workspace: Workspace) -> Path | None:
@@ -30,38 +42,67 @@ def finish(workspace: Workspace) -> None:
     Pending(workspace).clear()
 
 
-def train(workspace: Workspace, manifest: Path) -> Trained:
+def train(workspace: Workspace, manifest: Path, build_round: Build) -> Trained:
     pending = Pending(workspace)
     base = pending.base_model()
-    run = Run.of(workspace, manifest, base)
+    run = Run.of(workspace, manifest, base, pending.turn())
     busy = f"Another process is training this run ({run.folder}). Wait for it, or stop it."
     with locked(run.folder / "lock", if_busy=busy):
         if run.model.exists():
             log.info("This run has finished before, so nothing is trained.")
         else:
-            pending.set(manifest, base)
+            pending.set(manifest, base, run.turn)
             try:
-                _train(workspace, manifest, run, base)
+                run = _train(workspace, manifest, run, base, build_round)
             except (JobError, DamagedError) as error:
                 # The cure may be other data, or the same data built again. Other faults spare the progress.
                 if isinstance(error, DivergedError | DamagedError) or not run.has_checkpoint():
                     pending.clear()
                 raise
-    return Trained(run.model, run.steps())
+    return Trained(run.model, run.steps(), Journal(run.folder).summary() if run.turn else None)
 
 
-def _train(workspace: Workspace, manifest: Path, run: Run, base: Model) -> None:
+def _train(workspace: Workspace, manifest: Path, run: Run, base: Model, build_round: Build) -> Run:
     # Pool workers import the steps, and must not pay for torch.
+    from headrace.rounds.feed import LeaseLost
     from headrace.training.assembly import Assembly
-    from headrace.training.loop import fit
 
-    job = workspace.job
-    assembly = Assembly(workspace, manifest, base, job.training)
-    loader = assembly.loader("train", None if job.training.steps else job.training.epochs or 1)
-    steps = job.training.steps or loader.steps
-    assert steps is not None
-    assembly.announce(loader, steps)
-    run.begin(steps)
-    fit(job, assembly.setup, assembly.learner, loader, steps, run.folder, assembly.score)
+    job, source = workspace.job, workspace.job.leased_source
+    run.record(job.training.steps)
+    while True:
+        assembly = Assembly(workspace, manifest, base, job.training)
+        try:
+            steps = (
+                _from_queue(workspace, assembly, run, source, build_round)
+                if source
+                else assembly.fit(assembly.planned(), run.folder)
+            )
+            break
+        except LeaseLost as lost:
+            log.warning("%s Training goes on from the checkpoint.", lost)
+    if source and not steps:
+        return _without_steps(run, source)
+    run.record(steps)
     with writing_folder(run.model) as draft:
         assembly.learner.save(draft)
+    return run
+
+
+def _from_queue(workspace: Workspace, assembly: "Assembly", run: Run, source: JobSource, build: Build) -> int:
+    from headrace.rounds.feed import Rounds
+
+    queue = workspace.queue(source)
+    with closing(queue):
+        return assembly.fit(
+            Rounds(workspace, source, queue, run.folder, build, assembly.learner.publish), run.folder
+        )
+
+
+def _without_steps(run: Run, source: JobSource) -> Run:
+    dropped = ", ".join(f"{n:,} {reason}" for reason, n in Journal(run.folder).summary()[1].dropped.items())
+    shutil.rmtree(run.folder)
+    cause = f"every record was dropped ({dropped})" if dropped else "no record is eligible"
+    if run.previous is None:
+        raise JobError(f"{source.name}: {cause}, so there is nothing to train on.")
+    log.info("%s: %s, so the model of the last run stands.", source.name, cause)
+    return run.previous

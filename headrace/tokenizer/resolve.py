@@ -13,6 +13,7 @@ from headrace.errors import JobError
 from headrace.models import Model
 from headrace.store import Store
 from headrace.tokenizer.encoder import FAST_LIBRARY, fast_library_agrees
+from headrace.tokenizer.spellings import spell
 from headrace.tokenizer.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
@@ -102,15 +103,7 @@ def _json(model: Model, name: str) -> dict[str, Any]:
 
 def _widths(definition: dict[str, Any], tokens: dict[str, int], added: dict[str, int]) -> bytes:
     """How many bytes of text each token stands for. The encoder checks these against every text."""
-    byte_level = '"ByteLevel"' in json.dumps([definition["pre_tokenizer"], definition["decoder"]])
     widths = np.zeros(max(tokens.values()) + 1, "<u2")
-    for token, number in tokens.items():
-        if token in added:
-            widths[number] = len(token.encode())
-        elif byte_level:
-            widths[number] = len(token)
-        elif len(token) == 6 and token.startswith("<0x") and token.endswith(">"):
-            widths[number] = 1
-        else:
-            widths[number] = len(token.replace("\u2581", " ").encode())
+    for number, spelling in spell(definition, tokens, added).items():
+        widths[number] = len(spelling)
     return widths.tobytes()

@@ -11,7 +11,9 @@ from headrace.loader import Loader, load
 from headrace.manifest import Split, read_manifest
 from headrace.models import Model
 from headrace.shuffling import derive_seed
+from headrace.training.feed import Feed, Planned
 from headrace.training.learner import Learner, Metrics, Scoring, Setup
+from headrace.training.loop import fit
 from headrace.training.ranks import Ranks
 from headrace.training.weights import pick_device
 from headrace.workspace import Workspace
@@ -59,11 +61,19 @@ class Assembly:
         with torch.no_grad():
             return self.learner.evaluate(Scoring(self.loader("held_out"), folder, weights))
 
-    def announce(self, loader: Loader, steps: int) -> None:
-        """Says what each source holds, and how often the planned steps will pass over it."""
+    def fit(self, feed: Feed, folder: Path) -> int:
+        return fit(self._job, self.setup, self.learner, feed, folder, self.score)
+
+    def planned(self) -> Planned:
+        """Also says what each source holds, and how often the steps will pass over it."""
+        training = self._job.training
+        loader = self.loader("train", None if training.steps else training.epochs or 1)
+        steps = training.steps or loader.steps
+        assert steps is not None
         log.info("Training for %d steps on %s.", steps, self.setup.device.type)
         for number, epochs in loader.plan.passes(steps).items():
             each = self.setup.manifest.sources[number]
             log.info(
                 f"  {each.name}: {each.tokens:,} tokens, {each.trained_tokens:,} trained, {epochs:.3g} epochs"
             )
+        return Planned(loader, steps, self._job.execution.checkpoint_every)

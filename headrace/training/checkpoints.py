@@ -9,8 +9,8 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
-from headrace.loader import Loader
 from headrace.store import check_format, writing_folder
+from headrace.training.feed import Feed
 from headrace.training.optimiser import Optimiser
 
 log = logging.getLogger(__name__)
@@ -19,12 +19,12 @@ FORMAT = 1
 
 
 class Checkpoints:
-    def __init__(self, folder: Path, module: torch.nn.Module, optimiser: Optimiser, loader: Loader) -> None:
-        self._folder, self._module, self._optimiser, self._loader = folder, module, optimiser, loader
+    def __init__(self, folder: Path, module: torch.nn.Module, optimiser: Optimiser, feed: Feed) -> None:
+        self._folder, self._module, self._optimiser, self._feed = folder, module, optimiser, feed
 
     def save(self, step: int, seed: int, keep: int) -> None:
         """All randomness derives from `seed` and the step, so those two are the random state."""
-        state = {"format": FORMAT, "step": step, "seed": seed, "loader": self._loader.state_dict()}
+        state = {"format": FORMAT, "step": step, "seed": seed, "loader": self._feed.state_dict()}
         with writing_folder(self._folder / f"step-{step:08d}") as draft:
             save_file(
                 {name: t.contiguous() for name, t in self._weights().items()}, draft / "weights.safetensors"
@@ -51,7 +51,7 @@ class Checkpoints:
             for name, tensor in self._weights().items():
                 tensor.copy_(weights[name])
             self._optimiser.load_tensors(moments)
-            self._loader.load_state_dict(state["loader"])
+            self._feed.load_state_dict(state["loader"])
             return int(state["step"])
         return 0
 

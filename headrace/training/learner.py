@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from headrace.errors import JobError
 from headrace.job import Execution, Training
 from headrace.loader import Loader
 from headrace.manifest import Manifest
@@ -67,3 +68,7 @@ class Learner(ABC):
     @abstractmethod
     def save(self, folder: Path) -> None:
         """Writes the finished model. It may use the model up."""
+
+    def publish(self, folder: Path) -> None:
+        """Writes the weights as they are now, for samplers, and leaves the model as it is."""
+        raise JobError("This objective cannot publish weights while it trains, so it cannot `follow`.")

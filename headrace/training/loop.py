@@ -5,13 +5,12 @@ import math
 import time
 from collections.abc import Callable
 from contextlib import closing
-from itertools import islice
 from pathlib import Path
 
 from headrace.errors import DivergedError
 from headrace.job import Job
-from headrace.loader import Loader
 from headrace.training.checkpoints import Checkpoints
+from headrace.training.feed import Feed
 from headrace.training.learner import Learner, Metrics, Setup
 from headrace.training.optimiser import Optimiser, accumulate
 from headrace.training.tracking import Tracking
@@ -20,25 +19,20 @@ log = logging.getLogger(__name__)
 
 
 def fit(
-    job: Job,
-    setup: Setup,
-    learner: Learner,
-    loader: Loader,
-    steps: int,
-    folder: Path,
-    score: Callable[[Path], Metrics],
-) -> None:
-    """Takes the steps that the newest checkpoint in `folder` has not taken."""
-    execution = job.execution
+    job: Job, setup: Setup, learner: Learner, feed: Feed, folder: Path, score: Callable[[Path], Metrics]
+) -> int:
+    """Takes the steps that the newest checkpoint in `folder` has not taken, and returns the number of all."""
+    execution, steps = job.execution, feed.steps
     optimiser = Optimiser(learner.module, job.training, steps)
-    checkpoints = Checkpoints(folder / "checkpoints", learner.module, optimiser, loader)
+    checkpoints = Checkpoints(folder / "checkpoints", learner.module, optimiser, feed)
     done = checkpoints.restore()
     if done:
-        log.info("Continuing after step %d of %d.", done, steps)
+        log.info("Continuing after step %d%s.", done, f" of {steps}" if steps else "")
 
-    with closing(Tracking(job, folder, setup.device, done, steps)) as tracking:
-        started = time.monotonic()
-        for batch in islice(loader, steps - done):
+    batches = feed.batches(done, lambda: checkpoints.save(done, job.seed, execution.keep_checkpoints))
+    with closing(Tracking(job, folder, setup.device, done, steps)) as tracking, closing(batches):
+        for batch in batches:
+            started = time.monotonic()
             learner.module.train()
             metrics = accumulate(learner, batch, job.seed, setup.ranks) | optimiser.step(done)
             done += 1
@@ -47,8 +41,6 @@ def fit(
                     f"Training diverged at step {done}: its loss or gradient is not finite. Lower `lr`."
                 )
             tracking.step(done, metrics, time.monotonic() - started)
-            if execution.eval_every and done % execution.eval_every == 0 and done < steps:
+            if execution.eval_every and done % execution.eval_every == 0 and done != steps:
                 tracking.evaluation(done, score(folder / "evaluations" / f"step-{done:08d}"))
-            if done % execution.checkpoint_every == 0:
-                checkpoints.save(done, job.seed, execution.keep_checkpoints)
-            started = time.monotonic()
+    return done

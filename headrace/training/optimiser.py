@@ -13,8 +13,11 @@ from headrace.training.learner import Learner
 from headrace.training.ranks import Ranks
 
 
-def learning_rate(training: Training, step: int, steps: int) -> float:
-    """For step 0 to steps - 1. Neither end has a rate of 0, which would waste a batch."""
+def learning_rate(training: Training, step: int, steps: int | None) -> float:
+    """From step 0. Neither end has a rate of 0, which would waste a batch. With no end, it is constant."""
+    if steps is None:
+        return training.peak_lr
+    step = min(step, steps - 1)  # a round is finished even past `steps`
     warmup = math.ceil(training.warmup * steps)
     if step < warmup:
         return training.peak_lr * (step + 1) / warmup
@@ -39,7 +42,7 @@ def accumulate(learner: Learner, batch: Batch, seed: int, ranks: Ranks) -> dict[
 
 
 class Optimiser:
-    def __init__(self, module: torch.nn.Module, training: Training, steps: int) -> None:
+    def __init__(self, module: torch.nn.Module, training: Training, steps: int | None) -> None:
         self._training, self._steps = training, steps
         self._parameters = {name: p for name, p in module.named_parameters() if p.requires_grad}
         matrices = [p for p in self._parameters.values() if p.ndim > 1]

@@ -10,6 +10,7 @@ from headrace.digests import digest_value
 from headrace.job import Job
 from headrace.manifest import read_manifest
 from headrace.models import Model, find_model
+from headrace.registry import Choice
 from headrace.store import check_format, write_file
 from headrace.urls import redact
 from headrace.workspace import Workspace
@@ -21,14 +22,38 @@ FORMAT = 1
 class Run:
     folder: Path
     description: dict[str, Any]
+    turn: int = 0
+    """A queue never has the same records twice, so its runs are told apart by their number, from 1."""
 
     @classmethod
-    def of(cls, workspace: Workspace, manifest: Path, base: Model) -> "Run":
-        data = read_manifest(manifest)[1].content("train")
-        identity = {"data": data, "weights": base.identity, **_settings(workspace.job)}
-        folder = workspace.store.root / "runs" / digest_value(identity)[:16]
-        names = {"job": workspace.job.name, "model": base.name, "manifest": manifest.stem}
-        return cls(folder, {"format": FORMAT, **names, **identity})
+    def of(cls, workspace: Workspace, manifest: Path, base: Model, turn: int | None) -> "Run":
+        """`turn` is that of an unfinished run."""
+        job, runs = workspace.job, workspace.store.root / "runs"
+        data = (
+            digest_value(_data(workspace))
+            if job.leased_source
+            else read_manifest(manifest)[1].content("train")
+        )
+        identity = {"data": data, "weights": base.identity, **_settings(job)}
+        description = {
+            "format": FORMAT,
+            "job": job.name,
+            "model": base.name,
+            "manifest": manifest.stem,
+            **identity,
+        }
+        name = digest_value(identity)[:16]
+        if not job.leased_source:
+            return cls(runs / name, description)
+        finished = (int(model.parent.name.rpartition("-")[2]) for model in runs.glob(f"{name}-*/model"))
+        turn = turn or 1 + max(finished, default=0)
+        return cls(runs / f"{name}-{turn}", description, turn)
+
+    @property
+    def previous(self) -> "Run | None":
+        """The finished run before this one, on the same queue."""
+        folder = self.folder.with_name(f"{self.folder.name.rpartition('-')[0]}-{self.turn - 1}")
+        return Run(folder, self.description, self.turn - 1) if (folder / "model").exists() else None
 
     @property
     def model(self) -> Path:
@@ -38,7 +63,7 @@ class Run:
     def has_checkpoint(self) -> bool:
         return any(self.folder.glob("checkpoints/step-*"))
 
-    def begin(self, steps: int) -> None:
+    def record(self, steps: int | None) -> None:
         record = json.dumps({**self.description, "steps": steps}, indent=2)
         write_file(self.folder / "run.json", record.encode(), durable=True)
 
@@ -64,8 +89,11 @@ class Pending:
         newest = self._workspace.base_model
         return newest if revision in (None, newest.revision) else find_model(job.model, job.folder, revision)
 
-    def set(self, manifest: Path, base: Model) -> None:
-        record = {"format": FORMAT, "manifest": manifest.stem, "revision": base.revision}
+    def turn(self) -> int | None:
+        return self._record().get("turn")
+
+    def set(self, manifest: Path, base: Model, turn: int) -> None:
+        record = {"format": FORMAT, "manifest": manifest.stem, "revision": base.revision, "turn": turn}
         write_file(self._file, json.dumps(record).encode(), durable=True)
 
     def clear(self) -> None:
@@ -81,25 +109,37 @@ class Pending:
     @cached_property
     def _file(self) -> Path:
         job, base = self._workspace.job, self._workspace.base_model
-        sources = [
-            (
-                s.name,
-                redact(s.path),
-                s.role,
-                s.weight,
-                s.max_invalid,
-                s.reader.code,
-                s.reader.values,
-                s.kind,
-                s.options,
-            )
-            for s in job.sources
-        ]
-        augment = [(each.augmenter.code, each.augmenter.values, each.variants) for each in job.augment]
-        kinds = [(kind.code, kind.values) for kind in job.kinds.values()]
-        data = sources, augment, kinds, self._workspace.recipes, job.holdout, job.dedup, job.shuffle
         weights = base.name if base.revision else base.identity
-        return self._folder / f"{digest_value(job.name, str(job.folder), data, weights, _settings(job))}.json"
+        return (
+            self._folder
+            / f"{digest_value(str(job.folder), _data(self._workspace), weights, _settings(job))}.json"
+        )
+
+
+def _data(workspace: Workspace) -> object:
+    """Which data the job asks for, whatever that holds now. As in `_settings`, defaults are left out."""
+    job = workspace.job
+    sources = [
+        (
+            s.name,
+            redact(s.path),
+            s.role,
+            s.weight,
+            s.kind,
+            s.options,
+            _chosen(s.reader),
+            s.converter and s.converter.code,
+        )
+        for s in job.sources
+    ]
+    augment = [(_chosen(each.augmenter), each.variants) for each in job.augment]
+    kinds = [_chosen(kind) for kind in job.kinds.values()]
+    return job.name, sources, augment, kinds, workspace.recipes, job.holdout, job.dedup, job.shuffle
+
+
+def _chosen(choice: Choice[Any]) -> object:
+    passing = choice.plugin.Settings.passing
+    return choice.code, choice.settings.model_dump(mode="json", exclude_defaults=True, exclude=set(passing))
 
 
 def _settings(job: Job) -> dict[str, Any]:
@@ -107,8 +147,5 @@ def _settings(job: Job) -> dict[str, Any]:
         "seed": job.seed,
         # Defaults are left out, so that a setting which a later release adds does not rename a run.
         "train": job.training.model_dump(mode="json", exclude_defaults=True),
-        "objective": [
-            job.objective.code,
-            job.objective.settings.model_dump(mode="json", exclude_defaults=True),
-        ],
+        "objective": _chosen(job.objective),
     }

@@ -21,9 +21,11 @@ log = logging.getLogger(__name__)
 
 FORMAT = 1
 
+_USUAL = ("loss", "lr", "grad_norm", "tokens")
+
 
 class Tracking:
-    def __init__(self, job: Job, folder: Path, device: torch.device, done: int, steps: int) -> None:
+    def __init__(self, job: Job, folder: Path, device: torch.device, done: int, steps: int | None) -> None:
         self._job, self._device, self._first, self._steps = job, device, done, steps
         self._file = folder / "metrics.jsonl"
         write_file(self._file, b"".join(_lines_through(self._file, done)))
@@ -32,16 +34,23 @@ class Tracking:
         self._start = time.monotonic()
 
     def step(self, done: int, metrics: dict[str, float], seconds: float) -> None:
-        left = (time.monotonic() - self._start) / (done - self._first) * (self._steps - done)
         speed, memory = metrics.get("tokens", 0) / seconds, self._peak_memory() / 2**30
-        self._record(
-            done, {**metrics, "tokens_per_second": speed, "memory_gib": memory, "seconds_left": left}
-        )
+        values = {**metrics, "tokens_per_second": speed, "memory_gib": memory}
+        place, left = f"step {done}", ""
+        if self._steps:
+            pace = (time.monotonic() - self._start) / (done - self._first)
+            values["seconds_left"] = pace * max(self._steps - done, 0)
+            place, left = (
+                f"{place}/{self._steps}",
+                f"  {timedelta(seconds=round(values['seconds_left']))} left",
+            )
+        self._record(done, values)
         self._bar.update()
         if done % self._job.execution.log_every == 0 or done == self._steps:
+            own = "".join(f"  {name} {value:.3g}" for name, value in metrics.items() if name not in _USUAL)
             log.info(
-                f"step {done}/{self._steps}  loss {metrics['loss']:.4f}  lr {metrics['lr']:.2e}  "
-                f"{speed:,.0f} tokens/s  {memory:.1f} GiB  {timedelta(seconds=round(left))} left"
+                f"{place}  loss {metrics['loss']:.4f}{own}  lr {metrics['lr']:.2e}  "
+                f"{speed:,.0f} tokens/s  {memory:.1f} GiB{left}"
             )
 
     def evaluation(self, done: int, metrics: Mapping[str, Any]) -> None:

@@ -7,6 +7,18 @@ from msgspec import Struct, structs
 
 Role = Literal["system", "user", "assistant", "tool"]
 
+IMAGE = "\ufdd2"
+"""A noncharacter that stands in a message's content for each of its images."""
+
+WITH_IMAGES = "conversations with images"
+
+
+class Image(Struct, array_like=True, gc=False):
+    source: str
+    """A URL, data URI or path. After the `images` stage, its file in the store."""
+    text: str = ""
+    """After that stage, the tokens that hold its place."""
+
 
 class Call(Struct, array_like=True, gc=False):
     name: str
@@ -24,6 +36,7 @@ class Message(Struct, array_like=True, gc=False):
     """For a tool's result, the call that it answers."""
     name: str = ""
     weight: float = 1.0
+    images: tuple[Image, ...] = ()
 
     @property
     def trained(self) -> bool:
@@ -40,6 +53,9 @@ class Conversation(Struct, tag=True, array_like=True, gc=False):
         """The places of the messages to train on."""
         places = [place for place, message in enumerate(self.messages) if message.trained]
         return places[-1:] if self.only_last else places
+
+    def has_images(self) -> bool:
+        return any(message.images for message in self.messages)
 
     def strings(self) -> Iterator[str]:
         yield self.tools

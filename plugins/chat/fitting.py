@@ -1,5 +1,6 @@
-"""Gives rendered conversations their per-token weights, and fits them into `seq_len`."""
+"""Finds the replies among a rendered conversation's tokens, and fits it into `seq_len`."""
 
+from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
@@ -14,29 +15,46 @@ from headrace.tokenizer.encoder import Encoded, Encoder
 Overlong = Literal["trim", "drop", "error"]
 
 
-def fit(
-    encoder: Encoder,
-    encoded: Encoded,
-    masked: list[Masked],
-    samples: NDArray[np.int64],
-    seq_len: int,
-    overlong: Overlong,
-    notes: Notes,
-) -> tuple[Sequences, dict[int, Drop | JobError]]:
-    """`samples` says which conversation each of `masked` belongs to. A reply is kept whole or not at all."""
-    characters = np.array([(n, a, b) for n, each in enumerate(masked) for a, b, _ in each.spans], np.int64)
-    values = np.array([weight for each in masked for _, _, weight in each.spans], np.float32)
+@dataclass(frozen=True)
+class Marked:
+    """Sequences and their replies. Reply i is encoded.ids[starts[i] : ends[i]], of sequence owners[i]."""
+
+    encoded: Encoded
+    owners: NDArray[np.int64]
+    starts: NDArray[np.int64]
+    ends: NDArray[np.int64]
+    weights: NDArray[np.float32]
+
+
+@dataclass(frozen=True)
+class Fitted:
+    sequences: Sequences
+    drops: dict[int, Drop | JobError]
+    rows: NDArray[np.intp]
+    """Which of the given sequences are left."""
+    replies: NDArray[np.intp]
+    """For each of those, how many of its replies are: always the leading ones."""
+
+
+def locate(encoder: Encoder, encoded: Encoded, masked: list[Masked]) -> Marked:
+    spans = [(n, a, b) for n, each in enumerate(masked) for a, b, _ in each.spans]
+    characters = np.array(spans, np.int64).reshape(-1, 3)
+    weights = np.array([weight for each in masked for _, _, weight in each.spans], np.float32)
     owners = characters[:, 0]
     starts, ends = encoder.token_spans([each.text for each in masked], encoded, characters).T
-    firsts, lengths = encoded.offsets[:-1], np.diff(encoded.offsets)
-    starts = np.maximum(starts, firsts[owners] + 1)
+    return Marked(encoded, owners, np.maximum(starts, encoded.offsets[owners] + 1), ends, weights)
 
+
+def fit(marked: Marked, samples: NDArray[np.int64], seq_len: int, overlong: Overlong, notes: Notes) -> Fitted:
+    """`samples` says which conversation each sequence belongs to. A reply is kept whole or not at all."""
+    encoded, owners, starts, ends = marked.encoded, marked.owners, marked.starts, marked.ends
+    firsts, lengths = encoded.offsets[:-1], np.diff(encoded.offsets)
     needs = ends - firsts[owners]
     fits = needs <= seq_len
     cut = np.unique(samples[owners[~fits]])
     if overlong != "trim":
         fits &= ~np.isin(samples[owners], cut)
-    fitting = np.zeros(len(masked), np.int64)
+    fitting = np.zeros(len(samples), np.int64)
     np.maximum.at(fitting, owners[fits], needs[fits])
     lengths = np.where((lengths <= seq_len) & (fitting > 0), lengths, fitting)
 
@@ -53,9 +71,14 @@ def fit(
 
     weights = np.zeros(len(encoded.ids), np.float32)
     sizes = (ends - starts)[fits]
-    weights[ranges(starts[fits], sizes)] = np.repeat(values[fits], sizes)
-    whole = Sequences(encoded.ids, weights, lengths, samples)
-    if int(lengths.sum()) == len(encoded.ids):
-        return whole, drops
-    kept = lengths > 0
-    return whole.take(firsts[kept], lengths[kept], samples[kept]), drops
+    weights[ranges(starts[fits], sizes)] = np.repeat(marked.weights[fits], sizes)
+    sequences, rows = Sequences(encoded.ids, weights, lengths, samples), np.flatnonzero(lengths)
+    if int(lengths.sum()) != len(encoded.ids):
+        sequences = sequences.take(firsts[rows], lengths[rows], samples[rows])
+    return Fitted(sequences, drops, rows, np.bincount(owners[fits], minlength=len(samples))[rows])
+
+
+def with_images(fitted: Fitted, masked: list[Masked]) -> list[list[str]]:
+    """For each row, the images that stand before its last reply."""
+    left = zip(fitted.rows.tolist(), fitted.replies.tolist(), strict=True)
+    return [masked[row].images[replies - 1] if masked[row].images else [] for row, replies in left]

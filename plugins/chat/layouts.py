@@ -7,6 +7,7 @@ from typing import Any
 from headrace.plugin import Drop, Invalid, Notes
 from headrace.plugins.chat.conversation import Conversation, Message
 from headrace.plugins.chat.messages import parse_messages
+from headrace.plugins.chat.placeholders import attach
 from headrace.plugins.chat.tools import from_json, parse_tools
 from headrace.plugins.fields import describe, flag_of, keys_of, text_of
 from headrace.plugins.language.documents import TEXT_KEYS, Document, parse_document
@@ -16,13 +17,13 @@ Record = Mapping[str, Any]
 _MESSAGE_KEYS = ("messages", "interactions", "conversations")
 _SYSTEM_KEYS = ("system", "system_prompt")
 _TOOL_KEYS = ("tools", "available_tools", "functions")
-_MEDIA_KEYS = ("images", "videos", "audios")
+_MEDIA_KEYS = ("videos", "audios")
 _MESSAGE_LIST = re.compile(
     r'\[\s*\{(?=.*?"(role|from)"\s*:\s*"(?i:system|user|human|assistant|gpt)")', re.DOTALL
 )
 FIELDS = (
     *("messages", "instruction", "input", "output", "history", "prompt", "completion"),
-    *("system", "tools", "chosen", "label", "text"),
+    *("system", "tools", "chosen", "label", "images", "text"),
 )
 
 
@@ -50,6 +51,13 @@ def parse_record(record: Record, mapped: Collection[str], notes: Notes) -> Conve
             notes["records whose `input` is not used; `fields: {input: input}` joins it to the prompt"] += 1
 
     messages = read(record, given[0], notes)
+    if (listed := record.get("images") or record.get("image")) or any(message.images for message in messages):
+        attach(messages, listed)
+    return conversation_of(messages, record)
+
+
+def conversation_of(messages: list[Message], record: Record) -> Conversation:
+    """Adds what the record holds beside its messages."""
     system = text_of(_first(record, _SYSTEM_KEYS), "`system`")
     if system and not (messages and messages[0].role == "system" and messages[0].content == system):
         if messages and messages[0].role == "system":

@@ -20,6 +20,8 @@ class Masked(Struct, array_like=True, gc=False):
     text: str
     spans: list[tuple[int, int, float]]
     """(first character, end, weight) of each trained reply."""
+    images: list[list[str]] = []
+    """For each reply, the images before it. Or nothing."""
 
 
 class Masker:
@@ -34,6 +36,9 @@ class Masker:
     def mask(self, conversation: Conversation, data: str) -> list[Masked]:
         """`data` holds every string of the conversation."""
         messages, tools, replies = conversation.messages, conversation.tools, conversation.replies()
+        if not replies:
+            prompt = self.turns.template.render(messages, tools, prompt=True)
+            return [Masked(prompt, [(0, len(prompt), 0.0)])]
         surroundings = self._surroundings(conversation, replies, data)
         for place, key in zip(replies, surroundings, strict=True):
             if key not in self._whole:
@@ -93,6 +98,7 @@ class Masker:
                 message.role,
                 bool(message.content.strip()),
                 bool(message.reasoning),
+                bool(message.images),
                 min(len(message.calls), 2),
                 sought and frozenset(sought.findall(message.content)),
             )

@@ -5,7 +5,8 @@ from typing import Any
 import msgspec
 
 from headrace.plugin import Invalid, Notes
-from headrace.plugins.chat.conversation import Call, Message, Role
+from headrace.plugins.chat.conversation import IMAGE, Call, Image, Message, Role
+from headrace.plugins.chat.placeholders import source_of
 from headrace.plugins.chat.tools import from_json, parse_calls
 from headrace.plugins.fields import describe, keys_of, text_of
 
@@ -18,24 +19,30 @@ _ROLES: dict[str, Role] = {
 }
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _TRAINED_KEYS = ("train", "training", "loss")
+_IMAGE_PARTS = ("image", "image_url", "input_image")
 _TEXT_PARTS = ("text", "input_text", "output_text")
 
 
 def parse_messages(value: Any, key: str, notes: Notes) -> list[Message]:
+    return [message for message, _ in read_messages(value, key, notes)]
+
+
+def read_messages(value: Any, key: str, notes: Notes) -> list[tuple[Message, dict[str, Any]]]:
+    """Each message, with the object that it was read from."""
     listed = from_json(value, "messages are not JSON", f"`{key}`")
     if not isinstance(listed, list):
         raise Invalid("messages are not a list", f"`{key}` is {describe(listed)}")
-    messages: list[Message] = []
+    messages: list[tuple[Message, dict[str, Any]]] = []
     for number, raw in enumerate(listed, 1):
         message, only_calls = _message(raw, f"message {number}", notes)
-        if only_calls and messages and messages[-1].role == "assistant":
-            if message.weight != messages[-1].weight:
+        if only_calls and messages and messages[-1][0].role == "assistant":
+            if message.weight != messages[-1][0].weight:
                 raise Invalid(
                     "bad weight", f"messages {number - 1} and {number} are one reply, with two weights"
                 )
-            messages[-1].calls += message.calls  # ShareGPT writes one turn's text and calls apart
+            messages[-1][0].calls += message.calls  # ShareGPT writes one turn's text and calls apart
         else:
-            messages.append(message)
+            messages.append((message, raw))
     return messages
 
 
@@ -52,6 +59,8 @@ def _message(raw: Any, where: str, notes: Notes) -> tuple[Message, bool]:
     if len(raw) == 2 and isinstance(content, str) and name not in _CALLING_ROLES:
         return Message(_ROLES[name], content), False
 
+    if raw.get("audio"):
+        raise Invalid("unsupported content", f"{where} has audio")
     message = Message(_ROLES[name], weight=_weight(raw.get("weight"), where))
     if any(raw.get(key) in (False, "false") for key in _TRAINED_KEYS):
         message.weight = 0.0
@@ -78,7 +87,7 @@ def _message(raw: Any, where: str, notes: Notes) -> tuple[Message, bool]:
 def _is_structured(content: Any) -> bool:
     """Whether a tool's result is data, and not text or a list of typed parts."""
     if isinstance(content, list):
-        kinds = (*_TEXT_PARTS, "image", "image_url")
+        kinds = (*_TEXT_PARTS, *_IMAGE_PARTS)
         return not content or not all(
             isinstance(part, dict) and part.get("type") in kinds for part in content
         )
@@ -101,6 +110,9 @@ def _add_parts(message: Message, parts: list[Any], where: str, notes: Notes) -> 
             message.content += text_of(value, f"a part of {where}")
         elif kind in _REASONING_KEYS and value is not None:
             message.reasoning += text_of(value, f"a part of {where}")
+        elif kind in _IMAGE_PARTS and message.role != "assistant":
+            message.content += IMAGE
+            message.images += (Image(source_of(part)),)
         elif kind == "tool_call":
             calls += parse_calls(value or part, where, notes)
         else:

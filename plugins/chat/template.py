@@ -17,7 +17,7 @@ import msgspec
 
 from headrace.digests import digest
 from headrace.errors import JobError
-from headrace.plugins.chat.conversation import Call, Message
+from headrace.plugins.chat.conversation import IMAGE, Call, Image, Message
 from headrace.plugins.chat.jinja import compile_template, sought_strings
 from headrace.tokenizer.vocabulary import ESCAPE
 
@@ -50,10 +50,12 @@ class _Form:
     arguments_as_text: bool = False
     nine_character_ids: bool = False
     reasoning_key: str = "reasoning_content"
+    image_token: str | None = None
+    """What stands for an image in the text, for a template that takes no image parts."""
 
 
 class Template:
-    def __init__(self, source: str, variables: Mapping[str, Any], today: date) -> None:
+    def __init__(self, source: str, variables: Mapping[str, Any], today: date, image_token: str = "") -> None:
         try:
             self._compiled = compile_template(source, today)
         except jinja2.TemplateSyntaxError as error:
@@ -61,6 +63,7 @@ class Template:
                 f"chat_template: line {error.lineno} is not valid Jinja: {error.message}"
             ) from None
         self._variables = {"documents": None, **variables}
+        self._image_token = image_token
         self.sought = sought_strings(source)
 
     def render(self, messages: Sequence[Message], tools: str, *, prompt: bool = False) -> str:
@@ -86,6 +89,10 @@ class Template:
     def _form(self) -> _Form:
         plain = [_Form(), _Form(parts=True)]
         form = self._first(plain, [QUESTION, ANSWER], "", [QUESTION.content, ANSWER.content]) or plain[0]
+        if self._image_token:
+            pictured = Message("user", IMAGE + QUESTION.content, images=(Image(""),))
+            shown = self._first([form], [pictured, ANSWER], "", [self._image_token])
+            form = shown or replace(form, image_token=self._image_token)
 
         calling = [
             replace(form, no_content=content, arguments_as_text=text)
@@ -126,8 +133,7 @@ class Template:
 
 
 def _as_dict(form: _Form, message: Message) -> dict[str, Any]:
-    content = [{"type": "text", "text": message.content}] if form.parts else message.content
-    result: dict[str, Any] = {"role": message.role, "content": content}
+    result: dict[str, Any] = {"role": message.role, "content": _content(form, message)}
     if message.reasoning:
         result[form.reasoning_key] = message.reasoning
     if message.name:
@@ -141,6 +147,16 @@ def _as_dict(form: _Form, message: Message) -> dict[str, Any]:
         elif not message.content and form.no_content == "absent":
             del result["content"]
     return result
+
+
+def _content(form: _Form, message: Message) -> Any:
+    text = message.content
+    if message.images and form.image_token is None:
+        pieces = filter(None, re.split(f"({IMAGE})", text))
+        return [{"type": "image"} if each == IMAGE else {"type": "text", "text": each} for each in pieces]
+    if message.images and form.image_token:
+        text = text.replace(IMAGE, form.image_token)
+    return [{"type": "text", "text": text}] if form.parts else text
 
 
 def _call_as_dict(form: _Form, call: Call) -> dict[str, Any]:

@@ -8,17 +8,19 @@ import torch
 from headrace.plans.plan import Row
 from headrace.plugin import Batch
 from headrace.plugins.language.sequences import ranges
+from headrace.store import Store
 
 IGNORED = -100
 
 
-def collate(mine: Sequence[Row], step: Sequence[Row], *, seq_len: int, pad: int) -> Batch:
+def collate(mine: Sequence[Row], step: Sequence[Row], *, store: Store, seq_len: int, pad: int) -> Batch:
     pad_ids, pad_weights = np.full(seq_len, pad, np.int64), np.zeros(seq_len, np.uint8)
-    ids, weights, lengths = [], [], []
+    ids, weights, lengths, images = [], [], [], []
     for row in mine:
         samples = row.samples
         held = [shard.tokens("input_ids", index) for shard, index in samples]
         lengths.append([len(each) for each in held])
+        images.append([[store.path(name) for name in shard.strings("images", n)] for shard, n in samples])
         room = seq_len - sum(lengths[-1])
         ids += [*held, pad_ids[:room]]
         weights += [*(shard.tokens("loss_weights", index) for shard, index in samples), pad_weights[:room]]
@@ -35,5 +37,6 @@ def collate(mine: Sequence[Row], step: Sequence[Row], *, seq_len: int, pad: int)
         "loss_weights": torch.from_numpy(loss_weights),
         "denominator": sum(row.targets for row in step),
         "lengths": lengths,
+        "images": images,
         "source": [row.source for row in mine],
     }

@@ -8,6 +8,7 @@ from itertools import pairwise
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from headrace import plugin
 from headrace.errors import JobError
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
     from headrace.accounts import Account
     from headrace.job import Job
     from headrace.manifest import Manifest, SourceEntry
-    from headrace.shards import Shard
+    from headrace.plans.plan import Row
     from headrace.store import Store
 
 RecordT = TypeVar("RecordT")
@@ -38,6 +39,7 @@ class LanguageSettings(plugin.Settings):
 class LanguageKind(Kind[RecordT, SampleT]):
     Settings: ClassVar[type[LanguageSettings]] = LanguageSettings
     objective = "next_token"
+    batch_keys = frozenset({"labels"})
 
     @classmethod
     def resolve(cls, job: Job, settings: Any, store: Store) -> dict[str, Any]:
@@ -81,11 +83,19 @@ class LanguageKind(Kind[RecordT, SampleT]):
     def collator(self, manifest: Manifest) -> Collator:
         from headrace.plugins.language.collate import collate  # pool workers do without torch
 
-        return partial(collate, seq_len=self.capacity, pad=self.encoder.vocabulary.pad)
+        return partial(collate, store=self.store, seq_len=self.capacity, pad=self.encoder.vocabulary.pad)
 
-    def show(self, source: SourceEntry, shard: Shard, index: int) -> View:
-        ids = shard.tokens("input_ids", index).tolist()
-        trained = shard.tokens("loss_weights", index) != 0
+    def show(self, source: SourceEntry, row: Row) -> View:
+        ((shard, index),) = row.samples
+        ids, trained = shard.tokens("input_ids", index).tolist(), self.trained(row)
         bounds = [0, *(np.flatnonzero(np.diff(trained)) + 1).tolist(), len(ids)]
         segments = [(self.encoder.decode(ids[a:b]), bool(trained[a])) for a, b in pairwise(bounds)]
-        return View(segments, {"input_ids": ids, "trained": [text for text, on in segments if on]})
+        fields = {"input_ids": ids, "trained": [text for text, on in segments if on]}
+        if images := shard.strings("images", index):
+            fields["images"] = [str(self.store.path(name)) for name in images]
+        return View(segments, fields)
+
+    def trained(self, row: Row) -> NDArray[np.bool_]:
+        """Which tokens of a row's one sample are."""
+        ((shard, index),) = row.samples
+        return shard.tokens("loss_weights", index).astype(bool)

@@ -4,21 +4,26 @@ import copy
 import logging
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch.nn.functional import cross_entropy
-from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer, GenerationConfig
 
 from headrace import progress
-from headrace.causal.forward import Forward
+from headrace.causal.forward import Forward, Output
 from headrace.causal.samples import Samples, samples_of
 from headrace.errors import JobError
 from headrace.plugin import Batch
+from headrace.plugins.images.pictures import open_picture
+from headrace.plugins.images.processor import Processor
+from headrace.plugins.language.generation import Prompt, continuations
+from headrace.tokenizer.encoder import load_encoder
 from headrace.tokenizer.resolve import resolve_tokenizer
 from headrace.tokenizer.vocabulary import load_vocabulary
 from headrace.training.learner import Learner, Metrics, Scoring, Setup, Term
@@ -26,17 +31,24 @@ from headrace.training.weights import autocast, build_model, merge_lora, with_lo
 
 log = logging.getLogger(__name__)
 
+Weighing = tuple[torch.Tensor, dict[str, torch.Tensor] | None]
+
 _MICRO_TOKENS = {"cpu": 2048, "cuda": 8192}
 _LOGITS_AT_ONCE = {"cpu": 1 << 25, "cuda": 1 << 28}
 
 
 class LanguageLearner(Learner):
+    columns: ClassVar[tuple[str, ...]] = ()
+    """The per-token keys of a batch that `_weigh` reads."""
+
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
         recipe = setup.manifest.recipes[setup.manifest.kind]
         self._vocabulary = load_vocabulary(setup.store, recipe["vocabulary"])
         self._check_tokenizer()
-        self._model = build_model(AutoModelForCausalLM, setup)
+        described = next(filter(None, (r.get("processor") for r in setup.manifest.recipes.values())), None)
+        self._processor = Processor(setup.model, described) if described else None
+        self._model = build_model(AutoModelForImageTextToText if described else AutoModelForCausalLM, setup)
         self._make_room_for_added_tokens()
         self._repair_generation_config()
         self.module = with_lora(self._model, setup).to(setup.device)
@@ -51,30 +63,46 @@ class LanguageLearner(Learner):
 
     def terms(self, batch: Batch) -> Iterator[Term]:
         rows = range(len(batch["lengths"]))
-        with self._forward.attention():
-            for start in rows[:: self._micro_rows]:
-                for samples in self._samples(batch, rows[start : start + self._micro_rows]):
-                    yield from self._terms(samples, batch["denominator"])
+        for start in rows[:: self._micro_rows]:
+            for samples in self._samples(batch, rows[start : start + self._micro_rows]):
+                with self._forward.attention(samples):
+                    yield from self._terms(samples, batch)
 
     def evaluate(self, scoring: Scoring) -> Metrics:
         names = [source.name for source in self._setup.manifest.sources]
         sums: Counter[Any] = Counter()
         loader = scoring.held_out
         with progress.bar("evaluate", loader.steps, "step") as bar:
-            for batch in loader:
+            for batch in map(self._scored, loader):
                 for row, source in enumerate(batch["source"]):
                     for samples in self._samples(batch, range(row, row + 1)):
-                        with self._forward.attention():
-                            losses = [term.metrics.get("loss", 0) for term in self._terms(samples, 1)]
-                        sums[f"loss {source}"] += float(sum(losses))  # type: ignore[assignment]
+                        with self._forward.attention(samples):
+                            loss = (
+                                -self._log_chances(samples, self._outputs(samples)[1])
+                                @ samples.weights[samples.targets]
+                            )
+                        sums[f"loss {source}"] += float(loss)  # type: ignore[assignment]
                         sums[f"tokens {source}"] += float(samples.weights.sum())  # type: ignore[assignment]
                 bar.update()
         totals = self._setup.ranks.sum_values(sums)
-        scored = {n: (totals[f"loss {n}"], totals[f"tokens {n}"]) for n in loader.plan.sources}
+        scored = {n: (totals.get(f"loss {n}", 0), totals.get(f"tokens {n}", 0)) for n in loader.plan.sources}
         overall = _scores(sum(loss for loss, _ in scored.values()), sum(size for _, size in scored.values()))
         return {**overall, "sources": {names[n]: _scores(*pair) for n, pair in scored.items()}}
 
     def save(self, folder: Path) -> None:
+        self._save_description(folder)
+        merge_lora(self.module, folder)
+        self._model.save_pretrained(folder)
+
+    def publish(self, folder: Path) -> None:
+        """Under LoRA that is the adapter alone, since a merge cannot be undone exactly."""
+        self._save_description(folder)
+        adapted: Any = self.module
+        adapted.save_pretrained(
+            folder, **{"save_embedding_layers": False} if self._setup.training.lora else {}
+        )
+
+    def _save_description(self, folder: Path) -> None:
         tokenizer: Any = AutoTokenizer.from_pretrained(self._setup.model.folder)
         generation = self._model.generation_config
         for recipe in self._setup.manifest.recipes.values():
@@ -86,40 +114,78 @@ class LanguageLearner(Learner):
                 known = known if isinstance(known, list) else [] if known is None else [known]
                 stops = [self._vocabulary.added[token] for token in recipe["stops"]]
                 generation.eos_token_id = list(dict.fromkeys(known + stops))
-        merge_lora(self.module, folder)
-        self._model.save_pretrained(folder)
+        if self._processor:
+            self._processor.loaded.chat_template = tokenizer.chat_template
+            self._processor.loaded.save_pretrained(folder)
         tokenizer.save_pretrained(folder)
 
-    def _samples(self, batch: Batch, rows: range) -> list[Samples]:
-        samples = samples_of(batch, rows, self._setup.device)
-        return [each for each in self._forward.split(samples) if len(each.targets)] if samples else []
+    def _scored(self, batch: Batch) -> Batch:
+        """A held-out batch, with the weights that evaluation gives its tokens."""
+        return batch
 
-    def _terms(self, samples: Samples, denominator: int) -> Iterator[Term]:
+    def _weigh(self, samples: Samples, batch: Batch, log_chances: Callable[[], torch.Tensor]) -> Weighing:
+        """The loss's slope against each target's cross-entropy, and the metrics if that is not the loss."""
+        return samples.weights[samples.targets] / batch["denominator"], None
+
+    def _samples(self, batch: Batch, rows: range) -> Iterator[Samples]:
+        samples = samples_of(batch, rows, self._setup.device, self.columns)
+        for each in self._forward.split(samples) if samples else []:
+            if len(each.targets):
+                names = [path.name for paths in each.images for path in paths]
+                yield replace(each, inputs=self._image_inputs(names, each.input_ids)) if names else each
+
+    def _image_inputs(self, names: Sequence[str], input_ids: torch.Tensor) -> dict[str, torch.Tensor]:
+        assert self._processor is not None
+        return self._processor.inputs(
+            [open_picture(bytes(self._setup.store.get(name))) for name in names], input_ids
+        )
+
+    def _generate(self, prompts: Sequence[Prompt], most: int) -> Iterator[str]:
+        recipe = self._setup.manifest.recipes[self._setup.manifest.kind]
+        stops = [self._vocabulary.added[token] for token in recipe["stops"]]
+        decode = load_encoder(self._setup.store, recipe["vocabulary"]).decode
+        return map(decode, continuations(self._model, prompts, most, stops, self._image_inputs))
+
+    def _outputs(self, samples: Samples) -> tuple[Output, list[torch.Tensor]]:
+        """The forward pass, and its values in chunks that are cut off from it."""
+        device = self._setup.device
+        with autocast(device):
+            output = self._forward(samples, states=self._forward.plain_head)
+        size = max(_LOGITS_AT_ONCE[device.type] // self._model.get_input_embeddings().weight.shape[0], 1)
+        return output, [
+            each.detach().requires_grad_(each.requires_grad) for each in output.values.split(size)
+        ]
+
+    def _losses(self, samples: Samples, chunks: list[torch.Tensor]) -> Iterator[torch.Tensor]:
+        labels = samples.input_ids[samples.targets].split(len(chunks[0]))
+        for chunk, chunk_labels in zip(chunks, labels, strict=True):
+            with autocast(self._setup.device):
+                logits = self._forward.head(chunk) if self._forward.plain_head else chunk
+            losses = cross_entropy(logits.float(), chunk_labels, reduction="none")
+            del logits
+            yield losses
+
+    @torch.no_grad()
+    def _log_chances(self, samples: Samples, chunks: list[torch.Tensor]) -> torch.Tensor:
+        return -torch.cat(list(self._losses(samples, chunks)))
+
+    def _terms(self, samples: Samples, batch: Batch) -> Iterator[Term]:
         """Logits are by far the largest tensor, so each chunk of them is a term, freed before the next.
 
         The chunks' gradients gather at the head's input, and a last term carries them through the model.
         """
-        forward, device = self._forward, self._setup.device
-        with autocast(device):
-            output = forward(samples, states=forward.plain_head)
-        labels, weights = samples.input_ids[samples.targets], samples.weights[samples.targets] / denominator
-        size = max(_LOGITS_AT_ONCE[device.type] // self._model.get_input_embeddings().weight.shape[0], 1)
-        chunks = [chunk.detach().requires_grad_(chunk.requires_grad) for chunk in output.values.split(size)]
-        for chunk, chunk_labels, chunk_weights in zip(
-            chunks, labels.split(size), weights.split(size), strict=True
-        ):
-            with autocast(device):
-                logits = forward.head(chunk) if forward.plain_head else chunk
-            loss = cross_entropy(logits.float(), chunk_labels, reduction="none") @ chunk_weights
-            del logits
-            yield Term(loss, {"loss": loss.detach()})
+        output, chunks = self._outputs(samples)
+        slopes, own = self._weigh(samples, batch, partial(self._log_chances, samples, chunks))
+        for losses, weights in zip(self._losses(samples, chunks), slopes.split(len(chunks[0])), strict=True):
+            loss = losses @ weights
+            yield Term(loss, {} if own else {"loss": loss.detach()})
 
         carried = None
-        metrics: dict[str, float | torch.Tensor] = {"tokens": len(samples.input_ids)}
+        metrics: dict[str, float | torch.Tensor] = {"tokens": len(samples.input_ids), **(own or {})}
         if gradients := [chunk.grad for chunk in chunks if chunk.grad is not None]:
             carried = (output.values * torch.cat(gradients)).sum()
             if output.router_loss is not None:
-                share = output.router_loss * len(labels) / denominator
+                share = output.router_loss * len(slopes) / batch["denominator"]
                 carried, metrics["router_loss"] = carried + share, share.detach()
         yield Term(carried, metrics)
 

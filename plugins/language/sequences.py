@@ -1,7 +1,7 @@
 """Token sequences with a loss weight for each token, held as flat arrays."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -29,6 +29,8 @@ class Sequences:
     lengths: NDArray[np.int64]
     samples: NDArray[np.int64]
     """For each sequence, the sample that it came from."""
+    images: Sequence[list[str]] = ()
+    """For each sequence, its images in the store. Or nothing."""
 
     @property
     def starts(self) -> NDArray[np.int64]:
@@ -44,9 +46,12 @@ class Sequences:
         if len(groups) == 1:
             return groups[0]
         columns = zip(*((g.ids, g.weights, g.lengths, g.samples) for g in groups), strict=True)
-        joined = cls(*map(np.concatenate, columns))
+        ids, weights, lengths, samples = map(np.concatenate, columns)
+        joined = cls(ids, weights, lengths, samples)
         order = np.argsort(joined.samples, kind="stable")
-        return joined.take(joined.starts[order], joined.lengths[order], joined.samples[order])
+        images = [names for group in groups for names in group.images or [[]] * len(group.lengths)]
+        merged = joined.take(joined.starts[order], joined.lengths[order], joined.samples[order])
+        return replace(merged, images=[images[place] for place in order.tolist()])
 
     def tokenized(self, drops: Mapping[int, Drop | JobError], suspect: bool) -> Tokenized:
         offsets = np.concatenate([[0], np.cumsum(self.lengths)]).astype(np.int64)
@@ -58,4 +63,6 @@ class Sequences:
             "length": from_numpy(self.lengths.astype(np.uint32)),
             "targets": from_numpy(np.add.reduceat(trained, offsets[:-1], dtype=np.uint32)),
         }
+        if any(self.images):
+            columns["images"] = pa.array(self.images, pa.list_(pa.string()))
         return Tokenized(pa.table(columns), self.samples.tolist(), drops, suspect)

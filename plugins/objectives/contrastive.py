@@ -15,6 +15,7 @@ class Contrastive(Objective):
     """InfoNCE over each query's group and the in-batch negatives, with distillation and answer terms."""
 
     Settings = ContrastiveSettings
+    needs = frozenset({"texts"})
 
     @classmethod
     def learner(cls, settings: ContrastiveSettings, setup: Setup) -> Learner:

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 class NextToken(Objective):
     """Weighted cross-entropy on the trained tokens, divided by their number in the whole step."""
 
+    needs = frozenset({"labels"})
+
     @classmethod
     def learner(cls, settings: Any, setup: Setup) -> Learner:
         from headrace.plugins.language.learner import LanguageLearner

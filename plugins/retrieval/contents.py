@@ -9,7 +9,6 @@ from headrace.parts import Item, Ledger, Listing
 from headrace.plugins.retrieval.records import Sample, text_key
 from headrace.plugins.retrieval.settings import RetrievalOptions, RetrievalSettings
 from headrace.shards import Shard
-from headrace.steps.holdout import held_out
 from headrace.workspace import Workspace
 
 if TYPE_CHECKING:
@@ -36,7 +35,7 @@ class Contents:
 
     @cached_property
     def training(self) -> list[Sample]:
-        masks = (held_out(ledger, self.share) for ledger in self._ledgers)
+        masks = (ledger.held_out(self.share) for ledger in self._ledgers)
         return [
             i.value
             for items, held in zip(self.parts, masks, strict=True)

@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from headrace.accounts import Account
     from headrace.job import Job
     from headrace.manifest import Manifest, SourceEntry, Split
-    from headrace.shards import Shard
+    from headrace.plans.plan import Row
     from headrace.store import Store
 
 DEFAULT_SEQ_LEN = 512
@@ -46,6 +46,7 @@ class Retrieval(Kind[Group | Document, Sample]):
     record_type = Group | Document
     sample_type = Sample
     objective = "contrastive"
+    batch_keys = frozenset({"texts"})
     source = "collection"
 
     @classmethod
@@ -144,8 +145,8 @@ class Retrieval(Kind[Group | Document, Sample]):
 
         return partial(collate, drawer=Drawer(self.store, self.recipe, manifest.sources))
 
-    def show(self, source: SourceEntry, shard: Shard, index: int) -> View:
-        row, drawer = rows.read_row(shard, index), Drawer(self.store, self.recipe, [source])
+    def show(self, source: SourceEntry, sample: Row) -> View:
+        row, drawer = rows.read_row(*sample.samples[0]), Drawer(self.store, self.recipe, [source])
         decode = Tokenizer(self.store, self.recipe).encoder.decode
         if row.crop:
             ids = [text.ids.tolist() for text in drawer.texts(drawer.draw(row, 0, 0), 0)]

@@ -3,12 +3,13 @@
 import asyncio
 import hashlib
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Coroutine, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from email.utils import parsedate_to_datetime
 from pathlib import Path, PurePosixPath
+from typing import Any, TypeVar
 from urllib.parse import unquote, urlsplit
 
 import aiohttp
@@ -21,6 +22,8 @@ from headrace.locks import locked
 from headrace.plugins.sources.streams import File
 from headrace.store import Store, write_file
 from headrace.urls import redact
+
+T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
@@ -71,19 +74,19 @@ def fetch(requests: Sequence[Request], store: Store, timeout: float) -> list[Fil
         with ExitStack() as locks:
             for folder in sorted(download.folder for download in batch):
                 locks.enter_context(locked(folder / "lock"))
-            if _in_event_loop():  # as in a notebook
-                with ThreadPoolExecutor(1) as thread:
-                    files += thread.submit(asyncio.run, all_of(batch)).result()
-            else:
-                files += asyncio.run(all_of(batch))
+            files += run_to_end(all_of(batch))
     return files
 
 
-def _in_event_loop() -> bool:
+def run_to_end(work: Coroutine[Any, Any, T]) -> T:
     try:
-        return asyncio.get_running_loop().is_running()
+        asyncio.get_running_loop()
     except RuntimeError:
-        return False
+        pass
+    else:  # as in a notebook
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(asyncio.run, work).result()
+    return asyncio.run(work)
 
 
 class _Download:

@@ -26,6 +26,8 @@ class Files(Source):
 
     def cut(self, context: SourceContext) -> Iterator[tuple[Origin, Piece]]:
         for file in self.files(context):
+            if file.top:
+                context.folders[file.name] = str(file.path.parent), str(file.top)
             yield from formats.cut(file, self.settings, context.notes)
 
     @staticmethod

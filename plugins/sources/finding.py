@@ -38,7 +38,9 @@ def local_matches(context: SourceContext) -> list[File]:
         beside = [path.name for path in wanted.parent.iterdir()] if wanted.parent.is_dir() else []
         hint = suggest(wanted.name, beside)
         raise JobError(f"There is no file or folder {wanted}.{f' {hint}' if hint.endswith('?') else ''}")
-    return [File(os.path.normpath(name), context.folder / name) for name in names]
+    return [
+        File(os.path.normpath(name), context.folder / name, (context.folder / name).parent) for name in names
+    ]
 
 
 def find_files(context: SourceContext, settings: FileSettings) -> list[File]:
@@ -98,7 +100,7 @@ def _in_folder(root: File, context: SourceContext, settings: FileSettings) -> It
             found = " and ".join(splits.present(names))
             context.notes[f"folders whose {found} files were all read; `split` picks one"] += 1
     for name in names:
-        yield File(name if root.name == "." else f"{root.name}/{name}", root.path / name)
+        yield File(name if root.name == "." else f"{root.name}/{name}", root.path / name, root.path)
 
 
 def _visible(folder: Path) -> list[Path]:

@@ -9,6 +9,8 @@ from headrace.plugin import Settings
 
 
 class FileSettings(Settings):
+    passing = ("timeout", "max_unpacked_bytes")
+
     format: Literal["jsonl", "json", "csv", "tsv", "parquet", "arrow", "text"] | None = None
     include: str | None = None
     split: str | None = None

@@ -41,6 +41,8 @@ class File:
     name: str
     """As messages and manifests show it."""
     path: Path
+    top: Path | None = None
+    """The folder that paths in its records must stay inside. A download has none."""
 
     @property
     def suffix(self) -> str:

@@ -142,7 +142,7 @@ def bad_call(**function):
         (chat("q", "a", tools=[{"function": {"parameters": {}}}]), "tool without a name"),
         (chat("q", "a", tools=[{"name": "f", "parameters": []}]), "tool parameters are not an object"),
         (chat("q", ANSWER | {"weight": -1}), "bad weight"),
-        (chat({"role": "user", "content": [{"type": "image"}]}, "a"), "unsupported content"),
+        (chat({"role": "user", "content": [{"type": "video"}]}, "a"), "unsupported content"),
         ({"question": "q"}, "unknown layout"),
         ([1], "not an object"),
     ],

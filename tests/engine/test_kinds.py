@@ -10,12 +10,14 @@ import torch
 import headrace
 from headrace.registry import installed
 from tests.retrieval.data import pairs
+from tests.rollouts.data import quiz
 from tests.support import jsonl, sums
 
 RECORDS = {
     "chat": sums(60),
     "text": [{"text": f"Document {n}." + " More." * (n % 9)} for n in range(60)],
     "retrieval": pairs(60, 1),
+    "rollouts": quiz(30),
 }
 
 
@@ -25,7 +27,11 @@ def job(request, fresh, bert):
     records = RECORDS[request.param]
     fresh.write("data.jsonl", jsonl([*records, records[0], {"nonsense": 1}]))
     return fresh.job(
-        kind=request.param, holdout=0.2, seq_len=96, train={"steps": 12, "rows_per_step": 4, "lr": 0.01}
+        kind=request.param,
+        dedup="exact",
+        holdout=0.2,
+        seq_len=96,
+        train={"steps": 12, "rows_per_step": 4, "lr": 0.01},
     )
 
 

@@ -19,7 +19,7 @@ def test_the_package():
 
 
 def test_the_plugin_names():
-    names = "Augmenter Kind Objective Source Settings Drop Invalid Notes"
+    names = "Augmenter Converter Kind Objective Scorer Source Settings Drop Invalid Notes"
     names += " Origin Piece SourceContext Tokenized View"
     assert set(names.split()) <= set(headrace.plugin.__all__) & set(vars(headrace.plugin))
 

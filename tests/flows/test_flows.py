@@ -16,6 +16,7 @@ from prefect.client.schemas.filters import LogFilter, TaskRunFilter
 from headrace.cli import server
 from headrace.tasks.shell import finished_runs
 from tests.retrieval.data import beir
+from tests.rollouts.data import quiz, write
 from tests.support import jsonl, sums
 
 HOME = Path(os.environ["PREFECT_HOME"])
@@ -67,6 +68,26 @@ def test_a_kinds_own_stages_are_tasks(search, task_runs):
     search.job(sources=["set"], mine={"ranks": [0, 5]}).report("prepare", direct=False)
     names = "download qrels parse convert mine batches passages tokenize select"
     assert steps_of(task_runs()) == [(name, "Completed", 1) for name in names.split()]
+
+
+def test_a_queue_behind_a_secret_block_trains_in_one_task_and_the_server_sees_no_password(
+    fresh, mongod, database, task_runs
+):
+    from prefect.blocks.system import Secret
+
+    database.command("createUser", "me", pwd="hunter2", roles=["readWrite"])
+    write(database, quiz(4))
+    Secret(value=f"{mongod.uri.replace('://', '://me:hunter2@')}/{database.name}").save("rollouts")
+    fresh.job(kind="rollouts", sources=[{"path": "mongodb+secret://rollouts", "round_size": 2}])
+    assert fresh.report("run", direct=False)["rounds"]["count"] == 4
+    assert [name for name, _, _ in steps_of(task_runs())].count("tokenize") == 1
+    with get_client(sync_client=True) as client:
+        shown = repr([client.read_flow_runs(), client.read_logs(sort="TIMESTAMP_DESC")])
+    assert ("Round 4" in shown, "hunter2" in shown) == (True, False)
+    assert (
+        "no Secret block named 'other'"
+        in fresh.cli("run", "--set", "sources.0.path=mongodb+secret://other").err
+    )
 
 
 def test_a_passing_fault_is_retried(fresh, site, task_runs):

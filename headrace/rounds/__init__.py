@@ -1,0 +1,1 @@
+"""Training from a queue: lease records, prepare them, train, checkpoint, and only then acknowledge."""

@@ -1,0 +1,45 @@
+"""Prepares a lease's records by the job's own steps."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+import msgspec
+
+from headrace.accounts import DropLine
+from headrace.job import JobSource
+from headrace.leasing import Lease, Queue
+from headrace.manifest import drops_file, read_manifest
+from headrace.parts import Ledger, Listing, Part, bundle
+from headrace.pool import Pool
+from headrace.rounds.journal import Round
+from headrace.shards import Shard
+from headrace.workspace import Workspace
+
+Build = Callable[[Workspace, str], Path]
+"""Takes a listing of raw parts through the steps, and returns its manifest."""
+
+
+class Conversion:
+    def __init__(self, workspace: Workspace, source: JobSource, queue: Queue, build: Build) -> None:
+        # One thread does this work, since training has the cores.
+        self._workspace = Workspace(replace(workspace.job, sources=(source,)), workspace.store, Pool(1))
+        self._workspace.recipes = workspace.recipes
+        self._queue, self._build = queue, build
+
+    def round(self, number: int, lease: Lease) -> Round:
+        store = self._workspace.store
+        parts = [Part(origins, store.put_value(held)) for origins, held in bundle(self._queue.cut(lease.ids))]
+        manifest = self._build(self._workspace, store.put_value(Listing(0, parts, {}, complete=True)))
+        (source,) = read_manifest(manifest)[1].sources
+
+        # A record that reached a shard was converted, even if a filter then passed it over.
+        ids = {o.at(n): key for part in parts for o in part.origins for n, key in enumerate(o.ids)}
+        for entry in source.shards:
+            ledger = store.get_value(entry.ledger, Ledger)
+            for record in Shard(store, entry.shard).column("record").tolist():
+                ids.pop(ledger.origin(entry.origins, record), None)
+        drops = msgspec.json.Decoder(DropLine).decode_lines(drops_file(manifest).read_bytes())
+        failed = {ids[drop.record]: f"{drop.reason}: {drop.detail}" for drop in drops if drop.record in ids}
+        kept = [key for key in lease.ids if key not in failed]
+        return Round(number, lease.token, kept, failed, manifest.stem, source.account)

@@ -1,0 +1,1 @@
+"""Images in conversations: fetched during preparation, stored once, and read by the model's processor."""

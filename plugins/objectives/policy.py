@@ -1,0 +1,59 @@
+"""The objectives for rollouts. plugins/rollouts/losses.py has their formulas."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, ClassVar
+
+from headrace.errors import JobError
+from headrace.plugin import Objective, Scorer
+from headrace.plugins.rollouts.settings import LossSettings, PolicySettings
+from headrace.registry import Choice
+
+if TYPE_CHECKING:
+    from headrace.training.learner import Learner, Setup
+
+
+class _Policy(Objective):
+    Settings: ClassVar[type[LossSettings]] = PolicySettings
+    needs = frozenset({"advantages"})
+    loss: ClassVar[str]
+
+    @classmethod
+    def scoring_inputs(cls, settings: LossSettings, folder: Path) -> object:
+        try:
+            return settings.scorer and Choice[Scorer]("scorer", settings.scorer, folder).code
+        except JobError as error:
+            raise JobError(f"train.scorer: {error}") from None
+
+    @classmethod
+    def learner(cls, settings: LossSettings, setup: Setup) -> Learner:
+        from headrace.plugins.rollouts import losses
+        from headrace.plugins.rollouts.learner import PolicyLearner
+
+        return PolicyLearner(getattr(losses, cls.loss), PolicySettings(**dict(settings)), setup)
+
+
+class Grpo(_Policy):
+    """For rollouts: the clipped policy gradient, with a ratio for each token."""
+
+    loss = "grpo"
+
+
+class Gspo(_Policy):
+    """For rollouts: the clipped policy gradient, with one ratio for each reply."""
+
+    loss = "gspo"
+
+
+class MiniRl(_Policy):
+    """For rollouts: the policy gradient, with each token weighted by its ratio."""
+
+    loss = "minirl"
+
+
+class CrossEntropy(_Policy):
+    """For rollouts: plain cross-entropy on the replies that pass the filters."""
+
+    Settings = LossSettings
+    loss = "cross_entropy"

@@ -1,0 +1,1 @@
+"""The rollouts kind: trains a chat model by policy gradient on scored trajectories."""
