@@ -31,4 +31,4 @@ test: lint $(if $(shell command -v mongod),,$(if $(CONDA),.venv/mongodb/bin/mong
 	$(BIN)/pytest
 
 bench: install
-	$(BIN)/python -m benchmarks.prepare $(DATA)
+	$(BIN)/python -m benchmarks.$(or $(NAME),prepare) $(DATA)

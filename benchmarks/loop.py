@@ -3,15 +3,13 @@
 python -m benchmarks.loop
 """
 
-import json
 import os
 import subprocess
 import sys
 import tempfile
 import time
-from pathlib import Path
 
-from benchmarks.driving import EXAMPLES, headrace
+from benchmarks.driving import EXAMPLES, headrace, logged
 from tests.mongod import Mongod
 
 
@@ -28,8 +26,9 @@ def curve(seed: int) -> dict[int, float]:
             )
         finally:
             sampler.terminate()
-        lines = map(json.loads, Path(report["model"]).with_name("metrics.jsonl").read_text().splitlines())
-        during = {line["step"]: line["held_out/reward"] for line in lines if "held_out/reward" in line}
+        during = {
+            line["step"]: line["held_out/reward"] for line in logged(report) if "held_out/reward" in line
+        }
     before, after = (report["metrics"][when]["reward"] for when in ("before", "after"))
     return {0: before, **during, report["steps"]: after}
 

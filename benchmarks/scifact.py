@@ -9,17 +9,12 @@ import shutil
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from benchmarks.driving import EXAMPLES, headrace, serving
+from benchmarks.driving import EXAMPLES, headrace, interval, lines, serving, training_minutes
 
 PUBLISHED, IN_BATCH_BASELINE, MOST_MINUTES = 0.645, 0.664, 45
-
-
-def lines(path: Path) -> list[dict[str, Any]]:
-    return [json.loads(line) for line in path.read_text().splitlines()]
 
 
 def paired_interval(before: Path, after: Path) -> list[float]:
@@ -27,9 +22,7 @@ def paired_interval(before: Path, after: Path) -> list[float]:
     old, new = (
         {line["query"]: line["ndcg@10"] for line in lines(f / "queries.jsonl")} for f in (before, after)
     )
-    gains = np.array([new[query] - old[query] for query in old])
-    means = np.random.default_rng(0).choice(gains, (10_000, len(gains))).mean(1)
-    return np.quantile(means, [0.025, 0.975]).tolist()
+    return interval([new[query] - old[query] for query in old])
 
 
 def rescored(model: str, data: Path, run: Path) -> float:
@@ -59,8 +52,7 @@ def measure(data: Path, store: Path | None) -> bool:
         report = headrace("run", *job)
         after = report["metrics"]["after"]
         low, high = paired_interval(Path(before["files"]), Path(after["files"]))
-        steps = lines(Path(report["model"]).with_name("metrics.jsonl"))
-        minutes = sum(step["tokens"] / step["tokens_per_second"] for step in steps if "tokens" in step) / 60
+        minutes = training_minutes(report)
         difference = rescored(report["model"], data, Path(after["files"]) / "run-1.trec")
     gain = after["ndcg@10"] - before["ndcg@10"]
     for name, value in before.items():

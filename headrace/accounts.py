@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from msgspec import Struct
 
 EXAMPLES = 5
+ALWAYS_TOLERATED = 5
 DUPLICATE = "duplicate"
 
 

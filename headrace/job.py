@@ -115,6 +115,10 @@ class Augmentation:
     augmenter: Choice[Augmenter[Any]]
     variants: int
 
+    @property
+    def random(self) -> bool:
+        return self.augmenter.plugin.draws(self.augmenter.settings)
+
 
 @dataclass(frozen=True)
 class Job:

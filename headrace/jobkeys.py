@@ -55,7 +55,7 @@ def build_job(values: Mapping[str, Any], folder: Path, default_name: str) -> Job
         dedup=keys.dedup or main.plugin.dedup,
         shuffle=keys.shuffle,
         objective=_configure(objective, keys.train, ("train",)),
-        training=training,
+        training=training.model_copy(update={"lr": training.lr or objective.plugin.lr}),
         execution=take(Execution, keys.train, ("train",)),
     )
 
@@ -161,6 +161,7 @@ def _augmentation(entry: object, at: Key, folder: Path) -> Augmentation:
     keys = take(AugmentKeys, values, at)
     augmenter = _choose("augmenter", keys.use, folder, (*at, "use"))
     check_keys(values, [AugmentKeys, augmenter.plugin.Settings], at)
-    if keys.variants > 1 and not augmenter.plugin.random:
+    augmentation = Augmentation(_configure(augmenter, values, at), keys.variants)
+    if keys.variants > 1 and not augmentation.random:
         raise SettingError((*at, "variants"), f"{keys.use} is not random, so its variants would be equal.")
-    return Augmentation(_configure(augmenter, values, at), keys.variants)
+    return augmentation

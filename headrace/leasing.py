@@ -43,8 +43,11 @@ class Queue(ABC):
     settings: RoundSettings
 
     @abstractmethod
-    def survey(self, limit: int) -> list[Waiting]:
-        """The usable records that have been trained fewer than `limit` times, in a fixed order."""
+    def survey(self, limit: int, holder: str | None = None) -> list[Waiting]:
+        """The usable records that have been trained fewer than `limit` times, in a fixed order.
+
+        The holder's own leases count, here and in `claim`, even once they have run out.
+        """
 
     @abstractmethod
     def claim(self, wanted: Lease, holder: str, limit: int, rested: int) -> Lease:
@@ -75,6 +78,13 @@ class Queue(ABC):
         """Ends the holder's leases, except for those with a token in `keep`."""
 
     @abstractmethod
+    def enrol(self, holder: str) -> None:
+        """Leaves a mark, by which a run knows the queue again at any address."""
+
+    @abstractmethod
+    def knows(self, holder: str) -> bool: ...
+
+    @abstractmethod
     def samplers(self) -> int | None:
         """How many are at work, or None if none has ever reported."""
 
@@ -84,7 +94,7 @@ class Queue(ABC):
 
     @abstractmethod
     def publish(self, global_step: int, weights: Path | None) -> None:
-        """Neither ever goes back."""
+        """The step never goes back."""
 
     @abstractmethod
     def close(self) -> None: ...

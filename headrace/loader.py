@@ -33,6 +33,7 @@ def load(
     split: Split = "train",
     prefetch: int = 2,
     plugins: str | Path | None = None,
+    steps: int | None = None,
 ) -> "Loader":
     """Opens the batches of a manifest that `headrace prepare` wrote.
 
@@ -44,9 +45,12 @@ def load(
         split: "held_out" gives one ordered pass over the held-out samples.
         prefetch: How many batches a thread builds ahead; 0 for no thread.
         plugins: The job's folder, if its kind is a `module:Class` from there.
+        steps: Give exactly this many batches. Those after the last epoch are weightless fillers.
     """
     if rows_per_step < 1 or not 0 <= rank < world_size or prefetch < 0 or (epochs is not None and epochs < 1):
         raise ValueError("Needs rows_per_step >= 1, 0 <= rank < world_size, epochs >= 1 and prefetch >= 0.")
+    if steps is not None and steps < 0:
+        raise ValueError(f"There cannot be {steps} steps.")
     if split not in ("train", "held_out"):
         raise ValueError(f"split is 'train' or 'held_out', not {split!r}.")
     store, contents = read_manifest(manifest)
@@ -59,7 +63,7 @@ def load(
     plan = (BucketedPlan if contents.bucketed and split == "train" else PackedPlan)(store, contents, order)
     choice: Choice[Kind[Any, Any]] = Choice("kind", contents.kind, Path(plugins) if plugins else None)
     kind = choice.plugin(contents.recipes[contents.kind], choice.plugin.Options(), store)
-    return Loader(plan, partial(kind.collator, contents), rank, world_size, prefetch)
+    return Loader(plan, partial(kind.collator, contents), rank, world_size, prefetch, steps)
 
 
 class Loader(IterableDataset[Batch]):
@@ -70,16 +74,22 @@ class Loader(IterableDataset[Batch]):
     """
 
     def __init__(
-        self, plan: Plan, collator: Callable[[], Collator], rank: int, world_size: int, prefetch: int
+        self,
+        plan: Plan,
+        collator: Callable[[], Collator],
+        rank: int,
+        world_size: int,
+        prefetch: int,
+        forced: int | None,
     ) -> None:
         self.plan = plan
         self._collator, self._rank, self._world_size, self._prefetch = collator, rank, world_size, prefetch
-        self._step = 0
+        self._step, self._forced = 0, forced
 
     @property
     def steps(self) -> int | None:
         """The number of steps from start to end, or None if there is no end."""
-        return self.plan.length
+        return self.plan.length if self._forced is None else self._forced
 
     def seek(self, step: int) -> None:
         """Makes `step` the next batch. To continue after a batch, give `batch["step"] + 1`."""
@@ -117,7 +127,10 @@ class Loader(IterableDataset[Batch]):
 
     def _batches(self, start: int, stride: int) -> Iterator[Batch]:
         collate = self._collator()
-        for step, rows in self.plan.steps(start, stride):
+        planned = self.plan.steps(start, stride)
+        if self._forced is not None:
+            planned = map(partial(next, planned), ((step, []) for step in range(start, self._forced, stride)))
+        for step, rows in planned:
             mine = self.plan.share(rows, self._rank, self._world_size)
             yield {**collate(mine, rows), "step": step}
 

@@ -1,9 +1,11 @@
 """Finds a model's files, in a folder or on the Hugging Face hub."""
 
+import json
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from headrace import progress
 from headrace.digests import digest_file, digest_value
@@ -44,6 +46,18 @@ class Model:
                         tqdm_class=progress.Silent,
                     )
         return self.folder
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        return self.json("config.json")
+
+    def json(self, name: str) -> dict[str, Any]:
+        """One of its files, or nothing if it lacks that."""
+        path = self.folder / name
+        try:
+            return dict(json.loads(path.read_bytes())) if path.is_file() else {}
+        except (ValueError, TypeError) as error:
+            raise JobError(f"model: {path} is not valid JSON: {error}.") from None
 
     def description_digest(self) -> str:
         return self._digest(_DESCRIPTION)

@@ -32,11 +32,13 @@ class Origin(Struct, frozen=True, array_like=True):
 
     file: str
     first: int = 1
-    unit: Literal["line", "row"] = "line"
+    unit: Literal["line", "row", "file"] = "line"
     ids: tuple[str, ...] = ()
     """For a piece of a database, the id of each record."""
 
     def at(self, offset: int) -> str:
+        if self.unit == "file":
+            return self.file
         if self.ids:
             return f"{self.file}#{self.ids[offset]}"
         return f"{self.file}{':' if self.unit == 'line' else '#'}{self.first + offset}"
@@ -113,7 +115,9 @@ class Listing(Struct, frozen=True):
         return msgspec.structs.replace(self, parts=parts)
 
 
-def bundle(pieces: Iterable[tuple[Origin, Piece]]) -> Iterator[tuple[list[Origin], list[Piece]]]:
+def bundle(
+    pieces: Iterable[tuple[Origin, Piece]], part_bytes: int | None = None
+) -> Iterator[tuple[list[Origin], list[Piece]]]:
     """Gives each large piece a part of its own, and lets small ones share.
 
     A piece's content decides whether its part ends after it, so a file that is added among thousands
@@ -121,22 +125,22 @@ def bundle(pieces: Iterable[tuple[Origin, Piece]]) -> Iterator[tuple[list[Origin
     """
     origins: list[Origin] = []
     held: list[Piece] = []
-    size = 0
+    size, part_bytes = 0, part_bytes or PART_BYTES
     for origin, piece in pieces:
-        large = len(piece.data) >= PART_BYTES // 2
+        large = len(piece.data) >= part_bytes // 2
         if held and large:
             yield origins, held
             origins, held, size = [], [], 0
         origins.append(origin)
         held.append(piece)
         size += len(piece.data)
-        if large or size >= 2 * PART_BYTES or _ends_part(piece):
+        if large or size >= 2 * part_bytes or _ends_part(piece, part_bytes):
             yield origins, held
             origins, held, size = [], [], 0
     if held:
         yield origins, held
 
 
-def _ends_part(piece: Piece) -> bool:
-    chance = max(len(piece.data) / PART_BYTES, 1 / PIECES_PER_PART)
+def _ends_part(piece: Piece, part_bytes: int) -> bool:
+    chance = max(len(piece.data) / part_bytes, 1 / PIECES_PER_PART)
     return int.from_bytes(fingerprint(piece.data)[:4]) < chance * 2**32

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from headrace.job import Job
     from headrace.leasing import Queue
     from headrace.manifest import Manifest, SourceEntry, Split
+    from headrace.models import Model
     from headrace.plans.plan import Row
     from headrace.store import Store
     from headrace.training.learner import Learner, Setup
@@ -34,6 +35,7 @@ __all__ = [
     "Augmenter",
     "Converter",
     "Drop",
+    "Generation",
     "Invalid",
     "Kind",
     "Notes",
@@ -91,6 +93,9 @@ class Source(Plugin, ABC):
     general: ClassVar[bool] = True
     """Whether any kind can use it. If not, a kind's `source` or a job's `use` must name it."""
 
+    part_bytes: ClassVar[int | None] = None
+    """The size of its parts, where a byte of it is far more work than a byte of text."""
+
     whole: ClassVar[bool] = False
     """Whether its first pieces mean nothing without the rest."""
 
@@ -140,6 +145,22 @@ class View:
     """Its text, in runs that are trained or not."""
     fields: dict[str, Any]
     """Its keys in the JSON output."""
+    files: Mapping[str, Callable[[], bytes]] = field(default_factory=dict)
+    """By suffix, how to make the files that `--write` saves of it."""
+
+
+@dataclass(frozen=True)
+class Generation:
+    """What `headrace generate` asks for. None leaves the choice to the kind."""
+
+    model: Model
+    prompt: str
+    given: Path | None
+    """A file that goes with the prompt."""
+    out: Path | None
+    max_tokens: int | None
+    temperature: float | None
+    seed: int
 
 
 @dataclass(frozen=True)
@@ -250,6 +271,16 @@ class Kind(Plugin, ABC, Generic[RecordT, SampleT]):
     def show(self, source: SourceEntry, row: Row) -> View:
         """`row` has one sample."""
 
+    @classmethod
+    def generates(cls, model: Model) -> bool:
+        """Whether `generate` can use this model."""
+        return False
+
+    @classmethod
+    def generate(cls, wanted: Generation) -> dict[str, Any]:
+        """The result for `--json`. Its `text` is what people are shown."""
+        raise NotImplementedError
+
     def token_counts(self, source: SourceEntry) -> tuple[int, int]:
         """The tokens of a source's training split, and those of them that are trained."""
         return sum(group.tokens for group in source.train), sum(group.targets for group in source.train)
@@ -265,6 +296,11 @@ class Augmenter(Plugin, ABC, Generic[RecordT]):
 
     def __init__(self, settings: Any) -> None:
         self.settings = settings
+
+    @classmethod
+    def draws(cls, settings: Any) -> bool:
+        """For an augmenter that is `random` only under some settings."""
+        return cls.random
 
     @abstractmethod
     def augment(self, record: RecordT, rng: Random) -> Iterable[RecordT]:
@@ -289,6 +325,9 @@ class Scorer(Plugin, ABC):
 
 class Objective(Plugin, ABC):
     """What training minimises. Its module loads with the job file, so it imports torch only in `learner`."""
+
+    lr: ClassVar[float | None] = None
+    """Its own default for `train.lr`."""
 
     needs: ClassVar[frozenset[str]] = frozenset()
     """The keys of a batch that decide which kinds it can train."""

@@ -46,6 +46,11 @@ def bert(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def t5(tmp_path_factory):
+    return tiny.save_t5(tmp_path_factory.mktemp("t5"))
+
+
+@pytest.fixture(scope="session")
 def vision(tmp_path_factory):
     return tiny.save_vision_model(tmp_path_factory.mktemp("vision"))
 
@@ -84,6 +89,11 @@ def fresh(tmp_path, small):
 def search(tmp_path, shared_store, bert):
     """A retrieval job."""
     return Project(tmp_path, shared_store, bert, "retrieval")
+
+
+@pytest.fixture
+def music(tmp_path, shared_store, t5):
+    return Project(tmp_path, shared_store, t5, "music")
 
 
 @pytest.fixture

@@ -17,6 +17,7 @@ class Site:
         """(path, request headers, status)"""
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
         self._server.site = self
+        self._server.handle_error = lambda *_: None  # a client that has timed out is gone
         self.url = f"http://127.0.0.1:{self._server.server_port}"
 
     def add(self, path, content):

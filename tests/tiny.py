@@ -59,6 +59,17 @@ def save_vision_model(folder):
     return folder
 
 
+def save_t5(folder):
+    tokenizer = transformers.AutoTokenizer.from_pretrained("google-t5/t5-small")
+    sizes = {"d_model": 16, "d_kv": 4, "d_ff": 32, "num_layers": 1, "num_heads": 2}
+    torch.manual_seed(0)
+    transformers.T5ForConditionalGeneration(
+        transformers.T5Config(vocab_size=len(tokenizer), **sizes)
+    ).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
 @cache
 def _word_pieces():
     return transformers.AutoTokenizer.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")

@@ -10,6 +10,6 @@ train:
   rows_per_step: 8
   lr: 3.0e-4
   lora: {rank: 8}
-  eval_every: 5
+  eval_every: 3
   scorer: task:FirstWord
   max_new_tokens: 2

@@ -28,12 +28,12 @@ def sample(model: Any, tokenizer: Any, messages: list[Any]) -> list[dict[str, An
     """A group of completions, as an OpenAI server would give them. The prompt is computed once for all."""
     prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
     output = model(**prompt, logits_to_keep=1)
-    cache, logits = output.past_key_values, output.logits[:, -1].expand(GROUP, -1)
+    cache, logits = output.cache, output.logits[:, -1].expand(GROUP, -1)
     cache.batch_repeat_interleave(GROUP)
     ids, logprobs = [], []
     for number in range(TOKENS):
         if number:
-            logits = model(ids[-1], past_key_values=cache).logits[:, -1]
+            logits = model(ids[-1], cache=cache).logits[:, -1]
         ids.append(torch.multinomial(logits.softmax(-1), 1))
         logprobs.append(logits.log_softmax(-1).gather(1, ids[-1]))
 
@@ -93,7 +93,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--rounds", type=int, default=30)
+    parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--seed", type=int, default=0)
     given = parser.parse_args()
     disable_progress_bar()

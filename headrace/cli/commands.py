@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from headrace import steps
-from headrace.cli import samples, summary
+from headrace.cli import generation, samples, summary
+from headrace.cli.terminal import printable
 from headrace.errors import JobError
 from headrace.flows import order
 from headrace.flows.reports import Report
@@ -22,6 +23,7 @@ def inspect(arguments: Namespace, output: TextIO) -> None:
     with _workspace(arguments) as workspace:
         workspace.check()
         found = samples.first(workspace, None if arguments.all else arguments.limit)
+        found = samples.saved(found, arguments.write) if arguments.write else found
         (samples.write_json if arguments.json else samples.write_text)(found, output)
 
 
@@ -45,6 +47,11 @@ def evaluate(arguments: Namespace, output: TextIO) -> None:
     _run(
         arguments, output, "evaluate", lambda workspace: order.evaluate(steps, workspace, model), model=model
     )
+
+
+def generate(arguments: Namespace, output: TextIO) -> None:
+    result = generation.generate(arguments)
+    print(json.dumps(result) if arguments.json else printable(result["text"]), file=output)
 
 
 def plugins(arguments: Namespace, output: TextIO) -> None:

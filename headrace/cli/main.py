@@ -6,6 +6,7 @@ import signal
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
+from pathlib import Path
 
 from headrace.errors import HeadraceError
 
@@ -38,7 +39,7 @@ def _parser() -> argparse.ArgumentParser:
 
     def command(name: str, purpose: str, *, job: bool = True) -> argparse.ArgumentParser:
         sub = commands.add_parser(
-            name, help=purpose, description=f"{purpose.capitalize()}.", allow_abbrev=False
+            name, help=purpose, description=f"{purpose[0].upper() + purpose[1:]}.", allow_abbrev=False
         )
         sub.add_argument("--json", action="store_true", help="print the result as JSON")
         if job:
@@ -55,13 +56,33 @@ def _parser() -> argparse.ArgumentParser:
             sub.add_argument("--direct", action="store_true", help="run the steps without a Prefect server")
         return sub
 
-    amount = command("inspect", "show samples as the model sees them").add_mutually_exclusive_group()
+    showing = command("inspect", "show samples as the model sees them")
+    showing.add_argument("--write", type=Path, metavar="FOLDER", help="also save them, if they are not text")
+    amount = showing.add_mutually_exclusive_group()
     amount.add_argument("--limit", type=_positive, default=5, metavar="N", help="default: 5")
     amount.add_argument("--all", action="store_true", help="show every sample")
     command("prepare", "build the job's shards")
     command("run", "prepare, train and evaluate; continues an unfinished run")
     scoring = command("evaluate", "score a model on the job's held-out data")
     scoring.add_argument("--model", metavar="M", help="a folder or hub name; default: the job's model")
+    trying = command("generate", "try a model: JOB is a job, for its newest model, or a folder or hub name")
+    trying.add_argument("prompt", metavar="PROMPT", help="a message, the start of a text, or a description")
+    trying.add_argument("--model", metavar="M", help="a folder or hub name, in place of the job's newest")
+    trying.add_argument(
+        "--with",
+        "--accompaniment",
+        "--image",
+        dest="given",
+        type=Path,
+        metavar="FILE",
+        help="goes with the prompt",
+    )
+    trying.add_argument(
+        "--out", "--output", "-o", type=Path, metavar="FILE", help="where to write the result"
+    )
+    trying.add_argument("--max-tokens", type=_positive, metavar="N")
+    trying.add_argument("--temperature", type=_temperature, metavar="T", help="0 takes the likeliest token")
+    trying.add_argument("--seed", type=int, default=0)
     command("plugins", "list the installed plugins", job=False)
     return parser
 
@@ -70,3 +91,9 @@ def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"expected a whole number from 1 up, not '{text}'")
     return int(text)
+
+
+def _temperature(text: str) -> float:
+    if not text.replace(".", "", 1).isdecimal():
+        raise argparse.ArgumentTypeError(f"expected a number from 0 up, not '{text}'")
+    return float(text)

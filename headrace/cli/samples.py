@@ -3,6 +3,7 @@
 import heapq
 import json
 import logging
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -15,13 +16,14 @@ from rich.text import Text
 from headrace import steps
 from headrace.accounts import total
 from headrace.cli.terminal import PipedConsole, printable
+from headrace.errors import JobError
 from headrace.flows import order
 from headrace.groups import OpenGroup
 from headrace.manifest import Manifest, SourceEntry, Split, drops_file, read_manifest
 from headrace.parts import Ledger
 from headrace.plans.plan import Row
 from headrace.plugin import View
-from headrace.store import Store
+from headrace.store import Store, write_file
 from headrace.workspace import Workspace
 
 log = logging.getLogger(__name__)
@@ -51,6 +53,20 @@ def first(workspace: Workspace, limit: int | None) -> Iterable[Sample]:
             _log_drops(manifest, prepared.manifest)
             return found
         max_parts *= 4
+
+
+def saved(samples: Iterable[Sample], folder: Path) -> Iterator[Sample]:
+    """Writes each sample's files as it passes."""
+    for number, each in enumerate(samples, 1):
+        if not each.view.files:
+            raise JobError(f"--write: the samples of {each.source} are text, so there is nothing to save.")
+        name = re.sub(r"[^\w-]+", "-", each.record.rpartition("/")[2])
+        for suffix, make in each.view.files.items():
+            try:
+                write_file(folder / f"{number:04d}-{name}{suffix}", make())
+            except OSError as error:
+                raise JobError(f"--write: cannot write in {folder}: {error.strerror}.") from None
+        yield each
 
 
 def write_json(samples: Iterable[Sample], output: TextIO) -> None:

@@ -34,7 +34,11 @@ class Claims:
             # Both are read before the survey, so that what ends in between is not missed.
             samplers, idle = queue.samplers() if settings.follow else 0, not self._holding()
             sampling = samplers is None or samplers > 0
-            waiting = [w for w in queue.survey(limit) if self._snapshot is None or w.id in self._snapshot]
+            waiting = [
+                w
+                for w in queue.survey(limit, self._holder)
+                if self._snapshot is None or w.id in self._snapshot
+            ]
             if not (waiting or sampling):
                 return
             if samplers is None and not announced:

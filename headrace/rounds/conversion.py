@@ -6,7 +6,8 @@ from pathlib import Path
 
 import msgspec
 
-from headrace.accounts import DropLine
+from headrace.accounts import ALWAYS_TOLERATED, Account, DropLine, total
+from headrace.errors import JobError
 from headrace.job import JobSource
 from headrace.leasing import Lease, Queue
 from headrace.manifest import drops_file, read_manifest
@@ -25,9 +26,34 @@ class Conversion:
         # One thread does this work, since training has the cores.
         self._workspace = Workspace(replace(workspace.job, sources=(source,)), workspace.store, Pool(1))
         self._workspace.recipes = workspace.recipes
-        self._queue, self._build = queue, build
+        self._source, self._queue, self._build = source, queue, build
 
     def round(self, number: int, lease: Lease) -> Round:
+        try:
+            entry = self._round(number, lease)
+        except JobError:
+            # In a file, a record that the job cannot handle ends it. Here it must not block the others.
+            refused = {key: why for key in lease.ids if (why := self._refusal(key))}
+            entry = self._round(number, Lease(lease.token, [key for key in lease.ids if key not in refused]))
+            entry.failed |= refused
+            entry.account = total([entry.account, Account(len(refused), dropped={"refused": len(refused)})])
+        if not entry.ids and len(entry.failed) > ALWAYS_TOLERATED and self._source.max_invalid < 1:
+            self._queue.give_back(lease)
+            raise JobError(
+                f"{self._source.name}: none of a round's {len(entry.failed)} records can be converted, so "
+                "the fault may be the job's, and they are left as they were. `max_invalid: 1` marks them as "
+                f"failed. The first: {next(iter(entry.failed.values()))}"
+            )
+        return entry
+
+    def _refusal(self, key: str) -> str | None:
+        try:
+            self._round(0, Lease("", [key]))
+        except JobError as error:
+            return f"refused: {error}"
+        return None
+
+    def _round(self, number: int, lease: Lease) -> Round:
         store = self._workspace.store
         parts = [Part(origins, store.put_value(held)) for origins, held in bundle(self._queue.cut(lease.ids))]
         manifest = self._build(self._workspace, store.put_value(Listing(0, parts, {}, complete=True)))

@@ -53,7 +53,7 @@ class Rounds(Feed):
         self.steps = self._job.training.steps
         self._journal = Journal(run)
         self._supply = Supply(queue, self._journal, Conversion(workspace, source, queue, build))
-        self._start = self._journal.start(self._first)
+        self._start = self._journal.start(queue, source.name)
         self._next = 0
         self._trained: dict[int, int] = {}
         """The rounds that have yet to be acknowledged, each with the global step at which it ended."""
@@ -164,22 +164,17 @@ class Rounds(Feed):
     def _announce(self, done: int) -> None:
         weights = None
         if self._queue.settings.follow:
-            weights = self._run / "weights" / f"step-{done:08d}"
+            # After a discarded round the same step has other weights, so the round is in the name too.
+            weights = self._run / "weights" / f"step-{done:08d}-round-{self._next}"
             if not weights.exists():
                 with writing_folder(weights) as draft:
                     self._publish(draft)
         self._queue.publish(self._start.first_step + done, weights)
-        for old in sorted(self._run.glob("weights/step-*"))[
-            :-_KEPT_WEIGHTS
-        ]:  # a sampler may be loading a recent one
+        others = sorted(
+            set(self._run.glob("weights/step-*")) - {weights}, key=lambda path: path.stat().st_mtime_ns
+        )
+        for old in others[: 1 - _KEPT_WEIGHTS]:  # a sampler may be loading a recent one
             shutil.rmtree(old)
 
     def _finished(self, done: int) -> bool:
         return self.steps is not None and done >= self.steps
-
-    def _first(self) -> tuple[int, list[str] | None]:
-        settings = self._queue.settings
-        waiting = (
-            None if settings.follow else [each.id for each in self._queue.survey(settings.max_trained_count)]
-        )
-        return self._queue.global_step(), waiting

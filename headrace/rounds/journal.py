@@ -1,7 +1,6 @@
 """What a run has leased. A round is written here before it is trained, so a restart can replay it."""
 
 import uuid
-from collections.abc import Callable
 from pathlib import Path
 from typing import Literal, TypeVar
 
@@ -10,7 +9,8 @@ from msgspec import Struct
 
 from headrace import accounts
 from headrace.accounts import Account
-from headrace.leasing import Lease
+from headrace.errors import JobError
+from headrace.leasing import Lease, Queue
 from headrace.store import check_format, write_file
 
 T = TypeVar("T", bound="_Versioned")
@@ -50,11 +50,23 @@ class Journal:
     def __init__(self, run: Path) -> None:
         self._folder = run / "rounds"
 
-    def start(self, first: Callable[[], tuple[int, list[str] | None]]) -> Start:
-        path = self._folder / "start.json"
+    def start(self, queue: Queue, name: str) -> Start:
+        """`name` is the source's, for a message."""
+        path, settings = self._folder / "start.json", queue.settings
         if not path.exists():
-            write_file(path, msgspec.json.encode(Start(uuid.uuid4().hex, *first())), durable=True)
-        return _read(path, Start)
+            snapshot = (
+                None if settings.follow else [each.id for each in queue.survey(settings.max_trained_count)]
+            )
+            start = Start(uuid.uuid4().hex, queue.global_step(), snapshot)
+            queue.enrol(start.holder)
+            write_file(path, msgspec.json.encode(start), durable=True)
+        start = _read(path, Start)
+        if not queue.knows(start.holder):
+            raise JobError(
+                f"{name} is not the database that the unfinished run began on. "
+                f"Point it back, or remove {self._folder.parent} to give that run up."
+            )
+        return start
 
     def rounds(self) -> list[Round]:
         return [_read(path, Round) for path in sorted(self._folder.glob("[0-9]*.json"))]

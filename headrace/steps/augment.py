@@ -17,7 +17,7 @@ from headrace.workspace import Workspace
 def augment(workspace: Workspace, parts: str) -> str:
     job = workspace.job
     listing, source = workspace.listing(parts)
-    random = any(each.augmenter.plugin.random for each in job.augment)
+    random = any(each.random for each in job.augment)
     # The seed and the split stay out of the key unless they matter.
     seed, share = (job.seed, job.held_out_share(source)) if random else (0, 0.0)
     step = Augment(job.kinds[source.kind], job.augment, seed, share)
@@ -41,13 +41,11 @@ class Augment(Step):
         held = ledger.held_out(self.held_out_share)
         items = work.items(self.kind.plugin.record_type)
         for stage, each in enumerate(self.chain):
-            augmenter = each.augmenter.plugin(each.augmenter.settings)
+            augmenter, random = each.augmenter.plugin(each.augmenter.settings), each.random
             outputs: list[Item[Any]] = []
             variant, previous = 0, -1
             for item in items:
-                if not isinstance(item.value, augmenter.record_type) or (
-                    augmenter.random and held[item.record]
-                ):
+                if not isinstance(item.value, augmenter.record_type) or (random and held[item.record]):
                     outputs.append(item)
                     continue
                 identity = ledger.identity(item.record)

@@ -10,7 +10,7 @@ def download(workspace: Workspace, source: int, max_parts: int | None = None) ->
     parts: list[Part] = []
     complete = True
     with progress.bar(f"read {workspace.job.sources[source].name}", None, "B") as bar:
-        for origins, pieces in bundle(reader.cut(context)):
+        for origins, pieces in bundle(reader.cut(context), reader.part_bytes):
             if len(parts) == max_parts and not reader.whole:
                 complete = False
                 break

@@ -32,7 +32,9 @@ def evaluate(workspace: Workspace, manifest: Path, model: str | None = None) -> 
     data = contents.content("held_out"), contents.content("train"), [each.name for each in contents.sources]
     objective = job.objective
     inputs = objective.plugin.scoring_inputs(objective.settings, job.folder)
-    key = digest_value(FORMAT, data, weights, objective.code, objective.values, inputs)
+    key = digest_value(
+        FORMAT, data, weights, objective.code, objective.values, inputs, None if model else job.seed
+    )
     folder = store.root / "evaluations" / key[:16]
     if not (folder / "metrics.json").exists():
         from headrace.training.assembly import Assembly  # pool workers must not pay for torch

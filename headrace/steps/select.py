@@ -13,7 +13,7 @@ import msgspec
 import numpy as np
 
 from headrace import manifest
-from headrace.accounts import DUPLICATE, Account, DropLine, examples
+from headrace.accounts import ALWAYS_TOLERATED, DUPLICATE, Account, DropLine, examples
 from headrace.candidates import Candidates
 from headrace.errors import Drop, JobError
 from headrace.groups import build_groups
@@ -24,8 +24,6 @@ from headrace.store import Store
 from headrace.workspace import Workspace
 
 log = logging.getLogger(__name__)
-
-ALWAYS_TOLERATED = 5
 
 
 @dataclass(frozen=True)

@@ -81,7 +81,7 @@ def _train(workspace: Workspace, manifest: Path, run: Run, base: Model, build_ro
         except LeaseLost as lost:
             log.warning("%s Training goes on from the checkpoint.", lost)
     if source and not steps:
-        return _without_steps(run, source)
+        return _without_steps(workspace, run, source)
     run.record(steps)
     with writing_folder(run.model) as draft:
         assembly.learner.save(draft)
@@ -91,6 +91,12 @@ def _train(workspace: Workspace, manifest: Path, run: Run, base: Model, build_ro
 def _from_queue(workspace: Workspace, assembly: "Assembly", run: Run, source: JobSource, build: Build) -> int:
     from headrace.rounds.feed import Rounds
 
+    for other in run.abandoned():
+        if kept := Journal(other).summary()[1].kept:
+            log.warning(
+                f"An unfinished run of this job with other settings has used up {kept:,} records, which this "
+                f"one will not see. Its checkpoints are in {other}, and its settings in run.json there."
+            )
     queue = workspace.queue(source)
     with closing(queue):
         return assembly.fit(
@@ -98,11 +104,14 @@ def _from_queue(workspace: Workspace, assembly: "Assembly", run: Run, source: Jo
         )
 
 
-def _without_steps(run: Run, source: JobSource) -> Run:
+def _without_steps(workspace: Workspace, run: Run, source: JobSource) -> Run:
     dropped = ", ".join(f"{n:,} {reason}" for reason, n in Journal(run.folder).summary()[1].dropped.items())
-    shutil.rmtree(run.folder)
+    shutil.rmtree(run.folder / "rounds")  # the next try takes a new snapshot
     cause = f"every record was dropped ({dropped})" if dropped else "no record is eligible"
     if run.previous is None:
         raise JobError(f"{source.name}: {cause}, so there is nothing to train on.")
     log.info("%s: %s, so the model of the last run stands.", source.name, cause)
+    with closing(workspace.queue(source)) as queue:
+        if queue.settings.follow:
+            queue.publish(queue.global_step(), run.previous.model)
     return run.previous

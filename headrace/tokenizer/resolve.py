@@ -66,7 +66,7 @@ def _describe(model: Model, store: Store) -> Vocabulary:
         raise JobError(f"model: {model.name} has no tokenizer files.")
     definition.update(post_processor=None, truncation=None, padding=None)
 
-    config, generation = _json(model, "config.json"), _json(model, "generation_config.json")
+    config, generation = model.config, model.json("generation_config.json")
     config = {**config, **(config.get("text_config") or {})}
     declared = generation.get("eos_token_id", config.get("eos_token_id"))
     stop_ids = {tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])}
@@ -75,7 +75,7 @@ def _describe(model: Model, store: Store) -> Vocabulary:
 
     probe = tokenizer("a", return_special_tokens_mask=True)
     inner = [place for place, mark in enumerate(probe["special_tokens_mask"]) if not mark] or [0]
-    templates = tokenizer.chat_template or _json(model, "chat_template.json").get("chat_template") or {}
+    templates = tokenizer.chat_template or model.json("chat_template.json").get("chat_template") or {}
     pads = (tokenizer.pad_token_id, tokenizer.eos_token_id, 0)
     return Vocabulary(
         definition=store.put(json.dumps(definition).encode()),
@@ -91,14 +91,6 @@ def _describe(model: Model, store: Store) -> Vocabulary:
         templates=templates if isinstance(templates, dict) else {"default": templates},
         context=config.get("max_position_embeddings") or config.get("n_positions"),
     )
-
-
-def _json(model: Model, name: str) -> dict[str, Any]:
-    path = model.folder / name
-    try:
-        return dict(json.loads(path.read_bytes())) if path.is_file() else {}
-    except ValueError as error:
-        raise JobError(f"model: {path} is not valid JSON: {error}.") from None
 
 
 def _widths(definition: dict[str, Any], tokens: dict[str, int], added: dict[str, int]) -> bytes:

@@ -60,6 +60,17 @@ class Run:
         """It exists once the run has finished."""
         return self.folder / "model"
 
+    def abandoned(self) -> list[Path]:
+        """The other unfinished runs of a job of this name on a queue."""
+        others = (
+            path.parent for path in self.folder.parent.glob("*-*/run.json") if path.parent != self.folder
+        )
+        return [
+            each
+            for each in others
+            if not (each / "model").exists() and _job_of(each) == self.description["job"]
+        ]
+
     def has_checkpoint(self) -> bool:
         return any(self.folder.glob("checkpoints/step-*"))
 
@@ -114,6 +125,16 @@ class Pending:
             self._folder
             / f"{digest_value(str(job.folder), _data(self._workspace), weights, _settings(job))}.json"
         )
+
+
+def newest_model(workspace: Workspace) -> Path | None:
+    """That of the last run which a job of this name finished."""
+    models = sorted(workspace.store.root.glob("runs/*/model"), key=lambda path: -path.stat().st_mtime_ns)
+    return next((model for model in models if _job_of(model.parent) == workspace.job.name), None)
+
+
+def _job_of(run: Path) -> str:
+    return str(json.loads((run / "run.json").read_bytes())["job"])
 
 
 def _data(workspace: Workspace) -> object:

@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from headrace.errors import JobError
+from headrace.models import Model
 from headrace.settings import suggest
 from headrace.training.learner import Setup
 
@@ -92,3 +93,14 @@ def merge_lora(adapted: Any, folder: Path) -> None:
     if hasattr(adapted, "merge_and_unload"):
         adapted.save_pretrained(folder / "adapter", save_embedding_layers=False)
         adapted.merge_and_unload()
+
+
+def load_for_use(loader: Any, model: Model) -> Any:
+    """A model as it is, on the best device."""
+    transformers.utils.logging.disable_progress_bar()
+    device = pick_device("auto")
+    try:
+        loaded = loader.from_pretrained(model.location, revision=model.revision, dtype=torch.float32)
+    except (OSError, ValueError) as error:
+        raise JobError(f"Cannot load {model.name}: {str(error).strip().splitlines()[0]}") from None
+    return loaded.to(device).eval()

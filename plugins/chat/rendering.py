@@ -15,7 +15,7 @@ from pydantic import Field, JsonValue, PositiveInt
 
 from headrace import plugin
 from headrace.errors import JobError
-from headrace.models import find_model
+from headrace.models import Model, find_model
 from headrace.parts import Listing
 from headrace.plugin import Invalid, Notes, Stage
 from headrace.plugins.chat import placeholders
@@ -69,6 +69,7 @@ def leave_out(conversation: Conversation, options: RenderingOptions, notes: Note
 
 class RenderingKind(LanguageKind[RecordT, SampleT]):
     Settings: ClassVar[type[RenderingSettings]] = RenderingSettings
+    chats = True
 
     @classmethod
     @abstractmethod
@@ -102,6 +103,13 @@ class RenderingKind(LanguageKind[RecordT, SampleT]):
         from headrace.plugins.images.stage import images
 
         return [Stage("images", "augment", images)]
+
+    @classmethod
+    def generates(cls, model: Model) -> bool:
+        stated = any(
+            model.json(name).get("chat_template") for name in ("tokenizer_config.json", "chat_template.json")
+        )
+        return super().generates(model) and (stated or (model.folder / "chat_template.jinja").exists())
 
     def render(self, conversation: Conversation, notes: Notes) -> list[Masked]:
         """Its texts, with a span for each of its `replies`. With none, its prompt is one weightless span."""

@@ -4,6 +4,7 @@ import io
 import math
 import warnings
 
+import numpy as np
 from msgspec import Struct
 from PIL import Image, ImageOps
 
@@ -27,9 +28,11 @@ def store_picture(store: Store, data: bytes, max_bytes: int, max_pixels: int | N
     try:
         with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
             image = open_picture(data)
+    except Invalid:
+        raise
     except Image.DecompressionBombError as error:
         raise Invalid("image too large", str(error).partition(",")[0]) from None
-    except (OSError, ValueError, SyntaxError, EOFError):
+    except Exception:  # damaged bytes surface as all sorts of errors
         raise Invalid("not an image", f"its bytes are not a whole image in {', '.join(_FORMATS)}") from None
     scale = math.sqrt(max_pixels / (image.width * image.height)) if max_pixels else 1
     if scale < 1:
@@ -42,4 +45,9 @@ def store_picture(store: Store, data: bytes, max_bytes: int, max_pixels: int | N
 
 def open_picture(data: bytes) -> Image.Image:
     """Upright, as a viewer shows it."""
-    return ImageOps.exif_transpose(Image.open(io.BytesIO(data), formats=_FORMATS))
+    image = ImageOps.exif_transpose(Image.open(io.BytesIO(data), formats=_FORMATS))
+    if image.mode.startswith("I;16"):  # a conversion would clip these, and not scale them
+        return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.mode in ("I", "F"):
+        raise Invalid("not an image", "its pixels have 32 bits, so their range is unknown")
+    return image

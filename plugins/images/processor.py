@@ -16,9 +16,8 @@ _TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 
 def describe_processor(model: Model, store: Store, options: Mapping[str, Any]) -> dict[str, Any] | None:
     """What a recipe holds of it, or None for a model that takes no images."""
-    config = model.folder / "config.json"
     files = ("preprocessor_config.json", "processor_config.json")
-    if not (any((model.folder / name).exists() for name in files) and "vision_config" in config.read_text()):
+    if not (any((model.folder / name).exists() for name in files) and "vision_config" in model.config):
         if options:
             raise JobError(f"processor_kwargs: {model.name} has no image processor.")
         return None

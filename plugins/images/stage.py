@@ -23,6 +23,7 @@ from headrace.plugins.chat.rendering import RenderingSettings
 from headrace.plugins.images.fetching import fetch_images
 from headrace.plugins.images.pictures import Picture, store_picture
 from headrace.plugins.images.processor import Processor
+from headrace.runner import Work
 from headrace.urls import scheme
 from headrace.workspace import Workspace
 
@@ -47,15 +48,18 @@ class _Gallery:
         self._limits = self._settings.max_image_bytes, self._settings.max_pixels
         self._description = workspace.recipes[source.kind].get("processor")
         if not self._description:
+            part = next(part for part in listing.parts if WITH_IMAGES in part.notes)
+            first = next((item.record for item in self._items(part) if any(self._images(item))), 0)
+            origin = self._store.get_value(part.ledger, Ledger).origin(part.origins, first)
             raise JobError(
-                f"{source.name} has images, and {workspace.job.model} takes none. "
+                f"{origin} has an image, and {workspace.job.model} takes none. "
                 "Name a model that does, or set `images: drop` to train without them."
             )
         self._fetched: dict[str, Picture | Invalid] = {}
 
     def resolved(self, part: Part) -> Part:
         store = self._store
-        items = store.get_value(part.data, list[Item[self._kind.record_type]])  # type: ignore[name-defined]
+        items = self._items(part)
         ledger = store.get_value(part.ledger, Ledger)
         self._fetch(
             {i.source for item in items for i in self._images(item) if scheme(i.source) in ("http", "https")}
@@ -83,6 +87,9 @@ class _Gallery:
             drops=(*part.drops, store.put_value(drops)),
             notes=dict(+notes),
         )
+
+    def _items(self, part: Part) -> list[Item[Any]]:
+        return Work(self._store, part).items(self._kind.record_type)
 
     def _images(self, item: Item[Any]) -> Iterator[Image]:
         for conversation in self._kind.conversations(item.value):

@@ -35,7 +35,7 @@ def collate(mine: Sequence[Row], step: Sequence[Row], *, store: Store, seq_len: 
         "position_ids": torch.from_numpy(ranges(np.zeros_like(sizes), sizes).reshape(shape)),
         "labels": torch.from_numpy(np.where(loss_weights != 0, input_ids, IGNORED)),
         "loss_weights": torch.from_numpy(loss_weights),
-        "denominator": sum(row.targets for row in step),
+        "denominator": max(sum(row.targets for row in step), 1),  # so that a step of fillers gives no NaN
         "lengths": lengths,
         "images": images,
         "source": [row.source for row in mine],

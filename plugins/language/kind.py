@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from headrace import plugin
 from headrace.errors import JobError
-from headrace.models import find_model
-from headrace.plugin import Collator, Invalid, Kind, Notes, View
+from headrace.models import Model, find_model
+from headrace.plugin import Collator, Generation, Invalid, Kind, Notes, View
 from headrace.plugins.fields import check_found
 from headrace.tokenizer.encoder import Encoded, Encoder, load_encoder
 from headrace.tokenizer.resolve import resolve_tokenizer
@@ -40,6 +40,9 @@ class LanguageKind(Kind[RecordT, SampleT]):
     Settings: ClassVar[type[LanguageSettings]] = LanguageSettings
     objective = "next_token"
     batch_keys = frozenset({"labels"})
+
+    chats: ClassVar[bool] = False
+    """Whether a prompt is a user's message, and not the start of a text."""
 
     @classmethod
     def resolve(cls, job: Job, settings: Any, store: Store) -> dict[str, Any]:
@@ -94,6 +97,19 @@ class LanguageKind(Kind[RecordT, SampleT]):
         if images := shard.strings("images", index):
             fields["images"] = [str(self.store.path(name)) for name in images]
         return View(segments, fields)
+
+    @classmethod
+    def generates(cls, model: Model) -> bool:
+        causal = any(
+            name.endswith(("ForCausalLM", "LMHeadModel")) for name in model.config.get("architectures") or []
+        )
+        return (causal or "vision_config" in model.config) and not (model.folder / "modules.json").exists()
+
+    @classmethod
+    def generate(cls, wanted: Generation) -> dict[str, Any]:
+        from headrace.plugins.language.answering import answer
+
+        return answer(wanted, chat=cls.chats)
 
     def trained(self, row: Row) -> NDArray[np.bool_]:
         """Which tokens of a row's one sample are."""

@@ -45,7 +45,7 @@ class LanguageLearner(Learner):
         self._setup = setup
         recipe = setup.manifest.recipes[setup.manifest.kind]
         self._vocabulary = load_vocabulary(setup.store, recipe["vocabulary"])
-        self._check_tokenizer()
+        check_tokenizer(setup, recipe["vocabulary"])
         described = next(filter(None, (r.get("processor") for r in setup.manifest.recipes.values())), None)
         self._processor = Processor(setup.model, described) if described else None
         self._model = build_model(AutoModelForImageTextToText if described else AutoModelForCausalLM, setup)
@@ -86,8 +86,10 @@ class LanguageLearner(Learner):
                 bar.update()
         totals = self._setup.ranks.sum_values(sums)
         scored = {n: (totals.get(f"loss {n}", 0), totals.get(f"tokens {n}", 0)) for n in loader.plan.sources}
-        overall = _scores(sum(loss for loss, _ in scored.values()), sum(size for _, size in scored.values()))
-        return {**overall, "sources": {names[n]: _scores(*pair) for n, pair in scored.items()}}
+        overall = loss_scores(
+            sum(loss for loss, _ in scored.values()), sum(size for _, size in scored.values())
+        )
+        return {**overall, "sources": {names[n]: loss_scores(*pair) for n, pair in scored.items()}}
 
     def save(self, folder: Path) -> None:
         self._save_description(folder)
@@ -189,16 +191,6 @@ class LanguageLearner(Learner):
                 carried, metrics["router_loss"] = carried + share, share.detach()
         yield Term(carried, metrics)
 
-    def _check_tokenizer(self) -> None:
-        """`evaluate --model` can name a model for which the shards' ids mean something else."""
-        setup = self._setup
-        own = load_vocabulary(setup.store, resolve_tokenizer(setup.model, setup.store, fast=False).vocabulary)
-        if (own.widths, own.added) != (self._vocabulary.widths, self._vocabulary.added):
-            raise JobError(
-                f"{setup.model.name} has another tokenizer than the data was prepared with. "
-                "To score it, make it the job's model with `--set model=...`."
-            )
-
     def _repair_generation_config(self) -> None:
         """`transformers` loads settings that it refuses to save, which would fail a run at its very end."""
         given = self._model.generation_config
@@ -233,7 +225,18 @@ class LanguageLearner(Learner):
         self._model.resize_token_embeddings(needed)
 
 
-def _scores(loss: float, tokens: float) -> Metrics:
+def check_tokenizer(setup: Setup, vocabulary: str) -> None:
+    """`evaluate --model` can name a model for which the shards' ids mean something else."""
+    own = resolve_tokenizer(setup.model, setup.store, fast=False).vocabulary
+    found, prepared = (load_vocabulary(setup.store, name) for name in (own, vocabulary))
+    if (found.widths, found.added) != (prepared.widths, prepared.added):
+        raise JobError(
+            f"{setup.model.name} has another tokenizer than the data was prepared with. "
+            "To score it, make it the job's model with `--set model=...`."
+        )
+
+
+def loss_scores(loss: float, tokens: float) -> Metrics:
     if not tokens:
         return {"loss": None, "perplexity": None}
     return {"loss": loss / tokens, "perplexity": math.exp(min(loss / tokens, 700))}

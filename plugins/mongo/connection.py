@@ -9,8 +9,9 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 import pymongo
+from bson.errors import BSONError
 from pymongo.database import Database
-from pymongo.errors import ConfigurationError, ConnectionFailure, OperationFailure, PyMongoError
+from pymongo.errors import ConfigurationError, ConnectionFailure, InvalidName, OperationFailure, PyMongoError
 
 from headrace.errors import HeadraceError, JobError
 from headrace.plugins.mongo.address import uri_of
@@ -41,6 +42,8 @@ class Connection:
                 result = work(self._database)
                 self._reached = True
                 return result
+            except (InvalidName, BSONError) as error:
+                raise JobError(f"{self.shown}: {error}.") from None
             except (ConnectionFailure, OperationFailure) as error:
                 if isinstance(error, OperationFailure) and error.code not in _PASSING_CODES:
                     cause = (error.details or {}).get("errmsg") or type(error).__name__

@@ -8,7 +8,6 @@ from typing import Any
 from bson import DBRef
 from pymongo import UpdateOne
 from pymongo.database import Database
-from pymongo.errors import DuplicateKeyError
 
 from headrace.leasing import Lease, Queue, Waiting
 from headrace.plugin import Origin, Piece
@@ -32,18 +31,14 @@ class RecordQueue(Queue):
         self.settings, self._connection = settings, Connection(path, settings)
         self._do, self._split = self._connection.do, settings.split or "train"
 
-    def survey(self, limit: int) -> list[Waiting]:
+    def survey(self, limit: int, holder: str | None = None) -> list[Waiting]:
         def read(database: Database[Any]) -> list[Waiting]:
             now, waiting = _now(database), []
-            fields = {"last_trained_step": True, "headrace.until": True}
-            for record in database.Record.find(self._usable(limit), fields):
-                last, until = record.get("last_trained_step"), (record.get("headrace") or {}).get("until")
-                trained = isinstance(last, int | float) and last >= 0
-                waiting.append(
-                    Waiting(
-                        id_as_text(record["_id"]), int(last) if trained else None, bool(until and until > now)
-                    )
-                )
+            for record in database.Record.find(self._usable(limit), ["last_trained_step", "headrace"]):
+                last, lease = record.get("last_trained_step"), record.get("headrace") or {}
+                step = int(last) if isinstance(last, int | float) and last >= 0 else None
+                leased = "token" in lease and (lease["until"] > now or lease["holder"] == holder)
+                waiting.append(Waiting(id_as_text(record["_id"]), step, leased))
             return sorted(waiting, key=lambda each: each.id)
 
         return self._do(read)
@@ -55,6 +50,7 @@ class RecordQueue(Queue):
             now, mine = _now(database), _held(wanted)
             free = {
                 "headrace.until": {"$not": {"$gt": now}},
+                "headrace.holder": {"$ne": holder},
                 "last_trained_step": {"$not": {"$gt": max(rested, -1)}},
             }
             lease = {"format": FORMAT, "token": wanted.token, "holder": holder, "until": self._until(now)}
@@ -84,7 +80,9 @@ class RecordQueue(Queue):
 
     def acknowledge(self, lease: Lease, step: int) -> None:
         # The count and the end of the lease are one change, so a second time finds nothing to count.
-        count = {"$add": [{"$ifNull": ["$trained_count", 0]}, 1]}
+        count = {
+            "$add": [{"$convert": {"input": "$trained_count", "to": "int", "onError": 0, "onNull": 0}}, 1]
+        }
         change: list[Document] = [
             {"$set": {"trained_count": count, "last_trained_step": step}},
             {"$unset": "headrace"},
@@ -92,13 +90,14 @@ class RecordQueue(Queue):
         self._do(lambda database: database.Record.update_many(_held(lease), change))
 
     def fail(self, token: str, reasons: Mapping[str, str]) -> None:
-        changes = [
-            UpdateOne(
-                _held(Lease(token, [key])),
-                {"$set": {"status": "failed", "headrace": {"format": FORMAT, "reason": reason}}},
-            )
-            for key, reason in reasons.items()
-        ]
+        changes = []
+        for key, reason in reasons.items():
+            note = {"format": {"$literal": FORMAT}, "reason": {"$literal": reason}, "status": "$status"}
+            change: list[Document] = [
+                {"$unset": "headrace"},
+                {"$set": {"status": "failed", "headrace": note}},
+            ]
+            changes.append(UpdateOne(_held(Lease(token, [key])), change))
         if changes:
             self._do(lambda database: database.Record.bulk_write(changes, ordered=False))
 
@@ -108,6 +107,16 @@ class RecordQueue(Queue):
     def release(self, holder: str, keep: Sequence[str]) -> None:
         held = {"headrace.holder": holder, "headrace.token": {"$nin": list(keep)}}
         self._do(lambda database: database.Record.update_many(held, {"$unset": {"headrace": True}}))
+
+    def enrol(self, holder: str) -> None:
+        self._do(
+            lambda database: database.HeadraceRun.replace_one(
+                {"_id": holder}, {"format": FORMAT}, upsert=True
+            )
+        )
+
+    def knows(self, holder: str) -> bool:
+        return self._do(lambda database: database.HeadraceRun.find_one({"_id": holder})) is not None
 
     def samplers(self) -> int | None:
         return self._counter(f"{self._split}-running")
@@ -121,11 +130,7 @@ class RecordQueue(Queue):
         def write(database: Database[Any]) -> None:
             if weights:
                 newest = {"format": FORMAT, "global_step": global_step, "path": str(weights)}
-                try:
-                    older = {"_id": self._split, "global_step": {"$lte": global_step}}
-                    database.HeadraceWeights.update_one(older, {"$set": newest}, upsert=True)
-                except DuplicateKeyError:
-                    pass  # newer ones are there
+                database.HeadraceWeights.replace_one({"_id": self._split}, newest, upsert=True)
             database.DistributedCounter.update_one(
                 {"name": "global_step"}, {"$max": {"n": global_step}}, upsert=True
             )

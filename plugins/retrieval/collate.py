@@ -20,7 +20,7 @@ def collate(mine: Sequence[Row], step: Sequence[Row], *, drawer: Drawer) -> Batc
     held = [number for number, row in enumerate(step) if id(row) in own]
     texts = [text for number in held for text in drawer.texts(groups[number], step[number].source)]
 
-    width = max(len(group.keys) for group in groups)
+    width = max((len(group.keys) for group in groups), default=0)
     firsts = [0, *accumulate(len(group.keys) for group in groups)]
     members = [
         [*range(firsts[n], firsts[n + 1]), *[-1] * (width - len(g.keys))] for n, g in enumerate(groups)
@@ -49,7 +49,7 @@ def collate(mine: Sequence[Row], step: Sequence[Row], *, drawer: Drawer) -> Batc
             [end - len(k) if k else -1 for end, k in zip(accumulate(map(len, answers)), answers, strict=True)]
         ),
         "allowed_answers": _allowed(groups, answers, [by_query[group.row.query] for group in groups]),
-        "denominator": len(groups),
+        "denominator": max(len(groups), 1),
         "source": [row.source for row in step],
     }
 

@@ -142,7 +142,5 @@ class EmbeddingLearner(Learner):
 
     def _check_teacher(self) -> None:
         rows = read_rows(self._setup.store, self._setup.manifest.groups("train"))
-        if not any(row.scores and not any(map(math.isnan, row.scores)) for row in rows):
-            raise JobError(
-                "train.distill: no group has scores for all its passages. Name a `teacher` to add them."
-            )
+        if not any(row.scores and not math.isnan(row.scores[0]) for row in rows):
+            raise JobError("train.distill: no group has scores. Name a `teacher` to add them.")

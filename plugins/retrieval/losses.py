@@ -21,10 +21,10 @@ def losses(vectors: Tensor, norms: Tensor, batch: Batch, settings: ContrastiveSe
     each = cross_entropy(scores, groups[:, 0], reduction="none")
 
     terms = {}
-    taught = (teacher.isfinite() | (groups < 0)).all(1) & bool(settings.distill)
+    taught = teacher[:, 0].isfinite() & bool(settings.distill)
     if taught.any():
-        # What the guide has masked is no longer a member of its group.
-        present = ((groups >= 0) & batch["allowed"].gather(1, groups.clamp(min=0)))[taught]
+        # What has no score, or the guide has masked, is no member of its group here.
+        present = (teacher.isfinite() & batch["allowed"].gather(1, groups.clamp(min=0)))[taught]
         given = teacher[taught].masked_fill(~present, -math.inf)
         distill = _kl_div if settings.distill == "kl_div" else _m3
         terms[str(settings.distill)] = distill(

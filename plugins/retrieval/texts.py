@@ -1,13 +1,11 @@
 """Tokenizes texts as sentence-transformers does: with an instruction, a limit and special tokens."""
 
-import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.errors import JobError
 from headrace.models import Model
 from headrace.plugins.language.sequences import ranges
 from headrace.plugins.retrieval.records import Frame
@@ -55,15 +53,8 @@ class Tokenizer:
 
 def own_configuration(model: Model) -> dict[str, Any]:
     """What a model's sentence-transformers files say about its input."""
-    found: dict[str, Any] = {}
-    for name in ("tokenizer_config.json", "config_sentence_transformers.json", "sentence_bert_config.json"):
-        try:
-            found[name] = json.loads((model.folder / name).read_bytes())
-        except FileNotFoundError:
-            found[name] = {}
-        except ValueError as error:
-            raise JobError(f"model: {model.folder / name} is not valid JSON: {error}.") from None
-    tokenizer, whole, module = found.values()
+    names = "tokenizer_config.json", "config_sentence_transformers.json", "sentence_bert_config.json"
+    tokenizer, whole, module = map(model.json, names)
     prompts = whole.get("prompts") or {}
     default = prompts.get(whole.get("default_prompt_name"), "")
     return {

@@ -86,7 +86,7 @@ def _select_part(
     alone: set[bytes],
 ) -> None:
     rows = msgspec.convert(part.open_shard().table.select(_Row.__struct_fields__).to_pylist(), list[_Row])
-    columns: dict[str, list[Any]] = {"advantages": [], "policy_steps": []}
+    columns: dict[str, list[Any]] = {"advantages": [], "policy_steps": [], "rewards": []}
     drops: dict[int, Drop] = {}
     for number, (row, record) in enumerate(zip(rows, part.records.tolist(), strict=True)):
         group = part.ledger.split_key(record)
@@ -117,6 +117,7 @@ def _select_part(
         sizes = zip(advantages, row.starts, row.ends, strict=True)
         part.targets[number] = sum(end - start for each, start, end in sizes if not math.isnan(each))
         columns["advantages"].append(advantages)
+        columns["rewards"].append([math.nan if row.reward is None else row.reward] * len(advantages))
         # A file's steps are those of some earlier run. Its newest are taken to be this run's first.
         shift = 1 - newest if row.now is None else 0
         columns["policy_steps"].append([math.nan if step is None else step + shift for step in row.steps])

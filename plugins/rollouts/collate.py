@@ -21,20 +21,26 @@ def collate(mine: Sequence[Row], step: Sequence[Row], *, packed: Collator) -> Ba
     replies = 0
     for number, row in enumerate(mine):
         first = 0
-        listed = row.samples, batch["lengths"][number], row.listed("advantages"), row.listed("policy_steps")
-        for (shard, index), length, own_advantages, own_steps in zip(*listed, strict=True):
-            sampled, reward = shard.tokens("logprobs", index), shard.table["reward"][index].as_py()
+        listed = (row.listed(name) for name in ("advantages", "policy_steps", "rewards"))
+        for (shard, index), length, *own in zip(row.samples, batch["lengths"][number], *listed, strict=True):
+            sampled = shard.tokens("logprobs", index)
             logprobs[number, first : first + len(sampled)] = sampled
             spans = (shard.tokens(name, index).tolist() for name in ("starts", "ends"))
-            for advantage, made, start, end in zip(own_advantages.tolist(), own_steps, *spans, strict=True):
+            for advantage, made, reward, start, end in zip(*own, *spans, strict=True):
                 if not math.isnan(advantage):
                     replies, span = replies + 1, (number, slice(first + start, first + end))
-                    advantages[span], policy_steps[span], reply_ids[span] = advantage, made, replies
-                    rewards[span] = math.nan if reward is None else reward
+                    advantages[span], policy_steps[span], rewards[span] = advantage, made, reward
+                    reply_ids[span] = replies
             first += length
 
     filtered = torch.from_numpy(reply_ids == 0)
     batch["loss_weights"][filtered], batch["labels"][filtered] = 0, IGNORED
     columns = map(torch.from_numpy, (advantages, logprobs, policy_steps, rewards, reply_ids))
-    total = sum(int(np.isfinite(each).sum()) for row in step for each in row.listed("advantages"))
-    return batch | dict(zip(COLUMNS, columns, strict=True)) | {"replies": total}
+    known = {name: _replies_with(step, name) for name in ("rewards", "policy_steps")}
+    counts = {"replies": max(_replies_with(step, "advantages"), 1), "replies_with": known}
+    return batch | dict(zip(COLUMNS, columns, strict=True)) | counts
+
+
+def _replies_with(step: Sequence[Row], name: str) -> int:
+    pairs = (pair for row in step for pair in zip(row.listed("advantages"), row.listed(name), strict=True))
+    return sum(int(np.isfinite(advantages + values).sum()) for advantages, values in pairs)

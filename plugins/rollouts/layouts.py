@@ -26,7 +26,7 @@ _BULKY = {"messages", "calls", "responses_create_params", "response", "completio
 
 def parse_record(record: Record, statuses: Collection[str], notes: Notes) -> Trajectory:
     if record.get("calls") is not None:
-        threads = merge(_calls(record["calls"], statuses, notes))
+        threads = merge(_calls(record["calls"], record.get("step"), statuses, notes))
     else:
         threads = [_thread(record, notes)]
     first = threads[0]
@@ -73,16 +73,17 @@ def _thread(record: Record, notes: Notes) -> Thread:
     for message, _ in history:
         message.weight = 0.0
     conversation = _conversation([message for message, _ in (*history, *generated)], record)
-    shared = {"step": record["step"]} if record.get("step") is not None else {}
     replies = {
-        place: parse_reply(shared | raw, f"message {place + 1}")
+        place: parse_reply(raw, f"message {place + 1}", record.get("step"))
         for place, (message, raw) in enumerate(generated, len(conversation.messages) - len(generated))
         if message.trained
     }
     return Thread(conversation, replies)
 
 
-def _calls(calls: Any, statuses: Collection[str], notes: Notes) -> list[tuple[Conversation, Reply]]:
+def _calls(
+    calls: Any, step: Any, statuses: Collection[str], notes: Notes
+) -> list[tuple[Conversation, Reply]]:
     if not (isinstance(calls, list) and all(isinstance(call, dict) for call in calls)):
         raise Invalid("malformed call", f"`calls` is {describe(calls)}, not a list of objects")
     found = []
@@ -109,7 +110,10 @@ def _calls(calls: Any, statuses: Collection[str], notes: Notes) -> list[tuple[Co
             conversation = _conversation(messages, request)
         except Invalid as why:
             raise Invalid(why.reason, f"call {number}: {why.detail}") from None
-        found.append((conversation, parse_reply(call | choice, f"call {number}")))
+        given = {
+            k: value for each in (listed[-1], choice, call) for k, value in each.items() if value is not None
+        }
+        found.append((conversation, parse_reply(given, f"call {number}", step)))
     if not found:
         raise Drop("nothing generated", f"none of its {len(calls)} calls is usable")
     return found

@@ -48,7 +48,11 @@ class PolicyLearner(LanguageLearner):
             "loss": loss.detach(),
             "clipped": losses.clipped.sum() * by_token,
             "ratio": losses.ratios.detach().sum() * by_token,
-            "reward": own["rewards"].nan_to_num(0) @ by_reply,
-            "age": ages @ by_reply,
         }
+        for name, key, values in (
+            ("reward", "rewards", own["rewards"].nan_to_num(0)),
+            ("age", "policy_steps", ages),
+        ):
+            if known := batch["replies_with"][key]:
+                metrics[name] = (values / tokens.reply_sizes).sum() / known
         return -torch.autograd.grad(loss, tokens.logprobs)[0], metrics

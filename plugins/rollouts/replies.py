@@ -43,11 +43,12 @@ def number_of(value: object, what: str) -> float | None:
     return None if math.isnan(number) else number
 
 
-def parse_reply(raw: Mapping[str, Any], where: str) -> Reply:
-    if raw.keys().isdisjoint(SAMPLING_KEYS):
+def parse_reply(raw: Mapping[str, Any], where: str, records_step: object) -> Reply:
+    if records_step is None and raw.keys().isdisjoint(SAMPLING_KEYS):
         return Reply()
     advantage, score = (number_of(raw.get(key), f"the {key} of {where}") for key in ("advantage", "score"))
-    step = number_of(_first(raw, _STEPS), f"the step of {where}")
+    own_step = _first(raw, _STEPS)
+    step = number_of(records_step if own_step is None else own_step, f"the step of {where}")
     reply = Reply(
         score if advantage is None else advantage,
         None if step is None else int(min(max(step, 0), 2**31)),

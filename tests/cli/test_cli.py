@@ -166,3 +166,25 @@ def test_inspect_reports_drops_and_ends_well_in_a_closed_pipe(fresh):
         process.stdout.readline()
         process.stdout.close()
     assert process.returncode == 0
+
+
+def test_generate_answers_with_the_jobs_newest_model_or_any_other(fresh, bert, capsys):
+    import transformers
+
+    assert "no trained model yet" in fresh.job(sums(9), train={"steps": 2, "lr": 0.05}).refusal(
+        "generate", "Hi"
+    )
+    folder = fresh.report("run")["model"]
+    tokenizer, model = (
+        each.from_pretrained(folder)
+        for each in (transformers.AutoTokenizer, transformers.AutoModelForCausalLM)
+    )
+    inputs = tokenizer.apply_chat_template(
+        chat("Hi")["messages"], add_generation_prompt=True, return_tensors="pt"
+    )
+    ids = model.generate(**inputs, max_new_tokens=4)[0, inputs["input_ids"].shape[1] :]
+    expected = {"model": folder, "text": tokenizer.decode(ids, skip_special_tokens=True)}
+    assert fresh.report("generate", "Hi", "--max-tokens", 4) == expected
+    assert main(["generate", folder, "Hi", "--max-tokens", "4", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out) == expected
+    assert main(["generate", str(bert), "Hi"]) == 2

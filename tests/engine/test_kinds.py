@@ -9,6 +9,7 @@ import torch
 
 import headrace
 from headrace.registry import installed
+from tests.music.data import tunes
 from tests.retrieval.data import pairs
 from tests.rollouts.data import quiz
 from tests.support import jsonl, sums
@@ -16,14 +17,15 @@ from tests.support import jsonl, sums
 RECORDS = {
     "chat": sums(60),
     "text": [{"text": f"Document {n}." + " More." * (n % 9)} for n in range(60)],
+    "music": tunes(60),
     "retrieval": pairs(60, 1),
     "rollouts": quiz(30),
 }
 
 
 @pytest.fixture(params=installed("kind"))
-def job(request, fresh, bert):
-    fresh.model = bert if request.param == "retrieval" else fresh.model
+def job(request, fresh, bert, t5):
+    fresh.model = {"retrieval": bert, "music": t5}.get(request.param, fresh.model)
     records = RECORDS[request.param]
     fresh.write("data.jsonl", jsonl([*records, records[0], {"nonsense": 1}]))
     return fresh.job(
@@ -68,3 +70,11 @@ def test_training_improves_the_held_out_score_and_evaluate_agrees(job):
     assert job.report("evaluate", "--model", report["model"])["metrics"] | {"files": 0} == after | {
         "files": 0
     }
+
+
+def test_a_forced_number_of_steps_ends_in_fillers(job):
+    planned = headrace.load(job.manifest(), epochs=1).steps
+    batches = list(headrace.load(job.manifest(), epochs=1, steps=planned + 2))
+    assert [batch["step"] for batch in batches] == list(range(planned + 2))
+    assert (set(batches[-1]["source"]) <= {-1}, batches[-1]["denominator"]) == (True, 1)
+    assert len(list(headrace.load(job.manifest(), steps=3))) == 3

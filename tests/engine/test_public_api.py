@@ -14,12 +14,12 @@ def test_the_package():
     assert headrace.__all__ == ["JobError", "load"]
     assert (
         parameters(headrace.load)
-        == "manifest rows_per_step rank world_size seed epochs shuffle split prefetch plugins"
+        == "manifest rows_per_step rank world_size seed epochs shuffle split prefetch plugins steps"
     )
 
 
 def test_the_plugin_names():
-    names = "Augmenter Converter Kind Objective Scorer Source Settings Drop Invalid Notes"
+    names = "Augmenter Converter Generation Kind Objective Scorer Source Settings Drop Invalid Notes"
     names += " Origin Piece SourceContext Tokenized View"
     assert set(names.split()) <= set(headrace.plugin.__all__) & set(vars(headrace.plugin))
 

@@ -11,6 +11,7 @@ from PIL import Image
 
 from headrace.plugin import Invalid
 from headrace.plugins.images import fetching
+from headrace.plugins.images.pictures import open_picture
 from headrace.training.optimiser import accumulate
 from headrace.training.ranks import Ranks
 from tests.retrieval.ranks import gradient
@@ -258,3 +259,18 @@ def test_the_guard_knows_what_is_not_public(address):
     fetching.check_public("93.184.215.14")
     with pytest.raises(Invalid, match="refused"):
         fetching.check_public(address)
+
+
+def test_an_image_of_16_bits_is_scaled_and_not_clipped():
+    sink = io.BytesIO()
+    Image.new("I;16", (1, 1), 0x4000).save(sink, "PNG")
+    assert open_picture(sink.getvalue()).convert("RGB").getpixel((0, 0)) == (64, 64, 64)
+
+
+def test_generate_shows_an_image_to_the_model(job):
+    options = "What?", "--model", job.model, "--max-tokens", 6
+    replies = {
+        job.job().report("generate", *options, *more)["text"]
+        for more in ([], ["--image", job.write("a.png", picture())])
+    }
+    assert len(replies) == 2

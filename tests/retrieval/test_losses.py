@@ -181,3 +181,9 @@ def test_two_ranks_share_their_negatives_also_when_one_has_no_rows(search):
             found = load_file(search.folder / f"out.{rank}")[str(batch["step"])]
             assert found[0].item() == pytest.approx(loss, rel=1e-4)
             assert (found[1:] - expected).norm() <= 1e-3 * expected.norm()
+
+
+def test_a_mined_negative_without_a_score_does_not_end_distillation(search):
+    learner, batch = start(search, SCORED, {"mine": {"ranks": [0, 12]}}, distill="kl_div")
+    batch["teacher"][:, 1], batch["teacher"][:, 2] = 0, torch.nan
+    assert 0 < accumulate(learner, batch, 0, Ranks())["kl_div"] < torch.inf

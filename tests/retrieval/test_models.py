@@ -3,7 +3,6 @@ from pathlib import Path
 
 import pytest
 import torch
-import transformers
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Dense, Pooling, Transformer
 
@@ -13,15 +12,6 @@ from tests.retrieval.data import batches, contents, pairs
 from tests.training.test_runs import interrupt, uninterrupted, weights
 
 TRAIN = {"steps": 4, "rows_per_step": 4, "lr": 0.01, "device": "cpu"}
-
-
-def t5(folder):
-    tokenizer = transformers.AutoTokenizer.from_pretrained("google-t5/t5-small")
-    config = transformers.T5Config(
-        vocab_size=len(tokenizer), d_model=16, d_kv=4, d_ff=32, num_layers=1, num_heads=2
-    )
-    transformers.T5ForConditionalGeneration(config).save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
 
 
 def configured(folder):
@@ -43,7 +33,7 @@ def configured(folder):
         ),
         (tiny.save_encoder, {"train": TRAIN | {"init": "random"}}, "mean"),
         (configured, {}, "mean"),
-        (t5, {}, "mean"),
+        (tiny.save_t5, {}, "mean"),
         (tiny.save_model, {}, "lasttoken"),
     ],
 )

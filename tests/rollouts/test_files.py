@@ -379,3 +379,10 @@ def test_each_nemo_gym_file_yields_samples_without_the_filters(job, vision, name
         mismatched,
         mismatched > 0,
     )
+
+
+def test_a_calls_values_may_stand_on_it_its_choice_its_message_or_its_record():
+    made = call(chat("q", {"role": "assistant", "content": "a", "token_ids": [5]})["messages"], logprobs=[-1])
+    made["response"]["choices"][0] |= {"logprobs": None, "finish_reason": "length"}
+    reply = parse({"calls": [made], "step": 7}).threads[0].replies[1]
+    assert (reply.ids, reply.logprobs, reply.cut_off, reply.step) == ([5], [-1], True, 7)

@@ -89,13 +89,13 @@ def test_the_loss_and_gradient_are_the_references(job, monkeypatch, objective, r
         **({"ratio_mask": mask} if mask else {}),
     }
     job.job(
-        [{"messages": m, "reward": r} for m, r in zip(conversations, (1, 5), strict=True)],
+        [{"messages": m, "reward": r} for m, r in zip(conversations, (3, None), strict=True)],
         seq_len=128,
         train=train,
     )
     assembly = assembled(job.file, job.store, job.manifest())
     metrics = accumulate(assembly.learner, next(iter(assembly.loader("train", 1))), 0, Ranks())
-    wanted = {"loss": expected.item(), "ratio": sum(ratios) / len(ratios), "age": 6 / 4, "reward": 8 / 4}
+    wanted = {"loss": expected.item(), "ratio": sum(ratios) / len(ratios), "age": 6 / 4, "reward": 3}
     if (objective, mask) == ("grpo", None):
         wanted["clipped"] = 7 / 13
     assert {name: metrics[name] for name in wanted} == pytest.approx(wanted, rel=1e-3, abs=1e-5)

@@ -446,3 +446,62 @@ def test_a_password_reaches_no_message_or_file(fresh, mongod, database, password
     assert [result.code for result in results] == [0 if password == "hunter2" else 2, 2, 2]
     assert not [result for result in results if "ter2" in result.out + result.err]
     assert not [path for path in fresh.store.rglob("*") if path.is_file() and b"ter2" in path.read_bytes()]
+
+
+def test_a_run_never_takes_over_its_own_lease(mongod, database):
+    ids = list(map(str, write(database, quiz(1))))
+    with closing(RecordQueue(f"{mongod.uri}/{database.name}", MongoSettings())) as queue:
+        queue.claim(Lease("first", ids), "a", 1, 0)
+        database.Record.update_many({}, {"$set": {"headrace.until": datetime(2000, 1, 1)}})
+        assert [[each.leased for each in queue.survey(1, holder)] for holder in "ab"] == [
+            [True] * 2,
+            [False] * 2,
+        ]
+        assert queue.claim(Lease("second", ids), "a", 1, 0).ids == []
+
+
+def test_a_setting_that_fails_every_record_leaves_the_queue_as_it_was(queued, database):
+    write(database, quiz(4), trained_count="0")
+    assert "they are left as they were" in queued(round_size=8).refusal("run", "--set", "seq_len=4")
+    assert queued().report("run")["rounds"]["records"]["kept"] == 8
+
+
+def test_a_record_that_the_job_cannot_handle_does_not_block_the_others(queued, database, monkeypatch):
+    write(database, quiz(2))
+    pictured = rollout(
+        {"role": "user", "content": [{"type": "image_url", "image_url": "a.png"}]}, "a", 1, group=9
+    )
+    running = database.DistributedCounter.insert_one({"name": "train-running", "n": 1}).inserted_id
+
+    def finish():
+        write(database, [pictured, *quiz(1, 9)], status="abandoned")
+        database.DistributedCounter.update_one({"_id": running}, {"$set": {"n": 0}})
+
+    during_step(monkeypatch, 0, finish)
+    report = queued(follow=True).report("run")
+    note = database.Record.find_one({"status": "failed"})["headrace"]
+    assert ("takes none" in note["reason"], note["status"], counts(database)) == (
+        True,
+        "abandoned",
+        {1: 6, 0: 1},
+    )
+    assert report["rounds"]["records"]["dropped"] == {"refused": 1}
+    queued(follow=True).report("run")
+    assert database.HeadraceWeights.find_one()["path"] == report["model"]
+
+
+def test_an_unfinished_run_refuses_another_database_and_is_not_left_behind_silently(
+    queued, mongod, database, monkeypatch
+):
+    write(database, quiz(6))
+    monkeypatch.setenv("QUEUE", f"{mongod.uri}/{database.name}")
+    job = queued(path="mongodb+env://QUEUE", lease_seconds=1)
+    interrupt(job, monkeypatch, 3)
+    with monkeypatch.context() as patch:
+        patch.setenv("QUEUE", f"{mongod.uri}/other")
+        assert "not the database that the unfinished run began on" in job.refusal("run")
+    assert "has used up 4 records" in job.cli("run", "--set", "train.lr=0.02").err
+
+
+def test_a_bad_name_is_a_fault_of_the_job(queued):
+    assert "cannot contain" in queued(database="a.b").refusal()

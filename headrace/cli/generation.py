@@ -1,0 +1,32 @@
+"""`headrace generate`: finds the model, and the kind that knows how to use it."""
+
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+from headrace.errors import JobError
+from headrace.models import find_model
+from headrace.plugin import Generation
+from headrace.registry import installed
+from headrace.training.runs import newest_model
+from headrace.workspace import open_workspace
+
+
+def generate(arguments: Namespace) -> dict[str, Any]:
+    name, kinds = arguments.model or arguments.job, [point.load() for point in installed("kind").values()]
+    if Path(arguments.job).is_file() or Path(arguments.job).suffix in (".yaml", ".yml"):
+        with open_workspace(arguments.job, arguments.store, arguments.set) as workspace:
+            job = workspace.job
+            name, kinds = arguments.model or newest_model(workspace), [job.kinds[job.kind].plugin]
+        if name is None:
+            raise JobError(
+                f"{job.name} has no trained model yet. Run `headrace run`, or name one with --model."
+            )
+    model = find_model(str(name), Path.cwd())
+    kind = next((kind for kind in kinds if kind.generates(model)), None)
+    if kind is None:
+        raise JobError(f"{name} is not a model that generates, or not one of this kind.")
+    options = (
+        getattr(arguments, key) for key in ("prompt", "given", "out", "max_tokens", "temperature", "seed")
+    )
+    return {"model": model.location, **kind.generate(Generation(model, *options))}

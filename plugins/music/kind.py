@@ -1,0 +1,143 @@
+"""The music kind."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace.errors import JobError
+from headrace.models import Model, find_model
+from headrace.plugin import Collator, Drop, Generation, Kind, Notes, Tokenized, View
+from headrace.plugins.fields import as_record, check_found
+from headrace.plugins.music import augmenters, encoding, layouts, rows, vocabulary
+from headrace.plugins.music.midi import require_symusic
+from headrace.plugins.music.records import Example, notes_of
+from headrace.plugins.music.rows import Encoded
+from headrace.plugins.music.settings import MODEL_TYPE, MusicOptions, MusicSettings
+from headrace.plugins.music.showing import Viewer
+from headrace.store import check_format
+from headrace.tokenizer.encoder import load_encoder
+from headrace.tokenizer.resolve import resolve_tokenizer
+
+if TYPE_CHECKING:
+    from headrace.accounts import Account
+    from headrace.candidates import Candidates
+    from headrace.job import Job
+    from headrace.manifest import Manifest, SourceEntry
+    from headrace.plans.plan import Row
+    from headrace.store import Store
+
+DEFAULT_SEQ_LEN = 1024
+
+
+class Music(Kind[Example, Encoded]):
+    """MIDI notes with an accompaniment and a description. Trains a decoder that writes MIDI."""
+
+    Settings = MusicSettings
+    Options = MusicOptions
+    record_type = Example
+    sample_type = Encoded
+    objective = "next_event"
+    batch_keys = frozenset({"channels"})
+    source = "midi"
+
+    @classmethod
+    def resolve(cls, job: Job, settings: MusicSettings, store: Store) -> dict[str, Any]:
+        require_symusic()
+        if job.training.lora:
+            raise JobError("train.lora: the decoder of music is small and trained whole. Remove `lora`.")
+        return {
+            "events": vocabulary.VERSION,
+            "vocabulary": resolve_tokenizer(find_model(job.model, job.folder), store, fast=False).vocabulary,
+            "seq_len": job.seq_len or DEFAULT_SEQ_LEN,
+            "description_len": settings.description_len,
+        }
+
+    @property
+    def capacity(self) -> int:
+        return int(self.recipe["seq_len"])
+
+    @classmethod
+    def parse(cls, raw: object, options: MusicOptions, notes: Notes) -> Example:
+        return (
+            raw
+            if isinstance(raw, Example)
+            else layouts.parse_record(as_record(raw, options.fields, notes), notes)
+        )
+
+    @classmethod
+    def identity(cls, record: Example) -> bytes:
+        return msgspec.msgpack.encode(msgspec.structs.replace(record, id="", piece=""))
+
+    @classmethod
+    def split_key(cls, record: Example) -> bytes:
+        return record.piece.encode()
+
+    @classmethod
+    def select(cls, settings: MusicSettings, parts: Sequence[Candidates]) -> None:
+        for part in parts:  # such rows stay in the shard, which thus holds each piece whole
+            part.drop_rows(
+                dict.fromkeys(np.flatnonzero(part.targets == 0).tolist(), Drop("only accompaniment"))
+            )
+
+    @classmethod
+    def check(cls, options: MusicOptions, account: Account) -> None:
+        check_found(options.fields, account)
+
+    def convert(self, record: Example, notes: Notes) -> list[Encoded]:
+        record = augmenters.joined(record)
+        example, accompaniment = notes_of(record.example.notes), notes_of(record.accompaniments[0].notes)
+        if not len(example):
+            raise Drop("no notes", f"{record.id}: an augmenter left none")
+        try:
+            tokens = encoding.encode(example, accompaniment, record.metres, record.tempo)
+        except Drop as why:
+            raise Drop(why.reason, f"{record.id}: {why.detail}") from None
+        return [Encoded(record.id, record.descriptions[0], tokens.astype("<u2").tobytes())]
+
+    def tokenize(self, samples: list[Encoded], notes: Notes, *, exact: bool) -> Tokenized:
+        return rows.tokenize(
+            samples, self.capacity, self.options, partial(self._description_ids, notes), notes
+        )
+
+    def collator(self, manifest: Manifest) -> Collator:
+        from headrace.plugins.music.collate import collate  # pool workers do without torch
+
+        check_format("The manifest's music vocabulary", self.recipe["events"], vocabulary.VERSION)
+        return partial(collate, store=self.store, seq_len=self.capacity)
+
+    def show(self, source: SourceEntry, row: Row) -> View:
+        return self._viewer.view(*row.samples[0])
+
+    @classmethod
+    def generates(cls, model: Model) -> bool:
+        return model.config.get("model_type") == MODEL_TYPE
+
+    @classmethod
+    def generate(cls, wanted: Generation) -> dict[str, Any]:
+        require_symusic()
+        from headrace.plugins.music.generation import generate
+
+        return generate(wanted)
+
+    @cached_property
+    def _viewer(self) -> Viewer:
+        return Viewer()
+
+    def _description_ids(self, notes: Notes, texts: Sequence[str]) -> list[NDArray[np.uint32]]:
+        """With the text encoder's own special tokens, and never empty."""
+        encoder = load_encoder(self.store, self.recipe["vocabulary"])
+        prefix, suffix, encoded = (
+            encoder.vocabulary.prefix,
+            encoder.vocabulary.suffix,
+            encoder.encode(texts, fast=False),
+        )
+        room = self.recipe["description_len"] - len(prefix) - len(suffix)
+        notes["descriptions cut to description_len"] += int((np.diff(encoded.offsets) > room).sum())
+        each = ([*prefix, *encoded.of(number)[:room].tolist(), *suffix] for number in range(len(texts)))
+        return [np.array(ids or [encoder.vocabulary.pad], np.uint32) for ids in each]

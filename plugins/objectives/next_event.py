@@ -1,0 +1,25 @@
+"""The `next_event` objective."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from headrace.plugin import Objective
+from headrace.plugins.music.settings import NextEventSettings
+
+if TYPE_CHECKING:
+    from headrace.training.learner import Learner, Setup
+
+
+class NextEvent(Objective):
+    """For music: cross-entropy on the example's events, given the accompaniment and the description."""
+
+    Settings = NextEventSettings
+    needs = frozenset({"channels"})
+    lr = 1e-3  # the decoder starts from random weights
+
+    @classmethod
+    def learner(cls, settings: NextEventSettings, setup: Setup) -> Learner:
+        from headrace.plugins.music.learner import MusicLearner
+
+        return MusicLearner(settings, setup)
