@@ -5,7 +5,7 @@ CONDA := $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(
 # Without bytecode, every process that the tests start compiles torch and Prefect again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test lint bench
+.PHONY: install demo test lint bench browser
 
 install: .venv/installed
 
@@ -27,7 +27,12 @@ lint: install
 .venv/mongodb/bin/mongod: | install
 	$(CONDA) create --quiet --yes --prefix $(CURDIR)/.venv/mongodb --override-channels --channel conda-forge mongodb
 
-test: lint $(if $(shell command -v mongod),,$(if $(CONDA),.venv/mongodb/bin/mongod))
+# The tests of the UI drive the Chromium on PATH. Where this may install one, it does; else they skip.
+browser:
+	command -v chromium || [ "$$(id -u)" != 0 ] || ! command -v apt-get || \
+		(apt-get update -qq && apt-get install -y -qq --no-install-recommends chromium)
+
+test: lint browser $(if $(shell command -v mongod),,$(if $(CONDA),.venv/mongodb/bin/mongod))
 	$(BIN)/pytest
 
 bench: install

@@ -1,11 +1,11 @@
-"""Refuses to build from a clone without links: its wheel would lack three subpackages."""
+"""Refuses to build from a clone without links: its wheel would lack the linked folders."""
 
 from pathlib import Path
 
 from setuptools import setup
 
-for name in ("flows", "tasks", "plugins"):
-    if not (Path(__file__).parent / "headrace" / name / "__init__.py").is_file():
+for name in ("flows", "tasks", "plugins", "deployments"):
+    if not (Path(__file__).parent / "headrace" / name).is_dir():
         raise SystemExit(
             f"headrace/{name} must be a link to ../{name}. Clone with `git clone -c core.symlinks=true`."
         )

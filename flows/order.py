@@ -1,5 +1,6 @@
 """The order of the steps, written once. `steps` is `headrace.tasks` in a flow, else `headrace.steps`."""
 
+import json
 import logging
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -10,9 +11,12 @@ from threading import BoundedSemaphore, Thread
 from typing import Any, TypeVar
 
 from headrace import steps as plain
-from headrace.flows.reports import Report, preparation_report, rounds_report
+from headrace.describing import settings_of
+from headrace.flows.reports import Report, preparation_report, training_report
+from headrace.history import Preparation
+from headrace.locks import locked
 from headrace.steps.select import Prepared
-from headrace.store import DamagedError
+from headrace.store import DamagedError, write_file
 from headrace.workspace import Workspace
 
 T = TypeVar("T")
@@ -20,6 +24,7 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 _DOWNLOADS_AT_ONCE = 8
+_LAST_REPORT = "report.json"
 
 
 def build(steps: Any, workspace: Workspace, max_parts: int | None = None) -> Prepared:
@@ -33,10 +38,21 @@ def build(steps: Any, workspace: Workspace, max_parts: int | None = None) -> Pre
 
 def _build(steps: Any, workspace: Workspace, max_parts: int | None) -> Prepared:
     """Later sources download while the pool works on the first."""
-    sources = range(len(workspace.job.sources))
-    downloads = _in_background([partial(steps.download, workspace, source, max_parts) for source in sources])
-    shards = [_to_shards(steps, workspace, download.result()) for download in downloads]
-    prepared: Prepared = steps.select(workspace, shards)
+    sources = workspace.job.sources
+    with workspace.store.in_use() as began:
+        downloads = _in_background(
+            [partial(steps.download, workspace, n, max_parts) for n in range(len(sources))]
+        )
+        prepared: Prepared = steps.select(
+            workspace, [to_shards(steps, workspace, each.result()) for each in downloads]
+        )
+    if max_parts is None:
+        listings = {source.name: each.result() for source, each in zip(sources, downloads, strict=True)}
+        workspace.history.prepared(
+            Preparation(
+                prepared.manifest.stem, began, settings_of(workspace), listings, sorted(workspace.used)
+            )
+        )
     return prepared
 
 
@@ -45,16 +61,21 @@ def prepare(steps: Any, workspace: Workspace) -> Report:
 
 
 def train(steps: Any, workspace: Workspace, manifest: Path) -> Report:
-    before = steps.evaluate(workspace, manifest)
-    trained = steps.train(workspace, manifest, _build_round)
-    after = steps.evaluate(workspace, manifest, str(trained.model))
+    history, start = workspace.history, plain.starting_run(workspace, manifest)
+    before = steps.evaluate(workspace, manifest, start and str(history.model(start)))
+    plain.check_gate(workspace, before)
+    trained = steps.train(workspace, manifest, start, _build_round)
+    metrics = {"before": before, "after": steps.evaluate(workspace, manifest, str(trained.model))}
+    report = training_report(history, trained, metrics, steps.promote(workspace, manifest, trained, metrics))
+    write_file(history.folder / _LAST_REPORT, json.dumps(report).encode())
     plain.finish(workspace)
-    return {
-        "model": str(trained.model),
-        "steps": trained.steps,
-        "metrics": {"before": before, "after": after},
-        **({"rounds": rounds_report(*trained.rounds)} if trained.rounds else {}),
-    }
+    return report
+
+
+def last_report(workspace: Workspace) -> Report:
+    """That of `train`, for a flow that has had it run on another machine."""
+    report: Report = json.loads((workspace.history.folder / _LAST_REPORT).read_bytes())
+    return report
 
 
 def evaluate(steps: Any, workspace: Workspace, model: str | None) -> Report:
@@ -62,14 +83,16 @@ def evaluate(steps: Any, workspace: Workspace, model: str | None) -> Report:
 
 
 def pipeline(workspace: Workspace, prepare: Callable[[], Report], train: Callable[[Path], Report]) -> Report:
-    manifest = plain.unfinished(workspace)
-    if manifest:
-        log.info("This job has an unfinished run. It is finished first, on the data that it began with.")
-    prepared = preparation_report(Prepared(manifest)) if manifest else prepare()
-    return prepared | train(Path(prepared["manifest"]))
+    busy = f"Another run of the job '{workspace.job.name}' is at work on this store. Wait for it, or stop it."
+    with locked(workspace.history.folder / "lock", if_busy=busy):
+        manifest = plain.unfinished(workspace)
+        if manifest:
+            log.info("This job has an unfinished run. It is finished first, on the data that it began with.")
+        prepared = preparation_report(Prepared(manifest)) if manifest else prepare()
+        return prepared | train(Path(prepared["manifest"]))
 
 
-def _to_shards(steps: Any, workspace: Workspace, raw: str) -> str:
+def to_shards(steps: Any, workspace: Workspace, raw: str) -> str:
     through = partial(_through, steps, workspace)
     records = through(steps.parse(workspace, through(raw, before="parse")), before="augment")
     records = steps.augment(workspace, records) if workspace.job.augment else records
@@ -79,7 +102,7 @@ def _to_shards(steps: Any, workspace: Workspace, raw: str) -> str:
 
 def _build_round(workspace: Workspace, raw: str) -> Path:
     """Rounds are many and small, so they are prepared inside the training task."""
-    return plain.select(workspace, [_to_shards(plain, workspace, raw)]).manifest
+    return plain.select(workspace, [to_shards(plain, workspace, raw)]).manifest
 
 
 def _through(steps: Any, workspace: Workspace, parts: str, *, before: str) -> str:

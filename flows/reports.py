@@ -3,10 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
+import msgspec
+
 from headrace import accounts
 from headrace.accounts import Account
+from headrace.history import Finished, History
 from headrace.manifest import Manifest, SourceEntry, drops_file, read_manifest
 from headrace.steps.select import Prepared
+from headrace.steps.train import Trained
 
 Report = dict[str, Any]
 
@@ -37,8 +41,26 @@ def _figures(manifest: Manifest, sources: Sequence[SourceEntry]) -> Report:
     }
 
 
-def rounds_report(count: int, account: Account) -> Report:
-    return {"count": count, "records": _records(account), "notes": account.notes}
+def training_report(history: History, trained: Trained, metrics: Report, record: Finished) -> Report:
+    verdict = (
+        f"The gate {'passed' if record.promoted else 'refused'} it: {record.verdict}."
+        if record.verdict
+        else None
+    )
+    report = {
+        "model": str(trained.model),
+        "steps": trained.steps,
+        "metrics": metrics,
+        "promoted": record.promoted,
+        "gate": msgspec.json.decode(msgspec.json.encode(record.verdict)),
+        "verdict": verdict
+        or ("No gate has compared it." if record.promoted else "Its scores are not finite."),
+        "current": history.current and str(history.link),
+    }
+    if trained.rounds:
+        count, account = trained.rounds
+        report["rounds"] = {"count": count, "records": _records(account), "notes": account.notes}
+    return report
 
 
 def _records(account: Account) -> Report:

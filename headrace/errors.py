@@ -24,6 +24,10 @@ class DivergedError(JobError):
     """Training cannot go on with this data and these settings."""
 
 
+class OtherTokenizerError(JobError):
+    """The shards' ids mean something else to this model."""
+
+
 class BusyError(HeadraceError):
     """Another process is doing this work."""
 

@@ -1,6 +1,7 @@
 """A validated job. docs/job.md describes each key."""
 
 from dataclasses import dataclass
+from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -34,6 +35,7 @@ class Training(Settings):
     betas: tuple[Share, Share] = (0.9, 0.999)
     clip: PositiveFloat | None = 1.0
     init: Literal["pretrained", "random"] = "pretrained"
+    start_from: Literal["base", "current"] = "base"
     lora: Lora | None = None
 
     @model_validator(mode="after")
@@ -60,6 +62,34 @@ class Execution(Settings):
     eval_every: PositiveInt | None = None
     log_every: PositiveInt = 1
     tracker: Literal["tensorboard", "wandb", "mlflow"] | None = None
+
+
+class Gate(Settings):
+    metric: str | None = None
+    margin: float = 0.0
+    significant: bool = False
+
+
+class Schedule(Settings):
+    cron: str | None = None
+    every: Annotated[timedelta, Field(gt=timedelta(0))] | None = None
+    timezone: str = "UTC"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _shorthand(cls, value: Any) -> Any:
+        return {"cron": value} if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _one(self) -> Self:
+        if bool(self.cron) == bool(self.every):
+            raise ValueError("give `cron`, or `every` in seconds.")
+        if self.cron and len(self.cron.split()) not in (5, 6) and not self.cron.startswith("@"):
+            raise ValueError(f"'{self.cron}' is not a cron line, such as '0 2 * * *'.")
+        return self
+
+    def __str__(self) -> str:
+        return f"{self.cron} ({self.timezone})" if self.cron else f"every {self.every}"
 
 
 class SourceKeys(Settings):
@@ -91,6 +121,9 @@ class JobKeys(Settings):
     shuffle: bool = True
     max_invalid: Annotated[float, Field(ge=0, le=1)] = 0.01
     train: dict[str, Any] = Field(default_factory=dict)
+    gate: Gate | None = None
+    schedule: Schedule | None = None
+    notify: Annotated[str, Field(pattern=r"^[\w-]+/[\w-]+$")] | None = None
 
 
 @dataclass(frozen=True)
@@ -138,6 +171,11 @@ class Job:
     objective: Choice[Objective]
     training: Training
     execution: Execution
+    gate: Gate | None
+    schedule: Schedule | None
+    notify: str | None
+    written: dict[str, Any]
+    """The keys as they were given, without what addresses hold of secrets."""
 
     @property
     def leased_source(self) -> JobSource | None:

@@ -11,6 +11,7 @@ from headrace.job import (
     Augmentation,
     AugmentKeys,
     Execution,
+    Gate,
     Job,
     JobKeys,
     JobSource,
@@ -41,6 +42,7 @@ def build_job(values: Mapping[str, Any], folder: Path, default_name: str) -> Job
             ("train", "epochs"), "a queue that is followed has no epochs. Raise `max_trained_count`."
         )
     check_keys(keys.train, [Training, Execution, objective.plugin.Settings], ("train",))
+    objective = _configure(objective, keys.train, ("train",))
     return Job(
         name=keys.name or default_name,
         folder=folder,
@@ -54,10 +56,32 @@ def build_job(values: Mapping[str, Any], folder: Path, default_name: str) -> Job
         holdout=keys.holdout,
         dedup=keys.dedup or main.plugin.dedup,
         shuffle=keys.shuffle,
-        objective=_configure(objective, keys.train, ("train",)),
+        objective=objective,
         training=training.model_copy(update={"lr": training.lr or objective.plugin.lr}),
         execution=take(Execution, keys.train, ("train",)),
+        gate=keys.gate and _gate(keys.gate, objective),
+        schedule=keys.schedule,
+        notify=keys.notify,
+        written=_redacted(values),
     )
+
+
+def _gate(gate: Gate, objective: Choice[Any]) -> Gate:
+    known = objective.plugin.metrics(objective.settings)
+    metric = gate.metric or next(iter(known), "")
+    if metric not in known:
+        raise SettingError(
+            ("gate", "metric"), f"this job has no metric '{metric}' to compare. {suggest(metric, known)}"
+        )
+    return gate.model_copy(update={"metric": metric})
+
+
+def _redacted(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {str(key): _redacted(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_redacted, value))
+    return value if isinstance(value, int | float | None) else redact(str(value))
 
 
 def _choose(group: str, name: object, folder: Path | None, at: Key) -> Choice[Any]:

@@ -13,7 +13,7 @@ from headrace.errors import JobError
 from headrace.manifest import Split, read_manifest
 from headrace.plans.bucketed import BucketedPlan
 from headrace.plans.packed import PackedPlan
-from headrace.plans.plan import Order, Plan
+from headrace.plans.plan import Order, Plan, Row
 from headrace.plugin import Batch, Collator, Kind
 from headrace.registry import Choice
 from headrace.store import check_format
@@ -109,6 +109,10 @@ class Loader(IterableDataset[Batch]):
                 "rows_per_step differ. Open the loader as it was opened when the state was saved."
             )
         self.seek(state["step"])
+
+    def rows(self, start: int = 0) -> Iterator[list[Row]]:
+        """This rank's rows of each step, as the plan names them."""
+        return (self.plan.share(rows, self._rank, self._world_size) for _, rows in self.plan.steps(start))
 
     def __iter__(self) -> Iterator[Batch]:
         worker = get_worker_info()

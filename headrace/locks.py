@@ -18,3 +18,12 @@ def locked(path: Path, *, if_busy: str | None = None) -> Iterator[None]:
         except BlockingIOError:
             raise BusyError(if_busy) from None
         yield
+
+
+def is_locked(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except (BlockingIOError, FileNotFoundError) as error:
+        return isinstance(error, BlockingIOError)
+    return False

@@ -333,6 +333,11 @@ class Objective(Plugin, ABC):
     """The keys of a batch that decide which kinds it can train."""
 
     @classmethod
+    def metrics(cls, settings: Any) -> dict[str, Literal["higher", "lower"]]:
+        """Those that its learner adds to `Scoring.units`, and which way is better. The first is the main."""
+        return {"loss": "lower"}
+
+    @classmethod
     def scoring_inputs(cls, settings: Any, folder: Path) -> object:
         """What decides a score besides the settings, the data and the model, such as a plugin's code."""
         return None

@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 
 from mpire import WorkerPool
 
+from headrace import relaying
+
 T = TypeVar("T")
 
 
@@ -35,7 +37,11 @@ class Pool:
                 self.workers, start_method="forkserver", keep_alive=True, shared_objects=_WorkerStart()
             )
         try:
-            yield from self._pool.imap(_call, [(function, *each) for each in arguments], chunk_size=1)
+            for result, lines in self._pool.imap(
+                _call, [(function, *each) for each in arguments], chunk_size=1
+            ):
+                relaying.relay(lines)
+                yield result
         except BaseException:
             self.close()
             raise
@@ -53,8 +59,15 @@ class _WorkerStart:
         return _start_worker, ()
 
 
-def _call(_started: bool, function: Callable[..., T], *arguments: Any) -> T:
-    return function(*arguments)
+def _call(_started: bool, function: Callable[..., T], *arguments: Any) -> tuple[T, list[relaying.Line]]:
+    try:
+        with relaying.kept() as lines:
+            result = function(*arguments)
+    except Exception as error:
+        for _, text in lines[-20:]:
+            error.add_note(text)
+        raise
+    return result, lines
 
 
 def _start_worker() -> bool:

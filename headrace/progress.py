@@ -1,7 +1,10 @@
-"""Progress bars. They go to standard error, and only to a terminal."""
+"""Progress bars. They go to standard error, and only to a terminal. A watcher can show them elsewhere."""
 
 import threading
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, Self
 
 from tqdm import tqdm
 from tqdm.asyncio import tqdm_asyncio
@@ -10,10 +13,52 @@ from tqdm.asyncio import tqdm_asyncio
 tqdm.set_lock(threading.RLock())
 
 
-def bar(label: str, total: int | None, unit: str, *, done: int = 0) -> "tqdm[Any]":
-    return tqdm(
-        desc=label, total=total, initial=done, unit=unit, unit_scale=unit == "B", leave=False, disable=None
-    )
+Watcher = Callable[[str, float], None]
+"""Takes a bar's label, and the share of it that is done."""
+
+_watcher: ContextVar[Watcher | None] = ContextVar("watcher", default=None)
+
+
+@contextmanager
+def watched(watcher: Watcher) -> Iterator[None]:
+    token = _watcher.set(watcher)
+    try:
+        yield
+    finally:
+        _watcher.reset(token)
+
+
+class Bar:
+    def __init__(self, label: str, total: int | None, unit: str, done: int) -> None:
+        self._label, self._total, self._done = label, total, done
+        self._drawn = tqdm(
+            desc=label,
+            total=total,
+            initial=done,
+            unit=unit,
+            unit_scale=unit == "B",
+            leave=False,
+            disable=None,
+        )
+
+    def update(self, amount: int = 1) -> None:
+        self._drawn.update(amount)
+        self._done += amount
+        if self._total and (watcher := _watcher.get()):
+            watcher(self._label, self._done / self._total)
+
+    def close(self) -> None:
+        self._drawn.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def bar(label: str, total: int | None, unit: str, *, done: int = 0) -> Bar:
+    return Bar(label, total, unit, done)
 
 
 class Silent(tqdm_asyncio):  # type: ignore[type-arg]

@@ -85,7 +85,8 @@ def _local_file(name: str, folder: Path | None) -> Path | None:
 @cache
 def _run_file(file: Path, content: str) -> ModuleType:
     # Compiled from source: Python's bytecode cache goes by size and time, and can miss an edit.
-    module = ModuleType(f"headrace_local_{digest(f'{file}{content}'.encode())}")
+    # Under this name, the file's logger is one of Headrace's own, whose lines reach the UI.
+    module = ModuleType(f"headrace.local_{digest(f'{file}{content}'.encode())}")
     module.__file__ = str(file)
     sys.modules[module.__name__] = module
     exec(compile(file.read_bytes(), file, "exec"), module.__dict__)

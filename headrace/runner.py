@@ -19,6 +19,10 @@ from headrace.workspace import Workspace
 T = TypeVar("T")
 
 
+class NotBuilt(Exception):
+    """While a workspace only looks: nothing more can be said of this source without building."""
+
+
 class Receipt(Struct):
     """What a step made of a part. Written last, so a part without one is built again."""
 
@@ -88,6 +92,10 @@ def run_step(workspace: Workspace, step: Step, listing: Listing) -> Listing:
     keys = [digest_value(identity, part.data, part.ledger) for part in listing.parts]
     receipts = {key: receipt for key in keys if (receipt := _recall(store, key))}
     missing = {key: part for key, part in zip(keys, listing.parts, strict=True) if key not in receipts}
+    if workspace.missing is not None:  # only the parts that are there go on to the next step
+        workspace.missing |= {step.name: len(missing)} if missing else {}
+        there = (pair for pair in zip(keys, listing.parts, strict=True) if pair[0] in receipts)
+        return listing.with_parts([_advance(part, receipts[key], False) for key, part in there])
 
     label = f"{step.name} {workspace.job.sources[listing.source].name}"
     results = workspace.pool.map(_build, [(step, store, key, part) for key, part in missing.items()])
@@ -98,6 +106,9 @@ def run_step(workspace: Workspace, step: Step, listing: Listing) -> Listing:
                 raise result
             receipts[key] = result
             bar.update()
+    workspace.used.update(
+        name for each in receipts.values() for name in (each.data, each.ledger, each.drops) if name
+    )
     parts = zip(keys, listing.parts, strict=True)
     return listing.with_parts([_advance(part, receipts[key], key in missing) for key, part in parts])
 

@@ -48,6 +48,7 @@ class Shard:
     """A verified, memory-mapped table. Nothing is copied until a batch is built."""
 
     def __init__(self, store: Store, name: str) -> None:
+        self.name = name
         self.table = pa.ipc.open_file(store.get(name)).read_all()
         found = (self.table.schema.metadata or {}).get(_FORMAT_KEY, b"0")
         check_format(str(store.path(name)), int(found), FORMAT)

@@ -3,6 +3,7 @@
 Everything appears by a rename, so whatever a killed process leaves behind is never taken as complete.
 """
 
+import errno
 import os
 import shutil
 import uuid
@@ -17,8 +18,11 @@ import pyarrow as pa
 
 from headrace.digests import digest
 from headrace.errors import HeadraceError, JobError
+from headrace.locks import locked
 
 T = TypeVar("T")
+
+_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class DamagedError(HeadraceError):
@@ -48,7 +52,18 @@ class Store:
         return self.root / "objects" / name[:2] / name
 
     def has(self, name: str) -> bool:
-        return self.path(name).exists()
+        """Also marks it as in use."""
+        return touch(self.path(name))
+
+    @contextmanager
+    def in_use(self) -> Iterator[float]:
+        """While this lasts, `gc` frees nothing that has been touched since the time that it yields."""
+        marker = self.root / "active" / uuid.uuid4().hex
+        with locked(marker):
+            try:
+                yield marker.stat().st_mtime
+            finally:
+                marker.unlink(missing_ok=True)
 
     def put(self, data: bytes | memoryview) -> str:
         name = digest(data)
@@ -94,6 +109,48 @@ class Store:
         return self.root / "memo" / key[:2] / key
 
 
+class Versioned(msgspec.Struct, kw_only=True):
+    """The base of the small JSON files that are kept for good."""
+
+    format: int = 1
+
+
+V = TypeVar("V", bound=Versioned)
+
+
+def read_versioned(path: Path, shape: type[V]) -> V:
+    try:
+        data = path.read_bytes()
+        check_format(str(path), msgspec.json.decode(data, type=Versioned).format, 1)
+        return msgspec.json.decode(data, type=shape)
+    except msgspec.DecodeError as error:
+        raise JobError(f"{path} is damaged ({error}). Restore it from a copy, or remove it.") from None
+
+
+@contextmanager
+def saying_when_full(store: Store) -> Iterator[None]:
+    """Libraries in Rust report a full disk in words only."""
+    try:
+        yield
+    except Exception as error:
+        cause = next((text for text in map(os.strerror, _FULL) if text in str(error)), None)
+        if cause is None or isinstance(error, HeadraceError):
+            raise
+        raise HeadraceError(
+            f"Cannot write to the store {store.root}: {cause}. Nothing is damaged. Make room, as with "
+            "`headrace gc`, and the same command continues."
+        ) from None
+
+
+def touch(path: Path) -> bool:
+    """Says whether it exists."""
+    try:
+        os.utime(path)
+    except OSError:  # it may also be another user's
+        return path.exists()
+    return True
+
+
 def write_file(path: Path, data: bytes | memoryview, *, durable: bool = False) -> None:
     """Writes all of `data` or nothing. `durable` is for what cannot be rebuilt after a power cut."""
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -101,7 +158,7 @@ def write_file(path: Path, data: bytes | memoryview, *, durable: bool = False) -
     try:
         draft.write_bytes(data)
         if durable:
-            _sync(draft)
+            sync(draft)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
@@ -116,9 +173,9 @@ def writing_folder(path: Path) -> Iterator[Path]:
     try:
         yield draft
         for written in (*draft.rglob("*"), draft):
-            _sync(written)
+            sync(written)
         draft.rename(path)
-        _sync(path.parent)
+        sync(path.parent)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 
@@ -128,7 +185,7 @@ def check_format(what: str, found: object, supported: int) -> None:
         raise JobError(f"{what} has format version {found}, but this Headrace reads version {supported}.")
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from headrace.history import History
 from headrace.job import Job, JobSource
 from headrace.jobfile import load_job
 from headrace.leasing import Queue
@@ -13,7 +14,7 @@ from headrace.models import Model, find_model
 from headrace.parts import Listing
 from headrace.plugin import Notes, Source, SourceContext
 from headrace.pool import Pool, available_cores
-from headrace.store import Store
+from headrace.store import Store, saying_when_full
 
 
 class Workspace:
@@ -21,6 +22,11 @@ class Workspace:
         self.job = job
         self.store = store
         self.pool = pool
+        self.history = History.of(store, job.name)
+        self.used: set[str] = set()
+        """The objects that the steps have made or reused."""
+        self.missing: dict[str, int] | None = None
+        """While this is set, steps build nothing, and count here the parts that each lacks."""
 
     @cached_property
     def recipes(self) -> dict[str, dict[str, Any]]:
@@ -63,5 +69,6 @@ def open_workspace(
     workers: int | None = None,
 ) -> Iterator[Workspace]:
     job = load_job(job_file, overrides)
-    with closing(Pool(workers or available_cores())) as pool:
-        yield Workspace(job, Store.create(store or job.folder / ".headrace"), pool)
+    opened = Store.create(store or job.folder / ".headrace")
+    with opened.in_use(), closing(Pool(workers or available_cores())) as pool, saying_when_full(opened):
+        yield Workspace(job, opened, pool)

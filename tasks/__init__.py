@@ -1,5 +1,7 @@
 """A retryable Prefect task for each step of `headrace.steps`."""
 
+from pathlib import Path
+
 from headrace import steps
 from headrace.tasks.shell import as_task
 from headrace.workspace import Workspace
@@ -7,6 +9,11 @@ from headrace.workspace import Workspace
 
 def _source(workspace: Workspace, parts: str) -> str:
     return workspace.listing(parts)[1].name
+
+
+def _model(workspace: Workspace, model: str | None) -> str:
+    in_store = model and Path(model).is_relative_to(workspace.store.root)
+    return f"run {Path(str(model)).parent.name}" if in_store else model or workspace.job.model
 
 
 download = as_task(steps.download, lambda w, source, *_: ("download", w.job.sources[source].name))
@@ -17,4 +24,5 @@ convert = as_task(steps.convert, lambda w, parts: ("convert", _source(w, parts))
 tokenize = as_task(steps.tokenize, lambda w, parts: ("tokenize", _source(w, parts)))
 select = as_task(steps.select, lambda w, parts: ("select", w.job.name))
 train = as_task(steps.train, lambda w, *_: ("train", w.job.name))
-evaluate = as_task(steps.evaluate, lambda w, manifest, model=None: ("evaluate", model or w.job.model))
+evaluate = as_task(steps.evaluate, lambda w, manifest, model=None: ("evaluate", _model(w, model)))
+promote = as_task(steps.promote, lambda w, *_: ("promote", w.job.name))

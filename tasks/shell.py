@@ -12,6 +12,9 @@ from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import State, TaskRun
 from prefect.context import TaskRunContext
 
+from headrace import progress
+from headrace.tasks.progress import ProgressArtifacts
+
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -31,7 +34,8 @@ def as_task(step: Callable[P, T], named: Callable[..., tuple[str, str]]) -> Call
         context = TaskRunContext.get()
         assert context is not None
         try:
-            return step(*args, **kwargs)
+            with progress.watched(ProgressArtifacts()):
+                return step(*args, **kwargs)
         finally:
             finished_runs.append(context.task_run.id)
 

@@ -13,7 +13,7 @@ class Site:
         self.faults = []
         """One for each coming request: a status, "short", or a function to call first."""
         self.etags = self.ranges = True
-        self.log = []
+        self.posted, self.log = [], []
         """(path, request headers, status)"""
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
         self._server.site = self
@@ -60,6 +60,11 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header(name, str(value))
         self.end_headers()
         self.wfile.write(body[: len(body) // 2] if fault == "short" else body)
+
+    def do_POST(self):
+        self.server.site.posted.append(self.rfile.read(int(self.headers["Content-Length"])).decode())
+        self.send_response(204)
+        self.end_headers()
 
     def log_message(self, *_):
         pass

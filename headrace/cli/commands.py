@@ -1,6 +1,7 @@
 """One function for each command."""
 
 import json
+import logging
 from argparse import Namespace
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -8,15 +9,15 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from headrace import steps
-from headrace.cli import generation, samples, summary
+from headrace.cli import generation, samples, summary, upkeep
 from headrace.cli.terminal import printable
-from headrace.errors import JobError
 from headrace.flows import order
 from headrace.flows.reports import Report
 from headrace.models import find_model
 from headrace.registry import GROUPS, installed
-from headrace.urls import without_passwords
 from headrace.workspace import Workspace, open_workspace
+
+log = logging.getLogger(__name__)
 
 
 def inspect(arguments: Namespace, output: TextIO) -> None:
@@ -54,6 +55,21 @@ def generate(arguments: Namespace, output: TextIO) -> None:
     print(json.dumps(result) if arguments.json else printable(result["text"]), file=output)
 
 
+def serve(arguments: Namespace, output: TextIO) -> None:
+    from headrace.cli import serving  # only these two pay for Prefect before they have a job
+
+    serving.serve(arguments, output)
+
+
+def deploy(arguments: Namespace, output: TextIO) -> None:
+    from headrace.cli import serving
+
+    serving.deploy(arguments, output)
+
+
+status, promote, gc = upkeep.status, upkeep.promote, upkeep.gc
+
+
 def plugins(arguments: Namespace, output: TextIO) -> None:
     found: dict[str, dict[str, str]] = {group: {} for group in GROUPS}
     for group, described in found.items():
@@ -79,16 +95,14 @@ def _run(
         if not (flow == "pipeline" and steps.unfinished(workspace)):  # such a run reads no source
             workspace.check()  # a fault in the job shows now, and not after a server has started
         if arguments.direct:
+            if workspace.job.notify and flow == "pipeline":
+                log.warning("notify: the block is on a Prefect server, so with --direct nothing is sent.")
             report = direct(workspace)
         else:
-            if any(without_passwords(override) != override for override in arguments.set):
-                raise JobError(
-                    "--set: Prefect stores these values in plain text, and one holds a password. Put the "
-                    "address in the job file, or use mongodb+env://VARIABLE or mongodb+secret://BLOCK."
-                )
-            from headrace.cli.server import prefect_server
+            from headrace.cli.server import prefect_server, refuse_passwords
             from headrace.flows import pipeline
 
+            refuse_passwords(arguments.set)
             job, store = str(Path(arguments.job).absolute()), str(workspace.store.root)
             with prefect_server():
                 report = getattr(pipeline, flow)(

@@ -8,7 +8,6 @@ from headrace.errors import JobError
 from headrace.models import find_model
 from headrace.plugin import Generation
 from headrace.registry import installed
-from headrace.training.runs import newest_model
 from headrace.workspace import open_workspace
 
 
@@ -17,10 +16,13 @@ def generate(arguments: Namespace) -> dict[str, Any]:
     if Path(arguments.job).is_file() or Path(arguments.job).suffix in (".yaml", ".yml"):
         with open_workspace(arguments.job, arguments.store, arguments.set) as workspace:
             job = workspace.job
-            name, kinds = arguments.model or newest_model(workspace), [job.kinds[job.kind].plugin]
+            name, kinds = (
+                arguments.model or (workspace.history.current and workspace.history.link),
+                [job.kinds[job.kind].plugin],
+            )
         if name is None:
             raise JobError(
-                f"{job.name} has no trained model yet. Run `headrace run`, or name one with --model."
+                f"{job.name} has no current model yet. Run `headrace run`, or name one with --model."
             )
     model = find_model(str(name), Path.cwd())
     kind = next((kind for kind in kinds if kind.generates(model)), None)

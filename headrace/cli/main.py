@@ -12,7 +12,12 @@ from headrace.errors import HeadraceError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+    parser = _parser()
+    arguments, rest = parser.parse_known_args(argv)
+    if arguments.command == "promote" and not arguments.run and rest and not rest[0].startswith("-"):
+        arguments.run = rest.pop(0)  # argparse misses an optional positional that follows a flag
+    if rest:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
     try:
         from headrace.cli import commands, terminal
 
@@ -37,13 +42,20 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"headrace {version('headrace')}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    def command(name: str, purpose: str, *, job: bool = True) -> argparse.ArgumentParser:
+    def command(
+        name: str, purpose: str, *, job: bool = True, nargs: str | None = None
+    ) -> argparse.ArgumentParser:
         sub = commands.add_parser(
             name, help=purpose, description=f"{purpose[0].upper() + purpose[1:]}.", allow_abbrev=False
         )
         sub.add_argument("--json", action="store_true", help="print the result as JSON")
         if job:
-            sub.add_argument("job", metavar="JOB", help="the job's YAML file")
+            sub.add_argument(
+                "jobs" if nargs in ("*", "+") else "job",
+                nargs=nargs,
+                metavar="JOB",
+                help="the job's YAML file",
+            )
             sub.add_argument("--store", metavar="PATH", help="default: .headrace beside the job file")
             sub.add_argument(
                 "--set",
@@ -62,12 +74,12 @@ def _parser() -> argparse.ArgumentParser:
     amount.add_argument("--limit", type=_positive, default=5, metavar="N", help="default: 5")
     amount.add_argument("--all", action="store_true", help="show every sample")
     command("prepare", "build the job's shards")
-    command("run", "prepare, train and evaluate; continues an unfinished run")
+    command("run", "prepare, train, evaluate and promote; continues an unfinished run")
     scoring = command("evaluate", "score a model on the job's held-out data")
     scoring.add_argument("--model", metavar="M", help="a folder or hub name; default: the job's model")
-    trying = command("generate", "try a model: JOB is a job, for its newest model, or a folder or hub name")
+    trying = command("generate", "try a model: JOB is a job, for its current model, or a folder or hub name")
     trying.add_argument("prompt", metavar="PROMPT", help="a message, the start of a text, or a description")
-    trying.add_argument("--model", metavar="M", help="a folder or hub name, in place of the job's newest")
+    trying.add_argument("--model", metavar="M", help="a folder or hub name, in place of the job's current")
     trying.add_argument(
         "--with",
         "--accompaniment",
@@ -83,6 +95,21 @@ def _parser() -> argparse.ArgumentParser:
     trying.add_argument("--max-tokens", type=_positive, metavar="N")
     trying.add_argument("--temperature", type=_temperature, metavar="T", help="0 takes the likeliest token")
     trying.add_argument("--seed", type=int, default=0)
+    command("status", "say what a run would rebuild and why, and list past runs")
+    choosing = command("promote", "make an earlier model the current one")
+    choosing.add_argument(
+        "run", nargs="?", metavar="RUN", help="its id or folder; default: the one promoted before"
+    )
+    serving = command("serve", "run jobs on their schedules on this machine, with the UI", nargs="*")
+    serving.add_argument("--port", type=_positive, help="default: 4200, or else a free one")
+    team = command("deploy", "create the pools, deployments and automations for jobs", nargs="+")
+    for pool in ("cpu", "gpu"):
+        team.add_argument(f"--{pool}-pool", default=pool, metavar="NAME", help=f"default: {pool}")
+    freeing = command("gc", "free what no kept run needs, for all jobs of a store", nargs="?")
+    freeing.add_argument(
+        "--keep", type=_positive, default=3, metavar="N", help="runs of each job; default: 3"
+    )
+    freeing.add_argument("--dry-run", action="store_true", help="only say what would be freed")
     command("plugins", "list the installed plugins", job=False)
     return parser
 

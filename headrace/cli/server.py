@@ -16,13 +16,14 @@ from prefect.exceptions import ObjectNotFound
 from prefect.logging.handlers import APILogWorker
 from prefect.settings import get_current_settings, temporary_settings
 
-from headrace.errors import HeadraceError
+from headrace.errors import HeadraceError, JobError
 from headrace.locks import locked
 from headrace.tasks.shell import finished_runs
-from headrace.urls import redact
+from headrace.urls import redact, without_passwords
 
 log = logging.getLogger(__name__)
 
+_USUAL_PORT = 4200
 _START_SECONDS = 300
 _RECORD_SECONDS = 60
 
@@ -60,16 +61,28 @@ def prefect_server() -> Iterator[None]:
 
 
 @contextmanager
-def private_server(home: Path) -> Iterator[str]:
-    """Runs a server on loopback, on the lasting database in `home`, and points this process at it."""
-    port = free_port()
+def private_server(home: Path, port: int | None = None, *, whole: bool = False) -> Iterator[str]:
+    """Runs a server on loopback, on the lasting database in `home`, and points this process at it.
+
+    Only a `whole` one has the UI, schedules and automations, so that two servers never both act on them.
+    """
+    if port and _listens(port):
+        raise HeadraceError(
+            f"The port {port} is taken. Choose another, or set PREFECT_API_URL to use that server."
+        )
+    port = port or (_USUAL_PORT if whole and not _listens(_USUAL_PORT) else free_port())
     url = f"http://127.0.0.1:{port}/api"
     environment = os.environ | {
         "PREFECT_API_URL": url,
         "PREFECT_SERVER_DATABASE_CONNECTION_URL": f"sqlite+aiosqlite:///{home / 'headrace.db'}",
         "PREFECT_SERVER_MEMO_STORE_PATH": str(home / "headrace-memo.toml"),
-        "PREFECT_SERVER_SERVICES_SCHEDULER_ENABLED": "false",
-        "PREFECT_SERVER_UI_ENABLED": "false",
+        **{
+            f"PREFECT_SERVER_{name}_ENABLED": str(whole)
+            for name in ("UI", "SERVICES_SCHEDULER", "SERVICES_TRIGGERS")
+        },
+        "PREFECT_SERVER_UI_API_URL": "/api",
+        "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
+        "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(home / "headrace-ui"),
     }
     command = [
         sys.executable,
@@ -106,6 +119,14 @@ def private_server(home: Path) -> Iterator[str]:
     finally:
         if process:
             process.communicate()
+
+
+def refuse_passwords(overrides: list[str]) -> None:
+    if any(without_passwords(override) != override for override in overrides):
+        raise JobError(
+            "--set: Prefect stores these values in plain text, and one holds a password. Put the address in "
+            "the job file, or use mongodb+env://VARIABLE or mongodb+secret://BLOCK."
+        )
 
 
 def free_port() -> int:

@@ -12,7 +12,7 @@ from headrace.flows.reports import Report
 
 
 def write_report(report: Report, output: TextIO) -> None:
-    console = _console(output)
+    console = plain_console(output)
     if "manifest" in report:
         _write_preparation(report, console)
     if "rounds" in report:
@@ -28,6 +28,11 @@ def write_report(report: Report, output: TextIO) -> None:
             f"Model after {report['steps']:,} step{'s' * (report['steps'] != 1)}: {report['model']}",
             soft_wrap=True,
         )
+        outcome = f"Current model: {report['current']}" if report["promoted"] else "It is not promoted."
+        console.print(
+            f"{report['verdict']} {outcome}" if report["gate"] or not report["promoted"] else outcome,
+            soft_wrap=True,
+        )
     elif "metrics" in report:
         _write_metrics({"value": report["metrics"]}, console)
 
@@ -37,16 +42,16 @@ def write_plugins(plugins: Mapping[str, Mapping[str, str]], output: TextIO) -> N
     for group, described in plugins.items():
         for name, description in described.items():
             table.add_row(group, name, description)
-    _console(output).print(table)
+    plain_console(output).print(table)
 
 
-def _console(output: TextIO) -> Console:
+def plain_console(output: TextIO) -> Console:
     return Console(
         file=output, markup=False, highlight=False, emoji=False, width=None if output.isatty() else 160
     )
 
 
-def _table(first: str, *numeric: str) -> Table:
+def new_table(first: str, *numeric: str) -> Table:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     table.add_column(first, overflow="fold")
     for name in numeric:
@@ -55,7 +60,7 @@ def _table(first: str, *numeric: str) -> Table:
 
 
 def _write_preparation(report: Report, console: Console) -> None:
-    table = _table("Source", "Read", "Kept", "Held out", "Dropped", "Tokens", "Trained", "Fill")
+    table = new_table("Source", "Read", "Kept", "Held out", "Dropped", "Tokens", "Trained", "Fill")
     sources = report["sources"]
     for name, each in [*sources.items(), *([("all", report)] if len(sources) > 1 else [])]:
         records = each["records"]
@@ -85,7 +90,7 @@ def _counts(report: Report) -> list[str]:
 
 def _write_metrics(columns: Mapping[str, Mapping[str, Any]], console: Console) -> None:
     flat = [_flatten(metrics) for metrics in columns.values()]
-    table = _table("Held out", *(name.capitalize() for name in columns))
+    table = new_table("Held out", *(name.capitalize() for name in columns))
     for name in dict.fromkeys(name for each in flat for name in each):
         table.add_row(printable(name), *(_number(each.get(name)) for each in flat))
     console.print(table)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from headrace.digests import digest_value
 from headrace.groups import OpenGroup
 from headrace.manifest import Manifest, Split
+from headrace.parts import Ledger
 from headrace.shards import Shard
 from headrace.store import Store
 
@@ -58,7 +59,7 @@ class Plan(ABC):
     """The steps after which every source has made `epochs` passes, or None if there is no end."""
 
     def __init__(self, store: Store, manifest: Manifest, order: Order) -> None:
-        self.store, self.order = store, order
+        self.store, self.order, self._entries = store, order, manifest.sources
         self.sources = [n for n, source in enumerate(manifest.sources) if source.groups(order.split)]
         self.groups = [manifest.sources[n].groups(order.split) for n in self.sources]
         self.weights = [manifest.sources[n].weight if order.split == "train" else None for n in self.sources]
@@ -79,6 +80,16 @@ class Plan(ABC):
     @abstractmethod
     def passes(self, steps: int) -> dict[int, float]:
         """By source, the epochs that the first `steps` steps make."""
+
+    def origins(self, step: int) -> list[str]:
+        """The file and line of each record that a step has."""
+        found = []
+        for row in next(self.steps(step))[1]:
+            for shard, index in row.samples:
+                entry = next(each for each in self._entries[row.source].shards if each.shard == shard.name)
+                ledger = self.store.get_value(entry.ledger, Ledger)
+                found.append(ledger.origin(entry.origins, int(shard.column("record")[index])))
+        return list(dict.fromkeys(found))
 
     def share(self, rows: Sequence[Row], rank: int, world_size: int) -> list[Row]:
         """One rank's slice of a step, brought up with fillers to the size that all ranks have."""

@@ -17,14 +17,16 @@ from headrace.loader import load
 from headrace.plugin import Batch
 from headrace.rounds.claims import Claims
 from headrace.rounds.conversion import Build, Conversion
-from headrace.rounds.journal import FORMAT, Journal, Round
+from headrace.rounds.journal import Journal, Round
 from headrace.rounds.supply import Supply
 from headrace.shuffling import derive_seed
 from headrace.store import check_format, writing_folder
-from headrace.training.feed import Feed
+from headrace.training.feed import Feed, last_origins
 from headrace.workspace import Workspace
 
 log = logging.getLogger(__name__)
+
+FORMAT = 1
 
 _KEPT_WEIGHTS = 3
 
@@ -64,6 +66,9 @@ class Rounds(Feed):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         check_format("The state of the rounds", state.get("format"), FORMAT)
         self._next, self._trained = state["round"], dict(state["trained"])
+
+    def origins(self) -> list[str]:
+        return last_origins(self._loader)
 
     def batches(self, done: int, save: Callable[[], None]) -> Generator[Batch, None, None]:
         try:
@@ -128,9 +133,10 @@ class Rounds(Feed):
         if account.kept:
             manifest = self._store.root / "manifests" / f"{entry.manifest}.json"
             seed = derive_seed(job.seed, "round", entry.number)
-            yield from load(
+            self._loader = load(
                 manifest, rows_per_step=job.training.rows_per_step, seed=seed, epochs=1, plugins=job.folder
             )
+            yield from self._loader
 
     def _settle(self, unsaved: list[Round], save: Callable[[], None] | None) -> None:
         if save:

@@ -2,27 +2,18 @@
 
 import uuid
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Literal
 
 import msgspec
-from msgspec import Struct
 
 from headrace import accounts
 from headrace.accounts import Account
 from headrace.errors import JobError
 from headrace.leasing import Lease, Queue
-from headrace.store import check_format, write_file
-
-T = TypeVar("T", bound="_Versioned")
-
-FORMAT = 1
+from headrace.store import Versioned, read_versioned, write_file
 
 
-class _Versioned(Struct, kw_only=True):
-    format: int = FORMAT
-
-
-class Start(_Versioned):
+class Start(Versioned):
     holder: str
     first_step: int
     """The queue's global step when the run began."""
@@ -30,7 +21,7 @@ class Start(_Versioned):
     """Without `follow`, the records that were waiting then. Each epoch passes over these."""
 
 
-class Round(_Versioned):
+class Round(Versioned):
     number: int
     token: str
     ids: list[str]
@@ -60,7 +51,7 @@ class Journal:
             start = Start(uuid.uuid4().hex, queue.global_step(), snapshot)
             queue.enrol(start.holder)
             write_file(path, msgspec.json.encode(start), durable=True)
-        start = _read(path, Start)
+        start = read_versioned(path, Start)
         if not queue.knows(start.holder):
             raise JobError(
                 f"{name} is not the database that the unfinished run began on. "
@@ -69,7 +60,7 @@ class Journal:
         return start
 
     def rounds(self) -> list[Round]:
-        return [_read(path, Round) for path in sorted(self._folder.glob("[0-9]*.json"))]
+        return [read_versioned(path, Round) for path in sorted(self._folder.glob("[0-9]*.json"))]
 
     def write(self, entry: Round) -> None:
         write_file(self._folder / f"{entry.number:08d}.json", msgspec.json.encode(entry), durable=True)
@@ -78,9 +69,3 @@ class Journal:
         """The rounds that the model holds, and the account of their records."""
         held = [entry.account for entry in self.rounds() if entry.status == "acknowledged"]
         return len(held), accounts.total(held)
-
-
-def _read(path: Path, shape: type[T]) -> T:
-    data = path.read_bytes()
-    check_format(str(path), msgspec.json.decode(data, type=_Versioned).format, FORMAT)
-    return msgspec.json.decode(data, type=shape)

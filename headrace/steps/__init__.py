@@ -5,21 +5,25 @@ from headrace.steps.convert import convert
 from headrace.steps.download import download
 from headrace.steps.evaluate import evaluate
 from headrace.steps.parse import parse
+from headrace.steps.promote import check_gate, promote
 from headrace.steps.select import select
 from headrace.steps.stage import stage, stages
 from headrace.steps.tokenize import tokenize
-from headrace.steps.train import finish, train, unfinished
+from headrace.steps.train import finish, starting_run, train, unfinished
 
 __all__ = [
     "augment",
+    "check_gate",
     "convert",
     "download",
     "evaluate",
     "finish",
     "parse",
+    "promote",
     "select",
     "stage",
     "stages",
+    "starting_run",
     "tokenize",
     "train",
     "unfinished",

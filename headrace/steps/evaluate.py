@@ -5,10 +5,11 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from headrace import scores
 from headrace.digests import digest_value
 from headrace.manifest import read_manifest
 from headrace.models import find_model
-from headrace.store import check_format, write_file
+from headrace.store import check_format, touch, write_file
 from headrace.training.runs import Pending
 from headrace.workspace import Workspace
 
@@ -18,17 +19,25 @@ FORMAT = 1
 
 
 def evaluate(workspace: Workspace, manifest: Path, model: str | None = None) -> dict[str, Any]:
-    """`model` is a folder or a hub name. The default is the model that the job's training starts from."""
-    job, store = workspace.job, workspace.store
-    scored = find_model(model, Path.cwd()) if model else Pending(workspace).base_model()
-    init = "pretrained" if model else job.training.init
-    contents = read_manifest(manifest)[1]
-    if not contents.groups("held_out"):
+    """`model` is a folder or a hub name. The default is the job's own."""
+    if not read_manifest(manifest)[1].groups("held_out"):
         log.warning(
             "Nothing is held out, so there are no metrics. Raise `holdout`, or add a `role: eval` source."
         )
+    folder = scored(workspace, manifest, model)
+    record = json.loads((folder / "metrics.json").read_bytes())
+    check_format(str(folder), record["format"], FORMAT)
+    details = any(path.name not in ("metrics.json", scores.FILE) for path in folder.glob("[!.]*"))
+    return {**record["metrics"], **({"files": str(folder)} if details else {})}
 
-    weights = digest_value(scored.identity, job.seed) if init == "random" else scored.identity
+
+def scored(workspace: Workspace, manifest: Path, model: str | None) -> Path:
+    """The folder of that evaluation."""
+    job, store = workspace.job, workspace.store
+    chosen = find_model(model, Path.cwd()) if model else Pending(workspace).base_model()
+    init = "pretrained" if model else job.training.init
+    contents = read_manifest(manifest)[1]
+    weights = digest_value(chosen.identity, job.seed) if init == "random" else chosen.identity
     data = contents.content("held_out"), contents.content("train"), [each.name for each in contents.sources]
     objective = job.objective
     inputs = objective.plugin.scoring_inputs(objective.settings, job.folder)
@@ -36,14 +45,11 @@ def evaluate(workspace: Workspace, manifest: Path, model: str | None = None) -> 
         FORMAT, data, weights, objective.code, objective.values, inputs, None if model else job.seed
     )
     folder = store.root / "evaluations" / key[:16]
-    if not (folder / "metrics.json").exists():
+    if not (touch(folder) and (folder / "metrics.json").exists()):
         from headrace.training.assembly import Assembly  # pool workers must not pay for torch
 
         training = job.training.model_copy(update={"lora": None, "init": init})
-        metrics = Assembly(workspace, manifest, scored, training).score(folder, weights)
-        record = {"format": FORMAT, "model": scored.name, "manifest": manifest.stem, "metrics": metrics}
+        metrics = Assembly(workspace, manifest, chosen, training).score(folder, weights)
+        record = {"format": FORMAT, "model": chosen.name, "manifest": manifest.stem, "metrics": metrics}
         write_file(folder / "metrics.json", json.dumps(record, indent=2).encode(), durable=True)
-    record = json.loads((folder / "metrics.json").read_bytes())
-    check_format(str(folder), record["format"], FORMAT)
-    files = sorted(path for path in folder.glob("[!.]*") if path.name != "metrics.json")
-    return {**record["metrics"], **({"files": str(folder)} if files else {})}
+    return folder

@@ -8,6 +8,7 @@ from msgspec import Struct, structs
 from headrace.digests import digest_value
 from headrace.parts import Listing, Part
 from headrace.plugin import Stage
+from headrace.runner import NotBuilt
 from headrace.workspace import Workspace
 
 
@@ -18,7 +19,13 @@ def stages(workspace: Workspace, parts: str) -> list[Stage]:
 
 
 def stage(workspace: Workspace, parts: str, which: Stage) -> str:
-    return workspace.store.put_value(which.run(workspace, workspace.listing(parts)[0]))
+    listing = workspace.listing(parts)[0]
+    try:
+        return workspace.store.put_value(which.run(workspace, listing))
+    except NotBuilt:
+        assert workspace.missing is not None
+        workspace.missing |= {which.name: len(listing.parts)} if listing.parts else {}
+        raise
 
 
 class Outcome(Struct):
@@ -39,8 +46,11 @@ def cached(workspace: Workspace, listing: Listing, settings: object, build: Call
     key = digest_value("stage", code, settings, [(p.data, p.ledger) for p in listing.parts], listing.tables)
     outcome = store.recall(key, Outcome)
     if outcome is None or not all(map(store.has, _files(outcome))):
+        if workspace.missing is not None:
+            raise NotBuilt
         outcome = build()
         store.remember(key, outcome)
+    workspace.used.update(_files(outcome))
     parts = listing.parts if outcome.parts is None else outcome.parts
     if outcome.data is not None:
         parts = [structs.replace(part, data=data) for part, data in zip(parts, outcome.data, strict=True)]

@@ -11,10 +11,10 @@ from headrace.accounts import Account
 from headrace.errors import DivergedError, JobError
 from headrace.job import JobSource
 from headrace.locks import locked
-from headrace.models import Model
+from headrace.models import Model, find_model
 from headrace.rounds.conversion import Build
 from headrace.rounds.journal import Journal
-from headrace.store import DamagedError, writing_folder
+from headrace.store import DamagedError, touch, writing_folder
 from headrace.training.runs import Pending, Run
 from headrace.workspace import Workspace
 
@@ -42,16 +42,27 @@ def finish(workspace: Workspace) -> None:
     Pending(workspace).clear()
 
 
-def train(workspace: Workspace, manifest: Path, build_round: Build) -> Trained:
+def starting_run(workspace: Workspace, manifest: Path) -> str | None:
+    """The run whose model training starts from, or None for the job's own. A run settles that once."""
+    if workspace.job.training.start_from == "base":
+        return None
+    pending = Pending(workspace)
+    recorded = Run.of(workspace, manifest, pending.base_model(), pending.turn()).recorded()
+    return recorded["started_from"] if recorded else workspace.history.current
+
+
+def train(workspace: Workspace, manifest: Path, start: str | None, build_round: Build) -> Trained:
     pending = Pending(workspace)
     base = pending.base_model()
     run = Run.of(workspace, manifest, base, pending.turn())
+    run.description["started_from"] = start
     busy = f"Another process is training this run ({run.folder}). Wait for it, or stop it."
     with locked(run.folder / "lock", if_busy=busy):
+        touch(run.folder)
         if run.model.exists():
             log.info("This run has finished before, so nothing is trained.")
         else:
-            pending.set(manifest, base, run.turn)
+            pending.set(manifest, base, run)
             try:
                 run = _train(workspace, manifest, run, base, build_round)
             except (JobError, DamagedError) as error:
@@ -59,7 +70,7 @@ def train(workspace: Workspace, manifest: Path, build_round: Build) -> Trained:
                 if isinstance(error, DivergedError | DamagedError) or not run.has_checkpoint():
                     pending.clear()
                 raise
-    return Trained(run.model, run.steps(), Journal(run.folder).summary() if run.turn else None)
+    return Trained(run.model, run.recorded()["steps"], Journal(run.folder).summary() if run.turn else None)
 
 
 def _train(workspace: Workspace, manifest: Path, run: Run, base: Model, build_round: Build) -> Run:
@@ -68,9 +79,14 @@ def _train(workspace: Workspace, manifest: Path, run: Run, base: Model, build_ro
     from headrace.training.assembly import Assembly
 
     job, source = workspace.job, workspace.job.leased_source
-    run.record(job.training.steps)
+    training = job.training
+    if start := run.description["started_from"]:
+        log.info("Starting from the model of the run %s.", start)
+        base = find_model(str(workspace.history.model(start)), job.folder)
+        training = training.model_copy(update={"init": "pretrained", "lr": training.peak_lr})
+    run.record(training.steps)
     while True:
-        assembly = Assembly(workspace, manifest, base, job.training)
+        assembly = Assembly(workspace, manifest, base, training)
         try:
             steps = (
                 _from_queue(workspace, assembly, run, source, build_round)
@@ -106,7 +122,10 @@ def _from_queue(workspace: Workspace, assembly: "Assembly", run: Run, source: Jo
 
 def _without_steps(workspace: Workspace, run: Run, source: JobSource) -> Run:
     dropped = ", ".join(f"{n:,} {reason}" for reason, n in Journal(run.folder).summary()[1].dropped.items())
-    shutil.rmtree(run.folder / "rounds")  # the next try takes a new snapshot
+    shutil.rmtree(
+        run.folder / "rounds"
+    )  # the next try takes a new snapshot, and the model that is current then
+    (run.folder / "run.json").unlink()
     cause = f"every record was dropped ({dropped})" if dropped else "no record is eligible"
     if run.previous is None:
         raise JobError(f"{source.name}: {cause}, so there is nothing to train on.")

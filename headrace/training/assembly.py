@@ -58,8 +58,11 @@ class Assembly:
 
     def score(self, folder: Path, weights: str | None = None) -> Metrics:
         self.learner.module.eval()
+        scoring = Scoring(self.loader("held_out"), folder, weights)
         with torch.no_grad():
-            return self.learner.evaluate(Scoring(self.loader("held_out"), folder, weights))
+            metrics = self.learner.evaluate(scoring)
+        scoring.units.save(folder)
+        return metrics
 
     def fit(self, feed: Feed, folder: Path) -> int:
         return fit(self._job, self.setup, self.learner, feed, folder, self.score)

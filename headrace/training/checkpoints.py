@@ -9,6 +9,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
+from headrace.digests import digest_file
 from headrace.store import check_format, writing_folder
 from headrace.training.feed import Feed
 from headrace.training.optimiser import Optimiser
@@ -30,6 +31,7 @@ class Checkpoints:
                 {name: t.contiguous() for name, t in self._weights().items()}, draft / "weights.safetensors"
             )
             save_file(self._optimiser.tensors(), draft / "optimiser.safetensors")
+            state["digests"] = {path.name: digest_file(path) for path in draft.iterdir()}
             (draft / "state.json").write_text(json.dumps(state))
         for old in self._saved()[:-keep]:
             _remove(old)
@@ -42,9 +44,11 @@ class Checkpoints:
             try:
                 state = json.loads((path / "state.json").read_bytes())
                 check_format(str(path), state.get("format"), FORMAT)
+                if any(digest_file(path / name) != expected for name, expected in state["digests"].items()):
+                    raise ValueError("a file does not match its digest")
                 weights = load_file(path / "weights.safetensors")
                 moments = load_file(path / "optimiser.safetensors")
-            except (FileNotFoundError, ValueError, SafetensorError) as error:
+            except (FileNotFoundError, KeyError, ValueError, SafetensorError) as error:
                 log.warning("%s is damaged (%s), so the run goes on from before it.", path, error)
                 _remove(path)
                 continue

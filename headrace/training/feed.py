@@ -18,6 +18,10 @@ class Feed(ABC):
         """A batch has been trained when the next is asked for. `save` checkpoints all that has been."""
 
     @abstractmethod
+    def origins(self) -> list[str]:
+        """The records of the last batch."""
+
+    @abstractmethod
     def state_dict(self) -> dict[str, Any]: ...
 
     @abstractmethod
@@ -43,3 +47,10 @@ class Planned(Feed):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._loader.load_state_dict(state)
+
+    def origins(self) -> list[str]:
+        return last_origins(self._loader)
+
+
+def last_origins(loader: Loader) -> list[str]:
+    return loader.plan.origins(loader.state_dict()["step"] - 1)

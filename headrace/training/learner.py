@@ -14,6 +14,7 @@ from headrace.loader import Loader
 from headrace.manifest import Manifest
 from headrace.models import Model
 from headrace.plugin import Batch
+from headrace.scores import Scores
 from headrace.store import Store
 from headrace.training.ranks import Ranks
 
@@ -51,6 +52,8 @@ class Scoring:
     """For files that go with the metrics, such as the score of each sample. It does not exist yet."""
     weights: str | None
     """Identifies the weights for caches, unless they are in training."""
+    units: Scores = field(default_factory=Scores)
+    """The learner adds each held-out unit's score, so that a gate can compare two models."""
 
 
 class Learner(ABC):

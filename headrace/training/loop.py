@@ -9,6 +9,7 @@ from pathlib import Path
 
 from headrace.errors import DivergedError
 from headrace.job import Job
+from headrace.store import write_file
 from headrace.training.checkpoints import Checkpoints
 from headrace.training.feed import Feed
 from headrace.training.learner import Learner, Metrics, Setup
@@ -16,6 +17,8 @@ from headrace.training.optimiser import Optimiser, accumulate
 from headrace.training.tracking import Tracking
 
 log = logging.getLogger(__name__)
+
+_NAMED = 10
 
 
 def fit(
@@ -37,10 +40,18 @@ def fit(
             metrics = accumulate(learner, batch, job.seed, setup.ranks) | optimiser.step(done)
             done += 1
             if not math.isfinite(metrics["loss"] + metrics["grad_norm"]):
-                raise DivergedError(
-                    f"Training diverged at step {done}: its loss or gradient is not finite. Lower `lr`."
-                )
+                raise _diverged(done, feed.origins(), folder)
             tracking.step(done, metrics, time.monotonic() - started)
             if execution.eval_every and done % execution.eval_every == 0 and done != steps:
                 tracking.evaluation(done, score(folder / "evaluations" / f"step-{done:08d}"))
     return done
+
+
+def _diverged(step: int, origins: list[str], folder: Path) -> DivergedError:
+    listed = folder / "diverged.txt"
+    write_file(listed, "".join(f"{origin}\n" for origin in origins).encode())
+    more = f", and {len(origins) - _NAMED:,} more in {listed}" if len(origins) > _NAMED else ""
+    return DivergedError(
+        f"Training diverged at step {step}: its loss or gradient is not finite. Lower `lr`, or look at its "
+        f"records: {', '.join(origins[:_NAMED])}{more}."
+    )

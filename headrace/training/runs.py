@@ -78,10 +78,12 @@ class Run:
         record = json.dumps({**self.description, "steps": steps}, indent=2)
         write_file(self.folder / "run.json", record.encode(), durable=True)
 
-    def steps(self) -> int:
-        record = json.loads((self.folder / "run.json").read_bytes())
-        check_format(str(self.folder / "run.json"), record.get("format"), FORMAT)
-        return int(record["steps"])
+    def recorded(self) -> dict[str, Any]:
+        """Nothing, if it has not begun."""
+        path = self.folder / "run.json"
+        record: dict[str, Any] = json.loads(path.read_bytes()) if path.exists() else {}
+        check_format(str(path), record.get("format", FORMAT), FORMAT)
+        return record
 
 
 class Pending:
@@ -103,8 +105,14 @@ class Pending:
     def turn(self) -> int | None:
         return self._record().get("turn")
 
-    def set(self, manifest: Path, base: Model, turn: int) -> None:
-        record = {"format": FORMAT, "manifest": manifest.stem, "revision": base.revision, "turn": turn}
+    def set(self, manifest: Path, base: Model, run: Run) -> None:
+        record = {
+            "format": FORMAT,
+            "manifest": manifest.stem,
+            "revision": base.revision,
+            "turn": run.turn,
+            "run": run.folder.name,
+        }
         write_file(self._file, json.dumps(record).encode(), durable=True)
 
     def clear(self) -> None:
@@ -125,12 +133,6 @@ class Pending:
             self._folder
             / f"{digest_value(str(job.folder), _data(self._workspace), weights, _settings(job))}.json"
         )
-
-
-def newest_model(workspace: Workspace) -> Path | None:
-    """That of the last run which a job of this name finished."""
-    models = sorted(workspace.store.root.glob("runs/*/model"), key=lambda path: -path.stat().st_mtime_ns)
-    return next((model for model in models if _job_of(model.parent) == workspace.job.name), None)
 
 
 def _job_of(run: Path) -> str:

@@ -18,7 +18,8 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Auto
 from headrace import progress
 from headrace.causal.forward import Forward, Output
 from headrace.causal.samples import Samples, samples_of
-from headrace.errors import JobError
+from headrace.errors import JobError, OtherTokenizerError
+from headrace.plans.plan import Row
 from headrace.plugin import Batch
 from headrace.plugins.images.pictures import open_picture
 from headrace.plugins.images.processor import Processor
@@ -73,16 +74,12 @@ class LanguageLearner(Learner):
         sums: Counter[Any] = Counter()
         loader = scoring.held_out
         with progress.bar("evaluate", loader.steps, "step") as bar:
-            for batch in map(self._scored, loader):
-                for row, source in enumerate(batch["source"]):
-                    for samples in self._samples(batch, range(row, row + 1)):
-                        with self._forward.attention(samples):
-                            loss = (
-                                -self._log_chances(samples, self._outputs(samples)[1])
-                                @ samples.weights[samples.targets]
-                            )
-                        sums[f"loss {source}"] += float(loss)  # type: ignore[assignment]
-                        sums[f"tokens {source}"] += float(samples.weights.sum())  # type: ignore[assignment]
+            for batch, rows in zip(map(self._scored, loader), loader.rows(), strict=True):
+                for number, row in enumerate(rows):
+                    for record, loss, weight in self._record_losses(batch, number, row):
+                        sums[f"loss {row.source}"] += loss  # type: ignore[assignment]
+                        sums[f"tokens {row.source}"] += weight  # type: ignore[assignment]
+                        scoring.units.add("loss", record, loss, weight)
                 bar.update()
         totals = self._setup.ranks.sum_values(sums)
         scored = {n: (totals.get(f"loss {n}", 0), totals.get(f"tokens {n}", 0)) for n in loader.plan.sources}
@@ -120,6 +117,23 @@ class LanguageLearner(Learner):
             self._processor.loaded.chat_template = tokenizer.chat_template
             self._processor.loaded.save_pretrained(folder)
         tokenizer.save_pretrained(folder)
+
+    def _record_losses(self, batch: Batch, number: int, row: Row) -> Iterator[tuple[str, float, float]]:
+        """For each sample of a row that has any target: its record's id, its summed loss, and its weight."""
+        losses = []
+        for samples in self._samples(batch, range(number, number + 1)):
+            with self._forward.attention(samples):
+                losses.append(-self._log_chances(samples, self._outputs(samples)[1]).cpu())
+        lengths = batch["lengths"][number]
+        weights = (
+            [each[each != 0] for each in batch["loss_weights"][number, : sum(lengths)].split(lengths)]
+            if losses
+            else []
+        )
+        own = torch.cat(losses).split(list(map(len, weights))) if losses else ()
+        for (shard, index), each, weight in zip(row.samples, own, weights, strict=False):
+            if len(weight):
+                yield shard.table["record_id"][index].as_py().hex(), float(each @ weight), float(weight.sum())
 
     def _scored(self, batch: Batch) -> Batch:
         """A held-out batch, with the weights that evaluation gives its tokens."""
@@ -230,7 +244,7 @@ def check_tokenizer(setup: Setup, vocabulary: str) -> None:
     own = resolve_tokenizer(setup.model, setup.store, fast=False).vocabulary
     found, prepared = (load_vocabulary(setup.store, name) for name in (own, vocabulary))
     if (found.widths, found.added) != (prepared.widths, prepared.added):
-        raise JobError(
+        raise OtherTokenizerError(
             f"{setup.model.name} has another tokenizer than the data was prepared with. "
             "To score it, make it the job's model with `--set model=...`."
         )

@@ -93,6 +93,8 @@ class MusicLearner(Learner):
             }
             for (source, name), (loss, other, size) in sums.items()
         ]
+        for key, (loss, _, size) in sums.items():
+            scoring.units.add("loss", " ".join(key), loss, size)
         if lines:
             write_file(
                 scoring.folder / "examples.jsonl", "".join(json.dumps(line) + "\n" for line in lines).encode()

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from headrace.plugin import Objective
-from headrace.plugins.retrieval.settings import ContrastiveSettings
+from headrace.plugins.retrieval.settings import MEASURES, ContrastiveSettings
 
 if TYPE_CHECKING:
     from headrace.training.learner import Learner, Setup
@@ -16,6 +16,10 @@ class Contrastive(Objective):
 
     Settings = ContrastiveSettings
     needs = frozenset({"texts"})
+
+    @classmethod
+    def metrics(cls, settings: ContrastiveSettings) -> dict[str, Literal["higher", "lower"]]:
+        return dict.fromkeys(MEASURES, "higher")
 
     @classmethod
     def learner(cls, settings: ContrastiveSettings, setup: Setup) -> Learner:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, ClassVar, Literal
 
 from headrace.errors import JobError
 from headrace.plugin import Objective, Scorer
@@ -18,6 +18,10 @@ class _Policy(Objective):
     Settings: ClassVar[type[LossSettings]] = PolicySettings
     needs = frozenset({"advantages"})
     loss: ClassVar[str]
+
+    @classmethod
+    def metrics(cls, settings: LossSettings) -> dict[str, Literal["higher", "lower"]]:
+        return {"reward": "higher", "loss": "lower"} if settings.scorer else {"loss": "lower"}
 
     @classmethod
     def scoring_inputs(cls, settings: LossSettings, folder: Path) -> object:

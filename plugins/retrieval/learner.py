@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from sentence_transformers.sentence_transformer.modules import Normalize
 
-from headrace.errors import JobError
+from headrace.errors import JobError, OtherTokenizerError
 from headrace.models import find_model
 from headrace.plugin import Batch
 from headrace.plugins.retrieval import scoring as scores
@@ -135,7 +135,7 @@ class EmbeddingLearner(Learner):
             Tokenizer(self._setup.store, self._recipe).framed([(Frame(), _PROBE)], limit, exact=True)[0].ids
         )
         if not np.array_equal(ours, self.module.tokenize([_PROBE], "")[0].ids):
-            raise JobError(
+            raise OtherTokenizerError(
                 f"{self._setup.model.name} tokenizes otherwise than the data was prepared: it has another "
                 "tokenizer than the job's model, or wraps its texts in a chat template."
             )

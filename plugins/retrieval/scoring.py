@@ -16,6 +16,7 @@ from headrace.plugins.retrieval.drawing import Drawer
 from headrace.plugins.retrieval.records import text_key
 from headrace.plugins.retrieval.rows import read_rows
 from headrace.plugins.retrieval.search import BLOCK, search
+from headrace.plugins.retrieval.settings import MEASURES
 from headrace.plugins.retrieval.texts import Text
 from headrace.shards import Shard
 from headrace.store import Store, write_file
@@ -23,7 +24,6 @@ from headrace.training.learner import Metrics, Scoring
 
 FORMAT = 1
 DEPTH = 1000
-MEASURES = ("ndcg@10", "map", "mrr@10", "recall@100")
 
 Scores = dict[str, Any]
 Embed = Callable[[Sequence[Text]], torch.Tensor]
@@ -71,6 +71,9 @@ def evaluate(store: Store, manifest: Manifest, embed: Embed, scoring: Scoring) -
             sources[source.name] = _summary(scores, task.truncated, len(task.documents))
             everything += scores
             cut, documents = cut + task.truncated, documents + len(task.documents)
+    for each in everything:
+        for measure in MEASURES:
+            scoring.units.add(measure, f"{each['source']} {each['query']}", each[measure])
     if everything:
         lines = (json.dumps({"format": FORMAT, **each}) + "\n" for each in everything)
         write_file(scoring.folder / "queries.jsonl", "".join(lines).encode())

@@ -9,6 +9,8 @@ from headrace.plugin import Settings
 from headrace.plugins.fields import check_fields
 from headrace.plugins.retrieval.records import FIELDS, Frame
 
+MEASURES = ("ndcg@10", "map", "mrr@10", "recall@100")
+
 
 class Mining(Settings):
     model: str = "bm25"

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from headrace import progress
 from headrace.digests import digest_value
 from headrace.shards import Shard, from_numpy, put_table, to_numpy, token_column
-from headrace.store import DamagedError, Store, write_file
+from headrace.store import DamagedError, Store, touch, write_file
 
 _SAVE_EVERY = 1024
 
@@ -21,6 +21,7 @@ class VectorCache:
     def __init__(self, store: Store, *model: object) -> None:
         self._store = store
         self._folder = store.root / "vectors" / digest_value(*model)
+        touch(self._folder)
         self._segments: list[NDArray[np.float32]] = []
         self._places: dict[int, tuple[int, int]] = {}
         for marker in sorted(self._folder.glob("[!.]*")):

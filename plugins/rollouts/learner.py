@@ -25,7 +25,7 @@ class PolicyLearner(LanguageLearner):
         """The policy loss is no measure of a model, so it is not among these."""
         metrics = super().evaluate(scoring)
         if self._settings.scorer:
-            scored = rewards.evaluate(self._setup, self._settings, self._generate, scoring.folder)
+            scored = rewards.evaluate(self._setup, self._settings, self._generate, scoring)
             sources = {name: each | scored["sources"][name] for name, each in metrics["sources"].items()}
             metrics |= scored | {"sources": sources}
         return metrics

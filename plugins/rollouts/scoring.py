@@ -3,7 +3,6 @@
 import json
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -15,16 +14,16 @@ from headrace.plugins.language.generation import Prompt
 from headrace.plugins.rollouts.settings import LossSettings
 from headrace.registry import Choice
 from headrace.store import Store, write_file
-from headrace.training.learner import Metrics, Setup
+from headrace.training.learner import Metrics, Scoring, Setup
 
 FORMAT = 1
 
 Generate = Callable[[Sequence[Prompt], int], Iterable[str]]
 
 
-def evaluate(setup: Setup, settings: LossSettings, generate: Generate, folder: Path) -> Metrics:
+def evaluate(setup: Setup, settings: LossSettings, generate: Generate, scoring: Scoring) -> Metrics:
     choice: Choice[Scorer] = Choice("scorer", str(settings.scorer), setup.folder)
-    scorer, sources, lines = choice.plugin(), {}, []
+    scorer, sources, lines = choice.plugin(), {}, list[dict[str, Any]]()
     for source in (source for source in setup.manifest.sources if source.held_out):
         prompts = dict(reversed(list(_prompts(setup.store, source))))  # each once, with its first record
         rewards = []
@@ -33,6 +32,7 @@ def evaluate(setup: Setup, settings: LossSettings, generate: Generate, folder: P
         ):
             record = json.loads(reference)
             rewards.append(_reward(choice.name, scorer, record, reply))
+            scoring.units.add("reward", str(len(lines)), rewards[-1])
             lines.append(
                 {
                     "format": FORMAT,
@@ -44,7 +44,9 @@ def evaluate(setup: Setup, settings: LossSettings, generate: Generate, folder: P
             )
         sources[source.name] = {"reward": fmean(rewards), "prompts": len(rewards)}
     if lines:
-        write_file(folder / "replies.jsonl", "".join(json.dumps(line) + "\n" for line in lines).encode())
+        write_file(
+            scoring.folder / "replies.jsonl", "".join(json.dumps(line) + "\n" for line in lines).encode()
+        )
     return {
         "reward": fmean(line["reward"] for line in lines) if lines else None,
         "prompts": len(lines),

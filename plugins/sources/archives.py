@@ -12,7 +12,7 @@ from headrace.digests import digest_file
 from headrace.errors import JobError
 from headrace.locks import locked
 from headrace.plugins.sources.streams import File, open_bytes
-from headrace.store import Store, writing_folder
+from headrace.store import Store, touch, writing_folder
 
 SUFFIXES = (".zip", ".tar", ".tgz", ".tbz2", ".txz")
 
@@ -27,7 +27,7 @@ def is_archive(file: File) -> bool:
 def unpack(archive: File, store: Store, limit: int) -> Path:
     folder = store.root / "unpacked" / digest_file(archive.path)
     with locked(folder.with_suffix(".lock")):
-        if not folder.is_dir():
+        if not touch(folder):
             with writing_folder(folder) as draft:
                 try:
                     _extract(archive, draft, limit)

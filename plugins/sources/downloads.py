@@ -20,7 +20,7 @@ from headrace.digests import digest_file, digest_value
 from headrace.errors import HeadraceError, JobError
 from headrace.locks import locked
 from headrace.plugins.sources.streams import File
-from headrace.store import Store, write_file
+from headrace.store import Store, touch, write_file
 from headrace.urls import redact
 
 T = TypeVar("T")
@@ -74,6 +74,7 @@ def fetch(requests: Sequence[Request], store: Store, timeout: float) -> list[Fil
         with ExitStack() as locks:
             for folder in sorted(download.folder for download in batch):
                 locks.enter_context(locked(folder / "lock"))
+                touch(folder)
             files += run_to_end(all_of(batch))
     return files
 

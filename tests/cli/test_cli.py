@@ -145,7 +145,7 @@ def test_pool_workers_import_neither_torch_nor_transformers(fresh):
     assert report["notes"] == {"tokie": 1}
 
 
-def test_the_wheel_has_one_top_name_and_all_three_linked_folders(tmp_path):
+def test_the_wheel_has_one_top_name_and_all_linked_folders(tmp_path):
     import shutil
 
     ignored = shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__")
@@ -154,9 +154,12 @@ def test_the_wheel_has_one_top_name_and_all_three_linked_folders(tmp_path):
     subprocess.run([sys.executable, "-c", build], cwd=tmp_path / "source", check=True, capture_output=True)
     names = zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist()
     assert {name.split("/")[0] for name in names if ".dist-info" not in name} == {"headrace"}
-    assert {"headrace/flows/order.py", "headrace/tasks/shell.py", "headrace/plugins/chat/kind.py"} <= set(
-        names
-    )
+    assert {
+        "headrace/flows/order.py",
+        "headrace/tasks/shell.py",
+        "headrace/plugins/chat/kind.py",
+        "headrace/deployments/prefect.yaml",
+    } <= set(names)
 
 
 def test_inspect_reports_drops_and_ends_well_in_a_closed_pipe(fresh):
@@ -168,10 +171,10 @@ def test_inspect_reports_drops_and_ends_well_in_a_closed_pipe(fresh):
     assert process.returncode == 0
 
 
-def test_generate_answers_with_the_jobs_newest_model_or_any_other(fresh, bert, capsys):
+def test_generate_answers_with_the_jobs_current_model_or_any_other(fresh, bert, capsys):
     import transformers
 
-    assert "no trained model yet" in fresh.job(sums(9), train={"steps": 2, "lr": 0.05}).refusal(
+    assert "no current model yet" in fresh.job(sums(9), train={"steps": 2, "lr": 0.05}).refusal(
         "generate", "Hi"
     )
     folder = fresh.report("run")["model"]

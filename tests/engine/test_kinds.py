@@ -78,3 +78,20 @@ def test_a_forced_number_of_steps_ends_in_fillers(job):
     assert [batch["step"] for batch in batches] == list(range(planned + 2))
     assert (set(batches[-1]["source"]) <= {-1}, batches[-1]["denominator"]) == (True, 1)
     assert len(list(headrace.load(job.manifest(), steps=3))) == 3
+
+
+def test_the_gate_compares_the_scores_that_evaluation_reports(job):
+    report = job.report("run", "--set", "gate={}", "--set", "train.steps=1")
+    gate, metrics = report["gate"], report["metrics"]
+    assert (gate["incumbent"], gate["candidate"]) == pytest.approx(
+        [metrics[when][gate["metric"]] for when in ("before", "after")]
+    )
+    assert gate["interval"][0] <= gate["gain"] <= gate["interval"][1]
+    assert report["promoted"] == (gate["gain"] > 0)
+
+
+def test_after_gc_nothing_is_built_or_trained_again(job):
+    first = job.report("run", "--set", "train.steps=1")
+    job.report("gc")
+    assert not any(each["would_build"] for each in job.report("status")["sources"].values())
+    assert job.report("run", "--set", "train.steps=1") == first | {"parts": {"built": 0, "reused": 1}}

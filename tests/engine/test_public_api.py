@@ -30,6 +30,6 @@ def test_the_flows():
     assert {name: parameters(getattr(pipeline, name).fn) for name in pipeline.__all__} == {
         "prepare": "job store overrides workers",
         "train": "job manifest store overrides",
-        "pipeline": "job store overrides workers",
+        "pipeline": "job store overrides workers train_deployment",
         "evaluate": "job model store overrides workers",
     }

@@ -22,13 +22,6 @@ from tests.support import jsonl, sums
 HOME = Path(os.environ["PREFECT_HOME"])
 
 
-@pytest.fixture(scope="module")
-def prefect():
-    with server.private_server(HOME):
-        yield
-        server.wait_until_recorded()
-
-
 @pytest.fixture
 def task_runs(prefect):
     """Returns the task runs since the test began, as the server recorded them."""
@@ -52,10 +45,21 @@ def test_each_step_is_a_task_and_the_result_is_that_of_a_direct_run(fresh, task_
     fresh.job(sums(30), holdout=0.2, augment=["turn_prefixes"], seq_len=96, train={"steps": 2})
     report = fresh.report("run", direct=False)
     runs = task_runs()
-    names = ["download", "parse", "augment", "convert", "tokenize", "select", "evaluate", "train", "evaluate"]
+    names = [
+        "download",
+        "parse",
+        "augment",
+        "convert",
+        "tokenize",
+        "select",
+        "evaluate",
+        "train",
+        "evaluate",
+        "promote",
+    ]
     assert steps_of(runs) == [(name, "Completed", 1) for name in names]
     with get_client(sync_client=True) as client:
-        logs = client.read_logs(LogFilter(task_run_id={"any_": [runs[-2].id]}))
+        logs = client.read_logs(LogFilter(task_run_id={"any_": [runs[-3].id]}))
     assert any(log.message.startswith("step 2/2") for log in logs)
 
     assert fresh.report("evaluate", direct=False)["metrics"] == report["metrics"]["before"]
@@ -115,7 +119,7 @@ def test_a_thousand_tiny_files_take_no_more_tasks_than_one(fresh, task_runs):
 
 
 FAULTY = """
-import os, pathlib, signal
+import logging, os, pathlib, signal
 from headrace.plugin import Augmenter
 from headrace.plugins.language.documents import Document
 here = pathlib.Path(__file__).parent
@@ -125,6 +129,8 @@ class Faulty(Augmenter):
     def augment(self, record, rng):
         with (here / "seen").open("a") as seen:
             seen.write(record.text[:2] + "\\n")
+        print("printed", record.text[:2])
+        logging.getLogger(__name__).info("logged %s", record.text[:2])
         if record.text.startswith("05") and (here / "armed").exists():
             (here / "armed").unlink()
             {fault}
@@ -149,7 +155,12 @@ def test_a_worker_that_raises_or_is_killed_fails_the_task_and_its_retry_keeps_fi
     )
     assert result.code == 0
     assert cause in result.err
-    assert ("augment", "Completed", 2) in steps_of(task_runs())
+    runs = task_runs()
+    assert ("augment", "Completed", 2) in steps_of(runs)
+    with get_client(sync_client=True) as client:
+        assert {"printed 05", "logged 05"} <= {
+            log.message for log in client.read_logs(LogFilter(task_run_id={"any_": [runs[2].id]}))
+        }
     seen = (fresh.folder / "seen").read_text().split()
     assert seen.count("05") == 2
     assert len(seen) <= 8  # the other worker may have been in the middle of one part

@@ -375,7 +375,12 @@ def test_a_restart_of_mongod_costs_no_record(queued, mongod, database, monkeypat
 def test_two_trainers_share_the_records_between_them(queued, database):
     job = counted(queued({"objective": "counting:Counting"}, round_size=2), database, 96)
     commands = [
-        [sys.executable, "-m", "headrace", *job.arguments("run", "--direct", "--json", "--set", f"seed={n}")]
+        [
+            sys.executable,
+            "-m",
+            "headrace",
+            *job.arguments("run", "--direct", "--json", "--set", f"seed={n}", "--set", f"name={n}"),
+        ]
         for n in (1, 2)
     ]
     database.DistributedCounter.insert_one({"name": "train-running", "n": 1})

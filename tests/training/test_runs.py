@@ -1,5 +1,6 @@
 import json
 import math
+import re
 import shutil
 import signal
 import subprocess
@@ -11,6 +12,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
+import headrace
 from headrace import steps
 from headrace.job import Training
 from headrace.locks import locked
@@ -105,10 +107,14 @@ def test_a_run_killed_while_saving_continues_from_the_checkpoint_before(fresh):
     assert weights(json.loads(result.out)) == weights(uninterrupted(job))
 
 
-def test_a_damaged_checkpoint_is_passed_over(fresh, monkeypatch):
+@pytest.mark.parametrize(
+    "damage", [lambda data: data[:-9], lambda data: data[:-9] + bytes([data[-9] ^ 1]) + data[-8:]]
+)
+def test_a_truncated_or_altered_checkpoint_is_passed_over(fresh, monkeypatch, damage):
     job = job_for(fresh)
     interrupt(job, monkeypatch, 5)
-    next(job.store.glob("runs/*/checkpoints/step-00000004/optimiser.safetensors")).write_bytes(b"torn")
+    file = next(job.store.glob("runs/*/checkpoints/step-00000004/optimiser.safetensors"))
+    file.write_bytes(damage(file.read_bytes()))
     assert "Continuing after step 2" in job.cli("run").err
 
 
@@ -201,8 +207,15 @@ def test_a_model_with_another_tokenizer_is_not_scored(fresh, smol):
     assert "another tokenizer" in job_for(fresh).refusal("evaluate", "--model", smol)
 
 
-def test_divergence_is_a_fault_of_the_job(fresh):
-    assert "diverged at step" in job_for(fresh, lr=1e30).refusal("run")
+def test_divergence_names_the_step_and_its_records(fresh):
+    job = job_for(fresh, lr=1e30)
+    step, records = re.search(r"diverged at step (\d+):.* records: (.*)\.", job.refusal("run")).groups()
+    loader = headrace.load(job.manifest(), rows_per_step=2)
+    loader.seek(int(step) - 1)
+    batch, by_record = next(iter(loader)), {each["record"]: each["input_ids"] for each in job.inspect()}
+    rows = zip(batch["input_ids"], batch["lengths"], strict=True)
+    expected = [ids.tolist() for row, sizes in rows for ids in row[: sum(sizes)].split(sizes)]
+    assert [by_record[record] for record in records.split(", ")] == expected
 
 
 def test_progress_reaches_the_terminal_and_the_tracker(fresh):

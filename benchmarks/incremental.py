@@ -1,0 +1,78 @@
+"""Appends 1% to a file of over 200 MB, and prepares it again, with deduplication on.
+
+python -m benchmarks.incremental DATA
+"""
+
+import json
+import statistics
+import sys
+import tempfile
+import time
+from itertools import cycle, islice
+from pathlib import Path
+
+from benchmarks.prepare import MODEL, gsm8k
+from headrace import steps
+from headrace.digests import digest_file
+from headrace.flows import order
+from headrace.jobfile import load_job
+from headrace.manifest import read_manifest
+from headrace.pool import Pool, available_cores
+from headrace.store import Store
+from headrace.workspace import Workspace
+
+RECORDS, RUNS = 340_000, 3
+
+
+def distinct_lines(data: Path, count: int) -> list[str]:
+    lines = []
+    for number, record in enumerate(islice(cycle(gsm8k(data)), count)):
+        question, answer = record["messages"]
+        lines.append(
+            json.dumps({"messages": [question | {"content": f"{number}. {question['content']}"}, answer]})
+            + "\n"
+        )
+    return lines
+
+
+def one_run(folder: Path, lines: list[str], pool: Pool) -> tuple[float, ...]:
+    """The seconds at first, again and of one hashing pass, and the share of bytes that was rebuilt."""
+    store, file = Store.create(tempfile.mkdtemp(dir=folder)), folder / "data.jsonl"
+
+    def prepare() -> tuple[float, list[int]]:
+        start = time.perf_counter()
+        report = order.prepare(steps, Workspace(load_job(folder / "job.yaml"), store, pool))
+        seconds, (source,) = time.perf_counter() - start, read_manifest(report["manifest"])[1].sources
+        return seconds, [entry.origins[0].first for entry in source.shards[report["parts"]["reused"] :]]
+
+    file.write_text("".join(lines[-20:]))
+    prepare()  # the start-up
+    file.write_text("".join(lines[:RECORDS]))
+    first, _ = prepare()
+    with file.open("a") as appending:
+        appending.writelines(lines[RECORDS:])
+    again, rebuilt_from = prepare()
+    start = time.perf_counter()
+    digest_file(file)
+    return (
+        first,
+        again,
+        time.perf_counter() - start,
+        sum(map(len, lines[rebuilt_from[0] - 1 :])) / file.stat().st_size,
+    )
+
+
+if __name__ == "__main__":
+    lines, pool = distinct_lines(Path(sys.argv[1]), RECORDS + RECORDS // 100), Pool(available_cores())
+    with tempfile.TemporaryDirectory() as scratch:
+        Path(scratch, "job.yaml").write_text(
+            json.dumps({"kind": "chat", "model": MODEL, "sources": ["data.jsonl"]})
+        )
+        runs = [one_run(Path(scratch), lines, pool) for _ in range(RUNS)]
+    pool.close()
+    first, again, hashing, share = map(statistics.median, zip(*runs, strict=True))
+    print(f"{sum(map(len, lines[:RECORDS])) / 1e6:.0f} MB: {first:.2f} s, then {again:.2f} s.")
+    print(
+        f"Hashing: {hashing:.2f} s. Limit: {0.05 * first + hashing:.2f} s. Rebuilt: {share:.2%} of the bytes."
+    )
+    sys.exit(0 if share <= 0.03 and again <= 0.05 * first + hashing else "A target was missed.")

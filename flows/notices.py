@@ -1,0 +1,35 @@
+"""Tells people of a failure or a refusal, through the job's Prefect notification block."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from prefect import get_run_logger
+from prefect.blocks.core import Block
+from prefect.runtime import flow_run
+
+from headrace.job import Job
+
+log = logging.getLogger(__name__)
+
+
+def notify(job: Job, subject: str, body: str) -> None:
+    if job.notify:
+        try:
+            block: Any = Block.load(job.notify, _sync=True)  # type: ignore[call-arg]
+            block.notify(f"{body}\n{flow_run.ui_url or ''}".strip(), f"{job.name}: {subject}")
+        except Exception as error:  # its message may hold the block's secret address
+            log.warning(
+                "notify: the block %s is missing or did not send (%s).", job.notify, type(error).__name__
+            )
+
+
+@contextmanager
+def notifying(job: Job) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        get_run_logger().error("%s", str(error) or repr(error))  # in plain words, before Prefect's traceback
+        notify(job, "the run failed", str(error) or repr(error))
+        raise

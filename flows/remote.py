@@ -1,0 +1,58 @@
+"""Training as the run of another deployment, and a limit to the continuing of runs that crash."""
+
+import logging
+from typing import Any
+
+from prefect.client.orchestration import get_client
+from prefect.client.schemas.filters import DeploymentFilter, DeploymentFilterId, FlowRunFilter
+from prefect.client.schemas.objects import FlowRun
+from prefect.client.schemas.sorting import FlowRunSort
+from prefect.context import FlowRunContext
+from prefect.deployments import run_deployment
+
+from headrace.errors import HeadraceError
+
+log = logging.getLogger(__name__)
+
+MOST_CRASHES = 3
+
+
+class TrainingCancelled(BaseException):
+    """Not an `Exception`, since it is no failure to notify of."""
+
+
+def train_elsewhere(deployment: str, parameters: dict[str, Any]) -> None:
+    """Waits for the run. One that crashes is started again, and continues from its checkpoint."""
+    for _ in range(MOST_CRASHES):
+        child = run_deployment(deployment, parameters=parameters, poll_interval=2)
+        assert isinstance(child, FlowRun)
+        assert child.state is not None
+        if child.state.is_completed():
+            return
+        if child.state.is_cancelled():
+            raise TrainingCancelled(f"The training run '{child.name}' was cancelled.")
+        if not child.state.is_crashed():
+            raise HeadraceError(f"The training run '{child.name}' failed: {child.state.message}")
+        log.warning("The training run '%s' crashed: %s", child.name, child.state.message)
+    raise HeadraceError(f"Training has crashed {MOST_CRASHES} times in a row, so it is not started again.")
+
+
+def stop_a_crash_loop() -> None:
+    """A crash starts a new run. This one fails if those before it all crashed, which ends that chain."""
+    context = FlowRunContext.get()
+    run = context and context.flow_run
+    if not (run and run.deployment_id and run.created_by and run.created_by.type == "AUTOMATION"):
+        return
+    with get_client(sync_client=True) as client:
+        before = client.read_flow_runs(
+            deployment_filter=DeploymentFilter(id=DeploymentFilterId(any_=[run.deployment_id])),
+            flow_run_filter=FlowRunFilter.model_validate(
+                {"state": {"type": {"any_": ["COMPLETED", "FAILED", "CRASHED"]}}}
+            ),
+            sort=FlowRunSort.START_TIME_DESC,
+            limit=MOST_CRASHES,
+        )
+    if sum(bool(each.state and each.state.is_crashed()) for each in before) == MOST_CRASHES:
+        raise HeadraceError(
+            f"The last {MOST_CRASHES} runs crashed, so this one stops. The next scheduled run tries again."
+        )

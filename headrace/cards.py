@@ -1,0 +1,54 @@
+"""A model's card: the README in its folder."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from headrace.digests import digest_value
+from headrace.history import Finished
+from headrace.manifest import read_manifest
+from headrace.store import write_file
+from headrace.workspace import Workspace
+
+
+def write_card(workspace: Workspace, manifest: Path, record: Finished, run: Mapping[str, Any]) -> None:
+    """`run` is the content of its run.json."""
+    job, sources = workspace.job, read_manifest(manifest)[1].sources
+    data = {
+        source.name: {
+            "digest": digest_value([entry.shard for entry in source.shards]),
+            **{name: getattr(source.account, name) for name in ("read", "kept", "held_out", "dropped")},
+            "tokens": source.tokens,
+        }
+        for source in sources
+    }
+    origin = {
+        "run": record.run,
+        "base_weights": run["weights"],
+        "started_from": run.get("started_from") or job.model,
+    }
+    metrics = {when: {k: v for k, v in each.items() if k != "files"} for when, each in record.metrics.items()}
+    sections = {
+        "Job": job.written,
+        "Run": origin,
+        "Data": {"manifest": manifest.stem, "sources": data},
+        "Metrics": metrics,
+    }
+    text = f"# {job.name}\n\nTrained by Headrace for {record.steps:,} steps, on {record.time:%Y-%m-%d}.\n"
+    if record.verdict:
+        text += f"\nThe gate {'passed' if record.verdict.passed else 'refused'} it: {record.verdict}.\n"
+    for title, values in sections.items():
+        text += (
+            f"\n## {title}\n\n{fenced(yaml.safe_dump(values, sort_keys=False, allow_unicode=True), 'yaml')}"
+        )
+    write_file(workspace.history.model(record.run) / "README.md", text.encode(), durable=True)
+
+
+def fenced(text: str, language: str = "") -> str:
+    """As Markdown that shows it as it is, whatever it holds."""
+    fence = "```"
+    while fence in text:
+        fence += "`"
+    return f"{fence}{language}\n{text.rstrip()}\n{fence}\n"

@@ -1,0 +1,118 @@
+"""`headrace status`, `promote` and `gc`."""
+
+import json
+from argparse import Namespace
+from pathlib import Path
+from typing import TextIO
+
+from headrace import sweeping
+from headrace.cli.summary import new_table, plain_console
+from headrace.cli.terminal import printable
+from headrace.errors import JobError
+from headrace.flows.reports import Report
+from headrace.flows.status import status as find_status
+from headrace.jobfile import load_job
+from headrace.locks import locked
+from headrace.store import Store
+from headrace.workspace import open_workspace
+
+_TRAINING = {
+    "start": "A run would train.",
+    "continue": "A run would first finish the unfinished one.",
+    "nothing": "A run would train nothing.",
+}
+_FILES = 10
+
+
+def status(arguments: Namespace, output: TextIO) -> None:
+    with open_workspace(arguments.job, arguments.store, arguments.set, 1) as workspace:
+        report, objective = find_status(workspace), workspace.job.objective
+        metrics = list(objective.plugin.metrics(objective.settings))[:2]
+    if arguments.json:
+        print(json.dumps(report), file=output)
+    else:
+        _write_status(report, metrics, output)
+
+
+def _write_status(report: Report, metrics: list[str], output: TextIO) -> None:
+    lines = [] if report["prepared"] else ["This job has not been prepared in this store."]
+    lines += ["Changed since the last preparation:"] * bool(report["settings"]) + [
+        f"  {each}" for each in report["settings"]
+    ]
+    for name, source in report["sources"].items():
+        steps = ", ".join(f"{count:,} from {step} on" for step, count in source["would_build"].items())
+        lines.append(f"{name}: of {source['parts']:,} parts, a run would build {steps or 'none'}.")
+        lines += [f"  {change}: {file}" for file, change in list(source["files"].items())[:_FILES]]
+        lines += [f"  and {len(source['files']) - _FILES:,} more files"] * (len(source["files"]) > _FILES)
+    lines.append(_TRAINING[report["training"]])
+    lines += [f"  {each}" for each in report["settings_since_last_run"] if each not in report["settings"]]
+    console = plain_console(output)
+    console.print(printable("\n".join(lines)), soft_wrap=True)
+    if report["runs"]:
+        table = new_table("Run", "Finished (UTC)", "Steps", *metrics, "Outcome")
+        for run in report["runs"]:
+            scores = (run["metrics"]["after"].get(name) for name in metrics)
+            outcome = "current" if run["current"] else "promoted" if run["promoted"] else "refused"
+            cells = ["none" if each is None else f"{each:.4f}" for each in scores]
+            table.add_row(
+                run["run"],
+                run["time"][:16].replace("T", " "),
+                f"{run['steps']:,}",
+                *cells,
+                outcome + ", freed" * (not run["model"]),
+            )
+        console.print(table)
+    if report["current"]:
+        console.print(f"Current model: {report['current']}", soft_wrap=True)
+
+
+def promote(arguments: Namespace, output: TextIO) -> None:
+    with open_workspace(arguments.job, arguments.store, arguments.set) as workspace:
+        history = workspace.history
+        with locked(history.folder / "promotion.lock"):
+            if arguments.run:
+                wanted = (
+                    Path(arguments.run).resolve().parent.name
+                    if Path(arguments.run).is_dir()
+                    else arguments.run
+                )
+                found = [each.run for each in history.runs() if each.run == wanted]
+                found = found or [each.run for each in history.runs() if each.run.startswith(wanted)]
+                if len(found) != 1:
+                    raise JobError(
+                        f"'{arguments.run}' names {len(found)} runs. `headrace status` lists them."
+                    )
+            else:
+                order = list(dict.fromkeys(each.run for each in history.promotions()))
+                found = order[: order.index(history.current) if history.current in order else None][-1:]
+                if not found:
+                    raise JobError(
+                        "No model was current before this one. `headrace status` lists the runs to name."
+                    )
+            if not history.model(found[0]).exists():
+                raise JobError(f"The model of the run {found[0]} has been freed by `headrace gc`.")
+            history.promote(found[0], by_hand=True)
+    result = {"run": found[0], "current": str(history.link)}
+    print(
+        json.dumps(result) if arguments.json else f"{history.link} is now the model of {found[0]}.",
+        file=output,
+    )
+
+
+def gc(arguments: Namespace, output: TextIO) -> None:
+    beside = load_job(arguments.job, arguments.set).folder if arguments.job else Path.cwd()
+    root = Path(arguments.store or beside / ".headrace").expanduser().resolve()
+    if not (root / "objects").is_dir():
+        raise JobError(f"{root} is not a store. Name a job, or the store with --store.")
+    freed = sweeping.sweep(Store(root), arguments.keep, dry=arguments.dry_run)
+    if arguments.json:
+        sizes = {"bytes": freed.size.total(), "files": freed.files.total(), "bytes_by_type": freed.size}
+        print(json.dumps({"dry_run": arguments.dry_run, **sizes, "runs": freed.runs}), file=output)
+        return
+    for what, size in freed.size.most_common():
+        print(f"{size / 2**20:>12,.1f} MiB  {what} ({freed.files[what]:,} files)", file=output)
+    print(*(f"Run {run}" for run in freed.runs), sep="\n", end="\n" * bool(freed.runs), file=output)
+    print(
+        f"{'Would free' if arguments.dry_run else 'Freed'} {freed.size.total() / 2**20:,.1f} MiB.",
+        file=output,
+    )

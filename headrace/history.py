@@ -1,0 +1,127 @@
+"""What a job has done: its last preparation, its finished runs, and which model is current."""
+
+import re
+import uuid
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from headrace.digests import digest
+from headrace.errors import JobError
+from headrace.store import Store, Versioned, read_versioned, sync, write_file
+
+
+class Verdict(Struct):
+    metric: str
+    against: str
+    candidate: float | None
+    incumbent: float | None
+    gain: float | None
+    """Above 0 is better, whichever way the metric runs. None if a score is not finite."""
+    interval: tuple[float, float] | None
+    margin: float
+    passed: bool
+
+    def __str__(self) -> str:
+        if self.gain is None or self.interval is None:
+            return f"{self.metric} is not finite for the candidate or for {self.against}"
+        low, high = self.interval
+        return (
+            f"{self.metric} {self.candidate:.4f} against {self.incumbent:.4f} for {self.against}: "
+            f"a gain of {self.gain:+.4f} (95% interval {low:+.4f} to {high:+.4f}), margin {self.margin:g}"
+        )
+
+
+class Finished(Versioned):
+    run: str
+    time: datetime
+    steps: int
+    manifest: str
+    settings: dict[str, Any]
+    metrics: dict[str, Any]
+    judged: str
+    """A digest of the gate and the held-out data. A run is judged once for each."""
+    verdict: Verdict | None
+    promoted: bool
+    applied: bool = False
+
+
+class Preparation(Versioned):
+    manifest: str
+    began: float
+    """As the store's file system tells the time."""
+    settings: dict[str, Any]
+    listings: dict[str, str]
+    """By source, its parts as they were read."""
+    objects: list[str]
+    """What the steps made on the way, which the next preparation reuses."""
+
+
+class Promotion(Struct):
+    run: str
+    time: datetime
+    by_hand: bool
+
+
+class _Promotions(Versioned):
+    promotions: list[Promotion]
+
+
+class History:
+    def __init__(self, store: Store, folder: Path) -> None:
+        self._store, self.folder, self.link = store, folder, folder / "current"
+
+    @classmethod
+    def of(cls, store: Store, job: str) -> "History":
+        plain = re.sub(r"[^\w-]+", "-", job)[:80]
+        return cls(
+            store, store.root / "jobs" / (job if plain == job else f"{plain}-{digest(job.encode())[:6]}")
+        )
+
+    def model(self, run: str) -> Path:
+        return self._store.root / "runs" / run / "model"
+
+    @property
+    def current(self) -> str | None:
+        """The run whose model is current."""
+        return self.link.resolve().parent.name if self.link.is_dir() else None
+
+    def promote(self, run: str, *, by_hand: bool) -> None:
+        """One rename moves the link, so a reader sees the old model or the new one."""
+        promotions = self.promotions()
+        if not promotions or promotions[-1].run != run:
+            self._write(
+                "promotions.json", _Promotions([*promotions, Promotion(run, datetime.now(UTC), by_hand)])
+            )
+        draft = self.folder / f".{uuid.uuid4().hex}.tmp"
+        draft.symlink_to(Path("..", "..", "runs", run, "model"))
+        draft.replace(self.link)
+        sync(self.folder)
+
+    def promotions(self) -> list[Promotion]:
+        path = self.folder / "promotions.json"
+        return read_versioned(path, _Promotions).promotions if path.exists() else []
+
+    def runs(self) -> list[Finished]:
+        """The oldest first."""
+        return sorted(
+            (read_versioned(path, Finished) for path in self.folder.glob("runs/*.json")), key=lambda r: r.time
+        )
+
+    def record(self, run: Finished) -> None:
+        self._write(f"runs/{run.run}.json", run)
+
+    def preparation(self) -> Preparation | None:
+        try:
+            return read_versioned(self.folder / "prepared.json", Preparation)
+        except (FileNotFoundError, JobError):  # it is only a record of caches, so it is not made durable
+            return None
+
+    def prepared(self, preparation: Preparation) -> None:
+        write_file(self.folder / "prepared.json", msgspec.json.encode(preparation))
+
+    def _write(self, name: str, value: Versioned) -> None:
+        write_file(self.folder / name, msgspec.json.encode(value), durable=True)

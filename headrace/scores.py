@@ -1,0 +1,41 @@
+"""The score of each held-out unit, such as a record or query, by which two models are compared."""
+
+import math
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from headrace.store import Versioned, read_versioned, write_file
+
+FILE = "scores.json"
+
+_RESAMPLES = 2000
+_MOST_UNITS = 20_000
+
+
+class Scores(Versioned):
+    units: dict[str, dict[str, tuple[float | None, float]]] = msgspec.field(default_factory=dict)
+    """By metric and unit: a sum and its weight. The metric is the ratio of their totals."""
+
+    def add(self, metric: str, unit: str, total: float, weight: float = 1.0) -> None:
+        units = self.units.setdefault(metric, {})
+        before, before_weight = units.get(unit, (0.0, 0.0))
+        units[unit] = (math.nan if before is None else before) + total, before_weight + weight
+
+    def save(self, folder: Path) -> None:
+        write_file(folder / FILE, msgspec.json.encode(self))
+
+
+def compare(first: Path, second: Path, metric: str) -> tuple[float, float, tuple[float, float]]:
+    """The metric in two evaluations, and a paired 95% bootstrap interval of their difference."""
+    ours, theirs = (read_versioned(folder / FILE, Scores).units[metric] for folder in (first, second))
+    table = np.array([(ours[unit][0], theirs[unit][0], ours[unit][1]) for unit in sorted(ours)], float)
+    if len(table) > _MOST_UNITS:  # sums of interleaved units have the same spread, at a bounded cost
+        table = np.stack([np.bincount(np.arange(len(table)) % _MOST_UNITS, column) for column in table.T], 1)
+    random = np.random.default_rng(0)
+    sums = np.array([table[random.integers(len(table), size=len(table))].sum(0) for _ in range(_RESAMPLES)])
+    with np.errstate(invalid="ignore"):
+        low, high = np.quantile((sums[:, 0] - sums[:, 1]) / sums[:, 2], [0.025, 0.975]).tolist()
+    own, other, weight = table.sum(0).tolist()
+    return own / weight, other / weight, (low, high)

@@ -1,0 +1,87 @@
+"""The gate: compares a run's model with the current one, and makes a winner current."""
+
+import json
+import logging
+import math
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from headrace import scores
+from headrace.cards import write_card
+from headrace.describing import settings_of
+from headrace.digests import digest_value
+from headrace.errors import JobError, OtherTokenizerError
+from headrace.history import Finished, Verdict
+from headrace.locks import locked
+from headrace.manifest import read_manifest
+from headrace.steps.evaluate import scored
+from headrace.steps.train import Trained
+from headrace.workspace import Workspace
+
+log = logging.getLogger(__name__)
+
+
+def check_gate(workspace: Workspace, before: dict[str, Any]) -> None:
+    """So that a gate which cannot decide is found before the training, and not after it."""
+    gate = workspace.job.gate
+    if gate and before.get(str(gate.metric)) is None:
+        raise JobError(
+            f"gate: no held-out data gives `{gate.metric}`. Raise `holdout`, or add a `role: eval` source."
+        )
+
+
+def promote(workspace: Workspace, manifest: Path, trained: Trained, metrics: dict[str, Any]) -> Finished:
+    """A run that has been judged is not judged again, so it does not undo a `headrace promote`."""
+    history, run, gate = workspace.history, trained.model.parent.name, workspace.job.gate
+    judged = digest_value(gate and (gate.model_dump(), read_manifest(manifest)[1].content("held_out")))
+    with locked(history.folder / "promotion.lock"):
+        record = next((each for each in history.runs() if (each.run, each.judged) == (run, judged)), None)
+        if record is None:
+            verdict = _judge(workspace, manifest, trained.model) if gate and history.current != run else None
+            finite = all(
+                math.isfinite(value) for value in metrics["after"].values() if isinstance(value, float)
+            )
+            if not finite:
+                log.warning("The model's scores are not finite, so it is not promoted.")
+            promoted = finite and (verdict is None or verdict.passed)
+            settings = settings_of(workspace) | {"the base model": workspace.base_model.identity}
+            record = Finished(
+                run,
+                datetime.now(UTC),
+                trained.steps,
+                manifest.stem,
+                settings,
+                metrics,
+                judged,
+                verdict,
+                promoted,
+            )
+            write_card(
+                workspace, manifest, record, json.loads(trained.model.with_name("run.json").read_bytes())
+            )
+            history.record(record)
+        if record.promoted and not record.applied:
+            history.promote(run, by_hand=False)
+            record.applied = True
+            history.record(record)
+    return record
+
+
+def _judge(workspace: Workspace, manifest: Path, model: Path) -> Verdict:
+    job, history = workspace.job, workspace.history
+    assert job.gate is not None
+    metric, margin, current = str(job.gate.metric), job.gate.margin, history.current
+    try:
+        incumbent = scored(workspace, manifest, current and str(history.model(current)))
+    except OtherTokenizerError:
+        log.warning("The current model has another tokenizer, so the gate compares with %s.", job.model)
+        current, incumbent = None, scored(workspace, manifest, None)
+    ours, theirs, (low, high) = scores.compare(scored(workspace, manifest, str(model)), incumbent, metric)
+    against = f"the current model ({current})" if current else "the base model"
+    if not math.isfinite(ours + theirs):
+        return Verdict(metric, against, None, None, None, None, margin, math.isfinite(ours))
+    higher = job.objective.plugin.metrics(job.objective.settings)[metric] == "higher"
+    gain, interval = (ours - theirs, (low, high)) if higher else (theirs - ours, (-high, -low))
+    passed = (interval[0] if job.gate.significant else gain) > margin
+    return Verdict(metric, against, ours, theirs, gain, interval, margin, passed)

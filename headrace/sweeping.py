@@ -1,0 +1,156 @@
+"""`headrace gc`: frees what no kept run needs.
+
+An object is needed if its name occurs in a needed file. That asks nothing of plugins, and errs to keep.
+A command touches all that it uses, and nothing is freed that was touched since a running command began.
+"""
+
+import json
+import re
+import shutil
+import time
+import uuid
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from headrace.errors import BusyError
+from headrace.history import History
+from headrace.locks import is_locked, locked
+from headrace.manifest import drops_file
+from headrace.store import Store
+
+_VECTOR_DAYS = 30
+_HEX = bytes(byte in b"0123456789abcdef" for byte in range(256))
+_NAME, _RUN = b"\1" * 32, re.compile(b"\1+")
+
+
+@dataclass
+class Freed:
+    files: Counter[str] = field(default_factory=Counter)
+    size: Counter[str] = field(default_factory=Counter)
+    runs: list[str] = field(default_factory=list)
+
+
+def sweep(store: Store, keep: int, *, dry: bool) -> Freed:
+    with locked(store.root / "gc.lock", if_busy="Another `headrace gc` is at work on this store."):
+        return _Sweep(store, dry).run(keep)
+
+
+class _Sweep:
+    def __init__(self, store: Store, dry: bool) -> None:
+        self._store, self._root, self._dry, self._freed = store, store.root, dry, Freed()
+        with store.in_use():  # so that with no other command, it is now
+            self._since = min(_touched(path) for path in self._root.glob("active/*") if is_locked(path))
+        self._histories = [History(store, folder) for folder in self._root.glob("jobs/*")]
+
+    def run(self, keep: int) -> Freed:
+        preparations = [each for history in self._histories if (each := history.preparation())]
+        roots = [history.folder / "prepared.json" for history in self._histories]
+        for run in self._kept_runs(keep):
+            roots += [run / "run.json", *run.glob("rounds/*.json")]
+        for pending in self._root.glob("runs/pending/*.json"):
+            with suppress(FileNotFoundError):
+                gone = json.loads(pending.read_bytes())["run"] in self._freed.runs
+                roots += [] if gone and self._free("runs", pending) else [pending]
+        named = {name for path in roots for name in _names_in(path)}
+        named |= {each.manifest for history in self._histories for each in history.runs()[-keep:]}
+
+        for manifest in self._root.glob("manifests/*.json"):
+            if manifest.stem in named or not self._free("manifests", manifest):
+                roots.append(manifest)
+                named.add(manifest.stem)
+            else:
+                self._free("manifests", drops_file(manifest))
+        for folder in self._root.glob("evaluations/*"):
+            if named.isdisjoint(_names_in(folder / "metrics.json")):
+                self._free("evaluations", folder)
+        # A job's last preparation has used the downloads that it needs.
+        last_used = min([self._since, *(each.began for each in preparations)])
+        for folder in (*self._root.glob("downloads/*/"), *self._root.glob("unpacked/*/")):
+            self._free("downloads", folder, last_used)
+        segments = []
+        for folder in self._root.glob("vectors/*"):
+            if not self._free("vectors", folder, min(self._since, time.time() - _VECTOR_DAYS * 86400)):
+                segments += [path.name for path in folder.iterdir()]
+        self._objects(roots, segments)
+        for marker in self._root.glob("active/*"):
+            self._free("leftovers", marker)
+        return self._freed
+
+    def _kept_runs(self, keep: int) -> list[Path]:
+        """The current and the newest of each job, those that they started from, and those that may go on."""
+        wanted, finished = set[str | None](), set[str]()
+        for history in self._histories:
+            runs = history.runs()
+            wanted |= {history.current, *(each.run for each in runs[-keep:])}
+            finished |= {each.run for each in runs}
+        records = {path.parent: json.loads(path.read_bytes()) for path in self._root.glob("runs/*/run.json")}
+        for run, record in records.items():
+            later = History.of(self._store, record["job"]).runs()[-1:]
+            if run.name not in finished and not any(each.time.timestamp() > _touched(run) for each in later):
+                wanted.add(run.name)
+        wanted |= {record.get("started_from") for run, record in records.items() if run.name in wanted}
+
+        for run in records:
+            spent = (run / "model").exists() and (run / "checkpoints").exists()
+            if run.name not in wanted or spent:
+                with suppress(BusyError), locked(run / "lock", if_busy="It is in training."):
+                    if run.name not in wanted and self._free("runs", run):
+                        self._freed.runs.append(run.name)
+                    elif spent:
+                        self._free("checkpoints", run / "checkpoints")
+        return [run for run in records if run.name not in self._freed.runs]
+
+    def _objects(self, roots: Iterable[Path], segments: list[str]) -> None:
+        unneeded = {path.name: path for path in self._root.glob("objects/*/*")}
+        fresh = [name for name, path in unneeded.items() if _touched(path) >= self._since]
+        waiting = [*roots, *(unneeded.pop(name) for name in fresh)]
+        for name in segments:
+            unneeded.pop(name, None)
+        while waiting:
+            waiting += [unneeded.pop(name) for name in _names_in(waiting.pop()) if name in unneeded]
+        gone = {name for name, path in unneeded.items() if self._free("objects", path)}
+        for memo in self._root.glob("memo/*/*"):
+            if not gone.isdisjoint(_names_in(memo)):
+                self._free("memo", memo)
+
+    def _free(self, what: str, path: Path, since: float | None = None) -> bool:
+        """It is moved away and then looked at again, so a command that touches it meanwhile keeps it."""
+        since = self._since if since is None else since
+        if not path.exists() or _touched(path) >= since:
+            return False
+        files = [
+            each.lstat().st_size
+            for each in (path.rglob("*") if path.is_dir() else [path])
+            if not each.is_dir()
+        ]
+        if not self._dry:
+            trash = self._root / "trash" / uuid.uuid4().hex
+            trash.parent.mkdir(exist_ok=True)
+            if _touched(path.rename(trash)) >= since:
+                with suppress(OSError):  # it has been made again
+                    trash.rename(path)
+                return False
+            shutil.rmtree(trash.parent)  # along with what a killed gc left
+        self._freed.files[what] += len(files)
+        self._freed.size[what] += sum(files)
+        return True
+
+
+def _touched(path: Path) -> float:
+    try:
+        return path.lstat().st_mtime
+    except FileNotFoundError:
+        return float("inf")
+
+
+def _names_in(path: Path) -> Iterator[str]:
+    """Every run of 32 hexadecimal digits."""
+    with suppress(FileNotFoundError):
+        data = path.read_bytes()
+        marks, end = data.translate(_HEX), 0
+        while (start := marks.find(_NAME, end)) >= 0 and (run := _RUN.match(marks, start)):
+            end, text = run.end(), data[start : run.end()].decode()
+            yield from (text[place : place + 32] for place in range(len(text) - 31))
