@@ -23,9 +23,9 @@ from headrace.pool import Pool
 from headrace.store import Store
 from headrace.workspace import Workspace
 
-RUNS = 5
+RUNS = 3
 AUGMENT = [
-    {"use": "transpose", "variants": 24},
+    {"use": "transpose", "variants": 8},
     {"use": "stretch_time", "by": "notes"},
     {"use": "vary_velocity", "jitter": 4},
     "choose_descriptions",
@@ -78,5 +78,5 @@ def augmentation_ratio(data: Path) -> float:
 
 if __name__ == "__main__":
     midi = Path(sys.argv[1]).absolute() / "midi"
-    ratios = encoding_ratio(sorted(midi.glob("pop909/*/*.mid"))), augmentation_ratio(midi)
-    sys.exit(0 if ratios[0] >= 3 and ratios[1] >= 1.6 else "A target was missed.")
+    ratios = augmentation_ratio(midi), encoding_ratio(sorted(midi.glob("pop909/*/*.mid")))
+    sys.exit(0 if ratios[0] >= 1.6 and ratios[1] >= 3 else "A target was missed.")

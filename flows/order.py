@@ -62,8 +62,11 @@ def prepare(steps: Any, workspace: Workspace) -> Report:
 
 def train(steps: Any, workspace: Workspace, manifest: Path) -> Report:
     history, start = workspace.history, plain.starting_run(workspace, manifest)
-    before = steps.evaluate(workspace, manifest, start and str(history.model(start)))
-    plain.check_gate(workspace, before)
+    if start and not history.model(start).exists():  # `gc` has freed what an old run started from
+        before = {}
+    else:
+        before = steps.evaluate(workspace, manifest, start and str(history.model(start)))
+        plain.check_gate(workspace, before)
     trained = steps.train(workspace, manifest, start, _build_round)
     metrics = {"before": before, "after": steps.evaluate(workspace, manifest, str(trained.model))}
     report = training_report(history, trained, metrics, steps.promote(workspace, manifest, trained, metrics))

@@ -47,11 +47,14 @@ def training_report(history: History, trained: Trained, metrics: Report, record:
         if record.verdict
         else None
     )
+    promoted = history.current == record.run
+    if promoted != record.promoted:
+        verdict = f"`headrace promote` has chosen {'it' if promoted else 'another model since'}."
     report = {
         "model": str(trained.model),
         "steps": trained.steps,
         "metrics": metrics,
-        "promoted": record.promoted,
+        "promoted": promoted,
         "gate": msgspec.json.decode(msgspec.json.encode(record.verdict)),
         "verdict": verdict
         or ("No gate has compared it." if record.promoted else "Its scores are not finite."),

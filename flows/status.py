@@ -34,6 +34,8 @@ def status(workspace: Workspace) -> Report:
     training = "start"
     if steps.unfinished(workspace):
         training = "continue"
+    elif {s.role for s in job.sources if sources[s.name]["would_build"]} == {"eval"} and runs:
+        training = "maybe"
     elif not (job.leased_source or any(each["would_build"] for each in sources.values())):
         run = Run.of(workspace, steps.select(workspace, shards).manifest, workspace.base_model, None)
         training = "nothing" if run.model.exists() else "start"

@@ -15,6 +15,9 @@ from headrace.workspace import Workspace
 
 def write_card(workspace: Workspace, manifest: Path, record: Finished, run: Mapping[str, Any]) -> None:
     """`run` is the content of its run.json."""
+    card = workspace.history.model(record.run) / "README.md"
+    if card.exists() and run["job"] != workspace.job.name:
+        return  # two jobs have asked for the same run, and the card is the first one's
     job, sources = workspace.job, read_manifest(manifest)[1].sources
     data = {
         source.name: {
@@ -43,7 +46,7 @@ def write_card(workspace: Workspace, manifest: Path, record: Finished, run: Mapp
         text += (
             f"\n## {title}\n\n{fenced(yaml.safe_dump(values, sort_keys=False, allow_unicode=True), 'yaml')}"
         )
-    write_file(workspace.history.model(record.run) / "README.md", text.encode(), durable=True)
+    write_file(card, text.encode(), durable=True)
 
 
 def fenced(text: str, language: str = "") -> str:

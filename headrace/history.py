@@ -3,8 +3,9 @@
 import re
 import uuid
 from datetime import UTC, datetime
+from itertools import takewhile
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
@@ -20,14 +21,16 @@ class Verdict(Struct):
     candidate: float | None
     incumbent: float | None
     gain: float | None
-    """Above 0 is better, whichever way the metric runs. None if a score is not finite."""
+    """Above 0 is better, whichever way the metric runs."""
     interval: tuple[float, float] | None
     margin: float
     passed: bool
+    obstacle: str | None = None
+    """Why there are no figures."""
 
     def __str__(self) -> str:
         if self.gain is None or self.interval is None:
-            return f"{self.metric} is not finite for the candidate or for {self.against}"
+            return f"{self.metric} cannot be compared with {self.against}: {self.obstacle}"
         low, high = self.interval
         return (
             f"{self.metric} {self.candidate:.4f} against {self.incumbent:.4f} for {self.against}: "
@@ -63,7 +66,7 @@ class Preparation(Versioned):
 class Promotion(Struct):
     run: str
     time: datetime
-    by_hand: bool
+    by: Literal["run", "hand", "going back"]
 
 
 class _Promotions(Versioned):
@@ -89,17 +92,27 @@ class History:
         """The run whose model is current."""
         return self.link.resolve().parent.name if self.link.is_dir() else None
 
-    def promote(self, run: str, *, by_hand: bool) -> None:
+    def promote(self, run: str, by: Literal["run", "hand", "going back"]) -> None:
         """One rename moves the link, so a reader sees the old model or the new one."""
         promotions = self.promotions()
         if not promotions or promotions[-1].run != run:
-            self._write(
-                "promotions.json", _Promotions([*promotions, Promotion(run, datetime.now(UTC), by_hand)])
-            )
+            self._write("promotions.json", _Promotions([*promotions, Promotion(run, datetime.now(UTC), by)]))
         draft = self.folder / f".{uuid.uuid4().hex}.tmp"
         draft.symlink_to(Path("..", "..", "runs", run, "model"))
         draft.replace(self.link)
         sync(self.folder)
+
+    def previous(self) -> str | None:
+        """The run that was current before this one. Going back undoes a promotion, so it can be repeated."""
+        stack: list[str] = []
+        for each in self.promotions():
+            stack = stack[:-1] if each.by == "going back" else [*stack, each.run]
+        return next(iter(stack[-2:-1]), None)
+
+    def overruled(self, run: str) -> bool:
+        """Whether it has been current, and a person has chosen another model since."""
+        later = list(takewhile(lambda each: each.run != run, reversed(self.promotions())))
+        return len(later) < len(self.promotions()) and any(each.by != "run" for each in later)
 
     def promotions(self) -> list[Promotion]:
         path = self.folder / "promotions.json"

@@ -20,6 +20,7 @@ from headrace.history import History
 from headrace.locks import is_locked, locked
 from headrace.manifest import drops_file
 from headrace.store import Store
+from headrace.training.runs import Run
 
 _VECTOR_DAYS = 30
 _HEX = bytes(byte in b"0123456789abcdef" for byte in range(256))
@@ -43,9 +44,11 @@ class _Sweep:
         self._store, self._root, self._dry, self._freed = store, store.root, dry, Freed()
         with store.in_use():  # so that with no other command, it is now
             self._since = min(_touched(path) for path in self._root.glob("active/*") if is_locked(path))
-        self._histories = [History(store, folder) for folder in self._root.glob("jobs/*")]
+        self._histories = [History(store, folder) for folder in self._root.glob("jobs/*/")]
 
     def run(self, keep: int) -> Freed:
+        for left in () if self._dry else list(self._root.rglob(".*.trash")):  # from a gc that was killed
+            _remove(left)
         preparations = [each for history in self._histories if (each := history.preparation())]
         roots = [history.folder / "prepared.json" for history in self._histories]
         for run in self._kept_runs(keep):
@@ -84,14 +87,21 @@ class _Sweep:
         wanted, finished = set[str | None](), set[str]()
         for history in self._histories:
             runs = history.runs()
-            wanted |= {history.current, *(each.run for each in runs[-keep:])}
+            wanted |= {history.current, history.previous(), *(each.run for each in runs[-keep:])}
             finished |= {each.run for each in runs}
-        records = {path.parent: json.loads(path.read_bytes()) for path in self._root.glob("runs/*/run.json")}
+        records = {
+            path.parent: Run(path.parent, {}).recorded() for path in self._root.glob("runs/*/run.json")
+        }
         for run, record in records.items():
             later = History.of(self._store, record["job"]).runs()[-1:]
             if run.name not in finished and not any(each.time.timestamp() > _touched(run) for each in later):
                 wanted.add(run.name)
-        wanted |= {record.get("started_from") for run, record in records.items() if run.name in wanted}
+        wanted |= {
+            r.get(key)
+            for run, r in records.items()
+            if run.name in wanted
+            for key in ("started_from", "base_run")
+        }
 
         for run in records:
             spent = (run / "model").exists() and (run / "checkpoints").exists()
@@ -127,16 +137,19 @@ class _Sweep:
             if not each.is_dir()
         ]
         if not self._dry:
-            trash = self._root / "trash" / uuid.uuid4().hex
-            trash.parent.mkdir(exist_ok=True)
+            trash = path.with_name(f".{uuid.uuid4().hex}.trash")  # beside it, since the disk may be full
             if _touched(path.rename(trash)) >= since:
                 with suppress(OSError):  # it has been made again
                     trash.rename(path)
                 return False
-            shutil.rmtree(trash.parent)  # along with what a killed gc left
+            _remove(trash)
         self._freed.files[what] += len(files)
         self._freed.size[what] += sum(files)
         return True
+
+
+def _remove(path: Path) -> None:
+    (shutil.rmtree if path.is_dir() else Path.unlink)(path)
 
 
 def _touched(path: Path) -> float:

@@ -28,6 +28,7 @@ def generate(arguments: Namespace) -> dict[str, Any]:
     kind = next((kind for kind in kinds if kind.generates(model)), None)
     if kind is None:
         raise JobError(f"{name} is not a model that generates, or not one of this kind.")
+    arguments.seed %= 2**63
     options = (
         getattr(arguments, key) for key in ("prompt", "given", "out", "max_tokens", "temperature", "seed")
     )

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -23,6 +24,9 @@ from headrace.urls import redact, without_passwords
 
 log = logging.getLogger(__name__)
 
+_SECRET_QUERY = re.compile(
+    r"://\S*[?&][\w-]*(token|key|sig|secret|password|credential)[\w-]*=", re.IGNORECASE
+)
 _USUAL_PORT = 4200
 _START_SECONDS = 300
 _RECORD_SECONDS = 60
@@ -122,9 +126,11 @@ def private_server(home: Path, port: int | None = None, *, whole: bool = False) 
 
 
 def refuse_passwords(overrides: list[str]) -> None:
-    if any(without_passwords(override) != override for override in overrides):
+    if any(
+        without_passwords(override) != override or _SECRET_QUERY.search(override) for override in overrides
+    ):
         raise JobError(
-            "--set: Prefect stores these values in plain text, and one holds a password. Put the address in "
+            "--set: Prefect stores these values in plain text, and one holds a secret. Put the address in "
             "the job file, or use mongodb+env://VARIABLE or mongodb+secret://BLOCK."
         )
 

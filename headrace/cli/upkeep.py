@@ -19,6 +19,7 @@ from headrace.workspace import open_workspace
 _TRAINING = {
     "start": "A run would train.",
     "continue": "A run would first finish the unfinished one.",
+    "maybe": "Only held-out data has changed. A run would train if that takes records from training.",
     "nothing": "A run would train nothing.",
 }
 _FILES = 10
@@ -83,15 +84,14 @@ def promote(arguments: Namespace, output: TextIO) -> None:
                         f"'{arguments.run}' names {len(found)} runs. `headrace status` lists them."
                     )
             else:
-                order = list(dict.fromkeys(each.run for each in history.promotions()))
-                found = order[: order.index(history.current) if history.current in order else None][-1:]
+                found = list(filter(None, [history.previous()]))
                 if not found:
                     raise JobError(
                         "No model was current before this one. `headrace status` lists the runs to name."
                     )
             if not history.model(found[0]).exists():
                 raise JobError(f"The model of the run {found[0]} has been freed by `headrace gc`.")
-            history.promote(found[0], by_hand=True)
+            history.promote(found[0], "hand" if arguments.run else "going back")
     result = {"run": found[0], "current": str(history.link)}
     print(
         json.dumps(result) if arguments.json else f"{history.link} is now the model of {found[0]}.",

@@ -32,12 +32,16 @@ def check_gate(workspace: Workspace, before: dict[str, Any]) -> None:
 
 
 def promote(workspace: Workspace, manifest: Path, trained: Trained, metrics: dict[str, Any]) -> Finished:
-    """A run that has been judged is not judged again, so it does not undo a `headrace promote`."""
+    """A refusal stands until the gate or its data changes, and a person's choice is never undone."""
     history, run, gate = workspace.history, trained.model.parent.name, workspace.job.gate
     judged = digest_value(gate and (gate.model_dump(), read_manifest(manifest)[1].content("held_out")))
     with locked(history.folder / "promotion.lock"):
-        record = next((each for each in history.runs() if (each.run, each.judged) == (run, judged)), None)
-        if record is None:
+        # A model without a card has been trained anew, after `gc`.
+        carded = (trained.model / "README.md").exists()
+        record = next((each for each in history.runs() if each.run == run and carded), None)
+        if record and history.overruled(run):
+            return record
+        if record is None or record.judged != judged or (record.applied and history.current != run):
             verdict = _judge(workspace, manifest, trained.model) if gate and history.current != run else None
             finite = all(
                 math.isfinite(value) for value in metrics["after"].values() if isinstance(value, float)
@@ -62,7 +66,7 @@ def promote(workspace: Workspace, manifest: Path, trained: Trained, metrics: dic
             )
             history.record(record)
         if record.promoted and not record.applied:
-            history.promote(run, by_hand=False)
+            history.promote(run, "run")
             record.applied = True
             history.record(record)
     return record
@@ -72,15 +76,17 @@ def _judge(workspace: Workspace, manifest: Path, model: Path) -> Verdict:
     job, history = workspace.job, workspace.history
     assert job.gate is not None
     metric, margin, current = str(job.gate.metric), job.gate.margin, history.current
+    against = f"the current model ({current})" if current else "the base model"
     try:
         incumbent = scored(workspace, manifest, current and str(history.model(current)))
     except OtherTokenizerError:
-        log.warning("The current model has another tokenizer, so the gate compares with %s.", job.model)
-        current, incumbent = None, scored(workspace, manifest, None)
+        obstacle = f"it has another tokenizer. `headrace promote JOB {model.parent.name}` replaces it"
+        return Verdict(metric, against, None, None, None, None, margin, False, obstacle)
     ours, theirs, (low, high) = scores.compare(scored(workspace, manifest, str(model)), incumbent, metric)
-    against = f"the current model ({current})" if current else "the base model"
     if not math.isfinite(ours + theirs):
-        return Verdict(metric, against, None, None, None, None, margin, math.isfinite(ours))
+        return Verdict(
+            metric, against, None, None, None, None, margin, math.isfinite(ours), "a score is not finite"
+        )
     higher = job.objective.plugin.metrics(job.objective.settings)[metric] == "higher"
     gain, interval = (ours - theirs, (low, high)) if higher else (theirs - ours, (-high, -low))
     passed = (interval[0] if job.gate.significant else gain) > margin

@@ -5,7 +5,7 @@ import shutil
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from headrace.accounts import Account
 from headrace.errors import DivergedError, JobError
@@ -47,8 +47,17 @@ def starting_run(workspace: Workspace, manifest: Path) -> str | None:
     if workspace.job.training.start_from == "base":
         return None
     pending = Pending(workspace)
-    recorded = Run.of(workspace, manifest, pending.base_model(), pending.turn()).recorded()
-    return recorded["started_from"] if recorded else workspace.history.current
+    base, current = pending.base_model(), workspace.history.current
+    if recorded := Run.of(workspace, manifest, base, pending.turn()).recorded():
+        return cast(str | None, recorded["started_from"])
+    its = Run(workspace.history.model(current).parent, {}).recorded() if current else None
+    # A new commit of the same hub model is no reason to give up what has been learnt.
+    if its and its["weights"] != base.identity and not (base.revision and its["model"] == base.name):
+        log.warning(
+            "The current model comes from other weights than %s, so this run starts from that.", base.name
+        )
+        return None
+    return current
 
 
 def train(workspace: Workspace, manifest: Path, start: str | None, build_round: Build) -> Trained:

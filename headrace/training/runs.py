@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from headrace.digests import digest_value
+from headrace.errors import JobError
 from headrace.job import Job
 from headrace.manifest import read_manifest
 from headrace.models import Model, find_model
@@ -35,6 +36,8 @@ class Run:
             else read_manifest(manifest)[1].content("train")
         )
         identity = {"data": data, "weights": base.identity, **_settings(job)}
+        if job.training.start_from == "current":  # each job has its own
+            identity["job"] = job.name
         description = {
             "format": FORMAT,
             "job": job.name,
@@ -42,6 +45,8 @@ class Run:
             "manifest": manifest.stem,
             **identity,
         }
+        if base.folder.parent.parent == runs:
+            description["base_run"] = base.folder.parent.name
         name = digest_value(identity)[:16]
         if not job.leased_source:
             return cls(runs / name, description)
@@ -81,7 +86,10 @@ class Run:
     def recorded(self) -> dict[str, Any]:
         """Nothing, if it has not begun."""
         path = self.folder / "run.json"
-        record: dict[str, Any] = json.loads(path.read_bytes()) if path.exists() else {}
+        try:
+            record: dict[str, Any] = json.loads(path.read_bytes()) if path.exists() else {}
+        except ValueError:
+            raise JobError(f"{path} is damaged. Restore it from a copy, or remove its folder.") from None
         check_format(str(path), record.get("format", FORMAT), FORMAT)
         return record
 

@@ -7,7 +7,7 @@ from typing import Annotated, Literal, TypeVar
 
 import numpy as np
 from msgspec.structs import replace
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 
 from headrace.plugin import Augmenter, Drop, Settings
 from headrace.plugins.music import encoding, keys, vocabulary
@@ -80,7 +80,7 @@ class Transpose(Augmenter[Example]):
 
 
 class StretchTimeSettings(Settings):
-    factors: Annotated[list[PositiveFloat], Field(min_length=1)] = Field(
+    factors: Annotated[list[Annotated[float, Field(ge=0.01, le=100)]], Field(min_length=1)] = Field(
         default_factory=lambda: [0.8, 0.9, 1, 1.1, 1.25]
     )
     by: Literal["tempo", "notes"] = "tempo"

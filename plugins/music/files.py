@@ -43,6 +43,9 @@ def example_of(file: MidiFile, notes: plugin.Notes) -> Example:
     if not any(chosen):
         known = ", ".join(f"{voice.name!r} (program {voice.instrument})" for voice in score.voices)
         raise Drop("no track matches `example_tracks`", f"it has {known}")
+    for each in file.tracks:
+        if not any(_selects(each, n, voice) for n, voice in enumerate(score.voices)):
+            notes[f"files without the track {each!r} of `example_tracks`"] += 1
     own, others = (
         [v for v, on in zip(score.voices, chosen, strict=True) if on is side] for side in (True, False)
     )

@@ -92,6 +92,8 @@ class Music(Kind[Example, Encoded]):
     def convert(self, record: Example, notes: Notes) -> list[Encoded]:
         record = augmenters.joined(record)
         example, accompaniment = notes_of(record.example.notes), notes_of(record.accompaniments[0].notes)
+        notes["examples without a description"] += not record.descriptions[0]
+        notes["examples without an accompaniment"] += not len(accompaniment)
         if not len(example):
             raise Drop("no notes", f"{record.id}: an augmenter left none")
         try:

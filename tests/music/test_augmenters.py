@@ -36,6 +36,8 @@ def test_transpose_spares_drums_and_keeps_the_key_true(music):
         ("Gb:maj, then F# minor", "Ab:maj, then G# minor"),
         ("in Em, key of B flat.", "in F#m, key of C."),
         ("Reel in D", "Reel in E"),
+        ("A reel in A with a drone, then A major again", "A reel in B with a drone, then B major again"),
+        ("F#m waltz, E phrygian riff, Key=G", "G#m waltz, F# phrygian riff, Key=A"),
         ("In A major and fast, or a minor", "In B major and fast, or B minor"),
         ("A major hit in a bar. Am I in Bed? Plan B", "A major hit in a bar. Am I in Bed? Plan B"),
     ],

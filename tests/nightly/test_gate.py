@@ -7,6 +7,7 @@ import yaml
 
 from headrace import scores
 from headrace.history import History
+from tests import tiny
 from tests.support import sums
 from tests.training.test_runs import interrupt, weights
 
@@ -116,3 +117,35 @@ def test_the_interval_is_paired_and_as_wide_as_theory_says(tmp_path):
         units.save(tmp_path / name)
     expected = gains.mean() + np.array([-1.96, 1.96]) * gains.std() / 20
     assert scores.compare(tmp_path / "a", tmp_path / "b", "m")[2] == pytest.approx(expected, abs=0.015)
+
+
+def test_going_back_skips_what_was_rejected_and_a_new_gate_does_not_undo_it(gated):
+    def run(steps, *flags):
+        return gated.report("run", "--set", f"train.steps={steps}", "--set", "gate=null", *flags)
+
+    first, second, _ = (run(steps)["model"] for steps in (1, 2, 3))
+    gated.report("promote")
+    assert (run(3, "--set", "gate={}")["promoted"], current(gated)) == (False, second)
+    fourth = run(4)["model"]
+    for steps in (5, 6):
+        run(steps, "--set", "gate={margin: 99}")
+    gated.report("gc", "--keep", 1)
+    gated.report("promote")
+    assert (current(gated), Path(first).exists()) == (second, False)
+    assert (run(7)["promoted"], run(4)["promoted"], fourth != current(gated)) == (True, False, True)
+
+
+def test_earlier_settings_make_their_model_current_again(gated):
+    models = [
+        gated.report("run", "--set", "gate=null", "--set", f"train.steps={steps}")["model"]
+        for steps in (1, 2, 1)
+    ]
+    assert current(gated) == models[0] == models[2]
+
+
+def test_another_base_model_is_not_compared_blindly_or_ignored(gated):
+    first = gated.report("run", "--set", "train.start_from=current")
+    tiny.save_model(gated.folder / "other", tokenizer=tiny.tokenizer_for(tiny.CHATML), num_hidden_layers=3)
+    second = gated.report("run", "--set", "train.start_from=current", "--set", "model=other")
+    assert json.loads((Path(second["model"]) / "config.json").read_text())["num_hidden_layers"] == 3
+    assert ("another tokenizer" in second["verdict"], current(gated)) == (True, first["model"])

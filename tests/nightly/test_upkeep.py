@@ -82,7 +82,7 @@ def test_gc_keeps_the_current_and_the_newest_runs_and_its_dry_run_says_what_it_f
     assert (before - size(job.store), dry["bytes_by_type"]["objects"] > 0) == (dry["bytes"], True)
     assert [model.exists() for model in models] == [True, False, False, True]
     assert "has been freed" in job.refusal("promote", models[1].parent.name)
-    assert (job.report("run")["parts"]["built"], job.report("gc", "--keep", 1)["bytes"]) == (0, 0)
+    assert (job.report("run")["parts"]["built"], job.report("gc", "--keep", 1)["runs"]) == (0, [])
 
 
 def test_gc_keeps_what_an_unfinished_run_needs(job, monkeypatch):
@@ -130,3 +130,14 @@ def test_gc_is_safe_beside_a_job_that_reuses_what_nothing_else_needs(job, monkey
         sweeper.join()
     assert (result.code, "damaged" in result.err, any(each.files for each in sweeps)) == (0, False, True)
     assert weights(job.report("run")) == weights(whole)
+
+
+def test_gc_keeps_a_model_that_another_job_builds_on(job):
+    first = job.report("run")["model"]
+    other = "--set", "name=other", "--set", f"model={first}"
+    expected = job.report("run", *other)["model"]
+    for rate in (0.1, 0.2):
+        job.report("run", "--set", f"train.lr={rate}")
+    job.write(".headrace/jobs/.DS_Store", "")
+    job.report("gc", "--keep", 1)
+    assert job.report("run", *other)["model"] == expected
