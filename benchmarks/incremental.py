@@ -45,7 +45,8 @@ def one_run(folder: Path, lines: list[str], pool: Pool) -> tuple[float, ...]:
         seconds, (source,) = time.perf_counter() - start, read_manifest(report["manifest"])[1].sources
         return seconds, [entry.origins[0].first for entry in source.shards[report["parts"]["reused"] :]]
 
-    file.write_text("".join(lines[-20:]))
+    # Blank lines make each of these a part, so that every worker starts.
+    file.write_text("".join(line + " " * (2 << 20) + "\n" for line in lines[-8:]))
     prepare()  # the start-up
     file.write_text("".join(lines[:RECORDS]))
     first, _ = prepare()

@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
+from headrace.models import Model, find_model
 from headrace.plugin import Augmenter, Converter, Kind, Objective, Source
 from headrace.registry import Choice
 from headrace.settings import Settings
@@ -176,6 +178,11 @@ class Job:
     notify: str | None
     written: dict[str, Any]
     """The keys as they were given, without what addresses hold of secrets."""
+
+    @cached_property
+    def base_model(self) -> Model:
+        """The hub is asked once, so all steps see one commit."""
+        return find_model(self.model, self.folder)
 
     @property
     def leased_source(self) -> JobSource | None:

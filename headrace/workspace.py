@@ -10,7 +10,7 @@ from headrace.history import History
 from headrace.job import Job, JobSource
 from headrace.jobfile import load_job
 from headrace.leasing import Queue
-from headrace.models import Model, find_model
+from headrace.models import Model
 from headrace.parts import Listing
 from headrace.plugin import Notes, Source, SourceContext
 from headrace.pool import Pool, available_cores
@@ -34,9 +34,9 @@ class Workspace:
         kinds = self.job.kinds.items()
         return {name: kind.plugin.resolve(self.job, kind.settings, self.store) for name, kind in kinds}
 
-    @cached_property
+    @property
     def base_model(self) -> Model:
-        return find_model(self.job.model, self.job.folder)
+        return self.job.base_model
 
     def check(self) -> None:
         """Raises for the faults that show without reading any data, the quickest first."""

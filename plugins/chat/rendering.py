@@ -15,7 +15,7 @@ from pydantic import Field, JsonValue, PositiveInt
 
 from headrace import plugin
 from headrace.errors import JobError
-from headrace.models import Model, find_model
+from headrace.models import Model
 from headrace.parts import Listing
 from headrace.plugin import Invalid, Notes, Stage
 from headrace.plugins.chat import placeholders
@@ -85,9 +85,7 @@ class RenderingKind(LanguageKind[RecordT, SampleT]):
             "templates": _templates(job, settings, vocabulary.templates),
             "variables": json.dumps(settings.chat_template_kwargs),  # as text, so the order of keys counts
             "date": settings.template_date.isoformat(),
-            "processor": describe_processor(
-                find_model(job.model, job.folder), store, settings.processor_kwargs
-            ),
+            "processor": describe_processor(job.base_model, store, settings.processor_kwargs),
         }
         turns = [each.turns for each in cls(recipe, cls.Options(), store)._maskers.values()]
         reserved = sorted(set(vocabulary.reserved).union(*(each.markers() for each in turns)))

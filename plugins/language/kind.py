@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from headrace import plugin
 from headrace.errors import JobError
-from headrace.models import Model, find_model
+from headrace.models import Model
 from headrace.plugin import Collator, Generation, Invalid, Kind, Notes, View
 from headrace.plugins.fields import check_found
 from headrace.tokenizer.encoder import Encoded, Encoder, load_encoder
@@ -46,7 +46,7 @@ class LanguageKind(Kind[RecordT, SampleT]):
 
     @classmethod
     def resolve(cls, job: Job, settings: Any, store: Store) -> dict[str, Any]:
-        tokenizer = resolve_tokenizer(find_model(job.model, job.folder), store, fast=settings.fast_tokenizer)
+        tokenizer = resolve_tokenizer(job.base_model, store, fast=settings.fast_tokenizer)
         context = load_vocabulary(store, tokenizer.vocabulary).context
         if job.seq_len and context and job.seq_len > context:
             raise JobError(

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.errors import JobError
-from headrace.models import Model, find_model
+from headrace.models import Model
 from headrace.plugin import Collator, Drop, Generation, Kind, Notes, Tokenized, View
 from headrace.plugins.fields import as_record, check_found
 from headrace.plugins.music import augmenters, encoding, layouts, rows, vocabulary
@@ -53,7 +53,7 @@ class Music(Kind[Example, Encoded]):
             raise JobError("train.lora: the decoder of music is small and trained whole. Remove `lora`.")
         return {
             "events": vocabulary.VERSION,
-            "vocabulary": resolve_tokenizer(find_model(job.model, job.folder), store, fast=False).vocabulary,
+            "vocabulary": resolve_tokenizer(job.base_model, store, fast=False).vocabulary,
             "seq_len": job.seq_len or DEFAULT_SEQ_LEN,
             "description_len": settings.description_len,
         }

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from headrace.errors import JobError
-from headrace.models import find_model
 from headrace.parts import Listing
 from headrace.plugin import Collator, Invalid, Kind, Notes, Stage, Tokenized, View
 from headrace.plugins.fields import as_record, check_found
@@ -51,7 +50,7 @@ class Retrieval(Kind[Group | Document, Sample]):
 
     @classmethod
     def resolve(cls, job: Job, settings: RetrievalSettings, store: Store) -> dict[str, Any]:
-        model = find_model(job.model, job.folder)
+        model = job.base_model
         tokenizer = resolve_tokenizer(model, store, fast=settings.fast_tokenizer)
         vocabulary, own = load_vocabulary(store, tokenizer.vocabulary), own_configuration(model)
         seq_len = job.seq_len or min(

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
+import numpy as np
 import pyarrow as pa
 
 from headrace.errors import JobError
@@ -85,7 +86,7 @@ def blocks(file: File, encoding: str | None) -> Iterator[tuple[int, bytes]]:
                 data = block.removeprefix(codecs.BOM_UTF8) if is_utf8 else block.encode()
                 data = data.replace(b"\r\n", b"\n") if b"\r" in data else data
                 yield line, data
-                line += data.count(b"\n")
+                line += int(np.count_nonzero(np.frombuffer(data, np.uint8) == 10))  # quicker than `count`
         except UnicodeError as error:
             raise JobError(f"{file.name} is not valid {encoding}: {error}.") from None
 
