@@ -6,7 +6,9 @@ It reads hashes and lengths, and never rewrites a shard.
 import logging
 from collections import Counter
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -37,10 +39,11 @@ class Prepared:
 def select(workspace: Workspace, parts: Sequence[str]) -> Prepared:
     job, store = workspace.job, workspace.store
     listings = [workspace.listing(name)[0] for name in parts]
-    records = [
-        [Candidates(store, part, job.held_out_share(source)) for part in listing.parts]
-        for source, listing in zip(job.sources, listings, strict=True)
-    ]
+    with ThreadPoolExecutor(workspace.pool.workers) as threads:  # verifying the shards is most of this
+        records = [
+            list(threads.map(partial(Candidates, store, share=job.held_out_share(source)), listing.parts))
+            for source, listing in zip(job.sources, listings, strict=True)
+        ]
     if job.dedup == "exact":
         # Evaluation sources go first: a record that is on both sides must leave the training side.
         order = sorted(range(len(records)), key=lambda source: job.sources[source].role != "eval")
