@@ -2,9 +2,12 @@
 
 import multiprocessing
 import os
+import signal
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from types import FrameType
 from typing import Any, TypeVar
 
 from mpire import WorkerPool
@@ -12,6 +15,8 @@ from mpire import WorkerPool
 from headrace import relaying
 
 T = TypeVar("T")
+
+_STOP_SIGNALS = (signal.SIGUSR1, signal.SIGTERM, signal.SIGHUP)
 
 
 def available_cores() -> int:
@@ -61,13 +66,39 @@ class _WorkerStart:
 
 def _call(_started: bool, function: Callable[..., T], *arguments: Any) -> tuple[T, list[relaying.Line]]:
     try:
-        with relaying.kept() as lines:
+        with relaying.kept() as lines, _stops_pass_through():
             result = function(*arguments)
     except Exception as error:
         for _, text in lines[-20:]:
             error.add_note(text)
         raise
     return result, lines
+
+
+class _Stop(BaseException):
+    """Carries an exception past every `except Exception`."""
+
+
+@contextmanager
+def _stops_pass_through() -> Iterator[None]:
+    """mpire stops a worker with an ordinary exception, which a step could store as a record's fault."""
+    handlers: dict[int, Any] = {number: signal.getsignal(number) for number in _STOP_SIGNALS}
+
+    def handle(number: int, frame: FrameType | None) -> None:
+        try:
+            handlers[number](number, frame)
+        except Exception as error:
+            raise _Stop(error) from None
+
+    try:
+        for number in handlers:
+            signal.signal(number, handle)
+        yield
+    except _Stop as stop:
+        raise stop.args[0] from None
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
 
 
 def _start_worker() -> bool:

@@ -81,6 +81,8 @@ class Template:
             text = self._compiled.render(
                 self._variables, messages=listed, tools=_tools(tools), add_generation_prompt=prompt
             )
+        except MemoryError:  # it says nothing of the record
+            raise
         except Exception as error:
             raise Refusal(str(error) or type(error).__name__) from None
         return text.replace(_ASCII_ESCAPE, ESCAPE)

@@ -32,6 +32,8 @@ def store_picture(store: Store, data: bytes, max_bytes: int, max_pixels: int | N
         raise
     except Image.DecompressionBombError as error:
         raise Invalid("image too large", str(error).partition(",")[0]) from None
+    except MemoryError:  # it says nothing of the image
+        raise
     except Exception:  # damaged bytes surface as all sorts of errors
         raise Invalid("not an image", f"its bytes are not a whole image in {', '.join(_FORMATS)}") from None
     scale = math.sqrt(max_pixels / (image.width * image.height)) if max_pixels else 1
