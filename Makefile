@@ -5,7 +5,7 @@ CONDA := $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(
 # Without bytecode, every process that the tests start compiles torch and Prefect again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test lint bench browser
+.PHONY: install demo test lint bench system
 
 install: .venv/installed
 
@@ -23,17 +23,19 @@ lint: install
 	$(BIN)/mypy --strict headrace
 	$(BIN)/lint-imports
 
-# The tests use the mongod on PATH, else this one. With neither, those that need it skip.
-.venv/mongodb/bin/mongod: | install
-	$(CONDA) create --quiet --yes --prefix $(CURDIR)/.venv/mongodb --override-channels --channel conda-forge mongodb
+# The tests use the mongod and weed (an S3 server) on PATH, else these. With neither, those that need them skip.
+SERVERS := $(if $(shell command -v mongod),,.venv/mongodb) $(if $(shell command -v weed),,.venv/seaweedfs)
 
-# The tests of the UI drive the Chromium on PATH. Where this may install one, it does; else they skip.
-browser:
-	command -v chromium || [ "$$(id -u)" != 0 ] || ! command -v apt-get || \
-		(apt-get update -qq && apt-get install -y -qq --no-install-recommends chromium)
+.venv/mongodb .venv/seaweedfs: | install
+	$(CONDA) create --quiet --yes --prefix $(CURDIR)/$@ --override-channels --channel conda-forge $(@F)
 
-test: lint browser $(if $(shell command -v mongod),,$(if $(CONDA),.venv/mongodb/bin/mongod))
-	$(BIN)/pytest
+# The tests of the UI drive Chromium, and those of Ray need `ip`. Where this may install them, it does.
+system:
+	{ command -v chromium && command -v ip; } || [ "$$(id -u)" != 0 ] || ! command -v apt-get || \
+		(apt-get update -qq && apt-get install -y -qq --no-install-recommends chromium iproute2)
+
+test: lint system $(if $(CONDA),$(SERVERS))
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 
 bench: install
 	$(BIN)/python -m benchmarks.$(or $(NAME),prepare) $(DATA)

@@ -67,7 +67,11 @@ def run(
 ) -> tuple[bool, int, dict[str, float]]:
     """Whether the victim was hit, the exit code, and for how long each victim was there."""
     flow, hit, seen = start([*arguments, "--store", str(store)], store.with_suffix(".log")), False, {}
+    deadline = time.monotonic() + 240
     while not (ended := os.waitpid(flow, os.WNOHANG))[0]:
+        if time.monotonic() > deadline:
+            os.kill(flow, signal.SIGKILL)
+            raise SystemExit("The run hangs.")
         for each in (each for each in VICTIMS if is_present(each, flow, store)):
             seen[each] = seen.get(each, (time.monotonic(),))[0], time.monotonic()
         if (

@@ -8,6 +8,7 @@ import statistics
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from itertools import cycle, islice
 from pathlib import Path
 
@@ -24,15 +25,13 @@ from headrace.workspace import Workspace
 RECORDS, RUNS = 340_000, 3
 
 
-def distinct_lines(data: Path, count: int) -> list[str]:
-    lines = []
+def distinct_lines(data: Path, count: int) -> Iterator[str]:
     for number, record in enumerate(islice(cycle(gsm8k(data)), count)):
         question, answer = record["messages"]
-        lines.append(
+        yield (
             json.dumps({"messages": [question | {"content": f"{number}. {question['content']}"}, answer]})
             + "\n"
         )
-    return lines
 
 
 def one_run(folder: Path, lines: list[str], pool: Pool) -> tuple[float, ...]:
@@ -64,7 +63,7 @@ def one_run(folder: Path, lines: list[str], pool: Pool) -> tuple[float, ...]:
 
 
 if __name__ == "__main__":
-    lines, pool = distinct_lines(Path(sys.argv[1]), RECORDS + RECORDS // 100), Pool(available_cores())
+    lines, pool = list(distinct_lines(Path(sys.argv[1]), RECORDS + RECORDS // 100)), Pool(available_cores())
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "job.yaml").write_text(
             json.dumps({"kind": "chat", "model": MODEL, "sources": ["data.jsonl"]})

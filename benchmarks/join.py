@@ -7,6 +7,8 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
+from tempfile import gettempdir
 
 import numpy as np
 import pyarrow as pa
@@ -28,11 +30,11 @@ def ratio(prefix: str) -> float:
     ids = pc.binary_join_element_wise(prefix, pa.array(random.permutation(DOCUMENTS)).cast(pa.string()), "")
     rows = random.integers(DOCUMENTS, size=JUDGMENTS)
     corpus, judged = pa.chunked_array([ids]), pa.chunked_array([ids.take(rows)])
-    if not np.array_equal(join(judged, corpus), rows):
+    if not np.array_equal(join(judged, corpus, Path(gettempdir())), rows):
         raise SystemExit("The join gave wrong rows.")
     left, right = pa.table({"id": corpus}), pa.table({"id": judged})
     sides = [
-        lambda: join(judged, corpus),
+        lambda: join(judged, corpus, Path(gettempdir())),
         lambda: left.join(right, "id", join_type="inner"),
         lambda: right.join(left, "id", join_type="inner"),
     ]

@@ -7,13 +7,13 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
-from pathlib import Path
 
 from prefect import artifacts
 
 from headrace.cards import fenced
 from headrace.flows.reports import Report
 from headrace.manifest import read_manifest
+from headrace.places import place
 from headrace.samples import samples_in
 from headrace.workspace import Workspace
 
@@ -51,7 +51,7 @@ def show_preparation(workspace: Workspace, report: Report) -> None:
 
 def show_training(workspace: Workspace, report: Report) -> None:
     with _optional():
-        lines = map(json.loads, Path(report["model"]).with_name("metrics.jsonl").read_text().splitlines())
+        lines = map(json.loads, place(report["model"]).with_name("metrics.jsonl").read_bytes().splitlines())
         curve = _curve([(line["step"], line["loss"]) for line in lines if "loss" in line])
         address = f"data:image/svg+xml;base64,{base64.b64encode(curve.encode()).decode()}"
         artifacts.create_image_artifact(address, _key(workspace, "loss"), "The training loss")

@@ -6,17 +6,16 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextvars import copy_context
 from functools import partial
-from pathlib import Path
 from threading import BoundedSemaphore, Thread
 from typing import Any, TypeVar
 
 from headrace import steps as plain
 from headrace.describing import settings_of
+from headrace.errors import DamagedError, JobError
 from headrace.flows.reports import Report, preparation_report, training_report
 from headrace.history import Preparation
-from headrace.locks import locked
+from headrace.places import Place, locked, place, write_file
 from headrace.steps.select import Prepared
-from headrace.store import DamagedError, write_file
 from headrace.workspace import Workspace
 
 T = TypeVar("T")
@@ -60,19 +59,28 @@ def prepare(steps: Any, workspace: Workspace) -> Report:
     return preparation_report(build(steps, workspace))
 
 
-def train(steps: Any, workspace: Workspace, manifest: Path) -> Report:
+def train(steps: Any, workspace: Workspace, manifest: Place) -> Report:
     history, start = workspace.history, plain.starting_run(workspace, manifest)
     if start and not history.model(start).exists():  # `gc` has freed what an old run started from
         before = {}
     else:
         before = steps.evaluate(workspace, manifest, start and str(history.model(start)))
         plain.check_gate(workspace, before)
-    trained = steps.train(workspace, manifest, start, _build_round)
+    trained = steps.train(workspace, manifest, start, build_round)
     metrics = {"before": before, "after": steps.evaluate(workspace, manifest, str(trained.model))}
     report = training_report(history, trained, metrics, steps.promote(workspace, manifest, trained, metrics))
     write_file(history.folder / _LAST_REPORT, json.dumps(report).encode())
     plain.finish(workspace)
     return report
+
+
+def last_manifest(workspace: Workspace) -> Place:
+    """That of an unfinished run, or else of the job's last preparation."""
+    if unfinished := plain.unfinished(workspace):
+        return unfinished
+    if (last := workspace.history.preparation()) is None:
+        raise JobError(f"The job '{workspace.job.name}' has not been prepared in {workspace.store.root}.")
+    return workspace.store.root / "manifests" / f"{last.manifest}.json"
 
 
 def last_report(workspace: Workspace) -> Report:
@@ -85,14 +93,14 @@ def evaluate(steps: Any, workspace: Workspace, model: str | None) -> Report:
     return {"metrics": steps.evaluate(workspace, build(steps, workspace).manifest, model)}
 
 
-def pipeline(workspace: Workspace, prepare: Callable[[], Report], train: Callable[[Path], Report]) -> Report:
+def pipeline(workspace: Workspace, prepare: Callable[[], Report], train: Callable[[Place], Report]) -> Report:
     busy = f"Another run of the job '{workspace.job.name}' is at work on this store. Wait for it, or stop it."
     with locked(workspace.history.folder / "lock", if_busy=busy):
         manifest = plain.unfinished(workspace)
         if manifest:
             log.info("This job has an unfinished run. It is finished first, on the data that it began with.")
         prepared = preparation_report(Prepared(manifest)) if manifest else prepare()
-        return prepared | train(Path(prepared["manifest"]))
+        return prepared | train(place(prepared["manifest"]))
 
 
 def to_shards(steps: Any, workspace: Workspace, raw: str) -> str:
@@ -103,7 +111,7 @@ def to_shards(steps: Any, workspace: Workspace, raw: str) -> str:
     return shards
 
 
-def _build_round(workspace: Workspace, raw: str) -> Path:
+def build_round(workspace: Workspace, raw: str) -> Place:
     """Rounds are many and small, so they are prepared inside the training task."""
     return plain.select(workspace, [to_shards(plain, workspace, raw)]).manifest
 

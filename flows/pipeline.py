@@ -17,6 +17,8 @@ from headrace.flows import artifacts, notices, order, remote
 from headrace.flows.logs import send_logs_to_prefect
 from headrace.flows.reports import Report
 from headrace.jobfile import load_job
+from headrace.places import Place, place
+from headrace.tasks.cluster import ShownCluster
 from headrace.workspace import Workspace, open_workspace
 
 __all__ = ["evaluate", "pipeline", "prepare", "train"]
@@ -25,7 +27,7 @@ JobFile = Annotated[
     str, Field(title="Job file", description="The path of the job's YAML file, on the worker.")
 ]
 StoreFolder = Annotated[
-    str | None, Field(title="Store", description="Default: .headrace beside the job file.")
+    str | None, Field(title="Store", description="A folder or URL. Default: .headrace beside the job file.")
 ]
 Overrides = Annotated[
     Sequence[str],
@@ -55,7 +57,7 @@ def prepare(
 ) -> Report:
     """Builds the job's shards and publishes their manifest."""
     send_logs_to_prefect()
-    with open_workspace(job, store, overrides, workers) as workspace:
+    with open_workspace(job, store, overrides, workers, ShownCluster) as workspace:
         report = order.prepare(tasks, workspace)
         artifacts.show_preparation(workspace, report)
         return report
@@ -72,7 +74,7 @@ def train(
     send_logs_to_prefect()
     with open_workspace(job, store, overrides) as workspace:
         known = {(each.run, each.judged) for each in workspace.history.runs()}
-        report = order.train(tasks, workspace, Path(manifest))
+        report = order.train(tasks, workspace, place(manifest))
         artifacts.show_training(workspace, report)
         if not report["promoted"] and any((e.run, e.judged) not in known for e in workspace.history.runs()):
             notices.notify(workspace.job, "the new model is not promoted", report["verdict"])
@@ -93,7 +95,7 @@ def pipeline(
     """Prepares the job's data, and then trains on it."""
     send_logs_to_prefect()
 
-    def trained(workspace: Workspace, manifest: Path) -> Report:
+    def trained(workspace: Workspace, manifest: Place) -> Report:
         if train_deployment is None:
             return train(job, str(manifest), store, overrides)
         parameters = {"job": job, "manifest": str(manifest), "store": store, "overrides": list(overrides)}
@@ -122,5 +124,5 @@ def evaluate(
 ) -> Report:
     """Scores a model on the job's held-out data."""
     send_logs_to_prefect()
-    with open_workspace(job, store, overrides, workers) as workspace:
+    with open_workspace(job, store, overrides, workers, ShownCluster) as workspace:
         return order.evaluate(tasks, workspace, model)

@@ -9,11 +9,12 @@ import msgspec
 from headrace import steps
 from headrace.describing import changes, settings_of
 from headrace.digests import digest
+from headrace.errors import DamagedError
 from headrace.flows import order
 from headrace.flows.reports import Report
 from headrace.parts import Listing, Piece
 from headrace.runner import NotBuilt
-from headrace.store import DamagedError, Store
+from headrace.store import Store
 from headrace.training.runs import Run
 from headrace.workspace import Workspace
 

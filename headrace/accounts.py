@@ -42,9 +42,7 @@ def total(accounts: Iterable[Account]) -> Account:
     )
 
 
-def examples(lines: list[DropLine]) -> str:
-    """The first few drops, indented, for a message."""
-    shown = [f"\n  {line}" for line in lines[:EXAMPLES]]
-    if len(lines) > EXAMPLES:
-        shown.append(f"\n  and {len(lines) - EXAMPLES:,} more")
-    return "".join(shown)
+def examples(first: list[DropLine], count: int) -> str:
+    """The first few of `count` drops, indented, for a message."""
+    more = f"\n  and {count - len(first):,} more" if count > len(first) > 0 else ""
+    return "".join(f"\n  {line}" for line in first) + more

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from headrace.errors import Drop
 from headrace.groups import Selection
-from headrace.parts import Dropped, Ledger, Part
+from headrace.parts import Dropped, Ledger, Part, RowIndex
 from headrace.shards import Shard
 from headrace.store import Store
 
@@ -18,9 +18,9 @@ class Candidates:
         """`share` is that of the records to hold out."""
         self._store, self.part = store, part
         self.ledger = store.get_value(part.ledger, Ledger)
-        shard = self.open_shard()
+        rows = store.get_value(part.rows, RowIndex)
         self.records, self._lengths, self.targets = (
-            shard.column(name).copy() for name in ("record", "length", "targets")
+            np.frombuffer(column, "<u4").copy() for column in (rows.record, rows.length, rows.targets)
         )
         """For each row, its record and its share of the denominator, which a kind may lower."""
         self.columns: dict[str, pa.Array] = {}

@@ -1,7 +1,6 @@
 """A model's card: the README in its folder."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import yaml
@@ -9,11 +8,11 @@ import yaml
 from headrace.digests import digest_value
 from headrace.history import Finished
 from headrace.manifest import read_manifest
-from headrace.store import write_file
+from headrace.places import Place, write_file
 from headrace.workspace import Workspace
 
 
-def write_card(workspace: Workspace, manifest: Path, record: Finished, run: Mapping[str, Any]) -> None:
+def write_card(workspace: Workspace, manifest: Place, record: Finished, run: Mapping[str, Any]) -> None:
     """`run` is the content of its run.json."""
     card = workspace.history.model(record.run) / "README.md"
     if card.exists() and run["job"] != workspace.job.name:

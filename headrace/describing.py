@@ -7,7 +7,7 @@ from headrace.digests import digest_value
 from headrace.registry import Choice
 from headrace.workspace import Workspace
 
-_NOT_IN_THE_RESULT = ("schedule", "notify", "gate")
+_NOT_IN_THE_RESULT = ("schedule", "notify", "gate", "ray")
 _RECIPE_NAMES = {
     "vocabulary": "the tokenizer",
     "templates": "the chat template",

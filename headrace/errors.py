@@ -28,6 +28,16 @@ class OtherTokenizerError(JobError):
     """The shards' ids mean something else to this model."""
 
 
+class DamagedError(HeadraceError):
+    """A stored file is missing, or does not match its digest. Only an earlier step can build it again."""
+
+    retry = False
+
+
+class LeaseLost(HeadraceError):
+    """The weights in memory hold a round that is no longer this run's, so they are given up."""
+
+
 class BusyError(HeadraceError):
     """Another process is doing this work."""
 

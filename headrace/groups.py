@@ -4,6 +4,7 @@ A group's size bounds the loader's memory. Its index lists the selected samples 
 """
 
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -21,6 +22,7 @@ from headrace.store import Store
 GROUP_TOKENS = 1 << 25
 GROUP_SHARDS = 1024
 _VERSION = 1
+_FETCHES_AT_ONCE = 8
 
 
 class Group(Struct, frozen=True):
@@ -44,17 +46,26 @@ class Selection:
     columns: dict[str, pa.Array] = field(default_factory=dict)
 
 
-def build_groups(store: Store, selections: Sequence[Selection], capacity: int) -> list[Group]:
-    return [_build(store, run, capacity) for run in _runs([s for s in selections if len(s.rows)])]
+class Grouper:
+    """Takes a source's selections in order, and holds one group's at a time."""
 
+    def __init__(self, store: Store, capacity: int) -> None:
+        self._store, self._capacity, self._tokens = store, capacity, 0
+        self._run: list[Selection] = []
+        self._groups: list[Group] = []
 
-def _runs(selections: Sequence[Selection]) -> Iterator[Sequence[Selection]]:
-    start = tokens = 0
-    for end, selection in enumerate(selections, 1):
-        tokens += int(selection.lengths.sum())
-        if tokens >= GROUP_TOKENS or end - start == GROUP_SHARDS or end == len(selections):
-            yield selections[start:end]
-            start, tokens = end, 0
+    def add(self, selection: Selection) -> None:
+        if len(selection.rows):
+            self._run.append(selection)
+            self._tokens += int(selection.lengths.sum())
+        if self._tokens >= GROUP_TOKENS or len(self._run) == GROUP_SHARDS:
+            self.finish()
+
+    def finish(self) -> list[Group]:
+        if self._run:
+            self._groups.append(_build(self._store, self._run, self._capacity))
+            self._run, self._tokens = [], 0
+        return self._groups
 
 
 def _build(store: Store, run: Sequence[Selection], capacity: int) -> Group:
@@ -105,6 +116,7 @@ class OpenGroup:
         self._store = store
         self._names = group.shards
         self._shards: dict[int, Shard] = {}
+        self._arriving: dict[int, Future[Shard]] = {}
         self._index = Shard(store, group.index)
         self.shard_of = self._index.column("shard")
         self.row_of = self._index.column("sample")
@@ -120,6 +132,7 @@ class OpenGroup:
 
     def column(self, name: str) -> NDArray[Any]:
         """A numeric column of the shards, for the group's samples. Reading it opens every shard."""
+        self.fetch()
         return np.concatenate([shard.column(name)[rows] for shard, rows in self.by_shard()])
 
     def listed(self, name: str, sample: int) -> NDArray[Any]:
@@ -132,11 +145,25 @@ class OpenGroup:
         for number in range(len(self._names)):
             yield self._shard(number), self.row_of[bounds[number] : bounds[number + 1]]
 
+    def fetch(self) -> None:
+        """Starts to bring the shards from a remote store. Once open, a shard does not depend on the cache."""
+        if self._store.remote and not self._arriving:
+            threads = ThreadPoolExecutor(_FETCHES_AT_ONCE, "headrace-fetch")
+            self._arriving = {
+                n: threads.submit(Shard, self._store, name) for n, name in enumerate(self._names)
+            }
+            threads.shutdown(wait=False)
+
     def _shard(self, number: int) -> Shard:
         if number not in self._shards:
-            self._shards[number] = Shard(self._store, self._names[number])
+            arriving = self._arriving.get(number)
+            if arriving is None or arriving.cancel():  # one that is needed now does not wait its turn
+                self._shards[number] = Shard(self._store, self._names[number])
+            else:
+                self._shards[number] = arriving.result()
         return self._shards[number]
 
     def locate(self, samples: NDArray[np.intp]) -> list[tuple[Shard, int]]:
+        self.fetch()
         places = zip(self.shard_of[samples].tolist(), self.row_of[samples].tolist(), strict=True)
         return [(self._shard(number), row) for number, row in places]

@@ -1,10 +1,8 @@
 """What a job has done: its last preparation, its finished runs, and which model is current."""
 
 import re
-import uuid
 from datetime import UTC, datetime
 from itertools import takewhile
-from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
@@ -12,7 +10,9 @@ from msgspec import Struct
 
 from headrace.digests import digest
 from headrace.errors import JobError
-from headrace.store import Store, Versioned, read_versioned, sync, write_file
+from headrace.places import Place, link, resolve, write_file
+from headrace.store import Store
+from headrace.versions import Versioned, read_versioned
 
 
 class Verdict(Struct):
@@ -74,7 +74,7 @@ class _Promotions(Versioned):
 
 
 class History:
-    def __init__(self, store: Store, folder: Path) -> None:
+    def __init__(self, store: Store, folder: Place) -> None:
         self._store, self.folder, self.link = store, folder, folder / "current"
 
     @classmethod
@@ -84,23 +84,20 @@ class History:
             store, store.root / "jobs" / (job if plain == job else f"{plain}-{digest(job.encode())[:6]}")
         )
 
-    def model(self, run: str) -> Path:
+    def model(self, run: str) -> Place:
         return self._store.root / "runs" / run / "model"
 
     @property
     def current(self) -> str | None:
         """The run whose model is current."""
-        return self.link.resolve().parent.name if self.link.is_dir() else None
+        return resolve(self.link).parent.name if self.link.exists() else None
 
     def promote(self, run: str, by: Literal["run", "hand", "going back"]) -> None:
-        """One rename moves the link, so a reader sees the old model or the new one."""
+        """The link moves in one step, so a reader sees the old model or the new one."""
         promotions = self.promotions()
         if not promotions or promotions[-1].run != run:
             self._write("promotions.json", _Promotions([*promotions, Promotion(run, datetime.now(UTC), by)]))
-        draft = self.folder / f".{uuid.uuid4().hex}.tmp"
-        draft.symlink_to(Path("..", "..", "runs", run, "model"))
-        draft.replace(self.link)
-        sync(self.folder)
+        link(self.link, f"../../runs/{run}/model")
 
     def previous(self) -> str | None:
         """The run that was current before this one. Going back undoes a promotion, so it can be repeated."""

@@ -57,6 +57,10 @@ class Execution(Settings):
     """The keys under `train` that may change while a run is unfinished."""
 
     device: Literal["auto", "cpu", "cuda"] = "auto"
+    devices: PositiveInt = 1
+    nodes: PositiveInt = 1
+    leader: Annotated[str, Field(pattern=r"^\S+:\d+$")] | None = None
+    parallel: Literal["ddp", "fsdp"] = "ddp"
     micro_rows: PositiveInt | None = None
     activation_checkpointing: bool = False
     checkpoint_every: PositiveInt = 100
@@ -64,6 +68,14 @@ class Execution(Settings):
     eval_every: PositiveInt | None = None
     log_every: PositiveInt = 1
     tracker: Literal["tensorboard", "wandb", "mlflow"] | None = None
+
+    @model_validator(mode="after")
+    def _can_meet(self) -> Self:
+        if self.nodes > 1 and not self.leader:
+            raise ValueError(
+                "several `nodes` need `leader`, the HOST:PORT at which the others reach the first."
+            )
+        return self
 
 
 class Gate(Settings):
@@ -123,6 +135,7 @@ class JobKeys(Settings):
     shuffle: bool = True
     max_invalid: Annotated[float, Field(ge=0, le=1)] = 0.01
     train: dict[str, Any] = Field(default_factory=dict)
+    ray: Annotated[str, Field(min_length=1)] | None = None
     gate: Gate | None = None
     schedule: Schedule | None = None
     notify: Annotated[str, Field(pattern=r"^[\w-]+/[\w-]+$")] | None = None
@@ -158,7 +171,8 @@ class Augmentation:
 @dataclass(frozen=True)
 class Job:
     name: str
-    folder: Path
+    file: Path
+    overrides: tuple[str, ...]
     kind: str
     kinds: dict[str, Choice[Kind[Any, Any]]]
     """The job's kind, and every other that a source names."""
@@ -173,11 +187,16 @@ class Job:
     objective: Choice[Objective]
     training: Training
     execution: Execution
+    ray: str | None
     gate: Gate | None
     schedule: Schedule | None
     notify: str | None
     written: dict[str, Any]
     """The keys as they were given, without what addresses hold of secrets."""
+
+    @property
+    def folder(self) -> Path:
+        return self.file.parent
 
     @cached_property
     def base_model(self) -> Model:

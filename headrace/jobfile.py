@@ -34,7 +34,7 @@ def load_job(path: str | Path, overrides: Sequence[str] = ()) -> Job:
     lines = _lines(path, root, ())
     overridden = [_override(values, override) for override in overrides]
     try:
-        return build_job(values, path.absolute().parent.resolve(), path.stem)
+        return build_job(values, path.absolute().parent.resolve() / path.name, tuple(overrides))
     except SettingError as error:
         if any(error.key[: len(key)] == key for key in overridden):
             raise JobError(f"--set {error}") from None

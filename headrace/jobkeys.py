@@ -23,7 +23,8 @@ from headrace.settings import Key, SettingError, check_keys, suggest, take
 from headrace.urls import redact, scheme
 
 
-def build_job(values: Mapping[str, Any], folder: Path, default_name: str) -> Job:
+def build_job(values: Mapping[str, Any], file: Path, overrides: tuple[str, ...]) -> Job:
+    folder = file.parent
     kinds = _kinds(values, folder)
     plugins = [kind.plugin for kind in kinds.values()]
     check_keys(values, [JobKeys, *(p.Settings for p in plugins), *(p.Options for p in plugins)], ())
@@ -37,15 +38,22 @@ def build_job(values: Mapping[str, Any], folder: Path, default_name: str) -> Job
     objective = _choose("objective", training.objective or main.plugin.objective, folder, at)
     if not objective.plugin.needs <= main.plugin.batch_keys:
         raise SettingError(at, f"{objective.name} cannot train the kind {main.name}.")
-    if (training.epochs or 1) > 1 and any(s.leased and s.reader.values["follow"] for s in sources):
+    execution = take(Execution, keys.train, ("train",))
+    follows = any(s.leased and s.reader.values["follow"] for s in sources)
+    if follows and execution.parallel == "fsdp":
+        raise SettingError(
+            ("train", "parallel"), "`follow` publishes whole weights each round, so it needs ddp."
+        )
+    if (training.epochs or 1) > 1 and follows:
         raise SettingError(
             ("train", "epochs"), "a queue that is followed has no epochs. Raise `max_trained_count`."
         )
     check_keys(keys.train, [Training, Execution, objective.plugin.Settings], ("train",))
     objective = _configure(objective, keys.train, ("train",))
     return Job(
-        name=keys.name or default_name,
-        folder=folder,
+        name=keys.name or file.stem,
+        file=file,
+        overrides=overrides,
         kind=keys.kind,
         kinds={name: _configure(kind, values, ()) for name, kind in kinds.items()},
         model=keys.model,
@@ -58,7 +66,8 @@ def build_job(values: Mapping[str, Any], folder: Path, default_name: str) -> Job
         shuffle=keys.shuffle,
         objective=objective,
         training=training.model_copy(update={"lr": training.lr or objective.plugin.lr}),
-        execution=take(Execution, keys.train, ("train",)),
+        execution=execution,
+        ray=keys.ray,
         gate=keys.gate and _gate(keys.gate, objective),
         schedule=keys.schedule,
         notify=keys.notify,

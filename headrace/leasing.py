@@ -3,12 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from headrace.parts import Origin, Piece
+from headrace.places import Place
 from headrace.settings import Settings
 
 
@@ -93,7 +93,7 @@ class Queue(ABC):
         """The completed steps, plus 1."""
 
     @abstractmethod
-    def publish(self, global_step: int, weights: Path | None) -> None:
+    def publish(self, global_step: int, weights: Place | None) -> None:
         """The step never goes back."""
 
     @abstractmethod

@@ -11,18 +11,19 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from headrace.errors import JobError
 from headrace.manifest import Split, read_manifest
+from headrace.places import Place
 from headrace.plans.bucketed import BucketedPlan
 from headrace.plans.packed import PackedPlan
 from headrace.plans.plan import Order, Plan, Row
 from headrace.plugin import Batch, Collator, Kind
 from headrace.registry import Choice
-from headrace.store import check_format
+from headrace.versions import check_format
 
 STATE_FORMAT = 1
 
 
 def load(
-    manifest: str | Path,
+    manifest: str | Place,
     *,
     rows_per_step: int = 8,
     rank: int = 0,

@@ -11,7 +11,9 @@ from headrace.digests import digest, digest_value
 from headrace.errors import JobError
 from headrace.groups import Group
 from headrace.parts import Origin
-from headrace.store import Store, check_format, write_file
+from headrace.places import Place, copy_file, place, write_file
+from headrace.store import Store
+from headrace.versions import check_format
 
 FORMAT = 1
 
@@ -64,26 +66,28 @@ class _Versioned(Struct):
     format: int
 
 
-def publish(store: Store, manifest: Manifest, drops: bytes) -> Path:
+def publish(store: Store, manifest: Manifest, drops: Path) -> Place:
     data = msgspec.json.encode(manifest, order="deterministic")
     path = store.root / "manifests" / f"{digest(data)}.json"
-    write_file(drops_file(path), drops)
+    copy_file(drops, drops_file(path))
     write_file(path, data, durable=True)
     return path
 
 
-def drops_file(manifest: Path) -> Path:
+def drops_file(manifest: Place) -> Place:
     return manifest.with_suffix(".drops.jsonl")
 
 
-def read_manifest(path: str | Path) -> tuple[Store, Manifest]:
+def read_manifest(path: str | Place) -> tuple[Store, Manifest]:
     """A manifest lies in `manifests/` of its store, so its path gives the store too."""
-    path = Path(path).resolve()
+    path = place(path)
     try:
         data = path.read_bytes()
         check_format(str(path), msgspec.json.decode(data, type=_Versioned).format, FORMAT)
-        return Store(path.parent.parent), msgspec.json.decode(data, type=Manifest)
+        return Store.at(path.parent.parent), msgspec.json.decode(data, type=Manifest)
     except OSError as error:
-        raise JobError(f"Cannot read the manifest {path}: {error.strerror}.") from None
+        raise JobError(
+            f"Cannot read the manifest {path}: {error.strerror or 'there is no such file'}."
+        ) from None
     except msgspec.DecodeError as error:
         raise JobError(f"{path} is not a manifest from `headrace prepare`: {error}.") from None

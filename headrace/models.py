@@ -1,6 +1,7 @@
 """Finds a model's files, in a folder or on the Hugging Face hub."""
 
 import json
+import os
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from functools import cached_property
@@ -10,6 +11,8 @@ from typing import Any
 from headrace import progress
 from headrace.digests import digest_file, digest_value
 from headrace.errors import HeadraceError, JobError
+from headrace.places import on_disk, place
+from headrace.urls import scheme
 
 # Configuration, vocabulary and templates: small enough to fetch and hash on every run.
 _DESCRIPTION = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt"]
@@ -29,6 +32,13 @@ class Model:
     def location(self) -> str:
         """What `from_pretrained` takes, along with `revision`."""
         return self.name if self.revision else str(self.folder)
+
+    def here(self, identity: str) -> "Model":
+        """The same model, on a machine that it has been sent to."""
+        name = self.name if self.revision or scheme(self.name) else str(self.folder)
+        if (found := find_model(name, Path.cwd(), self.revision)).identity != identity:
+            raise JobError(f"{name} on {os.uname().nodename} is not the model that the job began with.")
+        return found
 
     def with_weights(self) -> Path:
         """The folder, once the weights and any code are in it too."""
@@ -81,7 +91,11 @@ class Model:
 
 
 def find_model(name: str, folder: Path, revision: str | None = None) -> Model:
-    """Looks for `name` as a folder, relative to `folder`, and then on the hub."""
+    """Looks for `name` in an object store, as a folder relative to `folder`, and then on the hub."""
+    if scheme(name):
+        if not place(name).exists():
+            raise JobError(f"model: there is no model at {name} that Headrace has saved.")
+        return Model(name, on_disk(place(name)), None)
     local = folder / Path(name).expanduser()
     if local.is_dir():
         return Model(name, local.resolve(), None)

@@ -79,6 +79,14 @@ class Ledger(Struct):
         return origins[self.pieces[record]].at(self.lines[record])
 
 
+class RowIndex(Struct):
+    """What `select` needs of a shard, so that it does not fetch it. Each holds a `<u4` for every row."""
+
+    record: bytes
+    length: bytes
+    targets: bytes
+
+
 class Dropped(Struct, array_like=True):
     record: int
     reason: str
@@ -94,6 +102,8 @@ class Part(Struct, frozen=True):
     ledger: str = ""
     drops: tuple[str, ...] = ()
     notes: dict[str, int] = {}
+    rows: str = ""
+    """Once `data` is a shard, its `RowIndex`."""
     built: bool = False
     """Whether this run did any step for it."""
 

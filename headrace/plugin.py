@@ -249,8 +249,9 @@ class Kind(Plugin, ABC, Generic[RecordT, SampleT]):
         return None
 
     @classmethod
-    def select(cls, settings: Any, parts: Sequence[Candidates]) -> None:
-        """Decides what depends on all records of a source. It may drop rows, and give them columns."""
+    def select(cls, settings: Any, parts: Iterable[Candidates]) -> Iterable[Candidates]:
+        """Yields a source's parts, in order. It may see all first, drop rows, and give them columns."""
+        return parts
 
     @classmethod
     def check(cls, options: Any, account: Account) -> None:

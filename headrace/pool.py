@@ -6,7 +6,9 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from multiprocessing.connection import wait
+from queue import Empty, SimpleQueue
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -16,6 +18,9 @@ from headrace import relaying
 
 T = TypeVar("T")
 
+Arguments = Sequence[tuple[Any, ...]]
+
+_GRACE_SECONDS = 2.0
 _STOP_SIGNALS = (signal.SIGUSR1, signal.SIGTERM, signal.SIGHUP)
 
 
@@ -30,9 +35,14 @@ class Pool:
         self.workers = workers
         self._pool: WorkerPool | None = None
 
-    def map(self, function: Callable[..., T], arguments: Sequence[tuple[Any, ...]]) -> Iterator[T]:
-        """Yields results in order. If a worker raises or dies, this raises, and the next call starts anew."""
-        if self.workers == 1 or not arguments:
+    def map(
+        self, function: Callable[..., T], arguments: Arguments, label: str = "", *, model: bool = False
+    ) -> Iterator[T]:
+        """Yields results in order. If a worker raises or dies, this raises, and the next call starts anew.
+
+        A function that runs a `model` uses all cores by itself, so a machine runs one call at a time.
+        """
+        if self.workers == 1 or model or not arguments:
             yield from (function(*each) for each in arguments)
             return
         if self._pool is None:
@@ -42,9 +52,7 @@ class Pool:
                 self.workers, start_method="forkserver", keep_alive=True, shared_objects=_WorkerStart()
             )
         try:
-            for result, lines in self._pool.imap(
-                _call, [(function, *each) for each in arguments], chunk_size=1
-            ):
+            for result, lines in _watched(self._pool, [(function, *each) for each in arguments]):
                 relaying.relay(lines)
                 yield result
         except BaseException:
@@ -53,8 +61,52 @@ class Pool:
 
     def close(self) -> None:
         if self._pool is not None:
-            self._pool.terminate()
-            self._pool = None
+            pool, self._pool = self._pool, None
+            workers, queues = list(filter(None, pool._workers)), list(pool._worker_comms._task_queues)
+            ending = threading.Thread(target=pool.terminate, daemon=True)
+            if not _has_lost_a_worker(pool):
+                ending.start()
+                ending.join(_GRACE_SECONDS)
+            for queue in queues:
+                queue.cancel_join_thread()
+            for worker in workers:
+                with suppress(ValueError, AttributeError):  # it is closed, or has not started
+                    worker.kill()
+
+
+def _watched(pool: WorkerPool, calls: Arguments) -> Iterator[Any]:
+    """A worker can be killed while it holds one of mpire's locks. mpire then hangs, so it gets a thread."""
+    results: SimpleQueue[Any] = SimpleQueue()
+
+    def collect() -> None:
+        try:
+            for result in pool.imap(_call, calls, chunk_size=1):
+                results.put(result)
+            results.put(None)
+        except BaseException as error:
+            results.put(error)
+
+    threading.Thread(target=collect, daemon=True).start()
+    lost = False
+    while True:
+        try:
+            result = results.get(timeout=_GRACE_SECONDS)
+        except Empty:
+            if lost:
+                raise RuntimeError("A pool worker died unexpectedly") from None
+            lost = _has_lost_a_worker(pool)  # mpire's own report, which says more, may be on its way
+            continue
+        if isinstance(result, BaseException):
+            raise result
+        if result is None:
+            return
+        yield result
+
+
+def _has_lost_a_worker(pool: WorkerPool) -> bool:
+    with suppress(ValueError):  # one has not started, or mpire has closed it
+        return bool(wait([worker.sentinel for worker in pool._workers if worker], 0))
+    return False
 
 
 class _WorkerStart:

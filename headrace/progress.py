@@ -61,6 +61,28 @@ def bar(label: str, total: int | None, unit: str, *, done: int = 0) -> Bar:
     return Bar(label, total, unit, done)
 
 
+class Relayed:
+    """The bars of another process, which reports each one's label and share."""
+
+    def __init__(self) -> None:
+        self._bars: dict[str, tuple[Bar, int]] = {}
+
+    def show(self, label: str, share: float) -> None:
+        shown, done = self._bars.pop(label) if label in self._bars else (bar(label, 100, "%"), 0)
+        shown.update(int(100 * share) - done)
+        if share < 1:
+            self._bars[label] = shown, int(100 * share)
+        else:
+            shown.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for shown, _done in self._bars.values():
+            shown.close()
+
+
 class Silent(tqdm_asyncio):  # type: ignore[type-arg]
     """For a library that draws a bar even when it has nothing to fetch."""
 

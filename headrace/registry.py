@@ -3,13 +3,13 @@
 import importlib
 import sys
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, cached_property
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Generic, TypeVar, cast
 
-from headrace.digests import digest, digest_file
+from headrace.digests import digest
 from headrace.errors import JobError
 from headrace.plugin import Augmenter, Converter, Kind, Objective, Plugin, Scorer, Source
 from headrace.settings import Settings, suggest
@@ -37,7 +37,7 @@ class Choice(Generic[P]):
 
     @property
     def plugin(self) -> type[P]:
-        found = _find(self.group, self.name, self.folder)
+        found = _find(self.group, self.name, self._local)
         if not (isinstance(found, type) and issubclass(found, GROUPS[self.group])):
             raise JobError(f"'{self.name}' is not a subclass of headrace.plugin.{self.group.title()}.")
         return cast(type[P], found)
@@ -49,8 +49,15 @@ class Choice(Generic[P]):
     @property
     def code(self) -> tuple[str, int, str | None]:
         """Identifies the plugin's behaviour in a cache key. A file beside the job counts by its content."""
-        file = _local_file(self.name, self.folder)
-        return self.name, self.plugin.version, digest_file(file) if file else None
+        return self.name, self.plugin.version, self._local and digest(self._local[1])
+
+    @cached_property
+    def _local(self) -> tuple[Path, bytes] | None:
+        """A file beside the job is read once. Its text travels with the choice to other machines."""
+        if self.folder is None or ":" not in self.name:
+            return None
+        file = self.folder / f"{self.name.partition(':')[0].replace('.', '/')}.py"
+        return (file, file.read_bytes()) if file.is_file() else None
 
 
 @cache
@@ -58,36 +65,28 @@ def installed(group: str) -> dict[str, EntryPoint]:
     return {point.name: point for point in sorted(entry_points(group=f"headrace.{group}s"))}
 
 
-def _find(group: str, name: str, folder: Path | None) -> object:
+def _find(group: str, name: str, local: tuple[Path, bytes] | None) -> object:
     if name in installed(group):
         return installed(group)[name].load()
     module_name, _, class_name = name.partition(":")
     if not class_name:
         raise JobError(f"no {group} is named '{name}'. {suggest(name, installed(group))}")
-    file = _local_file(name, folder)
     try:
-        module = _run_file(file, digest_file(file)) if file else importlib.import_module(module_name)
+        module = _run_file(*local) if local else importlib.import_module(module_name)
     except Exception as error:
-        where = file or f"'{module_name}', which is not a file beside the job"
+        where = local[0] if local else f"'{module_name}', which is not a file beside the job"
         raise JobError(f"cannot import {where}: {type(error).__name__}: {error}") from None
     if not hasattr(module, class_name):
         raise JobError(f"'{module_name}' defines no '{class_name}'.")
     return getattr(module, class_name)
 
 
-def _local_file(name: str, folder: Path | None) -> Path | None:
-    if folder is None or ":" not in name:
-        return None
-    file = folder / f"{name.partition(':')[0].replace('.', '/')}.py"
-    return file if file.is_file() else None
-
-
 @cache
-def _run_file(file: Path, content: str) -> ModuleType:
+def _run_file(file: Path, text: bytes) -> ModuleType:
     # Compiled from source: Python's bytecode cache goes by size and time, and can miss an edit.
     # Under this name, the file's logger is one of Headrace's own, whose lines reach the UI.
-    module = ModuleType(f"headrace.local_{digest(f'{file}{content}'.encode())}")
+    module = ModuleType(f"headrace.local_{digest(bytes(file) + text)}")
     module.__file__ = str(file)
     sys.modules[module.__name__] = module
-    exec(compile(file.read_bytes(), file, "exec"), module.__dict__)
+    exec(compile(text, file, "exec"), module.__dict__)
     return module

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, ClassVar, TypeVar
 
 from msgspec import Struct, structs
@@ -11,7 +12,7 @@ from msgspec import Struct, structs
 from headrace import progress
 from headrace.digests import digest_value
 from headrace.errors import Drop, HeadraceError, Invalid, JobError
-from headrace.parts import Dropped, Item, Ledger, Listing, Part
+from headrace.parts import Dropped, Item, Ledger, Listing, Part, RowIndex
 from headrace.plugin import Notes
 from headrace.store import Store
 from headrace.workspace import Workspace
@@ -30,6 +31,11 @@ class Receipt(Struct):
     ledger: str
     drops: str
     notes: dict[str, int]
+    rows: str
+
+    @property
+    def names(self) -> list[str]:
+        return [name for name in (self.data, self.ledger, self.drops, self.rows) if name]
 
 
 @dataclass
@@ -41,6 +47,7 @@ class Work:
     notes: Notes = field(default_factory=Counter)
     drops: list[Dropped] = field(default_factory=list)
     new_ledger: Ledger | None = None
+    rows: RowIndex | None = None
 
     def items(self, value_type: Any) -> list[Item[Any]]:
         return self.store.get_value(self.part.data, list[Item[value_type]])
@@ -90,7 +97,9 @@ def run_step(workspace: Workspace, step: Step, listing: Listing) -> Listing:
     store = workspace.store
     identity = digest_value(step.name, step.version, step.settings())
     keys = [digest_value(identity, part.data, part.ledger) for part in listing.parts]
-    receipts = {key: receipt for key in keys if (receipt := _recall(store, key))}
+    receipts = {
+        key: found for key, found in zip(keys, store.map(partial(_recall, store), keys), strict=True) if found
+    }
     missing = {key: part for key, part in zip(keys, listing.parts, strict=True) if key not in receipts}
     if workspace.missing is not None:  # only the parts that are there go on to the next step
         workspace.missing |= {step.name: len(missing)} if missing else {}
@@ -98,7 +107,7 @@ def run_step(workspace: Workspace, step: Step, listing: Listing) -> Listing:
         return listing.with_parts([_advance(part, receipts[key], False) for key, part in there])
 
     label = f"{step.name} {workspace.job.sources[listing.source].name}"
-    results = workspace.pool.map(_build, [(step, store, key, part) for key, part in missing.items()])
+    results = workspace.pool.map(_build, [(step, store, key, part) for key, part in missing.items()], label)
     with progress.bar(label, len(missing), "part") as bar:
         for result, key in zip(results, missing, strict=True):
             if isinstance(result, HeadraceError):
@@ -106,21 +115,19 @@ def run_step(workspace: Workspace, step: Step, listing: Listing) -> Listing:
                 raise result
             receipts[key] = result
             bar.update()
-    workspace.used.update(
-        name for each in receipts.values() for name in (each.data, each.ledger, each.drops) if name
-    )
+    workspace.used.update(name for each in receipts.values() for name in each.names)
     parts = zip(keys, listing.parts, strict=True)
     return listing.with_parts([_advance(part, receipts[key], key in missing) for key, part in parts])
 
 
 def _recall(store: Store, key: str) -> Receipt | None:
     receipt = store.recall(key, Receipt)
-    if receipt and all(store.has(name) for name in (receipt.data, receipt.ledger, receipt.drops) if name):
-        return receipt
-    return None
+    return receipt if receipt and all(map(store.has, receipt.names)) else None
 
 
 def _build(step: Step, store: Store, key: str, part: Part) -> Receipt | HeadraceError:
+    if receipt := _recall(store, key):  # a group that lost its node is run again whole
+        return receipt
     work = Work(store, part)
     try:
         data = step.build(work)
@@ -128,7 +135,7 @@ def _build(step: Step, store: Store, key: str, part: Part) -> Receipt | Headrace
         return error  # as a value, it arrives without the pool's traceback
     ledger = store.put_value(work.new_ledger) if work.new_ledger else ""
     drops = store.put_value(work.drops) if work.drops else ""
-    receipt = Receipt(data, ledger, drops, dict(+work.notes))
+    receipt = Receipt(data, ledger, drops, dict(+work.notes), store.put_value(work.rows) if work.rows else "")
     store.remember(key, receipt)
     return receipt
 
@@ -140,5 +147,6 @@ def _advance(part: Part, receipt: Receipt, built: bool) -> Part:
         ledger=receipt.ledger or part.ledger,
         drops=(*part.drops, receipt.drops) if receipt.drops else part.drops,
         notes=dict(Counter(part.notes) + Counter(receipt.notes)),
+        rows=receipt.rows,
         built=part.built or built,
     )

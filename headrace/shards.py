@@ -6,7 +6,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from headrace.store import Store, check_format
+from headrace.store import Store
+from headrace.versions import check_format
 
 FORMAT = 1
 _FORMAT_KEY = b"headrace.format"

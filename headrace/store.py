@@ -1,69 +1,86 @@
-"""The store: files named by their content, and a memo of which inputs gave which files.
-
-Everything appears by a rename, so whatever a killed process leaves behind is never taken as complete.
-"""
+"""The store: files named by their content, and a memo of which inputs gave which files."""
 
 import errno
+import math
 import os
-import shutil
+import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import ClassVar, TypeVar
 
 import msgspec
 import pyarrow as pa
 
+from headrace import disk
 from headrace.digests import digest
-from headrace.errors import HeadraceError, JobError
-from headrace.locks import locked
+from headrace.errors import BusyError, DamagedError, HeadraceError, JobError
+from headrace.places import Place, locked, place, write_file
+from headrace.remote.cache import Cache, cache_folder
+from headrace.remote.lease import leased
+from headrace.remote.url import Url
+from headrace.urls import redact, without_passwords
 
+S = TypeVar("S")
 T = TypeVar("T")
 
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-
-
-class DamagedError(HeadraceError):
-    """A stored file is missing, or does not match its digest. Only an earlier step can build it again."""
-
-    retry = False
+_REBUILD = "Prepare the job again to rebuild it."
 
 
 @dataclass(frozen=True)
 class Store:
-    root: Path
+    """In a folder."""
 
-    @classmethod
-    def create(cls, location: str | Path) -> "Store":
-        if "://" in str(location):
-            raise JobError(f"The store must be a local folder, not {location}.")
-        root = Path(location).expanduser().resolve()
+    root: Place
+    remote: ClassVar[bool] = False
+    threads: ClassVar[int] = 2
+    """How many reads to have under way."""
+
+    @staticmethod
+    def at(root: Place) -> "Store":
+        return RemoteStore(root) if isinstance(root, Url) else Store(root)
+
+    @staticmethod
+    def create(location: str | Place) -> "Store":
+        root = place(location)
+        if isinstance(root, Url):
+            if without_passwords(str(root)) != str(root) or "?" in str(root):
+                raise JobError(
+                    f"{redact(str(root))}: give credentials in the environment, not in the address."
+                )
+            return RemoteStore(root)
         try:
             if not root.is_dir():
                 root.mkdir(parents=True, exist_ok=True)
                 (root / ".gitignore").write_text("*\n")
         except OSError as error:
             raise JobError(f"Cannot create the store {root}: {error.strerror}.") from None
-        return cls(root)
+        return Store(root)
 
-    def path(self, name: str) -> Path:
+    @property
+    def local(self) -> Path:
+        """For what only this machine needs, such as downloads."""
+        assert isinstance(self.root, Path)
+        return self.root
+
+    @property
+    def scratch(self) -> Path:
+        return self.local / "scratch"
+
+    def path(self, name: str) -> Place:
         return self.root / "objects" / name[:2] / name
+
+    def file(self, name: str, *, lasting: bool = False) -> Path:
+        """For a reader that needs a path. Unless it is `lasting`, a cache may drop the file later."""
+        return self.local / "objects" / name[:2] / name
 
     def has(self, name: str) -> bool:
         """Also marks it as in use."""
-        return touch(self.path(name))
-
-    @contextmanager
-    def in_use(self) -> Iterator[float]:
-        """While this lasts, `gc` frees nothing that has been touched since the time that it yields."""
-        marker = self.root / "active" / uuid.uuid4().hex
-        with locked(marker):
-            try:
-                yield marker.stat().st_mtime
-            finally:
-                marker.unlink(missing_ok=True)
+        return disk.touch(self.file(name))
 
     def put(self, data: bytes | memoryview) -> str:
         name = digest(data)
@@ -73,22 +90,27 @@ class Store:
 
     def get(self, name: str) -> pa.Buffer:
         """Maps a file into memory and verifies it. A damaged one is removed, so that it is built again."""
-        path = self.path(name)
         try:
-            with pa.memory_map(str(path)) as file:
-                data = file.read_buffer()
+            data = disk.mapped(self.file(name))
         except FileNotFoundError:
-            raise DamagedError(f"{path} is missing. Prepare the job again to rebuild it.") from None
+            raise DamagedError(f"{self.path(name)} is missing. {_REBUILD}") from None
         if digest(memoryview(data).cast("B")) != name:
-            path.unlink(missing_ok=True)
-            raise DamagedError(f"{path} was damaged, and is removed. Prepare the job again to rebuild it.")
+            raise self._damaged(name)
         return data
+
+    def verify(self, name: str) -> None:
+        """Finds damage early, where that is cheap. Every reader verifies again."""
+        self.get(name)
 
     def remove_damaged(self) -> None:
         """A power cut seldom damages only one file."""
-        for path in self.root.glob("objects/*/[!.]*"):
+        for path in self.local.glob("objects/*/[!.]*"):
             with suppress(DamagedError):
-                self.get(path.name)
+                self.verify(path.name)
+
+    def map(self, function: Callable[[S], T], items: Iterable[S]) -> list[T]:
+        """For many small requests."""
+        return list(map(function, items))
 
     def put_value(self, value: object) -> str:
         return self.put(msgspec.msgpack.encode(value))
@@ -105,26 +127,93 @@ class Store:
         except (FileNotFoundError, msgspec.DecodeError):  # a power cut can leave an empty file
             return None
 
-    def _memo(self, key: str) -> Path:
+    @contextmanager
+    def in_use(self) -> Iterator[float]:
+        """While this lasts, `gc` frees nothing that has been touched since the time that it yields."""
+        marker = self.local / "active" / uuid.uuid4().hex
+        with locked(marker):
+            try:
+                yield marker.stat().st_mtime
+            finally:
+                marker.unlink(missing_ok=True)
+
+    def in_use_since(self) -> float:
+        """For `gc`, which holds its lock: when the oldest running command began, or now."""
+        with self.in_use() as now:
+            for marker in filter(disk.is_flocked, self.local.glob("active/*")):
+                with suppress(FileNotFoundError):
+                    now = min(now, marker.stat().st_mtime)
+        return now
+
+    def _memo(self, key: str) -> Place:
         return self.root / "memo" / key[:2] / key
 
-
-class Versioned(msgspec.Struct, kw_only=True):
-    """The base of the small JSON files that are kept for good."""
-
-    format: int = 1
+    def _damaged(self, name: str) -> DamagedError:
+        self.path(name).unlink(missing_ok=True)
+        return DamagedError(f"{self.path(name)} was damaged, and is removed. {_REBUILD}")
 
 
-V = TypeVar("V", bound=Versioned)
+@dataclass(frozen=True)
+class RemoteStore(Store):
+    """At an `fsspec` address. Objects are read through this machine's cache."""
 
+    root: Url
+    remote: ClassVar[bool] = True
+    threads: ClassVar[int] = 16
 
-def read_versioned(path: Path, shape: type[V]) -> V:
-    try:
-        data = path.read_bytes()
-        check_format(str(path), msgspec.json.decode(data, type=Versioned).format, 1)
-        return msgspec.json.decode(data, type=shape)
-    except msgspec.DecodeError as error:
-        raise JobError(f"{path} is damaged ({error}). Restore it from a copy, or remove it.") from None
+    @property
+    def local(self) -> Path:
+        return cache_folder() / "stores" / digest(str(self.root).encode())
+
+    def file(self, name: str, *, lasting: bool = False) -> Path:
+        data, cached, kept = self.get(name), Cache.here().path(name), self.local / "files" / name
+        if not lasting and cached.exists():
+            return cached
+        write_file(kept, memoryview(data).cast("B"))
+        return kept
+
+    def has(self, name: str) -> bool:
+        return self.path(name).exists()
+
+    def put(self, data: bytes | memoryview) -> str:
+        name = super().put(data)
+        if not disk.touch((cache := Cache.here()).path(name)):  # the next step reads it
+            cache.add(name, data)
+        return name
+
+    def get(self, name: str) -> pa.Buffer:
+        return Cache.here().get(name, lambda: self._fetch(name))
+
+    def verify(self, name: str) -> None:
+        """It would cost a transfer."""
+
+    def map(self, function: Callable[[S], T], items: Iterable[S]) -> list[T]:
+        with ThreadPoolExecutor(self.threads) as threads:
+            return list(threads.map(function, items))
+
+    @contextmanager
+    def in_use(self) -> Iterator[float]:
+        """An object cannot be touched, so commands and `gc` take turns."""
+        with leased(self.root / "active", exclusive=False):
+            with locked(self.root / "gc.lock"):
+                began = time.time()
+            yield began
+
+    def in_use_since(self) -> float:
+        with leased(self.root / "active", exclusive=False) as lease:
+            if lease.rivals():
+                raise BusyError(f"A command is at work on {self.root}. In an object store, `gc` runs alone.")
+        return math.inf
+
+    def _fetch(self, name: str) -> bytes:
+        for _ in range(3):  # the transfer may be at fault
+            try:
+                data = self.path(name).read_bytes()
+            except FileNotFoundError:
+                raise DamagedError(f"{self.path(name)} is missing. {_REBUILD}") from None
+            if digest(data) == name:
+                return data
+        raise self._damaged(name)
 
 
 @contextmanager
@@ -137,57 +226,6 @@ def saying_when_full(store: Store) -> Iterator[None]:
         if cause is None or isinstance(error, HeadraceError):
             raise
         raise HeadraceError(
-            f"Cannot write to the store {store.root}: {cause}. Nothing is damaged. Make room, as with "
+            f"Cannot write to the store {store.local}: {cause}. Nothing is damaged. Make room, as with "
             "`headrace gc`, and the same command continues."
         ) from None
-
-
-def touch(path: Path) -> bool:
-    """Says whether it exists."""
-    try:
-        os.utime(path)
-    except OSError:  # it may also be another user's
-        return path.exists()
-    return True
-
-
-def write_file(path: Path, data: bytes | memoryview, *, durable: bool = False) -> None:
-    """Writes all of `data` or nothing. `durable` is for what cannot be rebuilt after a power cut."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        draft.write_bytes(data)
-        if durable:
-            sync(draft)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-@contextmanager
-def writing_folder(path: Path) -> Iterator[Path]:
-    """Yields an empty folder that becomes `path` once the block ends well. The caller holds a lock."""
-    draft = path.with_name(f".{path.name}.tmp")
-    shutil.rmtree(draft, ignore_errors=True)
-    draft.mkdir(parents=True)
-    try:
-        yield draft
-        for written in (*draft.rglob("*"), draft):
-            sync(written)
-        draft.rename(path)
-        sync(path.parent)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
-
-
-def check_format(what: str, found: object, supported: int) -> None:
-    if found != supported:
-        raise JobError(f"{what} has format version {found}, but this Headrace reads version {supported}.")
-
-
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -5,20 +5,22 @@ A command touches all that it uses, and nothing is freed that was touched since 
 """
 
 import json
+import math
 import re
 import shutil
 import time
 import uuid
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from headrace.errors import BusyError
 from headrace.history import History
-from headrace.locks import is_locked, locked
 from headrace.manifest import drops_file
+from headrace.places import Place, locked, modified, remove_folder
+from headrace.remote.url import Url
 from headrace.store import Store
 from headrace.training.runs import Run
 
@@ -42,12 +44,13 @@ def sweep(store: Store, keep: int, *, dry: bool) -> Freed:
 class _Sweep:
     def __init__(self, store: Store, dry: bool) -> None:
         self._store, self._root, self._dry, self._freed = store, store.root, dry, Freed()
-        with store.in_use():  # so that with no other command, it is now
-            self._since = min(_touched(path) for path in self._root.glob("active/*") if is_locked(path))
+        self._since = store.in_use_since()
         self._histories = [History(store, folder) for folder in self._root.glob("jobs/*/")]
 
     def run(self, keep: int) -> Freed:
-        for left in () if self._dry else list(self._root.rglob(".*.trash")):  # from a gc that was killed
+        for left in (
+            () if self._dry else list(self._store.local.rglob(".*.trash"))
+        ):  # from a gc that was killed
             _remove(left)
         preparations = [each for history in self._histories if (each := history.preparation())]
         roots = [history.folder / "prepared.json" for history in self._histories]
@@ -70,19 +73,20 @@ class _Sweep:
             if named.isdisjoint(_names_in(folder / "metrics.json")):
                 self._free("evaluations", folder)
         # A job's last preparation has used the downloads that it needs.
+        local = self._store.local
         last_used = min([self._since, *(each.began for each in preparations)])
-        for folder in (*self._root.glob("downloads/*/"), *self._root.glob("unpacked/*/")):
+        for folder in (*local.glob("downloads/*/"), *local.glob("unpacked/*/")):
             self._free("downloads", folder, last_used)
         segments = []
         for folder in self._root.glob("vectors/*"):
             if not self._free("vectors", folder, min(self._since, time.time() - _VECTOR_DAYS * 86400)):
-                segments += [path.name for path in folder.iterdir()]
+                segments += [path.name for path in folder.glob("*")]
         self._objects(roots, segments)
-        for marker in self._root.glob("active/*"):
+        for marker in (*local.glob("active/*"), *local.glob("scratch/*")):
             self._free("leftovers", marker)
         return self._freed
 
-    def _kept_runs(self, keep: int) -> list[Path]:
+    def _kept_runs(self, keep: int) -> list[Place]:
         """The current and the newest of each job, those that they started from, and those that may go on."""
         wanted, finished = set[str | None](), set[str]()
         for history in self._histories:
@@ -104,18 +108,24 @@ class _Sweep:
         }
 
         for run in records:
-            spent = (run / "model").exists() and (run / "checkpoints").exists()
+            spent = (run / "model").exists() and any(run.glob("checkpoints/*"))
             if run.name not in wanted or spent:
-                with suppress(BusyError), locked(run / "lock", if_busy="It is in training."):
+                # In an object store nothing else runs, and the lease would be a file of the run.
+                lock = (
+                    nullcontext()
+                    if self._store.remote
+                    else locked(run / "lock", if_busy="It is in training.")
+                )
+                with suppress(BusyError), lock:
                     if run.name not in wanted and self._free("runs", run):
                         self._freed.runs.append(run.name)
                     elif spent:
                         self._free("checkpoints", run / "checkpoints")
         return [run for run in records if run.name not in self._freed.runs]
 
-    def _objects(self, roots: Iterable[Path], segments: list[str]) -> None:
+    def _objects(self, roots: Iterable[Place], segments: list[str]) -> None:
         unneeded = {path.name: path for path in self._root.glob("objects/*/*")}
-        fresh = [name for name, path in unneeded.items() if _touched(path) >= self._since]
+        fresh = [name for name, path in unneeded.items() if _touched_since(path, self._since)]
         waiting = [*roots, *(unneeded.pop(name) for name in fresh)]
         for name in segments:
             unneeded.pop(name, None)
@@ -126,40 +136,61 @@ class _Sweep:
             if not gone.isdisjoint(_names_in(memo)):
                 self._free("memo", memo)
 
-    def _free(self, what: str, path: Path, since: float | None = None) -> bool:
-        """It is moved away and then looked at again, so a command that touches it meanwhile keeps it."""
+    def _free(self, what: str, path: Place, since: float | None = None) -> bool:
         since = self._since if since is None else since
-        if not path.exists() or _touched(path) >= since:
+        if _touched_since(path, since):
             return False
-        files = [
-            each.lstat().st_size
-            for each in (path.rglob("*") if path.is_dir() else [path])
-            if not each.is_dir()
-        ]
-        if not self._dry:
-            trash = path.with_name(f".{uuid.uuid4().hex}.trash")  # beside it, since the disk may be full
-            if _touched(path.rename(trash)) >= since:
-                with suppress(OSError):  # it has been made again
-                    trash.rename(path)
-                return False
-            _remove(trash)
-        self._freed.files[what] += len(files)
-        self._freed.size[what] += sum(files)
-        return True
+        sizes = (
+            _free_on_disk(path, since, self._dry) if isinstance(path, Path) else _free_remote(path, self._dry)
+        )
+        if sizes is not None:
+            self._freed.files[what] += len(sizes)
+            self._freed.size[what] += sum(sizes)
+        return sizes is not None
+
+
+def _free_on_disk(path: Path, since: float, dry: bool) -> list[int] | None:
+    """It is moved away and then looked at again, so a command that touches it meanwhile keeps it."""
+    if not path.exists():
+        return None
+    sizes = [
+        each.lstat().st_size for each in (path.rglob("*") if path.is_dir() else [path]) if not each.is_dir()
+    ]
+    if not dry:
+        trash = path.with_name(f".{uuid.uuid4().hex}.trash")  # beside it, since the disk may be full
+        if _touched_since(path.rename(trash), since):
+            with suppress(OSError):  # it has been made again
+                trash.rename(path)
+            return None
+        _remove(trash)
+    return sizes
+
+
+def _free_remote(path: Url, dry: bool) -> list[int] | None:
+    info = path.info()
+    single = info.get("type") == "file"
+    sizes = [each["size"] for each in ([info] if single else path.files().values())]
+    if not dry:
+        path.unlink() if single else remove_folder(path)
+    return sizes or None
+
+
+def _touched_since(path: Place, since: float) -> bool:
+    return math.isfinite(since) and _touched(path) >= since
 
 
 def _remove(path: Path) -> None:
     (shutil.rmtree if path.is_dir() else Path.unlink)(path)
 
 
-def _touched(path: Path) -> float:
+def _touched(path: Place) -> float:
     try:
-        return path.lstat().st_mtime
+        return modified(path)
     except FileNotFoundError:
         return float("inf")
 
 
-def _names_in(path: Path) -> Iterator[str]:
+def _names_in(path: Place) -> Iterator[str]:
     """Every run of 32 hexadecimal digits."""
     with suppress(FileNotFoundError):
         data = path.read_bytes()

@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from headrace.cluster import Cluster
 from headrace.history import History
 from headrace.job import Job, JobSource
 from headrace.jobfile import load_job
@@ -67,8 +68,10 @@ def open_workspace(
     store: str | Path | None = None,
     overrides: Sequence[str] = (),
     workers: int | None = None,
+    cluster: type[Cluster] = Cluster,
 ) -> Iterator[Workspace]:
     job = load_job(job_file, overrides)
     opened = Store.create(store or job.folder / ".headrace")
-    with opened.in_use(), closing(Pool(workers or available_cores())) as pool, saying_when_full(opened):
+    pool = cluster(job.ray, workers, opened) if job.ray else Pool(workers or available_cores())
+    with opened.in_use(), closing(pool), saying_when_full(opened):
         yield Workspace(job, opened, pool)

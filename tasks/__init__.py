@@ -12,7 +12,7 @@ def _source(workspace: Workspace, parts: str) -> str:
 
 
 def _model(workspace: Workspace, model: str | None) -> str:
-    in_store = model and Path(model).is_relative_to(workspace.store.root)
+    in_store = model and model.startswith(f"{workspace.store.root}/")
     return f"run {Path(str(model)).parent.name}" if in_store else model or workspace.job.model
 
 

@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 import tempfile
 import uuid
 
@@ -8,6 +9,9 @@ _HOME = tempfile.mkdtemp(prefix="headrace-prefect-")
 for _name in [name for name in os.environ if name.startswith("PREFECT_")]:
     del os.environ[_name]
 os.environ |= {"PREFECT_HOME": _HOME, "HEADRACE_RETRY_DELAYS": "0.1,0.2"}
+
+# A background job ignores Ctrl-C, and the processes that the tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 import pytest  # noqa: E402
 from hypothesis import HealthCheck, settings  # noqa: E402
@@ -21,6 +25,15 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of the suite's two processes, one gets all tests of the Prefect server, and starts with them."""
+    items.sort(key=lambda item: ("prefect" not in item.fixturenames, item.path.parent.name != "scale"))
+    for item in items:
+        group = "prefect" if "prefect" in item.fixturenames else f"{item.path.parent.name}-{item.path.stem}"
+        item.add_marker(pytest.mark.xdist_group(group))
 
 
 def pytest_unconfigure():

@@ -11,10 +11,16 @@ from typing import Any, TextIO
 from headrace import steps
 from headrace.cli import generation, samples, summary, upkeep
 from headrace.cli.terminal import printable
+from headrace.errors import HeadraceError, JobError
 from headrace.flows import order
-from headrace.flows.reports import Report
+from headrace.flows.reports import Report, preparation_report
+from headrace.jobfile import load_job
 from headrace.models import find_model
+from headrace.places import Place, place
 from headrace.registry import GROUPS, installed
+from headrace.steps.select import Prepared
+from headrace.training.launch import launch
+from headrace.urls import scheme
 from headrace.workspace import Workspace, open_workspace
 
 log = logging.getLogger(__name__)
@@ -34,7 +40,7 @@ def prepare(arguments: Namespace, output: TextIO) -> None:
 
 def run(arguments: Namespace, output: TextIO) -> None:
     def direct(workspace: Workspace) -> Report:
-        def train(manifest: Path) -> Report:
+        def train(manifest: Place) -> Report:
             workspace.pool.close()
             return order.train(steps, workspace, manifest)
 
@@ -43,8 +49,38 @@ def run(arguments: Namespace, output: TextIO) -> None:
     _run(arguments, output, "pipeline", direct)
 
 
+def train(arguments: Namespace, output: TextIO) -> None:
+    with _workspace(arguments) as workspace:
+        manifest = place(arguments.manifest) if arguments.manifest else order.last_manifest(workspace)
+        prepared = preparation_report(Prepared(manifest))
+    _run(
+        arguments,
+        output,
+        "train",
+        lambda w: order.train(steps, w, manifest),
+        prepared,
+        manifest=str(manifest),
+    )
+
+
+def join(arguments: Namespace, output: TextIO) -> None:
+    job = load_job(arguments.job, arguments.set)
+    if arguments.node >= job.execution.nodes:
+        raise JobError(
+            f"--node {arguments.node}: the job has `train.nodes: {job.execution.nodes}`, counted from 0."
+        )
+    while True:
+        log.info("Waiting for a run at %s.", job.execution.leader)
+        try:
+            log.info("The run has ended, after %d steps.", launch(job, None, arguments.node))
+        except HeadraceError as error:
+            log.warning("%s", error)
+
+
 def evaluate(arguments: Namespace, output: TextIO) -> None:
-    model = arguments.model and find_model(arguments.model, Path.cwd()).location
+    model = arguments.model
+    if model and not scheme(model):  # the flow may run in another folder
+        model = find_model(model, Path.cwd()).location
     _run(
         arguments, output, "evaluate", lambda workspace: order.evaluate(steps, workspace, model), model=model
     )
@@ -89,10 +125,15 @@ def _workspace(arguments: Namespace) -> AbstractContextManager[Workspace]:
 
 
 def _run(
-    arguments: Namespace, output: TextIO, flow: str, direct: Callable[[Workspace], Report], **parameters: Any
+    arguments: Namespace,
+    output: TextIO,
+    flow: str,
+    direct: Callable[[Workspace], Report],
+    prepared: Report | None = None,
+    **parameters: Any,
 ) -> None:
     with _workspace(arguments) as workspace:
-        if not (flow == "pipeline" and steps.unfinished(workspace)):  # such a run reads no source
+        if not (prepared or (flow == "pipeline" and steps.unfinished(workspace))):  # those read no source
             workspace.check()  # a fault in the job shows now, and not after a server has started
         if arguments.direct:
             if workspace.job.notify and flow == "pipeline":
@@ -105,9 +146,9 @@ def _run(
             refuse_passwords(arguments.set)
             job, store = str(Path(arguments.job).absolute()), str(workspace.store.root)
             with prefect_server():
-                report = getattr(pipeline, flow)(
-                    job, store=store, overrides=arguments.set, workers=arguments.workers, **parameters
-                )
+                parameters |= {} if prepared else {"workers": arguments.workers}
+                report = getattr(pipeline, flow)(job, store=store, overrides=arguments.set, **parameters)
+    report = (prepared or {}) | report
     if arguments.json:
         print(json.dumps(report), file=output)
     else:

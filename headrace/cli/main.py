@@ -56,7 +56,7 @@ def _parser() -> argparse.ArgumentParser:
                 metavar="JOB",
                 help="the job's YAML file",
             )
-            sub.add_argument("--store", metavar="PATH", help="default: .headrace beside the job file")
+            sub.add_argument("--store", metavar="PATH_OR_URL", help="default: .headrace beside the job file")
             sub.add_argument(
                 "--set",
                 action="append",
@@ -75,6 +75,10 @@ def _parser() -> argparse.ArgumentParser:
     amount.add_argument("--all", action="store_true", help="show every sample")
     command("prepare", "build the job's shards")
     command("run", "prepare, train, evaluate and promote; continues an unfinished run")
+    training = command("train", "train on prepared shards, without reading the sources")
+    training.add_argument("--manifest", metavar="M", help="default: that of the job's last preparation")
+    joining = command("join", "lend this machine to the runs of a job with several nodes, until stopped")
+    joining.add_argument("--node", type=_positive, required=True, metavar="N", help="from 1; the leader is 0")
     scoring = command("evaluate", "score a model on the job's held-out data")
     scoring.add_argument("--model", metavar="M", help="a folder or hub name; default: the job's model")
     trying = command("generate", "try a model: JOB is a job, for its current model, or a folder or hub name")

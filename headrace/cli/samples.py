@@ -16,8 +16,8 @@ from headrace.cli.terminal import PipedConsole, printable
 from headrace.errors import JobError
 from headrace.flows import order
 from headrace.manifest import Manifest, drops_file, read_manifest
+from headrace.places import Place, write_file
 from headrace.samples import Sample, samples_in
-from headrace.store import write_file
 from headrace.workspace import Workspace
 
 log = logging.getLogger(__name__)
@@ -76,7 +76,7 @@ def write_text(samples: Iterable[Sample], output: TextIO) -> None:
         console.print(Text.assemble(*parts))
 
 
-def _log_drops(manifest: Manifest, path: Path) -> None:
+def _log_drops(manifest: Manifest, path: Place) -> None:
     account = total(source.account for source in manifest.sources)
     if account.dropped:
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in account.dropped.items())

@@ -18,7 +18,7 @@ from prefect.logging.handlers import APILogWorker
 from prefect.settings import get_current_settings, temporary_settings
 
 from headrace.errors import HeadraceError, JobError
-from headrace.locks import locked
+from headrace.places import locked
 from headrace.tasks.shell import finished_runs
 from headrace.urls import redact, without_passwords
 

@@ -12,7 +12,7 @@ from headrace.errors import JobError
 from headrace.flows.reports import Report
 from headrace.flows.status import status as find_status
 from headrace.jobfile import load_job
-from headrace.locks import locked
+from headrace.places import locked, place, resolve
 from headrace.store import Store
 from headrace.workspace import open_workspace
 
@@ -73,9 +73,7 @@ def promote(arguments: Namespace, output: TextIO) -> None:
         with locked(history.folder / "promotion.lock"):
             if arguments.run:
                 wanted = (
-                    Path(arguments.run).resolve().parent.name
-                    if Path(arguments.run).is_dir()
-                    else arguments.run
+                    resolve(named).parent.name if (named := place(arguments.run)).exists() else arguments.run
                 )
                 found = [each.run for each in history.runs() if each.run == wanted]
                 found = found or [each.run for each in history.runs() if each.run.startswith(wanted)]
@@ -101,10 +99,10 @@ def promote(arguments: Namespace, output: TextIO) -> None:
 
 def gc(arguments: Namespace, output: TextIO) -> None:
     beside = load_job(arguments.job, arguments.set).folder if arguments.job else Path.cwd()
-    root = Path(arguments.store or beside / ".headrace").expanduser().resolve()
+    root = place(arguments.store or beside / ".headrace")
     if not (root / "objects").is_dir():
         raise JobError(f"{root} is not a store. Name a job, or the store with --store.")
-    freed = sweeping.sweep(Store(root), arguments.keep, dry=arguments.dry_run)
+    freed = sweeping.sweep(Store.at(root), arguments.keep, dry=arguments.dry_run)
     if arguments.json:
         sizes = {"bytes": freed.size.total(), "files": freed.files.total(), "bytes_by_type": freed.size}
         print(json.dumps({"dry_run": arguments.dry_run, **sizes, "runs": freed.runs}), file=output)

@@ -18,37 +18,50 @@ from headrace.store import Store
 
 
 class _SourceRows:
-    """One source's rows, by number, through endless epochs. It keeps one group open."""
+    """One source's rows, by number, through endless epochs. It keeps one group open, and fetches the next."""
 
     def __init__(self, store: Store, source: int, groups: Sequence[Group], capacity: int, order: Order):
         self._store, self._source, self._groups = store, source, groups
         self._capacity, self._seed, self._shuffle = capacity, order.seed, order.shuffle
         self._sizes = [group.rows if order.shuffle else group.ordered_rows for group in groups]
+        self._last = order.epochs and order.epochs * sum(self._sizes)
         self._first = self._end = 0
-        self._open: tuple[int, OpenGroup] | None = None
+        self._open: dict[int, OpenGroup] = {}
+        self._fetch_at: int | None = None
 
     def row(self, number: int) -> Row:
         if not self._first <= number < self._end:
             self._enter(number)
-        assert self._open is not None
+        elif self._fetch_at is not None and number >= self._fetch_at:
+            self._fetch_at, following = None, self._find(self._end)[1]
+            self._open[following] = self._opened(following)
+            self._open[following].fetch()
         row = self._order[number - self._first]
         members = self._members[self._offsets[row] : self._offsets[row + 1]]
-        return Row(self._source, self._seed, self._epoch, self._open[1], members)
+        return Row(self._source, self._seed, self._epoch, self._group, members)
 
-    def _enter(self, number: int) -> None:
-        self._epoch, within = divmod(number, sum(self._sizes))
-        order = self._permuted(len(self._groups), "groups").tolist()
+    def _find(self, number: int) -> tuple[int, int, int]:
+        """A row's epoch and group, and the number of that group's first row."""
+        epoch, within = divmod(number, sum(self._sizes))
+        order = self._permuted(len(self._groups), epoch, "groups").tolist()
         starts = [0, *accumulate(self._sizes[group] for group in order)]
         place = bisect_right(starts, within) - 1
-        chosen = order[place]
-        self._first = number - within + starts[place]
-        self._end = self._first + self._sizes[chosen]
-        if self._open is None or self._open[0] != chosen:
-            self._open = chosen, OpenGroup(self._store, self._groups[chosen])
-        group = self._open[1]
+        return epoch, order[place], number - within + starts[place]
 
-        self._order = self._permuted(self._sizes[chosen], "rows", chosen).tolist()
-        self._members = self._permuted(len(group.lengths), "samples", chosen)
+    def _opened(self, number: int) -> OpenGroup:
+        return self._open.get(number) or OpenGroup(self._store, self._groups[number])
+
+    def _enter(self, number: int) -> None:
+        self._epoch, chosen, self._first = self._find(number)
+        self._end = self._first + self._sizes[chosen]
+        self._group = group = self._opened(chosen)
+        self._open = {chosen: group}
+        self._fetch_at = (
+            (self._first + self._end) // 2 if self._store.remote and self._end != self._last else None
+        )
+
+        self._order = self._permuted(self._sizes[chosen], self._epoch, "rows", chosen).tolist()
+        self._members = self._permuted(len(group.lengths), self._epoch, "samples", chosen)
         if not self._shuffle:
             self._offsets = pack_in_order(group.lengths, self._capacity)
         else:
@@ -57,9 +70,7 @@ class _SourceRows:
             self._members[slots] = self._members[np.argsort(group.lengths[self._members], kind="stable")]
 
     def _permuted(self, size: int, *key: object) -> NDArray[np.intp]:
-        if not self._shuffle:
-            return np.arange(size)
-        return permutation(size, self._seed, self._source, self._epoch, *key)
+        return permutation(size, self._seed, self._source, *key) if self._shuffle else np.arange(size)
 
 
 class PackedPlan(Plan):

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 
 import msgspec
 
@@ -12,12 +11,13 @@ from headrace.job import JobSource
 from headrace.leasing import Lease, Queue
 from headrace.manifest import drops_file, read_manifest
 from headrace.parts import Ledger, Listing, Part, bundle
+from headrace.places import Place
 from headrace.pool import Pool
 from headrace.rounds.journal import Round
 from headrace.shards import Shard
 from headrace.workspace import Workspace
 
-Build = Callable[[Workspace, str], Path]
+Build = Callable[[Workspace, str], Place]
 """Takes a listing of raw parts through the steps, and returns its manifest."""
 
 

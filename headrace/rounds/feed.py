@@ -5,23 +5,24 @@ after any crash, each round is either in the checkpoint and acknowledged again, 
 """
 
 import logging
-import shutil
 from collections.abc import Callable, Generator, Mapping
 from pathlib import Path
 from typing import Any
 
-from headrace.errors import HeadraceError
+from headrace.errors import LeaseLost
 from headrace.job import JobSource
 from headrace.leasing import Queue
-from headrace.loader import load
+from headrace.places import Place, matches, modified, remove_folder, writing_folder
 from headrace.plugin import Batch
 from headrace.rounds.claims import Claims
 from headrace.rounds.conversion import Build, Conversion
+from headrace.rounds.following import END, SAVE, Turn
 from headrace.rounds.journal import Journal, Round
 from headrace.rounds.supply import Supply
 from headrace.shuffling import derive_seed
-from headrace.store import check_format, writing_folder
 from headrace.training.feed import Feed, last_origins
+from headrace.training.ranks import Ranks
+from headrace.versions import check_format
 from headrace.workspace import Workspace
 
 log = logging.getLogger(__name__)
@@ -31,19 +32,16 @@ FORMAT = 1
 _KEPT_WEIGHTS = 3
 
 
-class LeaseLost(HeadraceError):
-    """The weights in memory hold a round that is no longer this run's, so they are given up."""
-
-
 class Rounds(Feed):
     def __init__(
         self,
         workspace: Workspace,
         source: JobSource,
         queue: Queue,
-        run: Path,
+        run: Place,
         build: Build,
         publish: Callable[[Path], None],
+        ranks: Ranks,
     ) -> None:
         self._job, self._store, self._queue, self._run, self._publish = (
             workspace.job,
@@ -52,7 +50,7 @@ class Rounds(Feed):
             run,
             publish,
         )
-        self.steps = self._job.training.steps
+        self.steps, self._ranks = self._job.training.steps, ranks
         self._journal = Journal(run)
         self._supply = Supply(queue, self._journal, Conversion(workspace, source, queue, build))
         self._start = self._journal.start(queue, source.name)
@@ -73,6 +71,7 @@ class Rounds(Feed):
     def batches(self, done: int, save: Callable[[], None]) -> Generator[Batch, None, None]:
         try:
             yield from self._batches(done, save)
+            self._ranks.from_leader(END)
             self._supply.stop()
             self._supply.join()
             for entry in self._journal.rounds():  # those that were prepared ahead
@@ -94,8 +93,8 @@ class Rounds(Feed):
         saved = done
         for entry in () if self._finished(done) else rounds:
             if entry and self._holds(entry):
-                for batch in self._of(entry):
-                    yield batch | {"step": done, "global_step": self._start.first_step + done}
+                for batch in self._of(entry, done):
+                    yield batch
                     done += 1
                 self._next, self._trained[entry.number] = entry.number + 1, self._start.first_step + done - 1
                 unsaved.append(entry)
@@ -126,22 +125,21 @@ class Rounds(Feed):
         )  # a claim may never have been written down
         return [entry for entry in entries[self._next :] if entry.status != "discarded"]
 
-    def _of(self, entry: Round) -> Generator[Batch, None, None]:
+    def _of(self, entry: Round, done: int) -> Generator[Batch, None, None]:
         job, account = self._job, entry.account
         dropped = "".join(f", {count:,} {reason}" for reason, count in account.dropped.items())
         log.info(f"Round {entry.number + 1}: {account.kept:,} of {account.read:,} records kept{dropped}.")
         if account.kept:
             manifest = self._store.root / "manifests" / f"{entry.manifest}.json"
-            seed = derive_seed(job.seed, "round", entry.number)
-            self._loader = load(
-                manifest, rows_per_step=job.training.rows_per_step, seed=seed, epochs=1, plugins=job.folder
-            )
-            yield from self._loader
+            turn = Turn(str(manifest), derive_seed(job.seed, "round", entry.number), self._start.first_step)
+            self._loader = self._ranks.from_leader(turn).loader(job, self._ranks)
+            yield from turn.numbered(self._loader, done)
 
     def _settle(self, unsaved: list[Round], save: Callable[[], None] | None) -> None:
         if save:
             if not all(map(self._holds, unsaved)):
                 raise LeaseLost("A lease ran out before its round was saved. Raise `lease_seconds`.")
+            self._ranks.from_leader(SAVE)
             save()
         while unsaved:
             entry = unsaved.pop(0)
@@ -176,11 +174,9 @@ class Rounds(Feed):
                 with writing_folder(weights) as draft:
                     self._publish(draft)
         self._queue.publish(self._start.first_step + done, weights)
-        others = sorted(
-            set(self._run.glob("weights/step-*")) - {weights}, key=lambda path: path.stat().st_mtime_ns
-        )
+        others = sorted(set(matches(self._run, "weights/step-*")) - {weights}, key=modified)
         for old in others[: 1 - _KEPT_WEIGHTS]:  # a sampler may be loading a recent one
-            shutil.rmtree(old)
+            remove_folder(old)
 
     def _finished(self, done: int) -> bool:
         return self.steps is not None and done >= self.steps

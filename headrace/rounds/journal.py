@@ -1,7 +1,6 @@
 """What a run has leased. A round is written here before it is trained, so a restart can replay it."""
 
 import uuid
-from pathlib import Path
 from typing import Literal
 
 import msgspec
@@ -10,7 +9,8 @@ from headrace import accounts
 from headrace.accounts import Account
 from headrace.errors import JobError
 from headrace.leasing import Lease, Queue
-from headrace.store import Versioned, read_versioned, write_file
+from headrace.places import Place, matches, write_file
+from headrace.versions import Versioned, read_versioned
 
 
 class Start(Versioned):
@@ -38,7 +38,7 @@ class Round(Versioned):
 
 
 class Journal:
-    def __init__(self, run: Path) -> None:
+    def __init__(self, run: Place) -> None:
         self._folder = run / "rounds"
 
     def start(self, queue: Queue, name: str) -> Start:
@@ -60,7 +60,7 @@ class Journal:
         return start
 
     def rounds(self) -> list[Round]:
-        return [read_versioned(path, Round) for path in sorted(self._folder.glob("[0-9]*.json"))]
+        return [read_versioned(path, Round) for path in matches(self._folder, "[0-9]*.json")]
 
     def write(self, entry: Round) -> None:
         write_file(self._folder / f"{entry.number:08d}.json", msgspec.json.encode(entry), durable=True)

@@ -9,8 +9,9 @@ from headrace import scores
 from headrace.digests import digest_value
 from headrace.manifest import read_manifest
 from headrace.models import find_model
-from headrace.store import check_format, touch, write_file
+from headrace.places import Place, touch, write_file
 from headrace.training.runs import Pending
+from headrace.versions import check_format
 from headrace.workspace import Workspace
 
 log = logging.getLogger(__name__)
@@ -18,7 +19,7 @@ log = logging.getLogger(__name__)
 FORMAT = 1
 
 
-def evaluate(workspace: Workspace, manifest: Path, model: str | None = None) -> dict[str, Any]:
+def evaluate(workspace: Workspace, manifest: Place, model: str | None = None) -> dict[str, Any]:
     """`model` is a folder or a hub name. The default is the job's own."""
     if not read_manifest(manifest)[1].groups("held_out"):
         log.warning(
@@ -31,7 +32,7 @@ def evaluate(workspace: Workspace, manifest: Path, model: str | None = None) -> 
     return {**record["metrics"], **({"files": str(folder)} if details else {})}
 
 
-def scored(workspace: Workspace, manifest: Path, model: str | None) -> Path:
+def scored(workspace: Workspace, manifest: Place, model: str | None) -> Place:
     """The folder of that evaluation."""
     job, store = workspace.job, workspace.store
     chosen = find_model(model, Path.cwd()) if model else Pending(workspace).base_model()
@@ -45,7 +46,8 @@ def scored(workspace: Workspace, manifest: Path, model: str | None) -> Path:
         FORMAT, data, weights, objective.code, objective.values, inputs, None if model else job.seed
     )
     folder = store.root / "evaluations" / key[:16]
-    if not (touch(folder) and (folder / "metrics.json").exists()):
+    touch(folder)
+    if not (folder / "metrics.json").exists():
         from headrace.training.assembly import Assembly  # pool workers must not pay for torch
 
         training = job.training.model_copy(update={"lora": None, "init": init})

@@ -4,7 +4,6 @@ import json
 import logging
 import math
 from datetime import UTC, datetime
-from pathlib import Path
 from typing import Any
 
 from headrace import scores
@@ -13,8 +12,8 @@ from headrace.describing import settings_of
 from headrace.digests import digest_value
 from headrace.errors import JobError, OtherTokenizerError
 from headrace.history import Finished, Verdict
-from headrace.locks import locked
 from headrace.manifest import read_manifest
+from headrace.places import Place, locked
 from headrace.steps.evaluate import scored
 from headrace.steps.train import Trained
 from headrace.workspace import Workspace
@@ -31,7 +30,7 @@ def check_gate(workspace: Workspace, before: dict[str, Any]) -> None:
         )
 
 
-def promote(workspace: Workspace, manifest: Path, trained: Trained, metrics: dict[str, Any]) -> Finished:
+def promote(workspace: Workspace, manifest: Place, trained: Trained, metrics: dict[str, Any]) -> Finished:
     """A refusal stands until the gate or its data changes, and a person's choice is never undone."""
     history, run, gate = workspace.history, trained.model.parent.name, workspace.job.gate
     judged = digest_value(gate and (gate.model_dump(), read_manifest(manifest)[1].content("held_out")))
@@ -72,7 +71,7 @@ def promote(workspace: Workspace, manifest: Path, trained: Trained, metrics: dic
     return record
 
 
-def _judge(workspace: Workspace, manifest: Path, model: Path) -> Verdict:
+def _judge(workspace: Workspace, manifest: Place, model: Place) -> Verdict:
     job, history = workspace.job, workspace.history
     assert job.gate is not None
     metric, margin, current = str(job.gate.metric), job.gate.margin, history.current

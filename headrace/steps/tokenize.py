@@ -8,9 +8,9 @@ import pyarrow as pa
 
 from headrace import digests
 from headrace.errors import JobError
-from headrace.parts import Listing
+from headrace.parts import Listing, RowIndex
 from headrace.runner import Work, run_step
-from headrace.shards import from_numpy, put_table
+from headrace.shards import from_numpy, put_table, to_numpy
 from headrace.steps.convert import KindStep
 from headrace.workspace import Workspace
 
@@ -61,4 +61,6 @@ class Tokenize(KindStep):
             pa.binary(digests.SIZE), len(records), [None, pa.py_buffer(identities.tobytes())]
         )
         table = result.table.append_column("record", from_numpy(records)).append_column("record_id", ids)
+        columns = (to_numpy(table[name].combine_chunks()) for name in RowIndex.__struct_fields__)
+        work.rows = RowIndex(*(column.astype("<u4").tobytes() for column in columns))
         return put_table(work.store, table)

@@ -167,7 +167,7 @@ class Encoder:
     @cached_property
     def _fast(self) -> Any:
         self._store.get(self.vocabulary.definition)  # verifies the file
-        return tokie.Tokenizer.from_json(str(self._store.path(self.vocabulary.definition)))
+        return tokie.Tokenizer.from_json(str(self._store.file(self.vocabulary.definition, lasting=True)))
 
     @cached_property
     def _widths(self) -> NDArray[np.uint16]:

@@ -1,8 +1,8 @@
 """Joins a job, a manifest and a model into a learner and its loaders."""
 
 import logging
+from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 
 import torch
 
@@ -10,11 +10,14 @@ from headrace.job import Training
 from headrace.loader import Loader, load
 from headrace.manifest import Split, read_manifest
 from headrace.models import Model
+from headrace.places import Place
 from headrace.shuffling import derive_seed
+from headrace.training.checkpoints import on_leader, trained_weights
 from headrace.training.feed import Feed, Planned
 from headrace.training.learner import Learner, Metrics, Scoring, Setup
 from headrace.training.loop import fit
 from headrace.training.ranks import Ranks
+from headrace.training.sharding import shard
 from headrace.training.weights import pick_device
 from headrace.workspace import Workspace
 
@@ -22,7 +25,7 @@ log = logging.getLogger(__name__)
 
 
 class Assembly:
-    def __init__(self, workspace: Workspace, manifest: Path, model: Model, training: Training) -> None:
+    def __init__(self, workspace: Workspace, manifest: Place, model: Model, training: Training) -> None:
         self._job, self._manifest = workspace.job, manifest
         store, contents = read_manifest(manifest)
         execution = workspace.job.execution
@@ -39,12 +42,37 @@ class Assembly:
 
     @cached_property
     def learner(self) -> Learner:
+        learner = self._new_learner()
+        if self._sharded:
+            shard(learner.layout(), self.setup.device)
+        return learner
+
+    def finished(self) -> Learner | None:
+        """All ranks call it, and the leader gets a learner that holds the whole trained model."""
+        ranks = self.setup.ranks
+        if not self._sharded:
+            return self.learner if ranks.leads else None
+        weights = on_leader(trained_weights(self.learner.module), ranks)
+        if not ranks.leads:
+            return None
+        learner = self._new_learner(device=torch.device("cpu"))
+        for name, tensor in trained_weights(learner.module).items():
+            tensor.copy_(weights[name])
+        return learner
+
+    @property
+    def _sharded(self) -> bool:
+        return self.setup.execution.parallel == "fsdp" and self.setup.ranks.size > 1
+
+    def _new_learner(self, device: torch.device | None = None) -> Learner:
         torch.manual_seed(derive_seed(self._job.seed, "weights"))
         objective = self._job.objective
-        return objective.plugin.learner(objective.settings, self.setup)
+        return objective.plugin.learner(
+            objective.settings, replace(self.setup, device=device or self.setup.device)
+        )
 
     def loader(self, split: Split, epochs: int | None = None) -> Loader:
-        job, ranks = self._job, self.setup.ranks
+        job, ranks = self._job, self.setup.ranks if split == "train" else Ranks()
         return load(
             self._manifest,
             rows_per_step=job.training.rows_per_step,
@@ -56,7 +84,7 @@ class Assembly:
             plugins=job.folder,
         )
 
-    def score(self, folder: Path, weights: str | None = None) -> Metrics:
+    def score(self, folder: Place, weights: str | None = None) -> Metrics:
         self.learner.module.eval()
         scoring = Scoring(self.loader("held_out"), folder, weights)
         with torch.no_grad():
@@ -64,7 +92,7 @@ class Assembly:
         scoring.units.save(folder)
         return metrics
 
-    def fit(self, feed: Feed, folder: Path) -> int:
+    def fit(self, feed: Feed, folder: Place) -> int:
         return fit(self._job, self.setup, self.learner, feed, folder, self.score)
 
     def planned(self) -> Planned:

@@ -1,18 +1,25 @@
-"""Checkpoints: trained weights, the optimiser and the loader's state. Each appears whole or not at all."""
+"""Checkpoints: trained weights, the optimiser and the loader's state. Each appears whole or not at all.
+
+They hold whole tensors, so one that any number of ranks wrote resumes on any other.
+"""
 
 import json
 import logging
-import shutil
-from pathlib import Path
+from collections.abc import Mapping
+from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors import safe_open
+from safetensors.torch import save_file
 
 from headrace.digests import digest_file
-from headrace.store import check_format, writing_folder
+from headrace.errors import DamagedError
+from headrace.places import Place, matches, on_disk, remove_folder, writing_folder
 from headrace.training.feed import Feed
 from headrace.training.optimiser import Optimiser
+from headrace.training.ranks import Ranks
+from headrace.training.sharding import own_part, whole
+from headrace.versions import check_format
 
 log = logging.getLogger(__name__)
 
@@ -20,54 +27,76 @@ FORMAT = 1
 
 
 class Checkpoints:
-    def __init__(self, folder: Path, module: torch.nn.Module, optimiser: Optimiser, feed: Feed) -> None:
-        self._folder, self._module, self._optimiser, self._feed = folder, module, optimiser, feed
+    """All ranks call its methods."""
+
+    def __init__(
+        self, folder: Place, module: torch.nn.Module, optimiser: Optimiser, feed: Feed, ranks: Ranks
+    ) -> None:
+        self._folder, self._module, self._optimiser, self._feed, self._ranks = (
+            folder,
+            module,
+            optimiser,
+            feed,
+            ranks,
+        )
 
     def save(self, step: int, seed: int, keep: int) -> None:
         """All randomness derives from `seed` and the step, so those two are the random state."""
+        weights = on_leader(trained_weights(self._module), self._ranks)
+        moments = on_leader(self._optimiser.tensors(), self._ranks)
+        if not self._ranks.leads:
+            return
         state = {"format": FORMAT, "step": step, "seed": seed, "loader": self._feed.state_dict()}
         with writing_folder(self._folder / f"step-{step:08d}") as draft:
-            save_file(
-                {name: t.contiguous() for name, t in self._weights().items()}, draft / "weights.safetensors"
-            )
-            save_file(self._optimiser.tensors(), draft / "optimiser.safetensors")
+            save_file(weights, draft / "weights.safetensors")
+            save_file(moments, draft / "optimiser.safetensors")
             state["digests"] = {path.name: digest_file(path) for path in draft.iterdir()}
             (draft / "state.json").write_text(json.dumps(state))
         for old in self._saved()[:-keep]:
-            _remove(old)
+            remove_folder(old)
 
     def restore(self) -> int:
         """Loads the newest checkpoint that is whole, and returns the steps that it had taken."""
-        for leftover in self._folder.glob(".*"):
-            shutil.rmtree(leftover)
+        newest = self._ranks.from_leader(self._newest() if self._ranks.leads else None)
+        if newest is None:
+            return 0
+        folder, state = on_disk(self._folder / newest[0]), newest[1]
+        with safe_open(folder / "weights.safetensors", "pt") as file:
+            for name, tensor in trained_weights(self._module).items():
+                tensor.copy_(own_part(file.get_tensor(name), tensor))
+        with safe_open(folder / "optimiser.safetensors", "pt") as file:
+            self._optimiser.load_tensors((name, file.get_tensor(name)) for name in file.keys())  # noqa: SIM118
+        self._feed.load_state_dict(state["loader"])
+        return int(state["step"])
+
+    def _newest(self) -> tuple[str, dict[str, Any]] | None:
+        for leftover in set(matches(self._folder, "*")) - set(self._saved()):
+            remove_folder(leftover)
         for path in reversed(self._saved()):
             try:
-                state = json.loads((path / "state.json").read_bytes())
+                folder = on_disk(path)
+                state = json.loads((folder / "state.json").read_bytes())
                 check_format(str(path), state.get("format"), FORMAT)
-                if any(digest_file(path / name) != expected for name, expected in state["digests"].items()):
+                if any(digest_file(folder / name) != expected for name, expected in state["digests"].items()):
                     raise ValueError("a file does not match its digest")
-                weights = load_file(path / "weights.safetensors")
-                moments = load_file(path / "optimiser.safetensors")
-            except (FileNotFoundError, KeyError, ValueError, SafetensorError) as error:
+                return path.name, state
+            except (FileNotFoundError, KeyError, ValueError, DamagedError) as error:
                 log.warning("%s is damaged (%s), so the run goes on from before it.", path, error)
-                _remove(path)
-                continue
-            for name, tensor in self._weights().items():
-                tensor.copy_(weights[name])
-            self._optimiser.load_tensors(moments)
-            self._feed.load_state_dict(state["loader"])
-            return int(state["step"])
-        return 0
+                remove_folder(path)
+        return None
 
-    def _saved(self) -> list[Path]:
-        return sorted(self._folder.glob("step-*"))
-
-    def _weights(self) -> dict[str, torch.Tensor]:
-        """Frozen weights come from the base model, which the run's id fixes."""
-        stored = self._module.state_dict().keys()
-        trained = {name: p.detach() for name, p in self._module.named_parameters() if p.requires_grad}
-        return trained | {name: buffer for name, buffer in self._module.named_buffers() if name in stored}
+    def _saved(self) -> list[Place]:
+        return [path for path in matches(self._folder, "step-*") if path.exists()]
 
 
-def _remove(path: Path) -> None:
-    shutil.rmtree(path.rename(path.with_name(f".{path.name}.old")))
+def trained_weights(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """Frozen weights come from the base model, which the run's id fixes."""
+    stored = module.state_dict().keys()
+    trained = {name: p.detach() for name, p in module.named_parameters() if p.requires_grad}
+    return trained | {name: buffer for name, buffer in module.named_buffers() if name in stored}
+
+
+def on_leader(tensors: Mapping[str, torch.Tensor], ranks: Ranks) -> dict[str, torch.Tensor]:
+    """Whole, and in the leader's main memory. The other ranks get nothing."""
+    each = ((name, whole(tensors[name])) for name in sorted(tensors))
+    return {name: tensor.cpu().contiguous() for name, tensor in each if ranks.leads}

@@ -13,10 +13,12 @@ from headrace.job import Execution, Training
 from headrace.loader import Loader
 from headrace.manifest import Manifest
 from headrace.models import Model
+from headrace.places import Place
 from headrace.plugin import Batch
 from headrace.scores import Scores
 from headrace.store import Store
 from headrace.training.ranks import Ranks
+from headrace.training.sharding import Layout
 
 Metrics = dict[str, Any]
 
@@ -48,7 +50,7 @@ class Term:
 @dataclass(frozen=True)
 class Scoring:
     held_out: Loader
-    folder: Path
+    folder: Place
     """For files that go with the metrics, such as the score of each sample. It does not exist yet."""
     weights: str | None
     """Identifies the weights for caches, unless they are in training."""
@@ -62,15 +64,22 @@ class Learner(ABC):
 
     @abstractmethod
     def terms(self, batch: Batch) -> Iterator[Term]:
-        """The loop differentiates each term before it asks for the next, which bounds the memory."""
+        """The loop differentiates each term before it asks for the next, which bounds the memory.
+
+        All ranks must run equally many passes through the model: see `Ranks.lacking`.
+        """
 
     @abstractmethod
     def evaluate(self, scoring: Scoring) -> Metrics:
-        """Scores the model. Without held-out data, the metrics are None."""
+        """Scores the model, on one rank. Without held-out data, the metrics are None."""
 
     @abstractmethod
     def save(self, folder: Path) -> None:
         """Writes the finished model. It may use the model up."""
+
+    def layout(self) -> Layout:
+        """How FSDP may divide the model."""
+        return Layout(self.module)
 
     def publish(self, folder: Path) -> None:
         """Writes the weights as they are now, for samplers, and leaves the model as it is."""

@@ -4,16 +4,16 @@ import logging
 import math
 import time
 from collections.abc import Callable
-from contextlib import closing
-from pathlib import Path
+from contextlib import closing, nullcontext
 
 from headrace.errors import DivergedError
 from headrace.job import Job
-from headrace.store import write_file
+from headrace.places import Place, write_file
 from headrace.training.checkpoints import Checkpoints
 from headrace.training.feed import Feed
 from headrace.training.learner import Learner, Metrics, Setup
 from headrace.training.optimiser import Optimiser, accumulate
+from headrace.training.sharding import gathered
 from headrace.training.tracking import Tracking
 
 log = logging.getLogger(__name__)
@@ -22,32 +22,42 @@ _NAMED = 10
 
 
 def fit(
-    job: Job, setup: Setup, learner: Learner, feed: Feed, folder: Path, score: Callable[[Path], Metrics]
+    job: Job, setup: Setup, learner: Learner, feed: Feed, folder: Place, score: Callable[[Place], Metrics]
 ) -> int:
     """Takes the steps that the newest checkpoint in `folder` has not taken, and returns the number of all."""
-    execution, steps = job.execution, feed.steps
+    execution, steps, ranks = job.execution, feed.steps, setup.ranks
     optimiser = Optimiser(learner.module, job.training, steps)
-    checkpoints = Checkpoints(folder / "checkpoints", learner.module, optimiser, feed)
+    checkpoints = Checkpoints(folder / "checkpoints", learner.module, optimiser, feed, ranks)
     done = checkpoints.restore()
     if done:
         log.info("Continuing after step %d%s.", done, f" of {steps}" if steps else "")
 
-    batches = feed.batches(done, lambda: checkpoints.save(done, job.seed, execution.keep_checkpoints))
-    with closing(Tracking(job, folder, setup.device, done, steps)) as tracking, closing(batches):
+    def save() -> None:
+        if tracking:
+            tracking.flush()
+        checkpoints.save(done, job.seed, execution.keep_checkpoints)
+
+    tracking = Tracking(job, setup, folder, done, steps) if ranks.leads else None
+    with closing(tracking) if tracking else nullcontext(), closing(feed.batches(done, save)) as batches:
         for batch in batches:
             started = time.monotonic()
             learner.module.train()
-            metrics = accumulate(learner, batch, job.seed, setup.ranks) | optimiser.step(done)
+            metrics = accumulate(learner, batch, job.seed, ranks) | optimiser.step(done)
             done += 1
             if not math.isfinite(metrics["loss"] + metrics["grad_norm"]):
-                raise _diverged(done, feed.origins(), folder)
-            tracking.step(done, metrics, time.monotonic() - started)
+                raise ranks.from_leader(
+                    _diverged(done, feed.origins(), folder) if ranks.leads else DivergedError()
+                )
+            if tracking:
+                tracking.step(done, metrics, time.monotonic() - started)
             if execution.eval_every and done % execution.eval_every == 0 and done != steps:
-                tracking.evaluation(done, score(folder / "evaluations" / f"step-{done:08d}"))
+                with gathered(learner.module):
+                    if tracking:
+                        tracking.evaluation(done, score(folder / "evaluations" / f"step-{done:08d}"))
     return done
 
 
-def _diverged(step: int, origins: list[str], folder: Path) -> DivergedError:
+def _diverged(step: int, origins: list[str], folder: Place) -> DivergedError:
     listed = folder / "diverged.txt"
     write_file(listed, "".join(f"{origin}\n" for origin in origins).encode())
     more = f", and {len(origins) - _NAMED:,} more in {listed}" if len(origins) > _NAMED else ""

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from headrace.plugin import Batch
 from headrace.shuffling import derive_seed
 from headrace.training.learner import Learner
 from headrace.training.ranks import Ranks
+from headrace.training.sharding import own_part, whole
 
 
 def learning_rate(training: Training, step: int, steps: int | None) -> float:
@@ -61,7 +63,7 @@ class Optimiser:
             group["lr"] = rate
         self._adamw.step()
         self._adamw.zero_grad()
-        return {"lr": rate, "grad_norm": float(norm)}
+        return {"lr": rate, "grad_norm": float(whole(norm))}
 
     def tensors(self) -> dict[str, torch.Tensor]:
         """The state, keyed by parameter name, so that it does not depend on their order."""
@@ -71,8 +73,8 @@ class Optimiser:
             for key, value in self._adamw.state.get(parameter, {}).items()
         }
 
-    def load_tensors(self, tensors: dict[str, torch.Tensor]) -> None:
-        for path, value in tensors.items():
+    def load_tensors(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
+        for path, value in tensors:
             name, _, key = path.rpartition("/")
             parameter = self._parameters[name]
-            self._adamw.state[parameter][key] = value.to(parameter.device, copy=True)
+            self._adamw.state[parameter][key] = own_part(value, parameter)

@@ -3,7 +3,6 @@
 import json
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from headrace.digests import digest_value
@@ -11,9 +10,10 @@ from headrace.errors import JobError
 from headrace.job import Job
 from headrace.manifest import read_manifest
 from headrace.models import Model, find_model
+from headrace.places import Place, place, resolve, write_file
 from headrace.registry import Choice
-from headrace.store import check_format, write_file
-from headrace.urls import redact
+from headrace.urls import redact, scheme
+from headrace.versions import check_format
 from headrace.workspace import Workspace
 
 FORMAT = 1
@@ -21,13 +21,13 @@ FORMAT = 1
 
 @dataclass(frozen=True)
 class Run:
-    folder: Path
+    folder: Place
     description: dict[str, Any]
     turn: int = 0
     """A queue never has the same records twice, so its runs are told apart by their number, from 1."""
 
     @classmethod
-    def of(cls, workspace: Workspace, manifest: Path, base: Model, turn: int | None) -> "Run":
+    def of(cls, workspace: Workspace, manifest: Place, base: Model, turn: int | None) -> "Run":
         """`turn` is that of an unfinished run."""
         job, runs = workspace.job, workspace.store.root / "runs"
         data = (
@@ -35,7 +35,7 @@ class Run:
             if job.leased_source
             else read_manifest(manifest)[1].content("train")
         )
-        identity = {"data": data, "weights": base.identity, **_settings(job)}
+        identity = {"data": data, "weights": base.identity, **run_settings(job)}
         if job.training.start_from == "current":  # each job has its own
             identity["job"] = job.name
         description = {
@@ -45,8 +45,9 @@ class Run:
             "manifest": manifest.stem,
             **identity,
         }
-        if base.folder.parent.parent == runs:
-            description["base_run"] = base.folder.parent.name
+        weights = resolve(place(base.name)) if scheme(base.name) else base.folder
+        if weights.parent.parent == runs:
+            description["base_run"] = weights.parent.name
         name = digest_value(identity)[:16]
         if not job.leased_source:
             return cls(runs / name, description)
@@ -61,11 +62,11 @@ class Run:
         return Run(folder, self.description, self.turn - 1) if (folder / "model").exists() else None
 
     @property
-    def model(self) -> Path:
+    def model(self) -> Place:
         """It exists once the run has finished."""
         return self.folder / "model"
 
-    def abandoned(self) -> list[Path]:
+    def abandoned(self) -> list[Place]:
         """The other unfinished runs of a job of this name on a queue."""
         others = (
             path.parent for path in self.folder.parent.glob("*-*/run.json") if path.parent != self.folder
@@ -77,7 +78,7 @@ class Run:
         ]
 
     def has_checkpoint(self) -> bool:
-        return any(self.folder.glob("checkpoints/step-*"))
+        return any(each.exists() for each in self.folder.glob("checkpoints/step-*"))
 
     def record(self, steps: int | None) -> None:
         record = json.dumps({**self.description, "steps": steps}, indent=2)
@@ -101,7 +102,7 @@ class Pending:
         self._workspace = workspace
         self._folder = workspace.store.root / "runs" / "pending"
 
-    def manifest(self) -> Path | None:
+    def manifest(self) -> Place | None:
         manifest = self._workspace.store.root / "manifests" / f"{self._record().get('manifest')}.json"
         return manifest if manifest.exists() else None
 
@@ -113,7 +114,7 @@ class Pending:
     def turn(self) -> int | None:
         return self._record().get("turn")
 
-    def set(self, manifest: Path, base: Model, run: Run) -> None:
+    def set(self, manifest: Place, base: Model, run: Run) -> None:
         record = {
             "format": FORMAT,
             "manifest": manifest.stem,
@@ -134,21 +135,21 @@ class Pending:
         return record
 
     @cached_property
-    def _file(self) -> Path:
+    def _file(self) -> Place:
         job, base = self._workspace.job, self._workspace.base_model
         weights = base.name if base.revision else base.identity
         return (
             self._folder
-            / f"{digest_value(str(job.folder), _data(self._workspace), weights, _settings(job))}.json"
+            / f"{digest_value(str(job.folder), _data(self._workspace), weights, run_settings(job))}.json"
         )
 
 
-def _job_of(run: Path) -> str:
+def _job_of(run: Place) -> str:
     return str(json.loads((run / "run.json").read_bytes())["job"])
 
 
 def _data(workspace: Workspace) -> object:
-    """Which data the job asks for, whatever that holds now. As in `_settings`, defaults are left out."""
+    """Which data the job asks for, whatever that holds now. As in `run_settings`, defaults are left out."""
     job = workspace.job
     sources = [
         (
@@ -173,7 +174,7 @@ def _chosen(choice: Choice[Any]) -> object:
     return choice.code, choice.settings.model_dump(mode="json", exclude_defaults=True, exclude=set(passing))
 
 
-def _settings(job: Job) -> dict[str, Any]:
+def run_settings(job: Job) -> dict[str, Any]:
     return {
         "seed": job.seed,
         # Defaults are left out, so that a setting which a later release adds does not rename a run.

@@ -15,7 +15,8 @@ import torch
 from headrace import progress
 from headrace.errors import JobError
 from headrace.job import Job
-from headrace.store import write_file
+from headrace.places import Place, copy_file, write_file
+from headrace.training.learner import Setup
 
 log = logging.getLogger(__name__)
 
@@ -25,11 +26,14 @@ _USUAL = ("loss", "lr", "grad_norm", "tokens")
 
 
 class Tracking:
-    def __init__(self, job: Job, folder: Path, device: torch.device, done: int, steps: int | None) -> None:
-        self._job, self._device, self._first, self._steps = job, device, done, steps
-        self._file = folder / "metrics.jsonl"
-        write_file(self._file, b"".join(_lines_through(self._file, done)))
-        self._tracker = _open_tracker(job, folder) if job.execution.tracker else None
+    def __init__(self, job: Job, setup: Setup, folder: Place, done: int, steps: int | None) -> None:
+        self._job, self._device, self._first, self._steps = job, setup.device, done, steps
+        # An object cannot be appended to, so a remote store gets a copy with each checkpoint.
+        local = setup.store.local / "runs" / folder.name if setup.store.remote else folder
+        assert isinstance(local, Path)
+        self._file, self._stored = local / "metrics.jsonl", folder / "metrics.jsonl"
+        write_file(self._file, b"".join(_lines_through(self._stored, done)))
+        self._tracker = _open_tracker(job, local) if job.execution.tracker else None
         self._bar = progress.bar("train", steps, "step", done=done)
         self._start = time.monotonic()
 
@@ -58,7 +62,12 @@ class Tracking:
         self._record(done, {f"held_out/{name}": value for name, value in numbers.items()})
         log.info("step %d  held out: %s", done, "  ".join(f"{k} {v:.4f}" for k, v in numbers.items()))
 
+    def flush(self) -> None:
+        if self._stored != self._file:
+            copy_file(self._file, self._stored)
+
     def close(self) -> None:
+        self.flush()
         self._bar.close()
         if self._tracker:
             self._tracker.finish()
@@ -75,7 +84,7 @@ class Tracking:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def _lines_through(file: Path, step: int) -> list[bytes]:
+def _lines_through(file: Place, step: int) -> list[bytes]:
     """Steps after the checkpoint are about to be taken again."""
     lines = file.read_bytes().splitlines(keepends=True) if file.exists() else []
     return [line for line in lines if line.endswith(b"\n") and json.loads(line)["step"] <= step]

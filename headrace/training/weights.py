@@ -1,6 +1,7 @@
 """Builds a `transformers` model as a job asks: pretrained or random, whole or with LoRA."""
 
 import logging
+import os
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,8 @@ log = logging.getLogger(__name__)
 def pick_device(name: str) -> torch.device:
     if name == "cuda" and not torch.cuda.is_available():
         raise JobError("train.device: torch sees no CUDA device here.")
+    if name != "cpu" and 0 < torch.cuda.device_count() <= int(os.environ.get("LOCAL_RANK", 0)):
+        raise JobError(f"train.devices: this machine has only {torch.cuda.device_count()} CUDA devices.")
     if name == "cpu" or not torch.cuda.is_available():
         return torch.device("cpu")
     return torch.device("cuda", torch.cuda.current_device())

@@ -20,7 +20,7 @@ def collate(mine: Sequence[Row], step: Sequence[Row], *, store: Store, seq_len: 
         samples = row.samples
         held = [shard.tokens("input_ids", index) for shard, index in samples]
         lengths.append([len(each) for each in held])
-        images.append([[store.path(name) for name in shard.strings("images", n)] for shard, n in samples])
+        images.append([[store.file(name) for name in shard.strings("images", n)] for shard, n in samples])
         room = seq_len - sum(lengths[-1])
         ids += [*held, pad_ids[:room]]
         weights += [*(shard.tokens("loss_weights", index) for shard, index in samples), pad_weights[:room]]

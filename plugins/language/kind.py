@@ -95,7 +95,7 @@ class LanguageKind(Kind[RecordT, SampleT]):
         segments = [(self.encoder.decode(ids[a:b]), bool(trained[a])) for a, b in pairwise(bounds)]
         fields = {"input_ids": ids, "trained": [text for text, on in segments if on]}
         if images := shard.strings("images", index):
-            fields["images"] = [str(self.store.path(name)) for name in images]
+            fields["images"] = [str(self.store.file(name)) for name in images]
         return View(segments, fields)
 
     @classmethod

@@ -28,6 +28,7 @@ from headrace.tokenizer.encoder import load_encoder
 from headrace.tokenizer.resolve import resolve_tokenizer
 from headrace.tokenizer.vocabulary import load_vocabulary
 from headrace.training.learner import Learner, Metrics, Scoring, Setup, Term
+from headrace.training.sharding import Layout
 from headrace.training.weights import autocast, build_model, merge_lora, with_lora
 
 log = logging.getLogger(__name__)
@@ -64,10 +65,25 @@ class LanguageLearner(Learner):
 
     def terms(self, batch: Batch) -> Iterator[Term]:
         rows = range(len(batch["lengths"]))
-        for start in rows[:: self._micro_rows]:
-            for samples in self._samples(batch, rows[start : start + self._micro_rows]):
-                with self._forward.attention(samples):
-                    yield from self._terms(samples, batch)
+        passes = [
+            samples
+            for start in rows[:: self._micro_rows]
+            for samples in self._samples(batch, rows[start : start + self._micro_rows])
+        ]
+        fillers = self._setup.ranks.lacking(len(passes))
+        for samples in passes:
+            with self._forward.attention(samples):
+                yield from self._terms(samples, batch)
+        for _ in range(fillers):
+            ids = torch.arange(2, device=self._setup.device)
+            with self._forward.attention(filler := Samples(ids, ids, [2])):
+                with autocast(self._setup.device):
+                    logits = self._forward(filler).values
+                yield Term(logits.sum() * 0)
+
+    def layout(self) -> Layout:
+        self._forward  # noqa: B018  (probes the model while it is whole)
+        return Layout(self._model, self._model.get_decoder())
 
     def evaluate(self, scoring: Scoring) -> Metrics:
         names = [source.name for source in self._setup.manifest.sources]
@@ -81,8 +97,7 @@ class LanguageLearner(Learner):
                         sums[f"tokens {row.source}"] += weight  # type: ignore[assignment]
                         scoring.units.add("loss", record, loss, weight)
                 bar.update()
-        totals = self._setup.ranks.sum_values(sums)
-        scored = {n: (totals.get(f"loss {n}", 0), totals.get(f"tokens {n}", 0)) for n in loader.plan.sources}
+        scored = {n: (sums[f"loss {n}"], sums[f"tokens {n}"]) for n in loader.plan.sources}
         overall = loss_scores(
             sum(loss for loss, _ in scored.values()), sum(size for _, size in scored.values())
         )
@@ -145,10 +160,7 @@ class LanguageLearner(Learner):
 
     def _samples(self, batch: Batch, rows: range) -> Iterator[Samples]:
         samples = samples_of(batch, rows, self._setup.device, self.columns)
-        for each in self._forward.split(samples) if samples else []:
-            if len(each.targets):
-                names = [path.name for paths in each.images for path in paths]
-                yield replace(each, inputs=self._image_inputs(names, each.input_ids)) if names else each
+        return (each for each in (self._forward.split(samples) if samples else []) if len(each.targets))
 
     def _image_inputs(self, names: Sequence[str], input_ids: torch.Tensor) -> dict[str, torch.Tensor]:
         assert self._processor is not None
@@ -165,6 +177,8 @@ class LanguageLearner(Learner):
     def _outputs(self, samples: Samples) -> tuple[Output, list[torch.Tensor]]:
         """The forward pass, and its values in chunks that are cut off from it."""
         device = self._setup.device
+        if names := [path.name for paths in samples.images for path in paths]:
+            samples = replace(samples, inputs=self._image_inputs(names, samples.input_ids))
         with autocast(device):
             output = self._forward(samples, states=self._forward.plain_head)
         size = max(_LOGITS_AT_ONCE[device.type] // self._model.get_input_embeddings().weight.shape[0], 1)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime, timedelta
-from pathlib import Path
 from typing import Any
 
 from bson import DBRef
@@ -10,6 +9,7 @@ from pymongo import UpdateOne
 from pymongo.database import Database
 
 from headrace.leasing import Lease, Queue, Waiting
+from headrace.places import Place
 from headrace.plugin import Origin, Piece
 from headrace.plugins.mongo.connection import Connection
 from headrace.plugins.mongo.documents import Document, id_as_text, id_from_text, in_batches, pieces
@@ -124,7 +124,7 @@ class RecordQueue(Queue):
     def global_step(self) -> int:
         return self._counter("global_step") or 1
 
-    def publish(self, global_step: int, weights: Path | None) -> None:
+    def publish(self, global_step: int, weights: Place | None) -> None:
         """The weights go first, so a sampler that sees the step finds them."""
 
         def write(database: Database[Any]) -> None:

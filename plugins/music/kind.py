@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
@@ -20,9 +20,9 @@ from headrace.plugins.music.records import Example, notes_of
 from headrace.plugins.music.rows import Encoded
 from headrace.plugins.music.settings import MODEL_TYPE, MusicOptions, MusicSettings
 from headrace.plugins.music.showing import Viewer
-from headrace.store import check_format
 from headrace.tokenizer.encoder import load_encoder
 from headrace.tokenizer.resolve import resolve_tokenizer
+from headrace.versions import check_format
 
 if TYPE_CHECKING:
     from headrace.accounts import Account
@@ -79,11 +79,12 @@ class Music(Kind[Example, Encoded]):
         return record.piece.encode()
 
     @classmethod
-    def select(cls, settings: MusicSettings, parts: Sequence[Candidates]) -> None:
+    def select(cls, settings: MusicSettings, parts: Iterable[Candidates]) -> Iterator[Candidates]:
         for part in parts:  # such rows stay in the shard, which thus holds each piece whole
             part.drop_rows(
                 dict.fromkeys(np.flatnonzero(part.targets == 0).tolist(), Drop("only accompaniment"))
             )
+            yield part
 
     @classmethod
     def check(cls, options: MusicOptions, account: Account) -> None:

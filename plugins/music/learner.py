@@ -15,13 +15,15 @@ from transformers import AutoModel, AutoModelForTextEncoding, AutoTokenizer
 from headrace import progress
 from headrace.causal.samples import Samples, samples_of
 from headrace.errors import JobError
+from headrace.places import write_file
 from headrace.plugin import Batch
 from headrace.plugins.language.learner import check_tokenizer, loss_scores
 from headrace.plugins.music.model import MusicConfig, MusicModel
 from headrace.plugins.music.settings import MODEL_TYPE, Decoder, NextEventSettings
+from headrace.plugins.music.vocabulary import CHANNELS
 from headrace.shuffling import permutation
-from headrace.store import write_file
 from headrace.training.learner import Learner, Metrics, Scoring, Setup, Term
+from headrace.training.sharding import Layout
 from headrace.training.weights import autocast, build_model, save_memory
 
 log = logging.getLogger(__name__)
@@ -50,12 +52,25 @@ class MusicLearner(Learner):
     def terms(self, batch: Batch) -> Iterator[Term]:
         rows = range(len(batch["lengths"]))
         yield Term(None, {"loss": 0.0})  # all that a filler batch gives
-        for start in rows[:: self._micro_rows]:
-            some = rows[start : start + self._micro_rows]
-            if samples := samples_of(batch, some, self._setup.device, ["channels"]):
-                descriptions = [ids for row in some for ids in batch["description_ids"][row]]
-                loss = self._losses(samples, descriptions).sum() / batch["denominator"]
-                yield Term(loss, {"loss": loss.detach(), "tokens": len(samples.input_ids)})
+        device, runs = self._setup.device, [rows[n : n + self._micro_rows] for n in rows[:: self._micro_rows]]
+        passes = [
+            (some, samples) for some in runs if (samples := samples_of(batch, some, device, ["channels"]))
+        ]
+        fillers = self._setup.ranks.lacking(len(passes))
+        for some, samples in passes:
+            descriptions = [ids for row in some for ids in batch["description_ids"][row]]
+            loss = self._losses(samples, descriptions).sum() / batch["denominator"]
+            yield Term(loss, {"loss": loss.detach(), "tokens": len(samples.input_ids)})
+        for _ in range(fillers):
+            channels = torch.zeros(2, len(CHANNELS), dtype=torch.long, device=device)
+            yield Term(
+                self._losses(
+                    Samples(channels[:, 0], channels[:, 0], [2], {"channels": channels}), [[0]]
+                ).sum()
+            )
+
+    def layout(self) -> Layout:
+        return Layout(self.module, whole=[self.module.text_encoder])
 
     def evaluate(self, scoring: Scoring) -> Metrics:
         """`loss_shuffled` takes another example's description. If it is no higher, they are unused."""

@@ -1,25 +1,31 @@
 """A source's samples and passages in memory, for the stages that need all of them."""
 
-from collections.abc import Iterator
+from collections import ChainMap
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 from headrace.models import Model
 from headrace.parts import Item, Ledger, Listing
+from headrace.plugins.retrieval.corpus import Corpus
 from headrace.plugins.retrieval.records import Sample, text_key
 from headrace.plugins.retrieval.settings import RetrievalOptions, RetrievalSettings
-from headrace.shards import Shard
 from headrace.workspace import Workspace
 
 if TYPE_CHECKING:
-    from headrace.plugins.retrieval.embedder import Frozen
+    from headrace.plugins.retrieval.frozen import Frozen
 
 
 class Contents:
     """Nothing is read until it is asked for, so a cached stage costs nothing."""
 
     def __init__(self, workspace: Workspace, listing: Listing) -> None:
-        self.job, self.store, self.listing = workspace.job, workspace.store, listing
+        self.job, self.store, self.pool, self.listing = (
+            workspace.job,
+            workspace.store,
+            workspace.pool,
+            listing,
+        )
         self.source = self.job.sources[listing.source]
         self.settings = RetrievalSettings.model_validate(self.job.kinds[self.source.kind].values)
         self.options = RetrievalOptions.model_validate(self.source.options)
@@ -48,20 +54,14 @@ class Contents:
             yield from ((item.value, part.origins[ledger.pieces[item.record]].file) for item in items)
 
     @cached_property
-    def corpus(self) -> dict[int, str]:
-        """A judged collection's documents, by key."""
-        shards = (Shard(self.store, name) for name in self.listing.tables.get("corpus", []))
-        return {
-            key: text
-            for shard in shards
-            for key, text in zip(shard.column("key").tolist(), shard.table["text"].to_pylist(), strict=True)
-        }
+    def corpus(self) -> Corpus:
+        return Corpus(self.store, self.listing.tables.get("corpus", []))
 
     @cached_property
-    def passages(self) -> dict[int, str]:
+    def passages(self) -> Mapping[int, str]:
         """Every distinct passage, by key."""
         own = (text for sample in self.samples for text in (*sample.group.positives, *sample.group.negatives))
-        return self.corpus | {text_key(text): text for text in own}
+        return ChainMap({text_key(text): text for text in own}, self.corpus)  # type: ignore[arg-type]
 
     @cached_property
     def positives(self) -> dict[str, set[int]]:
@@ -72,11 +72,11 @@ class Contents:
         return known
 
     def frozen(self, model: Model) -> "Frozen":
-        from headrace.plugins.retrieval.embedder import Frozen  # pool workers do without torch
-        from headrace.training.weights import pick_device
+        from headrace.plugins.retrieval.frozen import Frozen  # pool workers do without torch
 
-        device = pick_device(self.job.execution.device)
-        return Frozen(model, self.store, device, trust_remote_code=self.settings.trust_remote_code)
+        return Frozen(
+            model, self.store, self.job.execution.device, self.settings.trust_remote_code, self.pool
+        )
 
     def save(self) -> list[str]:
         """Stores the parts, with whatever was changed in their samples."""

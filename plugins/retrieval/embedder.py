@@ -2,8 +2,8 @@
 
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -16,13 +16,16 @@ from sentence_transformers.sentence_transformer.modules import Normalize, Poolin
 from headrace.digests import fingerprint
 from headrace.errors import JobError
 from headrace.models import Model
-from headrace.plugins.retrieval.texts import Text, own_configuration
+from headrace.plugins.retrieval.texts import Text
 from headrace.plugins.retrieval.vectors import VectorCache
 from headrace.store import Store
 from headrace.training.weights import autocast, uses_bf16
 
 _SUB_BATCH_TOKENS = {"cpu": 2048, "cuda": 32768}
 _MOST_PADDING = 0.25
+
+Spread = Callable[[list[list[Text]]], Iterator[NDArray[Any]]]
+"""Yields `Embedder.vectors` of each list, wherever they are computed."""
 
 
 def load_network(model: Model, device: torch.device, *, trust_remote_code: bool, random: bool = False) -> Any:
@@ -78,7 +81,7 @@ class Embedder(torch.nn.Module):
         self.normalizes = isinstance(network[-1], Normalize) if normalize is None else normalize
         if isinstance(network[-1], Normalize):
             del network[-1]  # the answers' loss needs the norm
-        self._settings = pooling
+        self._settings, self.bf16 = pooling, uses_bf16(self.device)
         self._prompt_lengths: dict[str, int] = {"": 0}
 
     @property
@@ -114,7 +117,7 @@ class Embedder(torch.nn.Module):
         }
         if prompt_length := self._prompt_length(texts[0].prompt):
             features["prompt_length"] = prompt_length
-        with autocast(self.device):
+        with autocast(self.device) if self.bf16 else nullcontext():
             vectors: torch.Tensor = self.network(features)["sentence_embedding"]
         return vectors.float()
 
@@ -122,20 +125,26 @@ class Embedder(torch.nn.Module):
         return torch.nn.functional.normalize(vectors, dim=-1) if self.normalizes else vectors
 
     def cache(self, store: Store, weights: str) -> VectorCache:
-        return VectorCache(store, "embeddings", weights, self._settings, uses_bf16(self.device))
+        return VectorCache(store, "embeddings", weights, self._settings, self.bf16)
 
     @torch.no_grad()
-    def embed(self, texts: Sequence[Text], cache: VectorCache | None) -> torch.Tensor:
+    def vectors(self, texts: Sequence[Text]) -> NDArray[Any]:
+        """Not yet normalised."""
+        runs = list(self.sub_batches(texts))
+        vectors = torch.cat([self([texts[place] for place in run]) for run in runs]).cpu().numpy()
+        return vectors[np.argsort([place for run in runs for place in run])]
+
+    def embed(
+        self, texts: Sequence[Text], cache: VectorCache | None, spread: Spread | None = None
+    ) -> torch.Tensor:
         """Finished vectors, for scoring."""
 
-        def compute(places: Sequence[int]) -> NDArray[Any]:
-            chosen = [texts[place] for place in places]
-            runs = list(self.sub_batches(chosen))
-            vectors = torch.cat([self([chosen[place] for place in run]) for run in runs]).cpu().numpy()
-            return vectors[np.argsort([place for run in runs for place in run])]
+        def compute(runs: list[list[int]]) -> Iterator[NDArray[Any]]:
+            chunks = [[texts[place] for place in run] for run in runs]
+            return spread(chunks) if spread else map(self.vectors, chunks)
 
         if cache is None:
-            vectors = compute(range(len(texts)))
+            vectors = self.vectors(texts)
         else:
             contents = (
                 np.append(t.ids, self._prompt_length(t.prompt)).astype("<u4").tobytes() for t in texts
@@ -157,25 +166,3 @@ class Embedder(torch.nn.Module):
         if self._hides_prompt and prompt not in self._prompt_lengths:
             self._prompt_lengths[prompt] = int(self.network.preprocess(["a"], prompt=prompt)["prompt_length"])
         return self._prompt_lengths.get(prompt, 0)
-
-
-class Frozen:
-    """An embedder that is not trained, as its own configuration describes it. It loads on first use."""
-
-    def __init__(self, model: Model, store: Store, device: torch.device, *, trust_remote_code: bool) -> None:
-        self._model, self._store, self._device, self._trust = model, store, device, trust_remote_code
-        self._prompts = own_configuration(model)
-
-    @cached_property
-    def embedder(self) -> Embedder:
-        with torch.random.fork_rng([]):
-            return Embedder(load_network(self._model, self._device, trust_remote_code=self._trust)).eval()
-
-    @cached_property
-    def _cache(self) -> VectorCache:
-        return self.embedder.cache(self._store, self._model.identity)
-
-    def embed(self, contents: Sequence[str], role: str, *, keep: bool = True) -> torch.Tensor:
-        """`role` is `query` or `passage`."""
-        texts = self.embedder.tokenize(contents, self._prompts[role])
-        return self.embedder.embed(texts, self._cache if keep else None)

@@ -1,10 +1,15 @@
 """Finds judged documents in a corpus, and checks that its ids are distinct."""
 
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
+
+from headrace.spilling import PARTITIONS, Spill, repeated
+
+PARTITION_ROWS = 1 << 23
 
 
 class RepeatedId(Exception):
@@ -13,28 +18,47 @@ class RepeatedId(Exception):
         self.rows = first, second
 
 
-def join(judged: pa.ChunkedArray, corpus: pa.ChunkedArray) -> NDArray[np.int64]:
-    """For each of `judged`, its row in `corpus` or -1. One hash join, whose table holds the judged side."""
-    _check_distinct(corpus)
-    left = pa.table({"id": corpus, "row": np.arange(len(corpus))})
+def join(judged: pa.ChunkedArray, corpus: pa.ChunkedArray, scratch: Path) -> NDArray[np.int64]:
+    """For each of `judged`, its row in `corpus` or -1. The corpus passes by in partitions."""
+    _check_distinct(corpus, scratch)
     right = pa.table({"id": judged, "judgment": np.arange(len(judged))})
-    pairs = left.join(right, "id", join_type="inner")
     rows = np.full(len(judged), -1)
-    rows[pairs["judgment"].to_numpy()] = pairs["row"].to_numpy()
+    for start in range(0, len(corpus), PARTITION_ROWS):
+        ids = corpus.slice(start, PARTITION_ROWS)
+        pairs = pa.table({"id": ids, "row": np.arange(start, start + len(ids))}).join(
+            right, "id", join_type="inner"
+        )
+        rows[pairs["judgment"].to_numpy()] = pairs["row"].to_numpy()
     return rows
 
 
-def _check_distinct(ids: pa.ChunkedArray) -> None:
+def texts_at(texts: pa.ChunkedArray, rows: NDArray[np.int64]) -> list[str | None]:
+    """None for -1. Arrow's own `take` would first copy all chunks into one."""
+    found: list[str | None] = [None] * len(rows)
+    order, start = np.argsort(rows), 0
+    ordered = rows[order]
+    for chunk in texts.chunks:
+        places = order[slice(*ordered.searchsorted([start, start + len(chunk)]))]
+        for place, text in zip(places.tolist(), chunk.take(rows[places] - start).to_pylist(), strict=True):
+            found[place] = text
+        start += len(chunk)
+    return found
+
+
+def _check_distinct(ids: pa.ChunkedArray, scratch: Path) -> None:
     """Sorting cheap hashes costs a fraction of a hash table of all ids. Equal hashes are then compared."""
-    hashes = np.concatenate([np.empty(0, np.uint64), *(_hashes(chunk) for chunk in _blocks(ids))])
-    ordered = np.sort(hashes)
-    repeated = ordered[1:][ordered[1:] == ordered[:-1]]
-    if len(repeated):
-        suspects = np.flatnonzero(np.isin(hashes, repeated))
-        first: dict[str, int] = {}
-        for row, name in zip(suspects.tolist(), ids.take(suspects).to_pylist(), strict=True):
+    hashes = Spill(scratch, np.dtype(np.uint64), lambda some: some % PARTITIONS, 8 * PARTITION_ROWS)
+    for block in _blocks(ids):
+        hashes.add(_hashes(block))
+    suspect = np.concatenate([repeated(some) for some in hashes.drain()])
+    first: dict[str, int] = {}
+    start = 0
+    for block in _blocks(ids) if len(suspect) else ():
+        places = np.flatnonzero(np.isin(_hashes(block), suspect))
+        for row, name in zip((start + places).tolist(), block.take(places).to_pylist(), strict=True):
             if first.setdefault(name, row) != row:
                 raise RepeatedId(first[name], row)
+        start += len(block)
 
 
 def _blocks(ids: pa.ChunkedArray) -> list[pa.Array]:

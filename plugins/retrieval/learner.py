@@ -14,7 +14,8 @@ from headrace.errors import JobError, OtherTokenizerError
 from headrace.models import find_model
 from headrace.plugin import Batch
 from headrace.plugins.retrieval import scoring as scores
-from headrace.plugins.retrieval.embedder import Embedder, Frozen, load_network
+from headrace.plugins.retrieval.embedder import Embedder, load_network
+from headrace.plugins.retrieval.frozen import Frozen
 from headrace.plugins.retrieval.losses import losses
 from headrace.plugins.retrieval.records import Frame
 from headrace.plugins.retrieval.rows import read_rows
@@ -27,6 +28,7 @@ from headrace.training.weights import merge_lora, save_memory, with_lora
 log = logging.getLogger(__name__)
 
 _PROBE = "What does the Miller's wheel turn, in 1850?"
+_FILLER = Text(np.zeros(1, np.int64), "", "")
 
 
 class EmbeddingLearner(Learner):
@@ -47,7 +49,7 @@ class EmbeddingLearner(Learner):
         self._guide = None
         if settings.guide:
             self._guide = Frozen(
-                find_model(settings.guide, setup.folder), setup.store, setup.device, trust_remote_code=trust
+                find_model(settings.guide, setup.folder), setup.store, setup.device.type, trust
             )
         if settings.distill:
             self._check_teacher()
@@ -59,19 +61,21 @@ class EmbeddingLearner(Learner):
         batch = {key: value.to(device) if torch.is_tensor(value) else value for key, value in batch.items()}
         batch["allowed"] = self._guided(batch) if self._guide else batch["allowed"]
         runs = list(model.sub_batches(texts, self._setup.execution.micro_rows))
+        order = torch.from_numpy(np.argsort([place for run in runs for place in run])).to(device)
+        passes = [[texts[place] for place in run] for run in runs]
+        passes += [[_FILLER]] * ranks.lacking(len(runs))  # `order` leaves them out, so their gradient is 0
         seed = torch.initial_seed()
 
         def encode(number: int) -> torch.Tensor:
             torch.manual_seed(derive_seed(seed, number))  # a replay drops out the same units
-            vectors: torch.Tensor = model([texts[place] for place in runs[number]])
+            vectors: torch.Tensor = model(passes[number])
             return vectors
 
         caching = self._settings.gradient_cache
         with torch.set_grad_enabled(not caching):
-            pieces = [encode(number) for number in range(len(runs))]
+            pieces = [encode(number) for number in range(len(passes))]
         pieces = [piece.requires_grad_() for piece in pieces]
-        order = torch.from_numpy(np.argsort([place for run in runs for place in run])).to(device)
-        local = torch.cat(pieces)[order] if pieces else self._nothing(model).requires_grad_()
+        local = torch.cat(pieces)[order.long()] if pieces else self._nothing(model).requires_grad_()
         vectors = ranks.gather(local, batch["offset"], batch["total"])
         terms = losses(model.finish(vectors), vectors.norm(dim=1), batch, self._settings)
         loss = torch.stack(list(terms.values())).sum()

@@ -1,14 +1,13 @@
 """The `mine` stage: adds hard negatives to the training queries, by BM25 or a dense model."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from headrace.models import Model, find_model
 from headrace.parts import Listing
 from headrace.plugin import Notes
+from headrace.plugins.retrieval.bm25 import Ranking, by_bm25
 from headrace.plugins.retrieval.contents import Contents
 from headrace.plugins.retrieval.records import text_key
 from headrace.plugins.retrieval.settings import Mining
@@ -16,8 +15,7 @@ from headrace.shuffling import permutation
 from headrace.steps.stage import Outcome, cached
 from headrace.workspace import Workspace
 
-Ranking = tuple[NDArray[Any], NDArray[Any], NDArray[Any]]
-"""A query's best candidates in order, their scores, and the scores of its positives."""
+_EMBEDDED_AT_ONCE = 1 << 16
 
 
 def mine(workspace: Workspace, listing: Listing) -> Listing:
@@ -35,7 +33,7 @@ def _mine(contents: Contents, mining: Mining, model: Model | None) -> Outcome:
     if not samples:
         return Outcome()
     own = (text for sample in samples for text in (*sample.group.positives, *sample.group.negatives))
-    candidates = contents.corpus or {text_key(text): text for text in own}
+    candidates = dict(contents.corpus.in_order()) or {text_key(text): text for text in own}
     candidates = {key: text for key, text in candidates.items() if text}
     keys, texts = list(candidates), list(candidates.values())
     places = {key: place for place, key in enumerate(keys)}
@@ -44,7 +42,7 @@ def _mine(contents: Contents, mining: Mining, model: Model | None) -> Outcome:
         sorted(places[key] for key in contents.positives[query] if key in places) for query in queries
     ]
     if model is None:
-        rankings = _by_bm25(queries, texts, positives, mining.ranks[1])
+        rankings = by_bm25(contents.store, contents.pool, queries, texts, positives, mining.ranks[1])
     else:
         rankings = _by_model(contents, model, queries, texts, positives, mining.ranks[1])
 
@@ -67,24 +65,6 @@ def _mine(contents: Contents, mining: Mining, model: Model | None) -> Outcome:
     return Outcome(data=contents.save(), notes=dict(notes))
 
 
-def _by_bm25(
-    queries: list[str], texts: list[str], positives: list[list[int]], depth: int
-) -> Iterator[Ranking]:
-    import bm25s
-
-    index = bm25s.BM25()
-    index.index(bm25s.tokenize(texts, show_progress=False), show_progress=False)
-    for words, known in zip(
-        bm25s.tokenize(queries, return_ids=False, show_progress=False), positives, strict=True
-    ):
-        scores = index.get_scores(words) if words else np.zeros(len(texts))
-        floor = np.partition(scores, -depth)[-depth] if depth < len(scores) else 0
-        # A passage that shares no word has no rank. Ties go by place, so every machine agrees.
-        near = np.flatnonzero((scores >= floor) & (scores > 0))
-        ranked = near[np.argsort(-scores[near], kind="stable")][:depth]
-        yield ranked, scores[ranked], scores[known]
-
-
 def _by_model(
     contents: Contents,
     model: Model,
@@ -97,7 +77,8 @@ def _by_model(
 
     frozen = contents.frozen(model)
     vectors = frozen.embed(queries, "query")
-    blocks = (frozen.embed(texts[start : start + BLOCK], "passage") for start in range(0, len(texts), BLOCK))
+    runs = (texts[start : start + _EMBEDDED_AT_ONCE] for start in range(0, len(texts), _EMBEDDED_AT_ONCE))
+    blocks = (block for run in runs for block in frozen.embed(run, "passage").split(BLOCK))
     scores, ranked = search(vectors, blocks, depth)
     for number, known in enumerate(positives):
         own = (

@@ -87,17 +87,17 @@ def _store(workspace: Workspace, contents: Contents, step: _TokenizePassages) ->
 def _entries(contents: Contents) -> Iterator[Entry]:
     """Each passage once for each instruction that it is used with. A collection has one for all."""
     frames = dict.fromkeys(sample.passage_frame for sample in contents.samples) if contents.corpus else {}
-    used = [(frame, list(contents.corpus)) for frame in frames]
-    for sample in contents.samples:
-        own = map(text_key, (*sample.group.positives, *sample.group.negatives))
-        used.append((sample.passage_frame, [*own, *sample.mined]))
-    seen: set[int] = set()
-    for frame, keys in used:
+    for frame in frames:
         frame_key = frame.key
-        for key in keys:
-            if key ^ frame_key not in seen:
-                seen.add(key ^ frame_key)
-                yield key ^ frame_key, frame, contents.passages[key]
+        yield from ((key ^ frame_key, frame, text) for key, text in contents.corpus.in_order())
+    seen: set[int] = set()
+    for sample in contents.samples:
+        frame = sample.passage_frame
+        for key in (*map(text_key, (*sample.group.positives, *sample.group.negatives)), *sample.mined):
+            if key ^ frame.key not in seen:
+                seen.add(key ^ frame.key)
+                if key not in contents.corpus:
+                    yield key ^ frame.key, frame, contents.passages[key]
 
 
 def _chunks(entries: Iterator[Entry]) -> Iterator[list[Entry]]:

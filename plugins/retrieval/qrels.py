@@ -16,10 +16,10 @@ from headrace.errors import JobError
 from headrace.parts import Listing, Part, bundle
 from headrace.plugin import Notes, Piece
 from headrace.plugins.retrieval.collection import JOINED, Fault
-from headrace.plugins.retrieval.join import RepeatedId, join
+from headrace.plugins.retrieval.join import RepeatedId, join, texts_at
 from headrace.plugins.retrieval.records import Group
 from headrace.plugins.retrieval.settings import RetrievalOptions
-from headrace.plugins.retrieval.tables import Tabulate
+from headrace.plugins.retrieval.tables import SCHEMA, Tabulate
 from headrace.plugins.sources import splits
 from headrace.runner import run_step
 from headrace.shards import Shard, put_table
@@ -27,6 +27,7 @@ from headrace.steps.stage import Outcome, cached
 from headrace.workspace import Workspace
 
 HOLDOUT = "holdout"
+_DOCUMENT = ["id", "text", "key"]
 
 Place = tuple[int, int, int]
 """(part, piece, line)"""
@@ -64,15 +65,19 @@ class _Join:
             sides,
             min_grade,
         )
-        tables = [Shard(self._store, part.data).table for part in listing.parts]
-        self._tables = [t.append_column("part", pa.array(np.full(len(t), n))) for n, t in enumerate(tables)]
+        self._tables = [Shard(self._store, part.data).table for part in listing.parts]
         self._notes = Notes()
         self._found: dict[Place, list[Group | Fault]] = defaultdict(list)
 
     def run(self) -> Outcome:
         for place, reason, detail in self._rows(self._with_role("fault")):
             self._found[place].append(Fault(reason, detail, True))
-        corpus, queries = self._with_role("corpus"), self._queries()
+        # Stored first, the documents are mapped from disk and not held in memory.
+        documents = (t.filter(pc.equal(t["role"], "corpus")).select(_DOCUMENT) for t in self._tables)
+        stored = [put_table(self._store, table) for table in documents if len(table)]
+        empty = SCHEMA.empty_table().select(_DOCUMENT)
+        corpus = pa.concat_tables([empty, *(Shard(self._store, name).table for name in stored)])
+        queries = self._queries()
         used = set()
         for split, groups in self._groups(corpus, queries).items():
             for name, group in groups.items():
@@ -92,12 +97,8 @@ class _Join:
             for (part, piece), rows in pieces.items()
         )
         parts = [Part(origins, self._store.put_value(held)) for origins, held in bundle(encoded)]
-        documents = (
-            t.filter(pc.equal(t["role"], "corpus")).select(["id", "text", "key"]) for t in self._tables
-        )
-        tables = {"corpus": [put_table(self._store, table) for table in documents if len(table)]}
         self._notes["documents in the corpus"] = len(corpus)
-        return Outcome(parts=parts, notes=dict(self._notes), tables=tables)
+        return Outcome(parts=parts, notes=dict(self._notes), tables={"corpus": stored})
 
     def _queries(self) -> dict[str, tuple[Place, str]]:
         queries: dict[str, tuple[Place, str]] = {}
@@ -114,13 +115,13 @@ class _Join:
     def _groups(self, corpus: pa.Table, queries: dict[str, tuple[Place, str]]) -> dict[str, dict[str, Group]]:
         judgments = self._with_role(*(f"qrels:{split}" for split in self._sides))
         try:
-            rows = join(judgments["text"].cast(pa.string()), corpus["id"])
+            rows = join(judgments["text"].cast(pa.string()), corpus["id"], self._store.scratch)
         except RepeatedId as repeated:
-            (first, name, _), (second, _, _) = self._rows(corpus.take(list(repeated.rows)))
+            (first, name, _), (second, _, _) = self._rows(self._with_role("corpus").take(list(repeated.rows)))
             raise JobError(
                 f"{self._origin(second)}: the document id '{name}' is already used at {self._origin(first)}."
             ) from None
-        texts = corpus["text"].take(pa.array(rows, mask=rows < 0)).to_pylist()
+        texts = texts_at(corpus["text"], rows)
 
         groups: dict[str, dict[str, Group]] = {split: {} for split in self._sides}
         columns = self._rows(judgments), judgments["role"].to_pylist(), judgments["grade"].to_pylist(), texts
@@ -160,7 +161,10 @@ class _Join:
         return group
 
     def _with_role(self, *roles: str) -> pa.Table:
-        return pa.concat_tables(t.filter(pc.is_in(t["role"], pa.array(roles))) for t in self._tables)
+        chosen = (t.filter(pc.is_in(t["role"], pa.array(roles))) for t in self._tables)
+        return pa.concat_tables(
+            t.append_column("part", pa.array(np.full(len(t), n))) for n, t in enumerate(chosen)
+        )
 
     def _rows(self, table: pa.Table) -> Iterator[tuple[Place, str, str]]:
         part, piece, line, name, text = (

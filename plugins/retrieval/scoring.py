@@ -12,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from headrace.manifest import Manifest
+from headrace.places import write_file
 from headrace.plugins.retrieval.drawing import Drawer
 from headrace.plugins.retrieval.records import text_key
 from headrace.plugins.retrieval.rows import read_rows
@@ -19,7 +20,7 @@ from headrace.plugins.retrieval.search import BLOCK, search
 from headrace.plugins.retrieval.settings import MEASURES
 from headrace.plugins.retrieval.texts import Text
 from headrace.shards import Shard
-from headrace.store import Store, write_file
+from headrace.store import Store
 from headrace.training.learner import Metrics, Scoring
 
 FORMAT = 1

@@ -1,6 +1,7 @@
 """The `teach` stage: scores each training query's positives and negatives with a cross-encoder."""
 
-from functools import cache
+from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 
 from numpy.typing import NDArray
@@ -36,11 +37,12 @@ def _teach(contents: Contents, model: Model) -> Outcome:
     ]
     if not pairs:
         return Outcome()
-    load = cache(lambda: _load(contents, model))
+    teacher = model, model.identity, contents.job.execution.device, contents.settings.trust_remote_code
 
-    def compute(places: list[int]) -> NDArray[Any]:
-        scores: NDArray[Any] = load().predict([pairs[place] for place in places], show_progress_bar=False)
-        return scores[:, None]
+    def compute(runs: list[list[int]]) -> Iterator[NDArray[Any]]:
+        calls = [(teacher, [pairs[place] for place in run]) for run in runs]
+        yield from contents.pool.map(_score, calls, "teach", model=True)
+        _load.cache_clear()
 
     keys = [text_key(f"{query}\0{text}") for query, text in pairs]
     scores = iter(
@@ -58,19 +60,26 @@ def _teach(contents: Contents, model: Model) -> Outcome:
     return Outcome(data=contents.save(), notes=notes)
 
 
-def _load(contents: Contents, model: Model) -> Any:
+def _score(teacher: tuple[Model, str, str, bool], pairs: list[tuple[str, str]]) -> NDArray[Any]:
+    scores: NDArray[Any] = _load(*teacher).predict(pairs, show_progress_bar=False)
+    return scores[:, None]
+
+
+@lru_cache(1)
+def _load(model: Model, identity: str, device: str, trust_remote_code: bool) -> Any:
     import torch
     from sentence_transformers import CrossEncoder
 
     from headrace.training.weights import pick_device
 
+    model = model.here(identity)
     if (model.folder / "1_Pooling").exists():
         raise JobError(f"teacher: {model.name} is an embedder. Name a cross-encoder.")
     encoder = CrossEncoder(
         str(model.with_weights()),
-        device=str(pick_device(contents.job.execution.device)),
+        device=str(pick_device(device)),
         activation_fn=torch.nn.Identity(),  # distillation takes a softmax over logits
-        trust_remote_code=contents.settings.trust_remote_code,
+        trust_remote_code=trust_remote_code,
         local_files_only=True,
     )
     if encoder.num_labels != 1:

@@ -1,6 +1,6 @@
 """A cache of what a model gave for some content, so that a grown corpus embeds only its new documents."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,10 +9,15 @@ from numpy.typing import NDArray
 
 from headrace import progress
 from headrace.digests import digest_value
+from headrace.errors import DamagedError
+from headrace.places import matches, touch, write_file
 from headrace.shards import Shard, from_numpy, put_table, to_numpy, token_column
-from headrace.store import DamagedError, Store, touch, write_file
+from headrace.store import Store
 
 _SAVE_EVERY = 1024
+
+Compute = Callable[[list[list[int]]], Iterable[NDArray[Any]]]
+"""Yields the vectors for each run of places."""
 
 
 class VectorCache:
@@ -24,21 +29,19 @@ class VectorCache:
         touch(self._folder)
         self._segments: list[NDArray[np.float32]] = []
         self._places: dict[int, tuple[int, int]] = {}
-        for marker in sorted(self._folder.glob("[!.]*")):
+        for marker in matches(self._folder, "[!.]*"):
             try:
                 self._add(marker.name)
             except DamagedError:
                 marker.unlink(missing_ok=True)
 
-    def get(
-        self, keys: Sequence[int], compute: Callable[[list[int]], NDArray[Any]], label: str
-    ) -> NDArray[np.float32]:
-        """`compute` gives the vectors at some places of `keys`. An interruption loses only the last few."""
+    def get(self, keys: Sequence[int], compute: Compute, label: str) -> NDArray[np.float32]:
+        """`compute` gets the places of the new `keys`. An interruption loses only the last few."""
         missing = list({key: place for place, key in enumerate(keys) if key not in self._places}.values())
         with progress.bar(label, len(missing), "text") as bar:
-            for start in range(0, len(missing), _SAVE_EVERY):
-                places = missing[start : start + _SAVE_EVERY]
-                vectors = compute(places).astype(np.float32)
+            runs = [missing[start : start + _SAVE_EVERY] for start in range(0, len(missing), _SAVE_EVERY)]
+            for places, computed in zip(runs, compute(runs), strict=True):
+                vectors = computed.astype(np.float32)
                 offsets = np.arange(len(places) + 1) * vectors.shape[1]
                 names = from_numpy(np.array([keys[place] for place in places], np.uint64))
                 name = put_table(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -77,8 +77,10 @@ class Rollouts(RenderingKind[Trajectory, Episode]):
         return record.outcome.reward if record.threads[0].replies else None
 
     @classmethod
-    def select(cls, settings: RolloutSettings, parts: Sequence[Candidates]) -> None:
+    def select(cls, settings: RolloutSettings, parts: Iterable[Candidates]) -> list[Candidates]:
+        parts = list(parts)
         advantages.select(settings, parts)
+        return parts
 
     def convert(self, record: Trajectory, notes: Notes) -> list[Episode]:
         return [

@@ -9,11 +9,12 @@ from typing import Any
 from headrace.errors import JobError
 from headrace.groups import OpenGroup
 from headrace.manifest import SourceEntry
+from headrace.places import write_file
 from headrace.plugin import Scorer
 from headrace.plugins.language.generation import Prompt
 from headrace.plugins.rollouts.settings import LossSettings
 from headrace.registry import Choice
-from headrace.store import Store, write_file
+from headrace.store import Store
 from headrace.training.learner import Metrics, Scoring, Setup
 
 FORMAT = 1

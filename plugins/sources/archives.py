@@ -9,10 +9,11 @@ from pathlib import Path, PurePosixPath
 from typing import IO, Self
 
 from headrace.digests import digest_file
+from headrace.disk import touch
 from headrace.errors import JobError
-from headrace.locks import locked
+from headrace.places import locked, writing_folder
 from headrace.plugins.sources.streams import File, open_bytes
-from headrace.store import Store, touch, writing_folder
+from headrace.store import Store
 
 SUFFIXES = (".zip", ".tar", ".tgz", ".tbz2", ".txz")
 
@@ -25,7 +26,7 @@ def is_archive(file: File) -> bool:
 
 
 def unpack(archive: File, store: Store, limit: int) -> Path:
-    folder = store.root / "unpacked" / digest_file(archive.path)
+    folder = store.local / "unpacked" / digest_file(archive.path)
     with locked(folder.with_suffix(".lock")):
         if not touch(folder):
             with writing_folder(folder) as draft:

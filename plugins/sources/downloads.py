@@ -18,9 +18,9 @@ import msgspec
 from headrace import progress
 from headrace.digests import digest_file, digest_value
 from headrace.errors import HeadraceError, JobError
-from headrace.locks import locked
+from headrace.places import locked, touch, write_file
 from headrace.plugins.sources.streams import File
-from headrace.store import Store, touch, write_file
+from headrace.store import Store
 from headrace.urls import redact
 
 T = TypeVar("T")
@@ -94,7 +94,7 @@ class _Download:
     def __init__(self, request: Request, store: Store) -> None:
         self._request = request
         self._shown = redact(request.url)
-        self.folder = store.root / "downloads" / digest_value(request.key or request.url)
+        self.folder = store.local / "downloads" / digest_value(request.key or request.url)
         self._data, self._record = self.folder / "partial", self.folder / "copy.json"
 
     async def run(self, session: aiohttp.ClientSession) -> File:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import ClassVar
 
 from headrace.plugin import Notes, Origin, Piece, Source, SourceContext
-from headrace.plugins.sources import formats
+from headrace.plugins.sources import buckets, formats
 from headrace.plugins.sources.finding import find_files, local_matches
 from headrace.plugins.sources.settings import FileSettings
 from headrace.plugins.sources.streams import File
@@ -12,10 +12,10 @@ from headrace.urls import scheme
 
 
 class Files(Source):
-    """JSONL, JSON, CSV, TSV, Parquet and text: a file, folder, glob, archive or http(s) URL."""
+    """JSONL, JSON, CSV, TSV, Parquet and text: a file, folder, glob, archive or URL."""
 
     Settings: ClassVar[type[FileSettings]] = FileSettings
-    schemes: ClassVar[tuple[str, ...]] = ("", "http", "https")
+    schemes: ClassVar[tuple[str, ...]] = ("", "http", "https", *buckets.SCHEMES)
 
     def check(self, context: SourceContext) -> None:
         if not scheme(context.path):

@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 
 from headrace.errors import JobError
 from headrace.plugin import SourceContext
-from headrace.plugins.sources import archives, splits
+from headrace.plugins.sources import archives, buckets, splits
 from headrace.plugins.sources.formats import SUFFIXES
 from headrace.plugins.sources.settings import FileSettings
 from headrace.plugins.sources.streams import File, open_bytes
@@ -44,9 +44,14 @@ def local_matches(context: SourceContext) -> list[File]:
 
 
 def find_files(context: SourceContext, settings: FileSettings) -> list[File]:
-    roots = [_downloaded(context, settings)] if scheme(context.path) else local_matches(context)
-    if settings.sha256 and not scheme(context.path):
-        _verify(roots, settings.sha256)
+    if scheme(context.path) in ("http", "https"):
+        roots = [_downloaded(context, settings)]
+    else:
+        roots = (
+            buckets.copied(context.path, context.store) if scheme(context.path) else local_matches(context)
+        )
+        if settings.sha256:
+            _verify(roots, settings.sha256)
     files = [file for root in roots for file in expand(root, context, settings)]
     loose = set(roots).intersection(files)  # folders and archives have made their own choice
     names = [file.name for file in loose if not settings.include or is_data(file.name, settings)]
@@ -85,7 +90,9 @@ def _in_folder(root: File, context: SourceContext, settings: FileSettings) -> It
             break
         folder = inside[0]
     saved = splits.saved_dataset(folder, settings.split)
-    names = [path.relative_to(root.path).as_posix() for path in saved or _walk(root.path, context.store.root)]
+    names = [
+        path.relative_to(root.path).as_posix() for path in saved or _walk(root.path, context.store.local)
+    ]
     if saved is None:
         for name in names:
             if not is_data(name, settings):

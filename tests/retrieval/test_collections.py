@@ -195,12 +195,14 @@ def test_the_join_equals_a_dictionary(corpus, judged, cut):
     )
     if len(set(corpus)) < len(corpus):
         with pytest.raises(RepeatedId) as caught:
-            join(*columns)
+            join(*columns, Path())
         first, second = caught.value.rows
         assert first < second
         assert corpus[first] == corpus[second]
     else:
-        assert join(*columns).tolist() == [corpus.index(name) if name in corpus else -1 for name in judged]
+        assert join(*columns, Path()).tolist() == [
+            corpus.index(name) if name in corpus else -1 for name in judged
+        ]
 
 
 @given(

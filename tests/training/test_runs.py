@@ -15,8 +15,8 @@ from safetensors.torch import load_file
 import headrace
 from headrace import steps
 from headrace.job import Training
-from headrace.locks import locked
 from headrace.models import Model
+from headrace.places import locked
 from headrace.training.optimiser import Optimiser, learning_rate
 from tests import tiny
 from tests.support import sums

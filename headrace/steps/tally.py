@@ -1,0 +1,83 @@
+"""Counts a source's records as `select` passes over them, saves the drops, and judges the whole."""
+
+import logging
+from collections import Counter
+from typing import IO, Any
+
+import msgspec
+
+from headrace.accounts import ALWAYS_TOLERATED, EXAMPLES, Account, DropLine, examples
+from headrace.candidates import Candidates
+from headrace.errors import JobError
+from headrace.job import JobSource
+from headrace.parts import Listing
+from headrace.plugin import Kind
+
+log = logging.getLogger(__name__)
+
+
+class Tally:
+    def __init__(self, source: JobSource, listing: Listing, drops: IO[bytes]) -> None:
+        self.source, self.listing, self._file = source, listing, drops
+        self._read = self._kept = self._held_out = self._invalid = 0
+        self._dropped, self._notes = Counter[str](), Counter(listing.notes)
+        self._first: list[DropLine] = []
+        self._first_invalid: list[DropLine] = []
+        self._by_hash = True
+
+    def add(self, part: Candidates) -> None:
+        lines = [
+            DropLine(self.source.name, part.origin(record), drop.reason, drop.detail, drop.invalid)
+            for record, drop in sorted(part.dropped.items())
+        ]
+        self._file.write(msgspec.json.Encoder().encode_lines(lines))
+        invalid = [line for line in lines if line.invalid]
+        self._first = (self._first + lines)[:EXAMPLES]
+        self._first_invalid = (self._first_invalid + invalid)[:EXAMPLES]
+        self._read += len(part.alive)
+        self._kept += int((part.alive & ~part.held).sum())
+        self._held_out += int((part.alive & part.held).sum())
+        self._invalid += len(invalid)
+        self._dropped.update(line.reason for line in lines)
+        self._notes += part.notes
+        self._by_hash &= not part.ledger.sides.strip(b"\0")
+
+    def account(self) -> Account:
+        if lost := self._read - self._kept - self._held_out - self._dropped.total():
+            name, kind = self.source.name, self.source.kind
+            raise JobError(f"{name}: the kind '{kind}' left out {lost} records without a reason.")
+        return Account(self._read, self._kept, self._held_out, dict(self._dropped), dict(+self._notes))
+
+    def check(self, kind: type[Kind[Any, Any]]) -> None:
+        source = self.source
+        summary = f"{source.name}: {self._invalid:,} of {self._read:,} records are invalid"
+        shown = examples(self._first_invalid, self._invalid)
+        # What waits in a queue changes by the minute, so no moment of it can fail the job.
+        if self.listing.complete and not source.leased:
+            try:
+                kind.check(kind.Options.model_validate(source.options), self.account())
+            except JobError as error:
+                raise JobError(f"{source.name}: {error}{examples(self._first[:1], 1)}") from None
+            allowed = max(ALWAYS_TOLERATED, source.max_invalid * self._read) if source.max_invalid else 0
+            if self._invalid > allowed:
+                raise JobError(
+                    f"{summary}, more than `max_invalid: {source.max_invalid}` allows. "
+                    f"Correct them, or raise that share to leave them out.{shown}"
+                )
+            self._check_what_is_left()
+        if self._invalid:
+            log.warning("%s and are left out:%s", summary, shown)
+
+    def _check_what_is_left(self) -> None:
+        name, dropped = self.source.name, self._dropped.total()
+        if not self._read:
+            raise JobError(f"{name} holds no records.")
+        untrained = self._by_hash and self.source.role == "train" and not self._kept
+        if (untrained and dropped > self._held_out) or not self._kept + self._held_out:
+            which = "every record that is not held out" if self._held_out else "every record"
+            raise JobError(f"{name}: {which} was dropped.{examples(self._first, dropped)}")
+        if untrained:
+            raise JobError(
+                f"{name}: its {self._held_out} usable records all fall in the held-out split, which "
+                "leaves none to train on. Lower `holdout`, or cut large documents up with `split_by`."
+            )
