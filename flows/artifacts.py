@@ -1,5 +1,6 @@
 """What a flow run shows in the UI beside its logs. Users' text stands only in code blocks."""
 
+from headrace.training.logged import logged
 import base64
 import json
 import logging
@@ -51,7 +52,7 @@ def show_preparation(workspace: Workspace, report: Report) -> None:
 
 def show_training(workspace: Workspace, report: Report) -> None:
     with _optional():
-        lines = map(json.loads, place(report["model"]).with_name("metrics.jsonl").read_bytes().splitlines())
+        lines = logged(place(report["model"]).parent)
         curve = _curve([(line["step"], line["loss"]) for line in lines if "loss" in line])
         address = f"data:image/svg+xml;base64,{base64.b64encode(curve.encode()).decode()}"
         artifacts.create_image_artifact(address, _key(workspace, "loss"), "The training loss")

@@ -1,5 +1,7 @@
 """What a flow returns, and `--json` prints."""
 
+from datetime import timedelta
+from headrace.training.logged import totals
 from collections.abc import Sequence
 from typing import Any
 
@@ -53,6 +55,7 @@ def training_report(history: History, trained: Trained, metrics: Report, record:
     report = {
         "model": str(trained.model),
         "steps": trained.steps,
+        "training": totals(trained.model.parent),
         "metrics": metrics,
         "promoted": promoted,
         "gate": msgspec.json.decode(msgspec.json.encode(record.verdict)),
@@ -64,6 +67,16 @@ def training_report(history: History, trained: Trained, metrics: Report, record:
         count, account = trained.rounds
         report["rounds"] = {"count": count, "records": _records(account), "notes": account.notes}
     return report
+
+
+def training_line(totals: Report) -> str:
+    line = (
+        f"Trained on {totals['tokens']:,} tokens in {timedelta(seconds=round(totals['seconds']))}, "
+        f"of which {totals['data_wait']:.2%} was spent waiting for data."
+    )
+    if saved := totals["tokens"] - totals["computed_tokens"]:
+        line += f" Shared prefixes saved {saved / totals['tokens']:.0%} of the tokens from being computed."
+    return line
 
 
 def _records(account: Account) -> Report:

@@ -1,4 +1,4 @@
-"""Attention within each sample of a packed sequence, with no dense mask."""
+"""Attention within each sample of a packed sequence or a prefix tree, with no dense mask."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +10,9 @@ from typing import Any
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
+
+from headrace.causal.tree_attention import ByNode, block_mask, flex
+from headrace.causal.trees import Tree
 
 _NAME = "headrace_packed"
 
@@ -24,7 +27,14 @@ class Packing:
 
     lengths: list[int]
     device: torch.device
-    saw_window: bool = False
+    tree: Tree | None = None
+    window: int | None = None
+    """The narrowest sliding window that a layer has asked for."""
+
+    @cached_property
+    def block_mask(self) -> Any:
+        assert self.tree is not None
+        return block_mask(torch.from_numpy(self.tree.reach).to(self.device))
 
     @cached_property
     def offsets(self) -> torch.Tensor:
@@ -60,7 +70,14 @@ def _attend(
         raise CannotPack("it does not hand the samples' bounds to its attention")
     if any(features.get(name) is not None for name in ("softcap", "s_aux", "position_bias")):
         raise CannotPack("its attention has capped scores, sinks or a position bias")
-    packing.saw_window |= sliding_window is not None
+    packing.window = min(filter(None, (packing.window, sliding_window)), default=None)
+
+    if packing.tree:
+        if torch.is_autocast_enabled(query.device.type):
+            query, key, value = (t.to(torch.get_autocast_dtype(t.device.type)) for t in (query, key, value))
+        if query.is_cuda:
+            return flex(query, key, value, packing.block_mask, scaling).transpose(1, 2), None
+        return ByNode.apply(query, key, value, packing.tree.nodes, scaling).transpose(1, 2), None
 
     if query.is_cuda and torch.is_autocast_enabled("cuda") and not dropout:
         from torch.nn.attention.varlen import varlen_attn

@@ -3,7 +3,8 @@
 import logging
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -32,7 +33,8 @@ class Forward:
         self.head: torch.nn.Module = model.get_output_embeddings()
         self._config = model.config.get_text_config()
         self._router_weight = getattr(self._config, "router_aux_loss_coef", None) or 0.0
-        self.packs = self.plain_head = False
+        self.packs = self.plain_head = self._shares = False
+        self._window: int | None = None
         was_training = model.training
         model.eval()
         try:
@@ -47,13 +49,21 @@ class Forward:
     def split(self, samples: Samples) -> list[Samples]:
         return [samples] if self._packed(samples) else list(samples.apart())
 
+    def shares(self, samples: Samples) -> bool:
+        """Whether they may run as prefix trees, in which a sliding window is not applied."""
+        return self._shares and max(samples.lengths) <= (self._window or max(samples.lengths))
+
+    def agree(self, found: torch.Tensor, expected: torch.Tensor) -> bool:
+        coarse = found.dtype != torch.float32 or self.model.device.type == "cuda"
+        return bool((found.float() - expected).norm() <= (5e-2 if coarse else 1e-3) * expected.float().norm())
+
     def __call__(self, samples: Samples, *, states: bool = False, through: Any = None) -> Output:
         """`states` needs `plain_head`. `through` is a wrapper of the model to call, such as DDP's."""
-        return self._run(samples, Packing(samples.lengths, samples.input_ids.device), states, through)
+        return self._run(samples, Packing(samples.lengths, samples.input_ids.device, samples.tree), states, through)
 
     def _packed(self, samples: Samples | None) -> bool:
-        """Models place and mask an image's tokens in their own ways, so a sample with one runs alone."""
-        return self.packs and not (samples and any(samples.images))
+        """Models place and mask an image's tokens in their own ways, so outside a tree it runs alone."""
+        return self.packs and not (samples and any(samples.images) and not samples.tree)
 
     def _run(self, samples: Samples, packing: Packing, states: bool, through: Any) -> Output:
         options: dict[str, Any] = {"use_cache": False, **samples.inputs}
@@ -64,12 +74,12 @@ class Forward:
         seen: list[torch.Tensor] = []
 
         def only_targets(_: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> torch.Tensor:
-            seen.append(inputs[0][:, samples.targets - 1])
+            seen.append(inputs[0][:, samples.predictors])
             return seen[0][:, :1] if states else seen[0]
 
         with self.head.register_forward_pre_hook(only_targets):
-            result = (through or self.model)(input_ids=samples.input_ids[None], **options)
-        logits = result.logits[0] if seen else result.logits[0, samples.targets - 1]
+            result = (through or self.model)(input_ids=samples.computed_ids[None], **options)
+        logits = result.logits[0] if seen else result.logits[0, samples.predictors]
         balance = getattr(result, "aux_loss", None)
         router_loss = self._router_weight * balance if isinstance(balance, torch.Tensor) else None
         return Output(seen[0][0] if states and seen else logits, router_loss)
@@ -95,6 +105,36 @@ class Forward:
             self.packs = False
             cause = str(error).strip().partition("\n")[0]
             log.warning("%s runs unpacked, a sample at a time: %s.", type(self.model).__name__, cause)
+        if self.packs and not self._draws(samples):
+            try:
+                self._shares = self._sharing_agrees(samples)
+            except Exception as error:  # on CUDA this compiles a kernel, which can fail in many ways
+                log.warning("Shared prefixes are computed for each sample: %s.", repr(error)[:200])
+
+    def _draws(self, samples: Samples) -> bool:
+        """Whether training draws random numbers, as dropout does. Samples must not share those."""
+        device = self.model.device
+        state = partial(torch.cuda.get_rng_state, device) if device.type == "cuda" else torch.get_rng_state
+        with torch.no_grad(), torch.random.fork_rng([device] * (device.type == "cuda")), self.attention():
+            before = state()
+            self.model.train()
+            self(samples)
+            self.model.eval()
+            return not torch.equal(before, state())
+
+    def _sharing_agrees(self, samples: Samples) -> bool:
+        each = [one.input_ids for one in samples.apart()]
+        size = min(samples.lengths[0], self._window or samples.lengths[0])
+        ids = torch.cat([torch.cat([each[0][:n], other])[:size] for n, other in enumerate([*each, each[0]], 1)])
+        weights = (torch.arange(len(ids), device=ids.device) % size) > 0
+        (tree,) = Samples(ids, weights, [size] * (len(ids) // size)).merged(len(ids))
+        with self.attention(), torch.enable_grad(), _embeddings(self.model) as embedded:
+            results = [self(one).values for one in (tree, replace(tree, tree=None))]
+            slopes = torch.autograd.grad(sum(one.float().square().sum() for one in results), embedded)
+        assert tree.tree is not None
+        places = torch.from_numpy(tree.tree.places).to(ids.device)
+        summed = torch.zeros_like(slopes[0]).index_add(1, places, slopes[1])
+        return self.agree(*results) and self.agree(slopes[0], summed)
 
     def _check_packing(self, samples: Samples, alone: torch.Tensor, seq_len: int) -> None:
         packing = Packing(samples.lengths, samples.input_ids.device)
@@ -105,11 +145,11 @@ class Forward:
         # Rounding can hide a weak leak in the logits. In the gradient, no leak means exactly zero.
         if gradient[0, : samples.lengths[0]].any():
             raise CannotPack("one sample of a packed row can see another")
-        coarse = packed.dtype != torch.float32 or torch.is_autocast_enabled(packed.device.type)
-        if (packed.float() - alone).norm() > (5e-2 if coarse else 1e-3) * alone.float().norm():
+        if not self.agree(packed, alone):
             raise CannotPack("a packed row does not give the logits of its samples alone")
         windows = {name: getattr(self._config, name, None) for name in _WINDOW_SETTINGS}
-        if packing.saw_window:
+        self._window = packing.window
+        if packing.window:
             del windows["sliding_window"]
         if any(isinstance(size, int) and 0 < size < seq_len for size in windows.values()):
             raise CannotPack("its attention window is a part of its mask")
@@ -121,7 +161,7 @@ def _embeddings(model: Any) -> Iterator[list[torch.Tensor]]:
 
     def keep(_: torch.nn.Module, inputs: Any, output: torch.Tensor) -> torch.Tensor:
         found.append(output.detach().requires_grad_())
-        return found[0].clone()
+        return found[-1].clone()
 
     with model.get_input_embeddings().register_forward_hook(keep):
         yield found

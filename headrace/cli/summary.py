@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Table
 
 from headrace.cli.terminal import printable
-from headrace.flows.reports import Report
+from headrace.flows.reports import Report, training_line
 
 
 def write_report(report: Report, output: TextIO) -> None:
@@ -24,6 +24,7 @@ def write_report(report: Report, output: TextIO) -> None:
         )
     if "model" in report:
         _write_metrics(report["metrics"], console)
+        console.print(training_line(report["training"]), soft_wrap=True)
         console.print(
             f"Model after {report['steps']:,} step{'s' * (report['steps'] != 1)}: {report['model']}",
             soft_wrap=True,

@@ -33,11 +33,15 @@ def fit(
         log.info("Continuing after step %d%s.", done, f" of {steps}" if steps else "")
 
     def save() -> None:
+        nonlocal idle_since
+        started = time.monotonic()
         if tracking:
             tracking.flush()
         checkpoints.save(done, job.seed, execution.keep_checkpoints)
+        idle_since += time.monotonic() - started
 
     tracking = Tracking(job, setup, folder, done, steps) if ranks.leads else None
+    idle_since = time.monotonic()
     with closing(tracking) if tracking else nullcontext(), closing(feed.batches(done, save)) as batches:
         for batch in batches:
             started = time.monotonic()
@@ -49,11 +53,12 @@ def fit(
                     _diverged(done, feed.origins(), folder) if ranks.leads else DivergedError()
                 )
             if tracking:
-                tracking.step(done, metrics, time.monotonic() - started)
+                tracking.step(done, metrics, time.monotonic() - started, started - idle_since)
             if execution.eval_every and done % execution.eval_every == 0 and done != steps:
                 with gathered(learner.module):
                     if tracking:
                         tracking.evaluation(done, score(folder / "evaluations" / f"step-{done:08d}"))
+            idle_since = time.monotonic()
     return done
 
 

@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 FORMAT = 1
 
-_USUAL = ("loss", "lr", "grad_norm", "tokens")
+_USUAL = ("loss", "lr", "grad_norm", "tokens", "computed_tokens")
 
 
 class Tracking:
@@ -35,11 +35,15 @@ class Tracking:
         write_file(self._file, b"".join(_lines_through(self._stored, done)))
         self._tracker = _open_tracker(job, local) if job.execution.tracker else None
         self._bar = progress.bar("train", steps, "step", done=done)
-        self._start = time.monotonic()
+        self._start, self._waited, self._worked = time.monotonic(), 0.0, 0.0
 
-    def step(self, done: int, metrics: dict[str, float], seconds: float) -> None:
+    def step(self, done: int, metrics: dict[str, float], seconds: float, waited: float) -> None:
+        """`waited` is the time before the step in which its batch was not ready."""
+        self._waited, self._worked = self._waited + waited, self._worked + seconds
+        share = self._waited / (self._waited + self._worked)
         speed, memory = metrics.get("tokens", 0) / seconds, self._peak_memory() / 2**30
         values = {**metrics, "tokens_per_second": speed, "memory_gib": memory}
+        values |= {"seconds": seconds, "waited_seconds": waited, "data_wait": share}
         place, left = f"step {done}", ""
         if self._steps:
             pace = (time.monotonic() - self._start) / (done - self._first)
@@ -54,7 +58,7 @@ class Tracking:
             own = "".join(f"  {name} {value:.3g}" for name, value in metrics.items() if name not in _USUAL)
             log.info(
                 f"{place}  loss {metrics['loss']:.4f}{own}  lr {metrics['lr']:.2e}  "
-                f"{speed:,.0f} tokens/s  {memory:.1f} GiB{left}"
+                f"{speed:,.0f} tokens/s  {memory:.1f} GiB  data wait {share:.2%}{left}"
             )
 
     def evaluation(self, done: int, metrics: Mapping[str, Any]) -> None:

@@ -36,6 +36,7 @@ class Processor:
         try:
             self.loaded: Any = AutoProcessor.from_pretrained(model.folder, trust_remote_code=False, **options)
             self.token = str(self.loaded.image_token)
+            self.token_id = int(self.loaded.tokenizer.convert_tokens_to_ids(self.token))
         except (OSError, ValueError, ImportError, AttributeError) as error:
             cause = str(error).strip().partition("\n")[0]
             raise JobError(f"model: cannot load the image processor of {model.name}: {cause}") from None

@@ -1,5 +1,6 @@
 """Trains and scores a causal language model on packed rows."""
 
+from headrace.causal.attention import CannotPack
 import copy
 import logging
 import math
@@ -36,6 +37,7 @@ log = logging.getLogger(__name__)
 Weighing = tuple[torch.Tensor, dict[str, torch.Tensor] | None]
 
 _MICRO_TOKENS = {"cpu": 2048, "cuda": 8192}
+_LEAST_SAVING = {"cpu": 0.03, "cuda": 0.15}
 _LOGITS_AT_ONCE = {"cpu": 1 << 25, "cuda": 1 << 28}
 
 
@@ -56,6 +58,7 @@ class LanguageLearner(Learner):
         self.module = with_lora(self._model, setup).to(setup.device)
         default_rows = max(_MICRO_TOKENS[setup.device.type] // setup.manifest.capacity, 1)
         self._micro_rows = setup.execution.micro_rows or default_rows
+        self._images_share: bool | None = None
 
     @cached_property
     def _forward(self) -> Forward:
@@ -65,7 +68,7 @@ class LanguageLearner(Learner):
 
     def terms(self, batch: Batch) -> Iterator[Term]:
         rows = range(len(batch["lengths"]))
-        passes = [
+        passes = self._trees(batch) or [
             samples
             for start in rows[:: self._micro_rows]
             for samples in self._samples(batch, rows[start : start + self._micro_rows])
@@ -83,6 +86,7 @@ class LanguageLearner(Learner):
 
     def layout(self) -> Layout:
         self._forward  # noqa: B018  (probes the model while it is whole)
+        self._images_share = False  # that check would run passes on this rank alone
         return Layout(self._model, self._model.get_decoder())
 
     def evaluate(self, scoring: Scoring) -> Metrics:
@@ -162,6 +166,37 @@ class LanguageLearner(Learner):
         samples = samples_of(batch, rows, self._setup.device, self.columns)
         return (each for each in (self._forward.split(samples) if samples else []) if len(each.targets))
 
+    def _trees(self, batch: Batch) -> list[Samples]:
+        """This rank's samples of a step, with their prefixes shared. Nothing where that does not pay."""
+        samples = samples_of(batch, range(len(batch["lengths"])), self._setup.device, self.columns)
+        if not (samples and self._forward.shares(samples)):
+            return []
+        image_id = self._processor.token_id if self._processor else None
+        trees = samples.merged(self._micro_rows * self._setup.manifest.capacity, image_id)
+        saved = 1 - sum(len(each.computed_ids) for each in trees) / len(samples.input_ids)
+        if saved < _LEAST_SAVING[self._setup.device.type]:
+            return []
+        trees = [each for each in trees if len(each.targets)]
+        with_images = [each for each in trees if any(each.images)]
+        if with_images and self._images_share is None:
+            self._images_share = self._agrees_apart(max(with_images, key=lambda each: len(each.lengths)))
+        return trees if self._images_share or not with_images else []
+
+    @torch.no_grad()
+    def _agrees_apart(self, tree: Samples) -> bool:
+        """Models place and mask an image's tokens in their own ways, so the first such tree is checked."""
+
+        def values(samples: Samples) -> torch.Tensor:
+            with self._forward.attention(samples):
+                return self._outputs(samples)[0].values
+
+        expected = torch.cat([values(each) for each in tree.apart() if len(each.targets)])
+        with suppress(CannotPack, RuntimeError, TypeError, ValueError, IndexError):
+            if self._forward.agree(values(tree), expected):
+                return True
+        log.info("This model cannot share the prefixes of samples with images.")
+        return False
+
     def _image_inputs(self, names: Sequence[str], input_ids: torch.Tensor) -> dict[str, torch.Tensor]:
         assert self._processor is not None
         return self._processor.inputs(
@@ -177,8 +212,9 @@ class LanguageLearner(Learner):
     def _outputs(self, samples: Samples) -> tuple[Output, list[torch.Tensor]]:
         """The forward pass, and its values in chunks that are cut off from it."""
         device = self._setup.device
-        if names := [path.name for paths in samples.images for path in paths]:
-            samples = replace(samples, inputs=self._image_inputs(names, samples.input_ids))
+        if self._processor and (paths := samples.computed_images(self._processor.token_id)):
+            inputs = self._image_inputs([path.name for path in paths], samples.computed_ids)
+            samples = replace(samples, inputs=inputs)
         with autocast(device):
             output = self._forward(samples, states=self._forward.plain_head)
         size = max(_LOGITS_AT_ONCE[device.type] // self._model.get_input_embeddings().weight.shape[0], 1)
@@ -211,7 +247,8 @@ class LanguageLearner(Learner):
             yield Term(loss, {} if own else {"loss": loss.detach()})
 
         carried = None
-        metrics: dict[str, float | torch.Tensor] = {"tokens": len(samples.input_ids), **(own or {})}
+        counts = {"tokens": len(samples.input_ids), "computed_tokens": len(samples.computed_ids)}
+        metrics: dict[str, float | torch.Tensor] = {**counts, **(own or {})}
         if gradients := [chunk.grad for chunk in chunks if chunk.grad is not None]:
             carried = (output.values * torch.cat(gradients)).sum()
             if output.router_loss is not None:

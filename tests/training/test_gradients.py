@@ -60,10 +60,15 @@ def check_against_reference(job, tolerance=1e-4):
         assert (parameter.grad.cpu() - gradients[name]).norm() <= tolerance * gradients[name].norm() + 1e-6, (
             name
         )
+    return metrics
 
 
+@pytest.mark.parametrize("least_saving", [0, 2], ids=["trees", "rows"])
 @pytest.mark.parametrize("architecture", MODELS)
-def test_packed_rows_give_the_loss_and_gradient_of_their_samples_alone(fresh, architecture, caplog):
+def test_packed_rows_give_the_loss_and_gradient_of_their_samples_alone(
+    fresh, architecture, least_saving, caplog, monkeypatch
+):
+    monkeypatch.setattr("headrace.plugins.language.learner._LEAST_SAVING", {"cpu": least_saving})
     check_against_reference(job_with(fresh, architecture, device="cpu"))
     assert ("runs unpacked" in caplog.text) == (architecture in UNPACKED)
 
@@ -97,7 +102,8 @@ def test_changing_one_sample_leaves_the_logits_of_the_next_unchanged(fresh, arch
     assert torch.equal(first, second)
 
 
-def test_a_mixture_of_experts_adds_its_router_loss(fresh):
+def test_a_mixture_of_experts_adds_its_router_loss(fresh, monkeypatch):
+    monkeypatch.setattr("headrace.plugins.language.learner._LEAST_SAVING", {"cpu": 2, "cuda": 2})
     job = job_with(fresh, "mixtral", {"num_local_experts": 4, "router_aux_loss_coef": 0.5}, rows_per_step=1)
     assembly = assembled(job.file, job.store, job.manifest())
     batch = next(batch for batch in assembly.loader("train"))
