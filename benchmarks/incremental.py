@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from itertools import cycle, islice
 from pathlib import Path
 
-from benchmarks.prepare import MODEL, gsm8k
+from benchmarks.inputs import MODEL, distinct_lines, gsm8k
 from headrace import steps
 from headrace.digests import digest_file
 from headrace.flows import order
@@ -23,15 +23,6 @@ from headrace.store import Store
 from headrace.workspace import Workspace
 
 RECORDS, RUNS = 340_000, 3
-
-
-def distinct_lines(data: Path, count: int) -> Iterator[str]:
-    for number, record in enumerate(islice(cycle(gsm8k(data)), count)):
-        question, answer = record["messages"]
-        yield (
-            json.dumps({"messages": [question | {"content": f"{number}. {question['content']}"}, answer]})
-            + "\n"
-        )
 
 
 def one_run(folder: Path, lines: list[str], pool: Pool) -> tuple[float, ...]:
@@ -63,7 +54,7 @@ def one_run(folder: Path, lines: list[str], pool: Pool) -> tuple[float, ...]:
 
 
 if __name__ == "__main__":
-    lines, pool = list(distinct_lines(Path(sys.argv[1]), RECORDS + RECORDS // 100)), Pool(available_cores())
+    lines, pool = list(distinct_lines(gsm8k(Path(sys.argv[1])), RECORDS + RECORDS // 100)), Pool(available_cores())
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "job.yaml").write_text(
             json.dumps({"kind": "chat", "model": MODEL, "sources": ["data.jsonl"]})

@@ -1,88 +1,61 @@
-"""Chat preparation beside TRL's `SFTTrainer`, with packing and assistant-only loss.
+"""Preparation beside TRL's `SFTTrainer`, with packing and assistant-only loss, and beside the floor.
 
-    python -m benchmarks.prepare DATA
+    python -m benchmarks.prepare DATA [WORK...]
 
-DATA is a folder laid out as docs/performance.md says. Each side runs in its own process. It first prepares
-a few records, which is its start-up, and then the whole file from a cold cache, which is its time.
+Each side first prepares a few records, which is its start-up, and then the whole file from a cold cache.
 """
 
-import argparse
-import gzip
 import json
-import statistics
-import subprocess
-import sys
+import multiprocessing
 import tempfile
 import time
 from collections.abc import Callable
-from importlib.util import find_spec
+from datetime import date
+from functools import cache, partial
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-Figures = dict[str, Any]
+from benchmarks.comparing import RUNS, Figures, Line, apart, digest_of, medians, serve
+from benchmarks.inputs import MODEL, distinct_lines, gsm8k, prose, tau_bench, template
+
+# The records, how many of them make 15 million tokens, seq_len, and the target.
+WORKLOADS = {
+    "short chats (GSM8K)": (gsm8k, 68_000, 2048, 10),
+    "agent chats (tau-bench)": (tau_bench, 3_400, 16384, 15),
+    "plain text": (prose, 34_000, 2048, 15),
+}
+Side = Callable[[Path], Callable[[], Figures]]
+"""Prepares a file. What it returns describes the result, outside the time."""
 
 
-def gsm8k(data: Path) -> list[dict[str, Any]]:
-    with gzip.open(data / "chat/gsm8k/train.jsonl.gz") as lines:
-        pairs = [(row["question"], row["answer"]) for row in map(json.loads, lines)]
-    return [
-        {"messages": [{"role": "user", "content": q}, {"role": "assistant", "content": a}]} for q, a in pairs
-    ]
-
-
-def retail_agent(data: Path) -> list[dict[str, Any]]:
-    """With arguments as objects and tools as text, the form in which TRL renders them rightly."""
-    records = list(
-        map(json.loads, (data / "chat/foundry-retail-agent/sft_test.jsonl").read_text().splitlines())
-    )
-    for record in records:
-        record["tools"] = json.dumps(record["tools"])
-        for call in (call for message in record["messages"] for call in message.get("tool_calls", [])):
-            call["function"]["arguments"] = json.loads(call["function"]["arguments"])
-    return [{"messages": record["messages"], "tools": record["tools"]} for record in records]
-
-
-WORKLOADS = {"GSM8K": (gsm8k, 2048), "Retail agent": (retail_agent, 16384)}
-
-
-def template(name: str) -> Path:
-    spec = find_spec("trl")
-    assert spec is not None
-    return Path(str(spec.origin)).parent / "chat_templates" / f"{name}.jinja"
-
-
-def headrace_side(folder: Path, seq_len: int, workers: int) -> Callable[[Path], Figures]:
+def headrace_side(folder: Path, chats: bool, seq_len: int, workers: int) -> Side:
     from headrace import steps
     from headrace.flows import order
+    from headrace.groups import OpenGroup
     from headrace.jobfile import load_job
+    from headrace.manifest import read_manifest
     from headrace.pool import Pool
     from headrace.store import Store
     from headrace.workspace import Workspace
 
     pool, store = Pool(workers), Store.create(folder / "store")
-    job = {
-        "kind": "chat",
-        "model": str(folder / "tokenizer"),
-        "seq_len": seq_len,
-        "holdout": 0,
-        "dedup": "none",
-    }
+    job = {"kind": "text", "model": str(folder / "tokenizer"), "seq_len": seq_len, "holdout": 0}
+    job |= {"dedup": "none"} | ({"kind": "chat", "chat_template": str(template("qwen2_5"))} if chats else {})
 
-    def prepare(path: Path) -> Figures:
-        keys = job | {"chat_template": str(template("qwen2_5")), "sources": [str(path)]}
-        (folder / "job.yaml").write_text(json.dumps(keys))
-        start = time.perf_counter()
-        report = order.prepare(steps, Workspace(load_job(folder / "job.yaml"), store, pool))
-        middle = time.perf_counter()
-        again = order.prepare(steps, Workspace(load_job(folder / "job.yaml"), store, pool))
-        rerun = {"rerun_seconds": time.perf_counter() - middle, "rerun_built": again["parts"]["built"]}
-        return {"seconds": middle - start, "tokens": report["tokens"], "fill": report["fill"], **rerun}
+    def described(report: Figures) -> Figures:
+        groups = (OpenGroup(store, each) for each in read_manifest(report["manifest"])[1].groups("train"))
+        samples = (s.tokens("input_ids", n) for each in groups for s, rows in each.by_shard() for n in rows)
+        return {"tokens": report["tokens"], "fill": report["fill"], "digest": digest_of(samples)}
+
+    def prepare(path: Path) -> Callable[[], Figures]:
+        (folder / "job.yaml").write_text(json.dumps(job | {"sources": [str(path)]}))
+        return partial(described, order.prepare(steps, Workspace(load_job(folder / "job.yaml"), store, pool)))
 
     return prepare
 
 
-def trl_side(folder: Path, seq_len: int, workers: int) -> Callable[[Path], Figures]:
+def trl_side(folder: Path, chats: bool, seq_len: int, workers: int) -> Side:
     import datasets
     import transformers
     import trl
@@ -91,95 +64,122 @@ def trl_side(folder: Path, seq_len: int, workers: int) -> Callable[[Path], Figur
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder / "tokenizer")
     tokenizer.chat_template = template("qwen2_5_training").read_text()
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
-    config = transformers.LlamaConfig(vocab_size=len(tokenizer), **sizes)
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=len(tokenizer), **sizes))
+    options = trl.SFTConfig(
+        str(folder / "out"),
+        packing=True,
+        assistant_only_loss=chats,
+        max_length=seq_len,
+        dataset_num_proc=workers if workers > 1 else None,
+        use_cpu=True,
+        bf16=False,
+    )
 
-    def prepare(path: Path) -> Figures:
-        model = transformers.LlamaForCausalLM(config)
-        options = trl.SFTConfig(
-            str(folder / "out"),
-            packing=True,
-            assistant_only_loss=True,
-            max_length=seq_len,
-            dataset_num_proc=workers if workers > 1 else None,
-            use_cpu=True,
-            bf16=False,
-        )
-        files = str(path / "0.jsonl" if path.is_dir() else path)
-        start = time.perf_counter()
-        rows = datasets.Dataset.from_json(files, cache_dir=str(folder / "cache"))
-        packed = trl.SFTTrainer(model, options, train_dataset=rows, processing_class=tokenizer).train_dataset
-        seconds = time.perf_counter() - start
+    def described(packed: Any) -> Figures:
         tokens = sum(map(sum, packed["seq_lengths"]))
-        return {"seconds": seconds, "tokens": tokens, "fill": tokens / (len(packed) * seq_len)}
+        rows = packed.select_columns(["input_ids", "seq_lengths"]).with_format("numpy")
+        samples = (r["input_ids"][a:b] for r in rows for a, b in pairwise([0, *accumulate(r["seq_lengths"])]))
+        return {"tokens": tokens, "fill": tokens / (len(packed) * seq_len), "digest": digest_of(samples)}
+
+    def prepare(path: Path) -> Callable[[], Figures]:
+        files = str(path / "0.jsonl" if path.is_dir() else path)
+        rows = datasets.Dataset.from_json(files, cache_dir=str(folder / "cache"))
+        trainer = trl.SFTTrainer(model, options, train_dataset=rows, processing_class=tokenizer)
+        return partial(described, trainer.train_dataset)
 
     return prepare
 
 
-def one_run(side: str, inputs: Path, seq_len: int, workers: int) -> Figures:
+def floor_side(folder: Path, chats: bool, seq_len: int, workers: int) -> Side:
+    pool = multiprocessing.get_context("spawn").Pool(workers, _tools, (folder,))
+
+    def prepare(path: Path) -> Callable[[], Figures]:
+        path = path / "0.jsonl" if path.is_dir() else path
+        spans = list(pairwise(range(0, path.stat().st_size + (1 << 19), 1 << 19)))
+        tokens = sum(pool.starmap(partial(_bare, folder, path), spans, 1))
+        return lambda: {"tokens": tokens}
+
+    return prepare
+
+
+@cache
+def _tools(folder: Path) -> tuple[Any, Any]:
+    import tokie
+
+    from headrace.plugins.chat.jinja import compile_template
+
+    tokenizer = tokie.Tokenizer.from_json(str(folder / "tokenizer/tokenizer.json"))
+    return tokenizer, compile_template(template("qwen2_5").read_text(), date.today())
+
+
+def _bare(folder: Path, path: Path, start: int, end: int) -> int:
+    """Parses the lines that begin in a span, renders each once, and tokenizes them."""
+    import msgspec
+
+    tokenizer, chat = _tools(folder)
+    with path.open("rb") as file:
+        file.seek(start)
+        start += len(file.readline()) if start else 0
+        data = file.read(end - start) + file.readline() if start <= end else b""
+    texts = [each.get("text") or chat.render(each) for each in msgspec.json.Decoder().decode_lines(data)]
+    return len(tokenizer.encode_batch_flat(texts, add_special_tokens=False)[0])
+
+
+def one(side: str, inputs: str, chats: bool, seq_len: int, workers: int) -> Figures:
     start = time.perf_counter()
     with tempfile.TemporaryDirectory() as folder:
-        (Path(folder) / "tokenizer").symlink_to(inputs / "tokenizer")
-        prepare = {"headrace": headrace_side, "trl": trl_side}[side](Path(folder), seq_len, workers)
-        prepare(inputs / "warm")
-        start_up = time.perf_counter() - start
-        return prepare(inputs / "data.jsonl") | {"start_up": start_up}
+        Path(folder, "tokenizer").symlink_to(Path(inputs, "tokenizer"))
+        sides = {"headrace": headrace_side, "trl": trl_side, "floor": floor_side}
+        prepare = sides[side](Path(folder), chats, seq_len, workers)
+        prepare(Path(inputs, "warm"))
+        ready = time.perf_counter()
+        described = prepare(Path(inputs, "data.jsonl"))
+        end = time.perf_counter()
+        return described() | {"seconds": end - ready, "with_start_up": end - start}
 
 
-def median_of(runs: int, *arguments: object) -> Figures:
-    command = [sys.executable, "-m", "benchmarks.prepare", "--one", *map(str, arguments)]
-    results = []
-    for _ in range(runs):
-        done = subprocess.run(command, capture_output=True, text=True)
-        if done.returncode:
-            raise SystemExit(done.stderr)
-        results.append(json.loads(done.stdout.splitlines()[-1]))
-    return {key: statistics.median(result[key] for result in results) for key in results[0]}
-
-
-def write_inputs(records: list[dict[str, Any]], inputs: Path) -> None:
+def write_inputs(lines: list[str], inputs: Path) -> None:
     from transformers import AutoTokenizer
 
     AutoTokenizer.from_pretrained(MODEL).save_pretrained(inputs / "tokenizer")
-    lines = [json.dumps(record) + "\n" for record in records]
-    (inputs / "data.jsonl").write_text("".join(lines))
+    (inputs / "data.jsonl").write_text("".join(lines[12:]))
     (inputs / "warm").mkdir()
     for number in range(4):  # blank lines make each file a part, so that every worker gets one
         (inputs / "warm" / f"{number}.jsonl").write_text("".join(lines[number:12:4]) + " " * (1 << 20) + "\n")
 
 
-def compare(data: Path, runs: int) -> bool:
+def compare(data: str, *chosen: str) -> list[Line]:
     from headrace.pool import available_cores
 
-    print("| Data | Tokens | Tool | Processes | Seconds | Start-up | Fill | Speed |\n" + "|---" * 8 + "|")
-    met = True
-    for name, (read, seq_len) in WORKLOADS.items():
+    lines = []
+    for name, (read, count, seq_len, target) in WORKLOADS.items():
+        if chosen and not any(word in name for word in chosen):
+            continue
         with tempfile.TemporaryDirectory() as inputs:
-            write_inputs(read(data), Path(inputs))
-            best = {}
-            for side in ("trl", "headrace"):
-                tried = [(median_of(runs, side, inputs, seq_len, n), n) for n in {1, available_cores()}]
-                best[side] = min(tried, key=lambda pair: pair[0]["seconds"])
-        ours, theirs = best["headrace"][0], best["trl"][0]
-        for label, (each, workers) in zip(("TRL", "Headrace"), best.values(), strict=True):
-            print(
-                f"| {name} | {each['tokens']:,.0f} | {label} | {workers} | {each['seconds']:.2f} | "
-                f"{each['start_up']:.1f} | {each['fill']:.2%} | {theirs['seconds'] / each['seconds']:.1f}x |"
-            )
-        print(
-            f"{name} again: {ours['rerun_built']} parts built in {ours['rerun_seconds']:.2f} s",
-            file=sys.stderr,
-        )
-        met &= ours["tokens"] == theirs["tokens"] and theirs["seconds"] >= 5 * ours["seconds"]
-        met &= not ours["rerun_built"] and (name != "GSM8K" or ours["fill"] >= 0.99)
-    return met
+            write_inputs(list(distinct_lines(read(Path(data)), count)), Path(inputs))
+
+            def run(side: str, workers: int, given: Any = (inputs, read is not prose, seq_len)) -> Figures:
+                return apart("benchmarks.prepare", side, *given, workers) | {"workers": workers}
+
+            # The first turn finds each side's best number of processes.
+            runs = {
+                side: [min((run(side, n) for n in {1, available_cores()}), key=lambda each: each["seconds"])]
+                for side in ("trl", "headrace", "floor")
+            }
+            for side in [*runs] * (RUNS - 1):
+                runs[side].append(run(side, runs[side][0]["workers"]))
+        theirs, ours, floor = map(medians, runs.values())
+        if ours["digest"] != theirs["digest"] or ours["tokens"] < 15e6:
+            raise SystemExit(f"{name}: the samples differ, or are too few: {ours}, {theirs}")
+        ratio, shown = theirs["seconds"] / ours["seconds"], "{seconds:.2f} s ({with_start_up:.1f} s)".format
+        result = f"{ratio:.1f}x (floor {theirs['seconds'] / floor['seconds']:.1f}x)"
+        work = f"Prepare {name}, {ours['tokens'] / 1e6:.1f}M tokens"
+        lines.append(Line(work, f"TRL: {shown(**theirs)}", shown(**ours), result, f"{target}x", ratio >= target))
+        if read is gsm8k:
+            fills = f"TRL: {theirs['fill']:.2%}", f"{ours['fill']:.2%}"
+            lines.append(Line("Row fill on GSM8K at 2,048", *fills, "", "99.5%", ours["fill"] >= 0.995))
+    return lines
 
 
 if __name__ == "__main__":
-    if sys.argv[1:2] == ["--one"]:
-        print(json.dumps(one_run(sys.argv[2], Path(sys.argv[3]), int(sys.argv[4]), int(sys.argv[5]))))
-    else:
-        parser = argparse.ArgumentParser(description=__doc__)
-        parser.add_argument("data", type=Path)
-        parser.add_argument("--runs", type=int, default=3)
-        given = parser.parse_args()
-        sys.exit(0 if compare(given.data, given.runs) else "A target was missed, or the token counts differ.")
+    serve(one, compare)

@@ -17,8 +17,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.incremental import distinct_lines
-from benchmarks.prepare import MODEL
+from benchmarks.inputs import MODEL, distinct_lines, gsm8k
 from headrace import steps
 from headrace.flows import order
 from headrace.jobfile import load_job
@@ -66,10 +65,10 @@ if __name__ == "__main__":
     for count in RECORDS:
         with tempfile.TemporaryDirectory() as scratch:
             Path(scratch, "warm").write_text(
-                "".join(f"{e}{' ' * (2 << 20)}\n" for e in distinct_lines(Path(sys.argv[1]), 8))
+                "".join(f"{e}{' ' * (2 << 20)}\n" for e in distinct_lines(gsm8k(Path(sys.argv[1])), 8))
             )
             with Path(scratch, "data.jsonl").open("w") as file:
-                file.writelines(distinct_lines(Path(sys.argv[1]), count))
+                file.writelines(distinct_lines(gsm8k(Path(sys.argv[1])), count))
             Path(scratch, "job.yaml").write_text(
                 json.dumps({"kind": "chat", "model": MODEL, "sources": ["data.jsonl"]})
             )
