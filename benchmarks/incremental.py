@@ -8,8 +8,6 @@ import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
-from itertools import cycle, islice
 from pathlib import Path
 
 from benchmarks.inputs import MODEL, distinct_lines, gsm8k
@@ -54,7 +52,10 @@ def one_run(folder: Path, lines: list[str], pool: Pool) -> tuple[float, ...]:
 
 
 if __name__ == "__main__":
-    lines, pool = list(distinct_lines(gsm8k(Path(sys.argv[1])), RECORDS + RECORDS // 100)), Pool(available_cores())
+    lines, pool = (
+        list(distinct_lines(gsm8k(Path(sys.argv[1])), RECORDS + RECORDS // 100)),
+        Pool(available_cores()),
+    )
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "job.yaml").write_text(
             json.dumps({"kind": "chat", "model": MODEL, "sources": ["data.jsonl"]})

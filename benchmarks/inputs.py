@@ -51,7 +51,9 @@ def distinct_lines(records: list[Record], count: int) -> Iterator[str]:
         if "text" in record:
             yield json.dumps({"text": f"{number}. {record['text']}"}) + "\n"
         else:
-            messages = [m | {"content": m["content"] and f"{number}. {m['content']}"} for m in record["messages"]]
+            messages = [
+                m | {"content": m["content"] and f"{number}. {m['content']}"} for m in record["messages"]
+            ]
             yield json.dumps(record | {"messages": messages}) + "\n"
 
 

@@ -6,7 +6,6 @@ LitData gets Headrace's rows, and gives their ids alone. It is no dependency: `m
 """
 
 import json
-import os
 import tempfile
 import time
 from collections.abc import Iterator

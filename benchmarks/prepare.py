@@ -174,7 +174,9 @@ def compare(data: str, *chosen: str) -> list[Line]:
         ratio, shown = theirs["seconds"] / ours["seconds"], "{seconds:.2f} s ({with_start_up:.1f} s)".format
         result = f"{ratio:.1f}x (floor {theirs['seconds'] / floor['seconds']:.1f}x)"
         work = f"Prepare {name}, {ours['tokens'] / 1e6:.1f}M tokens"
-        lines.append(Line(work, f"TRL: {shown(**theirs)}", shown(**ours), result, f"{target}x", ratio >= target))
+        lines.append(
+            Line(work, f"TRL: {shown(**theirs)}", shown(**ours), result, f"{target}x", ratio >= target)
+        )
         if read is gsm8k:
             fills = f"TRL: {theirs['fill']:.2%}", f"{ours['fill']:.2%}"
             lines.append(Line("Row fill on GSM8K at 2,048", *fills, "", "99.5%", ours["fill"] >= 0.995))

@@ -94,12 +94,16 @@ def compare(data: str, *chosen: str) -> list[Line]:
         with tempfile.TemporaryDirectory() as folder:
             records = read(Path(data))[:count]
             Path(folder, "data.jsonl").write_text("".join(json.dumps(each) + "\n" for each in records))
-            runs = [apart("benchmarks.training", s, folder, rows, "packed") for s in ("trl", "headrace") * RUNS]
+            runs = [
+                apart("benchmarks.training", s, folder, rows, "packed") for s in ("trl", "headrace") * RUNS
+            ]
         theirs, ours = medians(runs[::2]), medians(runs[1::2])
         if ours["tokens"] != theirs["tokens"] or abs(ours["loss"] / theirs["loss"] - 1) > 1e-3:
             raise SystemExit(f"{name}: the tokens or the losses differ: {ours}, {theirs}")
         ratio = theirs["seconds"] / ours["seconds"]
-        peer, own = (f"{e['tokens'] / e['seconds']:,.0f} a second, {e['memory']:.1f} GiB" for e in (theirs, ours))
+        peer, own = (
+            f"{e['tokens'] / e['seconds']:,.0f} a second, {e['memory']:.1f} GiB" for e in (theirs, ours)
+        )
         met = ratio >= target and ours["memory"] <= theirs["memory"]
         work = f"Train on {name}, {ours['tokens']:,} tokens"
         lines.append(Line(work, f"TRL: {peer}", own, f"{ratio:.2f}x", f"{target}x, no more memory", met))

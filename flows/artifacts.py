@@ -1,8 +1,6 @@
 """What a flow run shows in the UI beside its logs. Users' text stands only in code blocks."""
 
-from headrace.training.logged import logged
 import base64
-import json
 import logging
 import re
 from collections.abc import Iterator, Sequence
@@ -16,6 +14,7 @@ from headrace.flows.reports import Report
 from headrace.manifest import read_manifest
 from headrace.places import place
 from headrace.samples import samples_in
+from headrace.training.logged import logged
 from headrace.workspace import Workspace
 
 log = logging.getLogger(__name__)

@@ -1,8 +1,7 @@
 """What a flow returns, and `--json` prints."""
 
-from datetime import timedelta
-from headrace.training.logged import totals
 from collections.abc import Sequence
+from datetime import timedelta
 from typing import Any
 
 import msgspec
@@ -13,6 +12,7 @@ from headrace.history import Finished, History
 from headrace.manifest import Manifest, SourceEntry, drops_file, read_manifest
 from headrace.steps.select import Prepared
 from headrace.steps.train import Trained
+from headrace.training.logged import totals
 
 Report = dict[str, Any]
 

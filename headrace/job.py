@@ -115,6 +115,7 @@ class SourceKeys(Settings):
     role: Literal["train", "eval"] = "train"
     weight: PositiveFloat | None = None
     max_invalid: Annotated[float, Field(ge=0, le=1)] | None = None
+    max_depth: Annotated[int, Field(ge=1, le=400)] = 100
 
 
 class AugmentKeys(Settings):
@@ -148,6 +149,7 @@ class JobSource:
     role: Literal["train", "eval"]
     weight: float | None
     max_invalid: float
+    max_depth: int
     reader: Choice[Source]
     converter: Choice[Converter] | None
     kind: str

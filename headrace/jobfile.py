@@ -6,30 +6,40 @@ from typing import Any
 
 import yaml
 
+from headrace.decoding import decoded
 from headrace.errors import JobError
 from headrace.job import Job
 from headrace.jobkeys import build_job
 from headrace.settings import Key, SettingError
 
 _SHORTHANDS: dict[str | int, str] = {"sources": "path", "augment": "use"}
+_MOST_BYTES, _MOST_LEVELS = 1 << 20, 50
+_YAML_FAULTS = (yaml.YAMLError, ValueError, LookupError, AttributeError, TypeError)  # as from `!!int x`
 
 
 def load_job(path: str | Path, overrides: Sequence[str] = ()) -> Job:
     path = Path(path)
     try:
-        text = path.read_bytes()
+        with path.open("rb") as file:
+            data = file.read(_MOST_BYTES + 1)
+        if len(data) > _MOST_BYTES:
+            raise JobError(f"{path} is too large for a job file. Name the data under `sources` in one.")
+        text = decoded(data)
+        root = yaml.compose(text, yaml.SafeLoader)
+        _check_size(path, root)
         values = yaml.safe_load(text)
     except OSError as error:
         raise JobError(f"Cannot read the job file {path}: {error.strerror}.") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise JobError(f"{path}:{line}: not valid YAML: {error.problem}.") from None
-    except (yaml.YAMLError, ValueError) as error:
+    except RecursionError:
+        raise JobError(f"{path} is nested too deeply for a job file.") from None
+    except _YAML_FAULTS as error:
         raise JobError(f"{path}: not valid YAML: {str(error).splitlines()[0]}.") from None
     if not isinstance(values, dict):
         raise JobError(f"{path}: a job file is a mapping with the keys kind, model and sources.")
 
-    root = yaml.compose(text, yaml.SafeLoader)
     assert root is not None
     lines = _lines(path, root, ())
     overridden = [_override(values, override) for override in overrides]
@@ -41,6 +51,21 @@ def load_job(path: str | Path, overrides: Sequence[str] = ()) -> Job:
         known = [error.key[:size] for size in range(len(error.key) + 1) if error.key[:size] in lines]
         place = f"{path}:{lines[known[-1]]}" if known else path
         raise JobError(f"{place}: {error}") from None
+
+
+def _check_size(path: Path, root: yaml.Node | None) -> None:
+    """Aliases can make a few lines stand for endlessly many values."""
+    level, count = [root], 0
+    for _ in range(_MOST_LEVELS):
+        lists = [node.value for node in level if isinstance(node, yaml.CollectionNode)]
+        if (count := count + sum(map(len, lists))) > _MOST_BYTES // 4:
+            break
+        level = [
+            each for items in lists for item in items for each in (item if type(item) is tuple else [item])
+        ]
+        if not level:
+            return
+    raise JobError(f"{path} is nested too deeply for a job file, or its aliases stand for too many values.")
 
 
 def _lines(path: Path, node: yaml.Node, at: Key) -> dict[Key, int]:
@@ -67,7 +92,7 @@ def _override(values: dict[str, Any], override: str) -> Key:
         raise JobError(f"--set {override}: write it as key.path=value.")
     try:
         value = yaml.safe_load(text)
-    except (yaml.YAMLError, ValueError):
+    except (*_YAML_FAULTS, RecursionError):
         raise JobError(f"--set {override}: the value is not valid YAML.") from None
 
     names = dotted.replace("[", ".").replace("]", "").split(".")

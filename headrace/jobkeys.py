@@ -153,6 +153,7 @@ def _source(
         role=keys.role,
         weight=keys.weight,
         max_invalid=job.max_invalid if keys.max_invalid is None else keys.max_invalid,
+        max_depth=keys.max_depth,
         reader=_configure(reader, values, at),
         converter=_choose("converter", keys.converter, kind.folder, (*at, "converter"))
         if keys.converter

@@ -54,7 +54,7 @@ class Shard:
         found = (self.table.schema.metadata or {}).get(_FORMAT_KEY, b"0")
         check_format(str(store.path(name)), int(found), FORMAT)
         self._names = set(self.table.column_names)
-        self._lists: dict[str, tuple[NDArray[Any], NDArray[Any]]] = {}
+        self._lists: dict[str, tuple[NDArray[Any], memoryview]] = {}
 
     def __len__(self) -> int:
         return int(self.table.num_rows)
@@ -67,7 +67,7 @@ class Shard:
         """One sample's values in a per-token column."""
         if name not in self._lists:
             array = self._array(name)
-            self._lists[name] = to_numpy(array.values), to_numpy(array.offsets)
+            self._lists[name] = to_numpy(array.values), to_numpy(array.offsets).data  # it gives plain ints
         values, offsets = self._lists[name]
         return values[offsets[index] : offsets[index + 1]]
 

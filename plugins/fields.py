@@ -1,6 +1,9 @@
 """Reads a raw record's keys, through a source's `fields` map."""
 
+import re
+from collections import Counter
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from typing import Any
 
 from headrace.accounts import Account
@@ -36,16 +39,38 @@ def as_object(raw: object) -> dict[str, Any]:
     return raw
 
 
+@lru_cache(maxsize=4096)
+def plain_key(key: object) -> str:
+    """`Tool Calls`, `toolCalls` and `tool-calls` are all `tool_calls`."""
+    return re.sub(r"[\s-]+|(?<=[a-z])(?=[A-Z][a-z])", "_", str(key).strip()).lower()
+
+
+def with_plain_keys(record: dict[str, Any]) -> dict[str, Any]:
+    """Keys that would become equal stay as they are."""
+    if (renamed := _renamed(tuple(record))) is None:
+        return record
+    return dict(zip(renamed, record.values(), strict=True))
+
+
+@lru_cache(maxsize=256)
+def _renamed(keys: tuple[str, ...]) -> tuple[str, ...] | None:
+    plain = list(map(plain_key, keys))
+    counts = Counter(plain)
+    renamed = tuple(new if counts[new] == 1 else old for old, new in zip(keys, plain, strict=True))
+    return None if renamed == keys else renamed
+
+
 def as_record(raw: object, fields: Mapping[str, str], notes: Notes) -> dict[str, Any]:
     """The record with the mapped keys under their new names. A name may be a path such as `data.0.text`."""
-    raw = as_object(raw)
+    raw = with_plain_keys(as_object(raw))
     if not fields:
         return raw
-    record = {key: value for key, value in raw.items() if key not in fields.values()}
+    paths = {path: path if path in raw else plain_key(path) for path in fields.values()}
+    record = {key: value for key, value in raw.items() if key not in paths.values()}
     for name, path in fields.items():
-        record[name] = _follow(raw, path)
+        record[name] = raw[paths[path]] if paths[path] in raw else _follow(raw, path)
     notes.update(
-        {_lacking(path) for name, path in fields.items() if record[name] is None and path not in raw}
+        {_lacking(path) for n, path in fields.items() if record[n] is None and paths[path] not in raw}
     )
     return record
 
@@ -82,12 +107,11 @@ def _lacking(path: str) -> str:
 
 
 def _follow(record: dict[str, Any], path: str) -> Any:
-    if path in record:
-        return record[path]
     value: Any = record
     for key in path.split("."):
         if isinstance(value, list) and key.removeprefix("-").isdecimal():
             value = value[int(key)] if -len(value) <= int(key) < len(value) else None
         else:
-            value = value.get(key) if isinstance(value, dict) else None
+            known = value if isinstance(value, dict) else {}
+            value = known[key] if key in known else with_plain_keys(known).get(plain_key(key))
     return value

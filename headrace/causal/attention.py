@@ -11,7 +11,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from headrace.causal.tree_attention import ByNode, block_mask, flex
+from headrace.causal.tree_attention import block_mask, by_node, flex
 from headrace.causal.trees import Tree
 
 _NAME = "headrace_packed"
@@ -77,7 +77,7 @@ def _attend(
             query, key, value = (t.to(torch.get_autocast_dtype(t.device.type)) for t in (query, key, value))
         if query.is_cuda:
             return flex(query, key, value, packing.block_mask, scaling).transpose(1, 2), None
-        return ByNode.apply(query, key, value, packing.tree.nodes, scaling).transpose(1, 2), None
+        return by_node(query, key, value, packing.tree.nodes, scaling).transpose(1, 2), None
 
     if query.is_cuda and torch.is_autocast_enabled("cuda") and not dropout:
         from torch.nn.attention.varlen import varlen_attn

@@ -59,7 +59,9 @@ class Forward:
 
     def __call__(self, samples: Samples, *, states: bool = False, through: Any = None) -> Output:
         """`states` needs `plain_head`. `through` is a wrapper of the model to call, such as DDP's."""
-        return self._run(samples, Packing(samples.lengths, samples.input_ids.device, samples.tree), states, through)
+        return self._run(
+            samples, Packing(samples.lengths, samples.input_ids.device, samples.tree), states, through
+        )
 
     def _packed(self, samples: Samples | None) -> bool:
         """Models place and mask an image's tokens in their own ways, so outside a tree it runs alone."""
@@ -125,12 +127,14 @@ class Forward:
     def _sharing_agrees(self, samples: Samples) -> bool:
         each = [one.input_ids for one in samples.apart()]
         size = min(samples.lengths[0], self._window or samples.lengths[0])
-        ids = torch.cat([torch.cat([each[0][:n], other])[:size] for n, other in enumerate([*each, each[0]], 1)])
+        ids = torch.cat(
+            [torch.cat([each[0][:n], other])[:size] for n, other in enumerate([*each, each[0]], 1)]
+        )
         weights = (torch.arange(len(ids), device=ids.device) % size) > 0
         (tree,) = Samples(ids, weights, [size] * (len(ids) // size)).merged(len(ids))
         with self.attention(), torch.enable_grad(), _embeddings(self.model) as embedded:
             results = [self(one).values for one in (tree, replace(tree, tree=None))]
-            slopes = torch.autograd.grad(sum(one.float().square().sum() for one in results), embedded)
+            slopes = torch.autograd.grad(torch.cat(results).float().square().sum(), embedded)
         assert tree.tree is not None
         places = torch.from_numpy(tree.tree.places).to(ids.device)
         summed = torch.zeros_like(slopes[0]).index_add(1, places, slopes[1])

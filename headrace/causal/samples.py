@@ -87,7 +87,7 @@ class Samples:
 
 
 def _with_images(ids: Keys, paths: list[Path], image_id: int | None) -> Keys:
-    """Two samples part at their first image, unless they are equal through the last, and so are the images."""
+    """Two samples part at their first image, unless their images and ids up to the last are equal."""
     places = np.flatnonzero(ids == image_id)
     digests = " ".join(path.name for path in paths).encode()
     keys = ids.copy()

@@ -14,7 +14,7 @@ _FORWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 _BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 
 
-class ByNode(torch.autograd.Function):
+class _ByNode(torch.autograd.Function):
     """For the CPU: one causal call for each node, from its subtree's queries to its own keys.
 
     The calls' results are merged by their log-sum-exps, so no key is copied and there is no mask.
@@ -49,6 +49,9 @@ class ByNode(torch.autograd.Function):
         return dq, dk, dv, None, None
 
 
+by_node: Callable[[Tensor, Tensor, Tensor, Nodes, float | None], Tensor] = _ByNode.apply
+
+
 def block_mask(reach: Tensor) -> Any:
     from torch.nn.attention.flex_attention import create_block_mask
 
@@ -68,4 +71,4 @@ def _flex(compiled: bool) -> Callable[..., Tensor]:
     from torch.nn.attention.flex_attention import flex_attention
 
     function: Any = flex_attention
-    return torch.compile(function, dynamic=True) if compiled else function  # type: ignore[no-any-return]
+    return torch.compile(function, dynamic=True) if compiled else function

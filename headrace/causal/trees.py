@@ -47,7 +47,8 @@ def forest(keys: Sequence[Keys], targets: Sequence[int], budget: int) -> Iterato
     # A cut costs the prefix that its two neighbours share. `costs[n]` is the least for the first n samples.
     costs, cuts = [(0, 0)], [0]
     for end in range(1, len(order) + 1):
-        options, distinct, trained = [], 0, 0
+        options: list[tuple[int, int, int]] = []
+        distinct = trained = 0
         for start in range(end - 1, -1, -1):
             distinct += len(keys[order[start]]) - shared[start]
             trained += targets[order[start]]

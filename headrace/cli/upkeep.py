@@ -42,7 +42,8 @@ def _write_status(report: Report, metrics: list[str], output: TextIO) -> None:
     ]
     for name, source in report["sources"].items():
         steps = ", ".join(f"{count:,} from {step} on" for step, count in source["would_build"].items())
-        lines.append(f"{name}: of {source['parts']:,} parts, a run would build {steps or 'none'}.")
+        parts = f"{source['parts']:,} part{'s' * (source['parts'] != 1)}"
+        lines.append(f"{name}: of {parts}, a run would build {steps or 'none'}.")
         lines += [f"  {change}: {file}" for file, change in list(source["files"].items())[:_FILES]]
         lines += [f"  and {len(source['files']) - _FILES:,} more files"] * (len(source["files"]) > _FILES)
     lines.append(_TRAINING[report["training"]])

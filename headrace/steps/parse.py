@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from gc import get_referents
 from typing import Any
 
 from headrace import digests
@@ -13,11 +14,14 @@ from headrace.runner import Step, Work, run_step
 from headrace.workspace import Workspace
 
 _NO_HASH = bytes(digests.SIZE)
+_CONTAINERS = (dict, list)
 
 
 def parse(workspace: Workspace, parts: str) -> str:
     listing, source = workspace.listing(parts)
-    step = Parse(source.reader, source.converter, workspace.job.kinds[source.kind], source.options)
+    step = Parse(
+        source.reader, source.converter, workspace.job.kinds[source.kind], source.options, source.max_depth
+    )
     return workspace.store.put_value(run_step(workspace, step, listing))
 
 
@@ -28,9 +32,16 @@ class Parse(Step):
     converter: Choice[Converter] | None
     kind: Choice[Kind[Any, Any]]
     options: dict[str, Any]
+    max_depth: int
 
     def settings(self) -> object:
-        return self.reader.code, self.converter and self.converter.code, self.kind.code, self.options
+        return (
+            self.reader.code,
+            self.converter and self.converter.code,
+            self.kind.code,
+            self.options,
+            self.max_depth,
+        )
 
     def build(self, work: Work) -> str:
         kind = self.kind.plugin
@@ -70,7 +81,7 @@ class Parse(Step):
         return work.store.put_value(items)
 
     def _read(self, work: Work, number: int, piece: Piece) -> Iterator[tuple[int, object]]:
-        records = self.reader.plugin.read(piece, work.notes)
+        records = ((line, self._bounded(raw)) for line, raw in self.reader.plugin.read(piece, work.notes))
         if self.converter is None:
             yield from records
             return
@@ -92,3 +103,10 @@ class Parse(Step):
                 error.add_note(f"The record is {work.part.origins[number].at(line)}.")
                 raise
             yield from ((line, each) for each in made or [Drop("removed by the converter")])
+
+    def _bounded(self, raw: object) -> object:
+        level = [raw] if type(raw) in _CONTAINERS else []
+        for _ in range(self.max_depth):
+            if not (level := [each for each in get_referents(*level) if type(each) in _CONTAINERS]):
+                return raw
+        return Invalid("nested too deeply", f"it has more levels than `max_depth: {self.max_depth}`")

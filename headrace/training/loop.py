@@ -31,6 +31,8 @@ def fit(
     done = checkpoints.restore()
     if done:
         log.info("Continuing after step %d%s.", done, f" of {steps}" if steps else "")
+    tracking = Tracking(job, setup, folder, done, steps) if ranks.leads else None
+    idle_since = time.monotonic()
 
     def save() -> None:
         nonlocal idle_since
@@ -40,8 +42,6 @@ def fit(
         checkpoints.save(done, job.seed, execution.keep_checkpoints)
         idle_since += time.monotonic() - started
 
-    tracking = Tracking(job, setup, folder, done, steps) if ranks.leads else None
-    idle_since = time.monotonic()
     with closing(tracking) if tracking else nullcontext(), closing(feed.batches(done, save)) as batches:
         for batch in batches:
             started = time.monotonic()

@@ -8,7 +8,7 @@ from headrace.plugin import Invalid, Notes
 from headrace.plugins.chat.conversation import IMAGE, Call, Image, Message, Role
 from headrace.plugins.chat.placeholders import source_of
 from headrace.plugins.chat.tools import from_json, parse_calls
-from headrace.plugins.fields import describe, keys_of, text_of
+from headrace.plugins.fields import describe, flag_of, keys_of, plain_key, text_of, with_plain_keys
 
 _CALLING_ROLES = ("function_call", "tool_call")
 _ROLES: dict[str, Role] = {
@@ -34,6 +34,7 @@ def read_messages(value: Any, key: str, notes: Notes) -> list[tuple[Message, dic
         raise Invalid("messages are not a list", f"`{key}` is {describe(listed)}")
     messages: list[tuple[Message, dict[str, Any]]] = []
     for number, raw in enumerate(listed, 1):
+        raw = with_plain_keys(raw) if isinstance(raw, dict) else raw
         message, only_calls = _message(raw, f"message {number}", notes)
         if only_calls and messages and messages[-1][0].role == "assistant":
             if message.weight != messages[-1][0].weight:
@@ -50,7 +51,7 @@ def _message(raw: Any, where: str, notes: Notes) -> tuple[Message, bool]:
     if not isinstance(raw, dict):
         raise Invalid("message is not an object", f"{where} is {describe(raw)}")
     given = raw.get("role") or raw.get("from")
-    name = given.strip().lower() if isinstance(given, str) else ""
+    name = plain_key(given) if isinstance(given, str) else ""
     if name not in _ROLES:
         raise Invalid(
             "unknown role", f"{where} has the role {given!r}" if given else f"{where}: {keys_of(raw)}"
@@ -62,7 +63,7 @@ def _message(raw: Any, where: str, notes: Notes) -> tuple[Message, bool]:
     if raw.get("audio"):
         raise Invalid("unsupported content", f"{where} has audio")
     message = Message(_ROLES[name], weight=_weight(raw.get("weight"), where))
-    if any(raw.get(key) in (False, "false") for key in _TRAINED_KEYS):
+    if any(raw.get(key) == 0 or flag_of(raw.get(key)) is False for key in _TRAINED_KEYS):
         message.weight = 0.0
     if name in _CALLING_ROLES:
         message.calls = parse_calls(content, where, notes)
@@ -102,6 +103,7 @@ def _add_parts(message: Message, parts: list[Any], where: str, notes: Notes) -> 
     calls: list[Call] = []
     for part in parts:
         part = {"text": part} if isinstance(part, str) else part
+        part = with_plain_keys(part) if isinstance(part, dict) else part
         if not isinstance(part, dict):
             raise Invalid("unsupported content", f"{where} has a part that is {describe(part)}")
         kind = str(part.get("type", "text"))
@@ -123,6 +125,8 @@ def _add_parts(message: Message, parts: list[Any], where: str, notes: Notes) -> 
 def _weight(value: Any, where: str) -> float:
     if value is None:
         return 1.0
+    if isinstance(value, str) and value.strip().replace(".", "", 1).isdecimal():
+        value = float(value)
     if not isinstance(value, int | float) or not 0 <= value < 1e30:
         raise Invalid("bad weight", f"{where} has the weight {value!r}, not a number from 0 up")
     return float(value)

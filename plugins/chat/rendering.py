@@ -14,6 +14,7 @@ import msgspec
 from pydantic import Field, JsonValue, PositiveInt
 
 from headrace import plugin
+from headrace.decoding import decoded
 from headrace.errors import JobError
 from headrace.models import Model
 from headrace.parts import Listing
@@ -26,6 +27,7 @@ from headrace.plugins.chat.template import Refusal, Template
 from headrace.plugins.chat.turns import Turns
 from headrace.plugins.language.kind import LanguageKind, LanguageSettings
 from headrace.settings import suggest
+from headrace.sizes import Size
 from headrace.store import Store
 from headrace.tokenizer.vocabulary import load_vocabulary
 
@@ -42,7 +44,7 @@ class RenderingSettings(LanguageSettings):
     template_date: date = date(2026, 1, 1)
     processor_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
     max_pixels: PositiveInt | None = None
-    max_image_bytes: PositiveInt = 20 << 20
+    max_image_bytes: Size = 20 << 20
     image_hosts: list[str] = Field(default_factory=list)
 
 
@@ -154,7 +156,7 @@ def _templates(job: Job, settings: RenderingSettings, stock: dict[str, str]) -> 
     if settings.chat_template:
         path = job.folder / settings.chat_template
         try:
-            templates = {"default": path.expanduser().read_text("utf-8-sig")}
+            templates = {"default": decoded(path.expanduser().read_bytes())}
         except (OSError, UnicodeDecodeError) as error:
             cause = getattr(error, "strerror", "it is not UTF-8")
             raise JobError(f"chat_template: cannot read {path}: {cause}.") from None

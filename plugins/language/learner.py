@@ -1,6 +1,5 @@
 """Trains and scores a causal language model on packed rows."""
 
-from headrace.causal.attention import CannotPack
 import copy
 import logging
 import math
@@ -17,6 +16,7 @@ from torch.nn.functional import cross_entropy
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer, GenerationConfig
 
 from headrace import progress
+from headrace.causal.attention import CannotPack
 from headrace.causal.forward import Forward, Output
 from headrace.causal.samples import Samples, samples_of
 from headrace.errors import JobError, OtherTokenizerError

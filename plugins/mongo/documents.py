@@ -8,6 +8,7 @@ from bson import DBRef, Decimal128, ObjectId, json_util
 
 from headrace.plugin import Origin, Piece
 from headrace.plugins.sources.formats import rows
+from headrace.plugins.sources.settings import FileSettings
 
 T = TypeVar("T")
 
@@ -36,7 +37,8 @@ def pieces(name: str, records: Iterable[tuple[str, Document | str]]) -> Iterator
             ids.append(key)
             yield (len(ids), b"", record) if isinstance(record, str) else (len(ids), _encode(record), "")
 
-    for _, piece in rows.pieces(Origin(name), numbered()):  # a piece is yielded as soon as it is full
+    # A piece is yielded as soon as it is full.
+    for _, piece in rows.pieces(Origin(name), numbered(), FileSettings()):
         yield Origin(name, unit="row", ids=tuple(ids)), piece
         ids.clear()
 

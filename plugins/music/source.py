@@ -9,13 +9,14 @@ from pydantic import Field, StrictInt, field_validator
 
 from headrace.errors import JobError
 from headrace.plugin import Drop, Notes, Origin, Piece, SourceContext
+from headrace.plugins.fields import plain_key
 from headrace.plugins.music.files import FACTS, PLACE, MidiFile, example_of
 from headrace.plugins.music.midi import require_symusic
 from headrace.plugins.sources import formats
 from headrace.plugins.sources.files import Files
 from headrace.plugins.sources.finding import find_files
 from headrace.plugins.sources.settings import FileSettings
-from headrace.plugins.sources.streams import File, open_bytes
+from headrace.plugins.sources.streams import File, check_size, open_bytes
 from headrace.settings import suggest
 
 _SUFFIXES = (".mid", ".midi", ".kar")
@@ -62,7 +63,8 @@ class Midi(Files):
         )
         for file in files:
             with open_bytes(file) as stream:
-                data = stream.read()
+                data = stream.read(self.settings.max_record_bytes + 1)
+            check_size(file.name, len(data), self.settings)
             name, row = PurePosixPath(file.name).stem, rows.of(file)
             context.notes["files without a row in the sidecar"] += bool(self.settings.sidecar) and row is None
             midi = MidiFile(name, data, self.settings.example_tracks, rows.formats, row)
@@ -89,7 +91,7 @@ class _Sidecar:
 
     def __init__(self, settings: MidiSettings, context: SourceContext, found: list[File]) -> None:
         self._rows: dict[str, dict[str, str]] = {}
-        self.key, self.among_files = settings.sidecar_key, False
+        self.key, self.among_files = settings.sidecar_key and plain_key(settings.sidecar_key), False
         columns: dict[str, None] = {}
         if name := settings.sidecar:
             inside = [file for file in found if f"/{file.name}".endswith(f"/{name}")]
@@ -101,7 +103,8 @@ class _Sidecar:
                     raise JobError(f"{origin}: it lacks the column '{self.key}'. {suggest(self.key, row)}")
                 if self._rows.setdefault(_plain(row[self.key]), row) != row:
                     raise JobError(f"{origin}: an earlier row also describes '{row[self.key]}'.")
-        self.formats = settings.description or (["{description}"] if "description" in columns else [])
+        formats = settings.description or (["{description}"] if "description" in columns else [])
+        self.formats = [PLACE.sub(lambda found: f"{{{plain_key(found[1])}}}", each) for each in formats]
         if name and not self.formats:
             raise JobError(
                 f"{name} has no column 'description'. Give the source a `description` with {{COLUMN}} in it."
@@ -122,12 +125,17 @@ class _Sidecar:
 
 
 def _records(file: File, settings: MidiSettings) -> Iterator[tuple[str, dict[str, str]]]:
-    for origin, piece in formats.cut(file, FileSettings(encoding=settings.encoding), Notes()):
+    for origin, piece in formats.cut(
+        file, FileSettings(encoding=settings.encoding, sheet=settings.sheet), Notes()
+    ):
         for line, row in formats.read(piece):
             if not isinstance(row, dict):
                 cause = f"{row.reason}: {row.detail}" if isinstance(row, Drop) else "it is not an object"
                 raise JobError(f"{origin.at(line)}: {cause}.")
-            yield origin.at(line), {key: _text(value) for key, value in row.items() if value is not None}
+            yield (
+                origin.at(line),
+                {plain_key(key): _text(value) for key, value in row.items() if value is not None},
+            )
 
 
 def _text(value: object) -> str:

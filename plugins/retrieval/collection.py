@@ -110,9 +110,9 @@ class Collection(Files):
 
     def _cut(self, role: str, file: File, notes: Notes) -> Iterator[tuple[Origin, Piece]]:
         """Qrels and tab-separated text without a header are never quoted, so they are read as plain lines."""
-        plain = file.suffix not in (".jsonl", ".json", ".ndjson", ".parquet", ".arrow", ".csv")
-        if plain and not has_header(next(blocks(file, self.settings.encoding), (0, b""))[1]):
-            for line, data in blocks(file, self.settings.encoding):
+        plain = file.suffix not in (".jsonl", ".json", ".ndjson", ".parquet", ".arrow", ".csv", ".xlsx")
+        if plain and not has_header(next(blocks(file, self.settings, Notes()), (0, b""))[1]):
+            for line, data in blocks(file, self.settings, notes):
                 yield (
                     Origin(file.name, line),
                     Piece(f"{role} {'first-lines' if line == 1 else 'lines'}", data),

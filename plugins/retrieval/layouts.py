@@ -3,10 +3,13 @@
 import math
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, get_args
 
+import msgspec
+
 from headrace.plugin import Drop, Invalid, Notes
-from headrace.plugins.fields import describe, keys_of, text_of
+from headrace.plugins.fields import describe, flag_of, keys_of, text_of
 from headrace.plugins.language.documents import TEXT_KEYS, Document, parse_document
 from headrace.plugins.retrieval.records import DataType, Group
 
@@ -35,7 +38,7 @@ def parse_record(record: Record, notes: Notes) -> Group | Document:
     positives, negatives = ([pair for pair in pairs if pair[0].strip()] for pairs in (positives, negatives))
     if not positives:
         raise Invalid("no positive", f"`pos` or `positive` has no text; {keys_of(record)}")
-    if record.get("label") in (False, "0", "false"):
+    if record.get("label") in (False, "0", "0.0") or flag_of(record.get("label")) is False:
         raise Drop("pair labelled as unrelated", "its `label` is 0 or false")
     notes["empty passages, left out"] += size - len(positives) - len(negatives)
 
@@ -61,15 +64,23 @@ def _present(record: Record, *keys: str) -> str | None:
     return next((key for key in keys if record.get(key) is not None), None)
 
 
+def _cell(value: Any) -> Any:
+    """A table's cell holds a list as JSON text."""
+    if isinstance(value, str) and value.startswith("[") and value.endswith("]"):
+        with suppress(ValueError, RecursionError):
+            return msgspec.json.decode(value)
+    return value
+
+
 def _texts(record: Record, key: str | None) -> list[str]:
-    value = record.get(key) if key else None
+    value = _cell(record.get(key)) if key else None
     listed = value if isinstance(value, list) else [] if value is None else [value]
     return [text_of(each, f"an item of `{key}`") for each in listed]
 
 
 def _scored(record: Record, texts: list[str], key: str) -> list[tuple[str, float | None]]:
-    scores = record.get(key)
-    if scores is None:
+    scores = _cell(record.get(key))
+    if scores in (None, ""):
         return [(text, None) for text in texts]
     scores = scores if isinstance(scores, list) else [scores]
     if len(scores) != len(texts):

@@ -12,16 +12,21 @@ from headrace.digests import digest_file
 from headrace.disk import touch
 from headrace.errors import JobError
 from headrace.places import locked, writing_folder
-from headrace.plugins.sources.streams import File, open_bytes
+from headrace.plugins.sources.formats.workbook import is_workbook
+from headrace.plugins.sources.streams import File, open_bytes, too_large
 from headrace.store import Store
 
 SUFFIXES = (".zip", ".tar", ".tgz", ".tbz2", ".txz")
+
+_SMALLEST_FILE = 512  # so that empty members count too
 
 
 def is_archive(file: File) -> bool:
     with open_bytes(file) as stream:
         head = stream.read(263)
-    is_zip = head.startswith((b"PK\x03\x04", b"PK\x05\x06")) and file.suffix not in (".xlsx", ".docx", ".ods")
+    is_zip = head.startswith((b"PK\x03\x04", b"PK\x05\x06")) and file.suffix not in (".docx", ".ods")
+    if is_zip and (file.suffix == ".xlsx" or is_workbook(file)):
+        return False
     return is_zip or head[257:] in (b"ustar\0", b"ustar ") or file.suffix in SUFFIXES
 
 
@@ -51,11 +56,11 @@ def _extract(archive: File, folder: Path, limit: int) -> None:
         except (FileExistsError, NotADirectoryError):
             raise JobError(f"{archive.name} is refused: it has two members named '{name}'.") from None
         with target:
-            while block := content.read(1 << 20):  # counts what arrives, since a header can lie
-                left -= len(block)
-                if left < 0:
-                    raise JobError(f"{archive.name} unpacks to more than `max_unpacked_bytes: {limit}`.")
-                target.write(block)
+            left -= _SMALLEST_FILE
+            while left >= 0 and (block := content.read(1 << 20)):  # counts what arrives: a header can lie
+                left -= target.write(block)
+        if left < 0:
+            raise too_large(archive.name, limit)
 
 
 def _members(archive: File) -> Iterator[tuple[str, IO[bytes] | None]]:

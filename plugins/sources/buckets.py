@@ -7,7 +7,7 @@ from pathlib import Path
 from headrace.digests import digest_value
 from headrace.disk import drafting_file, flocked, touch
 from headrace.errors import JobError
-from headrace.plugins.sources.streams import File
+from headrace.plugins.sources.streams import File, check_download
 from headrace.remote.url import Url
 from headrace.store import Store
 
@@ -16,7 +16,7 @@ SCHEMES = ("s3", "gs", "gcs", "az", "abfs")
 _CHANGES = ("size", "ETag", "etag", "md5Hash", "LastModified", "updated", "last_modified")
 
 
-def copied(address: str, store: Store) -> list[File]:
+def copied(address: str, store: Store, limit: int) -> list[File]:
     """The files and folders that an address names, which may have wildcards."""
     fixed, pattern = re.fullmatch(r"([^*?\[]*)(?:/(.*))?", address.rstrip("/")).groups()  # type: ignore[union-attr]
     folder = store.local / "downloads" / digest_value(address)
@@ -32,6 +32,8 @@ def copied(address: str, store: Store) -> list[File]:
         raise JobError(f"There is no file at {address}.")
     if outside := next((name for name in found if {"..", ""} & set(name.split("/"))), None):
         raise JobError(f"{top / outside} is refused: its name points outside the folder.")
+    for name, info in found.items():
+        check_download(str(top / name), info.get("size") or 0, limit)
     files = folder / "files"
     with flocked(folder / "lock"):
         touch(folder)

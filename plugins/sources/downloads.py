@@ -19,7 +19,8 @@ from headrace import progress
 from headrace.digests import digest_file, digest_value
 from headrace.errors import HeadraceError, JobError
 from headrace.places import locked, touch, write_file
-from headrace.plugins.sources.streams import File
+from headrace.plugins.sources.settings import FileSettings
+from headrace.plugins.sources.streams import File, check_download
 from headrace.store import Store
 from headrace.urls import redact
 
@@ -56,9 +57,9 @@ class _Copy(msgspec.Struct):
         return self.etag if self.etag and not self.etag.startswith("W/") else self.modified
 
 
-def fetch(requests: Sequence[Request], store: Store, timeout: float) -> list[File]:
-    """`timeout` bounds each wait for the server, in seconds, and not the whole transfer."""
-    downloads = [_Download(request, store) for request in requests]
+def fetch(requests: Sequence[Request], store: Store, settings: FileSettings) -> list[File]:
+    downloads = [_Download(request, store, settings.max_download_bytes) for request in requests]
+    timeout = settings.timeout
 
     async def all_of(batch: Sequence[_Download]) -> list[File]:
         limits = aiohttp.ClientTimeout(total=None, sock_connect=timeout, sock_read=timeout)
@@ -91,8 +92,8 @@ def run_to_end(work: Coroutine[Any, Any, T]) -> T:
 
 
 class _Download:
-    def __init__(self, request: Request, store: Store) -> None:
-        self._request = request
+    def __init__(self, request: Request, store: Store, limit: int) -> None:
+        self._request, self._limit = request, limit
         self._shown = redact(request.url)
         self.folder = store.local / "downloads" / digest_value(request.key or request.url)
         self._data, self._record = self.folder / "partial", self.folder / "copy.json"
@@ -143,6 +144,7 @@ class _Download:
             copy = old if old and response.status == 206 else self._described(response)
             if old and old.digest and copy.modified and msgspec.structs.replace(old, digest=None) == copy:
                 return old
+            check_download(self._shown, copy.size or 0, self._limit)
             if copy is not old:
                 self._data.unlink(missing_ok=True)
                 write_file(self._record, msgspec.json.encode(copy))
@@ -151,6 +153,7 @@ class _Download:
                 progress.bar(copy.name, copy.size, "B", done=file.tell()) as bar,
             ):
                 async for block in response.content.iter_any():
+                    check_download(self._shown, file.tell() + len(block), self._limit)
                     bar.update(file.write(block))
         if copy.size is not None and self._size() != copy.size:
             raise aiohttp.ClientPayloadError

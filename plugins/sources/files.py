@@ -12,7 +12,7 @@ from headrace.urls import scheme
 
 
 class Files(Source):
-    """JSONL, JSON, CSV, TSV, Parquet and text: a file, folder, glob, archive or URL."""
+    """JSONL, JSON, CSV, TSV, Excel, Parquet and text: a file, folder, glob, archive or URL."""
 
     Settings: ClassVar[type[FileSettings]] = FileSettings
     schemes: ClassVar[tuple[str, ...]] = ("", "http", "https", *buckets.SCHEMES)

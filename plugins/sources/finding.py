@@ -48,7 +48,9 @@ def find_files(context: SourceContext, settings: FileSettings) -> list[File]:
         roots = [_downloaded(context, settings)]
     else:
         roots = (
-            buckets.copied(context.path, context.store) if scheme(context.path) else local_matches(context)
+            buckets.copied(context.path, context.store, settings.max_download_bytes)
+            if scheme(context.path)
+            else local_matches(context)
         )
         if settings.sha256:
             _verify(roots, settings.sha256)
@@ -112,7 +114,7 @@ def _in_folder(root: File, context: SourceContext, settings: FileSettings) -> It
 
 def _visible(folder: Path) -> list[Path]:
     try:
-        return sorted(path for path in folder.iterdir() if not path.name.startswith((".", "__MACOSX")))
+        return sorted(path for path in folder.iterdir() if not path.name.startswith((".", "__MACOSX", "~$")))
     except OSError as error:
         raise JobError(f"Cannot read the folder {folder}: {error.strerror}.") from None
 
@@ -129,7 +131,7 @@ def _walk(folder: Path, store: Path, above: tuple[Path, ...] = ()) -> Iterator[P
 def _downloaded(context: SourceContext, settings: FileSettings) -> File:
     from headrace.plugins.sources.downloads import Request, fetch  # pool workers do without aiohttp
 
-    (file,) = fetch([Request(context.path, settings.sha256)], context.store, settings.timeout)
+    (file,) = fetch([Request(context.path, settings.sha256)], context.store, settings)
     with open_bytes(file) as stream:
         if _WEB_PAGE.match(stream.read(256)) and settings.format != "text":
             raise JobError(f"{file.name} is a web page, not data. Give the address of the file itself.")

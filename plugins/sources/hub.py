@@ -55,7 +55,7 @@ class Hub(Files):
             )
             for name in names
         ]
-        fetched = zip(names, fetch(requests, context.store, self.settings.timeout), strict=True)
+        fetched = zip(names, fetch(requests, context.store, self.settings), strict=True)
         roots = [File(f"hf://{repo}/{name}", file.path) for name, file in fetched]
         return [file for root in roots for file in expand(root, context, self.settings)]
 

@@ -6,7 +6,7 @@ import gzip
 import io
 import lzma
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,8 +15,11 @@ from typing import IO, Any
 import numpy as np
 import pyarrow as pa
 
+from headrace.decoding import evident_encoding, is_windows_1252
 from headrace.errors import JobError
 from headrace.parts import PART_BYTES
+from headrace.plugin import Notes
+from headrace.plugins.sources.settings import FileSettings
 
 COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zstd")
 
@@ -26,15 +29,7 @@ _DECOMPRESSORS: dict[bytes, Callable[[Path], Any]] = {
     b"\x28\xb5\x2f\xfd": lambda path: io.BufferedReader(pa.input_stream(str(path), compression="zstd")),
     **{b"BZh%d1AY&SY" % level: bz2.open for level in range(1, 10)},
 }
-# UTF-32's mark begins with UTF-16's, so it comes first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
-ENCODING_HINT = "If the file has another encoding, give the source one such as `encoding: cp1252`"
+ENCODING_HINT = "If the file has another encoding, give the source one such as `encoding: cp1251`"
 
 
 @dataclass(frozen=True)
@@ -66,35 +61,63 @@ def open_bytes(file: File) -> Iterator[IO[bytes]]:
         raise JobError(f"Cannot read {file.name}: {cause}.") from None
 
 
-def blocks(file: File, encoding: str | None) -> Iterator[tuple[int, bytes]]:
+def blocks(
+    file: File, settings: FileSettings, notes: Notes, *, long_lines: bool = False
+) -> Iterator[tuple[int, bytes]]:
     """Yields (first line, whole lines) of about `PART_BYTES`. Appending changes only the last block.
 
     UTF-8 passes unchecked, so that a bad byte costs the record that holds it and not the file.
+    With `long_lines`, a line may be of any length, and a block may end within it.
     """
     with open_bytes(file) as stream:
-        head = stream.read(4)
-    encoding = next((name for mark, name in _MARKS.items() if head.startswith(mark)), encoding)
-    if encoding is None and len(head) == 4 and head.count(0) == 2 and head[0::2].count(0) != 1:
-        encoding = "utf-16-le" if head[0] else "utf-16-be"
-
-    line = 1
+        encoding = evident_encoding(stream.read(4)) or settings.encoding
+    line, size, limit, western = 1, 0, settings.max_record_bytes, False
     with open_bytes(file) as stream:
         is_utf8 = codecs.lookup(encoding or "utf-8").name.startswith("utf-8")
         reader: IO[Any] = stream if is_utf8 else io.TextIOWrapper(stream, encoding, newline="\n")
         try:
-            while block := reader.read(PART_BYTES) + reader.readline():
+            while block := reader.read(PART_BYTES) + reader.readline(PART_BYTES if long_lines else limit + 1):
+                if (size := size + len(block)) > settings.max_unpacked_bytes:
+                    raise too_large(file.name, settings.max_unpacked_bytes)
                 data = block.removeprefix(codecs.BOM_UTF8) if is_utf8 else block.encode()
+                if encoding is None and not data.isascii():
+                    if is_windows_1252(data):
+                        notes["files read as Windows-1252; `encoding` names another"] += not western
+                        data, western = data.decode("cp1252").encode(), True
+                    elif not western:
+                        encoding = "utf-8"
                 data = data.replace(b"\r\n", b"\n") if b"\r" in data else data
+                breaks = np.frombuffer(data, np.uint8) == 10
+                if len(data) > limit and not long_lines:
+                    sizes = np.diff(np.flatnonzero(breaks), prepend=-1, append=len(data)) - 1
+                    check_size(f"{file.name}:{line + int(sizes.argmax())}", int(sizes.max()), settings)
                 yield line, data
-                line += int(np.count_nonzero(np.frombuffer(data, np.uint8) == 10))  # quicker than `count`
+                line += int(np.count_nonzero(breaks))  # quicker than `count`
         except UnicodeError as error:
             raise JobError(f"{file.name} is not valid {encoding}: {error}.") from None
 
 
-def decode(file: File, line: int, data: bytes) -> str:
-    """For formats in which a bad byte leaves the bounds of records in doubt."""
+def texts(file: File, found: Iterable[tuple[int, bytes]]) -> Iterator[str]:
+    """Decodes blocks, for formats in which a bad byte leaves the bounds of records in doubt."""
+    decoder, line = codecs.getincrementaldecoder("utf-8")(), 1
     try:
-        return data.decode()
+        for line, data in found:  # noqa: B007  (the message has it)
+            yield decoder.decode(data)
+        decoder.decode(b"", final=True)
     except UnicodeDecodeError as error:
-        line += data.count(b"\n", 0, error.start)
+        line += error.object.count(b"\n", 0, error.start)
         raise JobError(f"{file.name}:{line}: not UTF-8. {ENCODING_HINT}.") from None
+
+
+def check_size(place: str, size: int, settings: FileSettings, advice: str = "") -> None:
+    if size > (limit := settings.max_record_bytes):
+        raise JobError(f"{place}: the record is larger than `max_record_bytes: {limit}`. Raise that{advice}.")
+
+
+def too_large(name: str, limit: int) -> JobError:
+    return JobError(f"{name} unpacks to more than `max_unpacked_bytes: {limit}`.")
+
+
+def check_download(name: str, size: int, limit: int) -> None:
+    if size > limit:
+        raise JobError(f"{name} is larger than `max_download_bytes: {limit}`. Raise that to fetch it.")

@@ -6,6 +6,7 @@ import pytest
 
 from headrace.errors import HeadraceError, JobError
 from headrace.plugins.sources.downloads import Request, fetch
+from headrace.plugins.sources.settings import FileSettings
 from headrace.store import Store
 from tests.support import jsonl, sums
 
@@ -14,9 +15,9 @@ BODY = jsonl(sums(200)).encode()
 
 @pytest.fixture
 def get(tmp_path):
-    return lambda url, timeout=5, **keys: fetch([Request(url, **keys)], Store(tmp_path), timeout)[
-        0
-    ].path.read_bytes()
+    return lambda url, timeout=5, **keys: fetch(
+        [Request(url, **keys)], Store(tmp_path), FileSettings(timeout=timeout)
+    )[0].path.read_bytes()
 
 
 def test_a_404_page_is_an_error_that_is_not_retried(site, get):
@@ -111,6 +112,6 @@ def test_sources_download_at_the_same_time(site, project):
 
 def test_a_file_does_not_change_under_its_reader(site, get, tmp_path):
     url = site.add("/a.jsonl", b"cat")
-    (file,) = fetch([Request(url)], Store(tmp_path), 5)
+    (file,) = fetch([Request(url)], Store(tmp_path), FileSettings())
     assert get(site.add("/a.jsonl", b"dog")) == b"dog"
     assert file.path.read_bytes() == b"cat"

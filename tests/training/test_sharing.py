@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from headrace.causal.samples import Samples
-from headrace.causal.tree_attention import ByNode, block_mask, flex
+from headrace.causal.tree_attention import block_mask, by_node, flex
 from headrace.causal.trees import Tree, forest
 from headrace.training.optimiser import accumulate
 from headrace.training.ranks import Ranks
@@ -105,7 +105,7 @@ def test_the_mask_for_cuda_gives_what_the_calls_by_node_give(sequences):
     (merged,) = Samples(ids, ids * 0, [9 * len(each) for each in sequences]).merged(len(ids))
     q, k, v = (torch.randn(1, heads, len(merged.tree.kept), 8) for heads in (4, 2, 2))
     expected = flex(q, k, v, block_mask(torch.from_numpy(merged.tree.reach)), 0.3)
-    assert torch.allclose(ByNode.apply(q, k, v, merged.tree.nodes, 0.3), expected, atol=1e-5)
+    assert torch.allclose(by_node(q, k, v, merged.tree.nodes, 0.3), expected, atol=1e-5)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -152,6 +152,9 @@ def test_the_summary_reports_the_saving_and_the_wait_for_data(fresh):
     (step,) = map(json.loads, Path(report["model"]).with_name("metrics.jsonl").read_text().splitlines())
     samples = job.ids()
     distinct = len({tuple(ids[: n + 1]) for ids in samples for n in range(len(ids))})
-    assert (report["training"]["tokens"], report["training"]["computed_tokens"]) == (report["tokens"], distinct)
+    assert (report["training"]["tokens"], report["training"]["computed_tokens"]) == (
+        report["tokens"],
+        distinct,
+    )
     assert 0 < step["data_wait"] == report["training"]["data_wait"] < 1
     assert f"Shared prefixes saved {1 - distinct / report['tokens']:.0%}" in job.cli("run").out

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 from headrace.errors import JobError
 from headrace.plugin import Notes, Origin, Piece
-from headrace.plugins.sources.formats import arrow, delimited, json, rows, text
+from headrace.plugins.sources.formats import arrow, delimited, json, rows, text, workbook
 from headrace.plugins.sources.settings import FileSettings
 from headrace.plugins.sources.streams import File, open_bytes
 
@@ -14,6 +14,7 @@ SUFFIXES = {
     ".json": "json",
     ".csv": "csv",
     ".tsv": "tsv",
+    ".xlsx": "xlsx",
     ".parquet": "parquet",
     ".arrow": "arrow",
     ".txt": "text",
@@ -24,6 +25,7 @@ _CUTTERS: dict[str, Callable[[File, FileSettings, Notes], Iterator[tuple[Origin,
     "json": json.cut,
     "csv": delimited.cut,
     "tsv": delimited.cut,
+    "xlsx": workbook.cut,
     "parquet": arrow.cut_parquet,
     "arrow": arrow.cut_arrow,
     "text": text.cut,
@@ -52,7 +54,9 @@ def _by_content(file: File) -> str:
         head = stream.read(256)
     if head.startswith(b"PAR1"):
         return "parquet"
-    if head.lstrip(b"\xef\xbb\xbf \t\r\n[").startswith(b"{"):
+    if workbook.is_workbook(file):
+        return "xlsx"
+    if head.lstrip(b"\xef\xbb\xbf\xfe\xff\0 \t\r\n[").startswith(b"{"):
         return "json"
     known = ", ".join(_CUTTERS)
     raise JobError(f"{file.name}: its name does not tell its format. Give the source a `format`: {known}.")

@@ -11,7 +11,7 @@ from headrace.errors import JobError
 from headrace.parts import PART_BYTES
 from headrace.plugin import Notes, Origin, Piece
 from headrace.plugins.sources.settings import FileSettings
-from headrace.plugins.sources.streams import File, open_bytes
+from headrace.plugins.sources.streams import File, check_size, open_bytes, too_large
 
 _BATCH_ROWS = 64
 
@@ -20,7 +20,11 @@ def cut_parquet(file: File, settings: FileSettings, notes: Notes) -> Iterator[tu
     import pyarrow.parquet
 
     with _opened(file, "Parquet") as stream:
-        yield from _pieces(file, pyarrow.parquet.ParquetFile(stream).iter_batches(_BATCH_ROWS))
+        table = pyarrow.parquet.ParquetFile(stream)
+        sizes = (table.metadata.row_group(n).total_byte_size for n in range(table.num_row_groups))
+        if sum(sizes) > settings.max_unpacked_bytes:
+            raise too_large(file.name, settings.max_unpacked_bytes)
+        yield from _pieces(file, table.iter_batches(_BATCH_ROWS), settings)
 
 
 def cut_arrow(file: File, settings: FileSettings, notes: Notes) -> Iterator[tuple[Origin, Piece]]:
@@ -29,7 +33,7 @@ def cut_arrow(file: File, settings: FileSettings, notes: Notes) -> Iterator[tupl
         stream.seek(0)
         whole = pa.ipc.open_stream(stream) if is_stream else pa.ipc.open_file(stream).read_all().to_batches()
         small = (b.slice(start, _BATCH_ROWS) for b in whole for start in range(0, len(b), _BATCH_ROWS))
-        yield from _pieces(file, small)
+        yield from _pieces(file, small, settings)
 
 
 def read(data: bytes) -> Iterator[tuple[int, object]]:
@@ -47,10 +51,15 @@ def _opened(file: File, format_name: str) -> Iterator[IO[bytes]]:
             raise JobError(f"{file.name} is not a whole {format_name} file: {error}") from None
 
 
-def _pieces(file: File, batches: Iterable[pa.RecordBatch]) -> Iterator[tuple[Origin, Piece]]:
+def _pieces(
+    file: File, batches: Iterable[pa.RecordBatch], settings: FileSettings
+) -> Iterator[tuple[Origin, Piece]]:
     first, size = 1, 0
     held: list[pa.RecordBatch] = []
     for batch in batches:
+        for row in range(len(batch)) if batch.nbytes > settings.max_record_bytes else ():
+            number = first + sum(map(len, held)) + row
+            check_size(f"{file.name}#{number}", batch.slice(row, 1).nbytes, settings)
         held.append(batch)
         size += batch.nbytes
         if size >= PART_BYTES:

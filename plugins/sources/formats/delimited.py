@@ -2,64 +2,47 @@
 
 import csv
 import io
+import re
 from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 
-import msgspec
-
-from headrace.errors import JobError
 from headrace.plugin import Notes, Origin, Piece
-from headrace.plugins.sources.formats import rows
+from headrace.plugins.sources.formats import rows, tables
 from headrace.plugins.sources.settings import FileSettings
-from headrace.plugins.sources.streams import File, blocks, decode
+from headrace.plugins.sources.streams import File, blocks, texts
 
-_SNIFFED_LINES = 50
+_STATED_DELIMITER = re.compile(r'"?sep=([^\w\n"])"?\n?')
 _DELIMITERS = ",\t;|"
 
-csv.field_size_limit(max(csv.field_size_limit(), 64 << 20))
+csv.field_size_limit(2**31 - 1)  # `max_record_bytes` is the limit
 
 
 def cut(file: File, settings: FileSettings, notes: Notes) -> Iterator[tuple[Origin, Piece]]:
-    return rows.pieces(Origin(file.name), _records(file, settings, notes))
+    found = texts(file, blocks(file, settings, notes))
+    lines = (line for text in found for line in io.StringIO(text, newline=None))
+    head, limit = list(islice(lines, tables.SNIFFED_ROWS)), settings.max_record_bytes
+    if stated := _STATED_DELIMITER.fullmatch(head[0]) if head else None:
+        delimiter, head[0] = stated[1], "\n"
+    else:
+        preferred = "\t" if settings.format == "tsv" else ","
+        delimiter = max(preferred + _DELIMITERS, key=lambda each: _fit(list(_cells(head, each, limit))))
+    records = tables.records(file, _cells(chain(head, lines), delimiter, limit), notes)
+    return rows.pieces(Origin(file.name), records, settings)
 
 
-def _records(file: File, settings: FileSettings, notes: Notes) -> Iterator[rows.Row]:
-    texts = (decode(file, line, data) for line, data in blocks(file, settings.encoding))
-    lines = (line for text in texts for line in io.StringIO(text, newline=None))
-    head = list(islice(lines, _SNIFFED_LINES))
-    preferred = "\t" if settings.format == "tsv" else ","
-    delimiter = max(preferred + _DELIMITERS, key=lambda candidate: _fit(head, candidate))
-    header_line = _header_line(head, delimiter)
-
-    header: list[str] | None = None
-    for line, cells in _cells(chain(head, lines), delimiter):
-        if line < header_line:
-            notes["title lines above a table's header, skipped"] += 1
-        elif header is None:
-            header = _names(file, line, cells)
-        elif isinstance(cells, str):
-            yield line, b"", cells
-        elif (
-            len(header) > 1
-            and [cell.strip().removeprefix("\ufeff") for cell in cells[: len(header)]] == header
-        ):
-            notes["repeated header rows, skipped"] += 1
-        elif len(cells) < len(header) or any(cells[len(header) :]):
-            yield line, b"", f"it has {len(cells)} cells, and the header has {len(header)}"
-        else:
-            yield line, msgspec.json.encode(dict(zip(header, cells, strict=False))), ""
-
-
-def _cells(lines: Iterable[str], delimiter: str) -> Iterator[tuple[int, list[str] | str]]:
-    """Yields (first line, the row's cells or what is wrong with it). Blank rows are passed over."""
+def _cells(lines: Iterable[str], delimiter: str, limit: int) -> Iterator[tables.Cells]:
     source = iter(lines)
     again: deque[str] = deque()
     taken: list[str] = []
 
     def feed() -> Iterator[str]:
+        size = 0
         while (line := again.popleft() if again else next(source, None)) is not None:
+            size = len(line) + (size if taken else 0)
             taken.append(line)
+            if size > limit and len(taken) > 1:
+                raise csv.Error(f"or else it is larger than `max_record_bytes: {limit}`")
             yield line
 
     number, tabs = 1, 0
@@ -86,36 +69,8 @@ def _cells(lines: Iterable[str], delimiter: str) -> Iterator[tuple[int, list[str
         taken.clear()
 
 
-def _widths(head: list[str], delimiter: str) -> list[tuple[int, int, int]]:
-    """For each well-formed row: its line, its cells, and those of them that are filled."""
-    found = [(line, cells) for line, cells in _cells(head, delimiter) if isinstance(cells, list)]
-    return [(line, len(cells), sum(bool(cell.strip()) for cell in cells)) for line, cells in found]
-
-
-def _header_line(head: list[str], delimiter: str) -> int:
-    """The first row, unless it is a title: a lone phrase above rows that all have several cells."""
-    widths = _widths(head, delimiter)
-    for place, (line, _, filled) in enumerate(widths[:5]):
-        if filled > 1:
-            is_title = place and head[widths[0][0] - 1].strip(f'{delimiter}\n "').count(" ")
-            return line if is_title and all(width > 1 for _, width, _ in widths[place : place + 5]) else 0
-    return 0
-
-
-def _fit(head: list[str], delimiter: str) -> int:
+def _fit(head: list[tables.Cells]) -> int:
     """How many rows have as many cells as the header, if that has several."""
-    start = _header_line(head, delimiter)
-    widths = [width for line, width, _ in _widths(head, delimiter) if line >= start]
+    start = tables.header_line(head)
+    widths = [len(cells) for line, cells in head if line >= start and isinstance(cells, list)]
     return widths.count(widths[0]) if widths and widths[0] > 1 else 0
-
-
-def _names(file: File, line: int, cells: list[str] | str) -> list[str]:
-    if isinstance(cells, str):
-        raise JobError(f"{file.name}:{line}: the header is malformed: {cells}.")
-    names = [cell.strip() for cell in cells]
-    while not names[-1]:
-        names.pop()
-    for name in filter(None, names):
-        if names.count(name) > 1:
-            raise JobError(f"{file.name}:{line}: the header has two columns named '{name}'.")
-    return names

@@ -7,7 +7,8 @@ import msgspec
 
 from headrace.parts import PART_BYTES
 from headrace.plugin import Invalid, Origin, Piece
-from headrace.plugins.sources.streams import ENCODING_HINT
+from headrace.plugins.sources.settings import FileSettings
+from headrace.plugins.sources.streams import ENCODING_HINT, check_size
 
 Row = tuple[int, bytes, str]
 """(line, the record as JSON, ""), or (line, b"", why there is no record)."""
@@ -15,12 +16,14 @@ Row = tuple[int, bytes, str]
 _decode = msgspec.json.Decoder().decode
 
 
-def pieces(origin: Origin, rows: Iterable[Row]) -> Iterator[tuple[Origin, Piece]]:
+def pieces(origin: Origin, rows: Iterable[Row], settings: FileSettings) -> Iterator[tuple[Origin, Piece]]:
     held: list[Row] = []
     size = first = 0
     for line, data, fault in rows:
         if not held:
             first = line
+        if len(data) > settings.max_record_bytes:
+            check_size(origin.at(line - 1), len(data), settings)
         held.append((line - first, data, fault))
         size += len(data)
         if size >= PART_BYTES:
