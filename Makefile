@@ -37,5 +37,11 @@ system:
 test: lint system $(if $(CONDA),$(SERVERS))
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 
-bench: install
-	$(BIN)/python -m benchmarks.$(or $(NAME),prepare) $(DATA)
+# LitData is only a peer, and its own requirements would replace torch.
+.venv/litdata: | install
+	$(BIN)/pip install --quiet --no-deps --target $@ litdata==0.2.76 lightning-utilities tifffile boto3 s3transfer obstore
+
+DATA ?= ../shared/data
+
+bench: install .venv/litdata
+	PYTHONPATH=.venv/litdata $(BIN)/python -m benchmarks.table $(DATA) $(ONLY)

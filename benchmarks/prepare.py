@@ -157,18 +157,12 @@ def compare(data: str, *chosen: str) -> list[Line]:
             continue
         with tempfile.TemporaryDirectory() as inputs:
             write_inputs(list(distinct_lines(read(Path(data)), count)), Path(inputs))
-
-            def run(side: str, workers: int, given: Any = (inputs, read is not prose, seq_len)) -> Figures:
-                return apart("benchmarks.prepare", side, *given, workers) | {"workers": workers}
-
-            # The first turn finds each side's best number of processes.
-            runs = {
-                side: [min((run(side, n) for n in {1, available_cores()}), key=lambda each: each["seconds"])]
-                for side in ("trl", "headrace", "floor")
-            }
-            for side in [*runs] * (RUNS - 1):
-                runs[side].append(run(side, runs[side][0]["workers"]))
-        theirs, ours, floor = map(medians, runs.values())
+            sides, given = (
+                ("trl", "headrace", "floor"),
+                (inputs, read is not prose, seq_len, available_cores()),
+            )
+            runs = [apart("benchmarks.prepare", side, *given) for side in sides * RUNS]
+        theirs, ours, floor = (medians(runs[number :: len(sides)]) for number in range(len(sides)))
         if ours["digest"] != theirs["digest"] or ours["tokens"] < 15e6:
             raise SystemExit(f"{name}: the samples differ, or are too few: {ours}, {theirs}")
         ratio, shown = theirs["seconds"] / ours["seconds"], "{seconds:.2f} s ({with_start_up:.1f} s)".format

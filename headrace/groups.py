@@ -114,7 +114,7 @@ class OpenGroup:
 
     def __init__(self, store: Store, group: Group) -> None:
         self._store = store
-        self._names = group.shards
+        self.group, self._names = group, group.shards
         self._shards: dict[int, Shard] = {}
         self._arriving: dict[int, Future[Shard]] = {}
         self._index = Shard(store, group.index)
@@ -143,7 +143,7 @@ class OpenGroup:
         """Each shard, with its rows that are in the group."""
         bounds = np.searchsorted(self.shard_of, np.arange(len(self._names) + 1))
         for number in range(len(self._names)):
-            yield self._shard(number), self.row_of[bounds[number] : bounds[number + 1]]
+            yield self.shard(number), self.row_of[bounds[number] : bounds[number + 1]]
 
     def fetch(self) -> None:
         """Starts to bring the shards from a remote store. Once open, a shard does not depend on the cache."""
@@ -154,7 +154,7 @@ class OpenGroup:
             }
             threads.shutdown(wait=False)
 
-    def _shard(self, number: int) -> Shard:
+    def shard(self, number: int) -> Shard:
         if number not in self._shards:
             arriving = self._arriving.get(number)
             if arriving is None or arriving.cancel():  # one that is needed now does not wait its turn
@@ -166,4 +166,4 @@ class OpenGroup:
     def locate(self, samples: NDArray[np.intp]) -> list[tuple[Shard, int]]:
         self.fetch()
         places = zip(self.shard_of[samples].tolist(), self.row_of[samples].tolist(), strict=True)
-        return [(self._shard(number), row) for number, row in places]
+        return [(self.shard(number), row) for number, row in places]

@@ -2,9 +2,10 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from time import perf_counter
 from typing import Any
 
 from torch.utils.data import IterableDataset, get_worker_info
@@ -20,6 +21,8 @@ from headrace.registry import Choice
 from headrace.versions import check_format
 
 STATE_FORMAT = 1
+
+_WORTH_A_THREAD = 5e-4  # seconds
 
 
 def load(
@@ -141,11 +144,13 @@ class Loader(IterableDataset[Batch]):
 
 
 def _ahead(batches: Iterator[Batch], depth: int) -> Iterator[Batch]:
-    if not depth:
-        yield from batches
-        return
+    """A thread builds ahead only while the reader works between batches. Else it would only cost time."""
+    pending: deque[Future[Batch | None]] = deque()
+    away = _WORTH_A_THREAD
     with ThreadPoolExecutor(1, "headrace-loader") as thread:
-        pending = deque(thread.submit(next, batches, None) for _ in range(depth))
-        while (batch := pending.popleft().result()) is not None:
-            pending.append(thread.submit(next, batches, None))
+        while (batch := pending.popleft().result() if pending else next(batches, None)) is not None:
+            while away >= _WORTH_A_THREAD and len(pending) < depth:
+                pending.append(thread.submit(next, batches, None))
+            left = perf_counter()
             yield batch
+            away = perf_counter() - left

@@ -65,11 +65,15 @@ class Shard:
 
     def tokens(self, name: str, index: int) -> NDArray[Any]:
         """One sample's values in a per-token column."""
+        values, offsets = self._lists.get(name) or self.flat(name)
+        return values[offsets[index] : offsets[index + 1]]
+
+    def flat(self, name: str) -> tuple[NDArray[Any], memoryview]:
+        """A per-token column: all samples' values, and the n + 1 offsets between them."""
         if name not in self._lists:
             array = self._array(name)
-            self._lists[name] = to_numpy(array.values), to_numpy(array.offsets).data  # it gives plain ints
-        values, offsets = self._lists[name]
-        return values[offsets[index] : offsets[index + 1]]
+            self._lists[name] = to_numpy(array.values), to_numpy(array.offsets).data
+        return self._lists[name]
 
     def strings(self, name: str, index: int) -> list[str]:
         """One sample's values in a column of lists of strings. A shard may lack the column."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from msgspec import Struct
 from numpy.typing import NDArray
 
 from headrace.digests import digest_value
@@ -18,8 +19,7 @@ from headrace.store import Store
 _VERSION = 1
 
 
-@dataclass(frozen=True, slots=True)
-class Row:
+class Row(Struct, frozen=True, eq=False, gc=False):
     """The samples that share one row of a batch. A filler has none."""
 
     source: int = -1
@@ -42,7 +42,7 @@ class Row:
 
     @property
     def targets(self) -> int:
-        return 0 if self.group is None else int(self.group.targets[self.members].sum())
+        return 0 if self.group is None else sum(self.group.targets[self.members].tolist())
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
@@ -84,9 +84,9 @@ class LanguageKind(Kind[RecordT, SampleT]):
         return self.encoder.encode(texts, fast=bool(self.recipe["fast"]) and not exact)
 
     def collator(self, manifest: Manifest) -> Collator:
-        from headrace.plugins.language.collate import collate  # pool workers do without torch
+        from headrace.plugins.language.collate import Collate  # pool workers do without torch
 
-        return partial(collate, store=self.store, seq_len=self.capacity, pad=self.encoder.vocabulary.pad)
+        return Collate(self.store, self.capacity, self.encoder.vocabulary.pad)
 
     def show(self, source: SourceEntry, row: Row) -> View:
         ((shard, index),) = row.samples

@@ -6,18 +6,16 @@ import numpy as np
 import torch
 
 from headrace.plans.plan import Row
-from headrace.plugin import Batch
-from headrace.plugins.language import collate as language
-from headrace.plugins.music.vocabulary import CHANNELS, FIRST, Event
-from headrace.store import Store
+from headrace.plugin import Batch, Collator
+from headrace.plugins.music.vocabulary import CHANNELS
 
 _TEXTS = {"ids": "id", "hashes": "hash", "descriptions": "description", "description_ids": "description_ids"}
 
 
-def collate(mine: Sequence[Row], step: Sequence[Row], *, store: Store, seq_len: int) -> Batch:
-    batch = language.collate(mine, step, store=store, seq_len=seq_len, pad=FIRST[Event.PAD])
+def collate(mine: Sequence[Row], step: Sequence[Row], *, packed: Collator) -> Batch:
+    batch = packed(mine, step)
     del batch["images"]
-    samples = [row.samples for row in mine]
+    samples, seq_len = [row.samples for row in mine], batch["input_ids"].shape[1]
     channels = np.zeros((len(mine), seq_len, len(CHANNELS)), np.int64)
     channels[..., 0] = batch["input_ids"].numpy()
     for row, own in zip(channels, samples, strict=True):

@@ -109,10 +109,13 @@ class Music(Kind[Example, Encoded]):
         )
 
     def collator(self, manifest: Manifest) -> Collator:
-        from headrace.plugins.music.collate import collate  # pool workers do without torch
+        from headrace.plugins.language.collate import Collate  # pool workers do without torch
+        from headrace.plugins.music.collate import collate
 
         check_format("The manifest's music vocabulary", self.recipe["events"], vocabulary.VERSION)
-        return partial(collate, store=self.store, seq_len=self.capacity)
+        return partial(
+            collate, packed=Collate(self.store, self.capacity, vocabulary.FIRST[vocabulary.Event.PAD])
+        )
 
     def show(self, source: SourceEntry, row: Row) -> View:
         return self._viewer.view(*row.samples[0])

@@ -93,8 +93,8 @@ def test_other_encodings_are_read_by_their_mark_or_their_setting(read):
     latin = table(ROWS[:1]).encode("cp1252")
     assert values(read("a.csv", latin, encoding="cp1252")) == ROWS[:1]
     assert values(read("a.csv", latin)) == ROWS[:1]
-    cyrillic = "text\nПривет как дела\n".encode("cp1251")
-    assert values(read("a.csv", cyrillic, encoding="cp1251")) == [{"text": "Привет как дела"}]
+    cyrillic = ("text\n" + "Привет мир").encode("cp1251")
+    assert values(read("a.csv", cyrillic, encoding="cp1251")) == [{"text": "Привет мир"}]
     with pytest.raises(JobError, match=r"a\.csv:2: not UTF-8.*encoding: cp1251"):
         read("a.csv", cyrillic)
 
