@@ -109,7 +109,7 @@ def _tools(folder: Path) -> tuple[Any, Any]:
     from headrace.plugins.chat.jinja import compile_template
 
     tokenizer = tokie.Tokenizer.from_json(str(folder / "tokenizer/tokenizer.json"))
-    return tokenizer, compile_template(template("qwen2_5").read_text(), date.today())
+    return tokenizer, compile_template(template("qwen2_5").read_text(), date.today(), {})
 
 
 def _bare(folder: Path, path: Path, start: int, end: int) -> int:
@@ -121,7 +121,7 @@ def _bare(folder: Path, path: Path, start: int, end: int) -> int:
         file.seek(start)
         start += len(file.readline()) if start else 0
         data = file.read(end - start) + file.readline() if start <= end else b""
-    texts = [each.get("text") or chat.render(each) for each in msgspec.json.Decoder().decode_lines(data)]
+    texts = [each.get("text") or chat(**each) for each in msgspec.json.Decoder().decode_lines(data)]
     return len(tokenizer.encode_batch_flat(texts, add_special_tokens=False)[0])
 
 

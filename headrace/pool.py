@@ -1,5 +1,6 @@
 """The `mpire` pool that all steps of a run share."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -155,6 +156,7 @@ def _stops_pass_through() -> Iterator[None]:
 
 def _start_worker() -> bool:
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # the pool already has a process on each core
+    gc.set_threshold(100_000)  # a part's records all live until it ends, so looking at them sooner is waste
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     return True
 

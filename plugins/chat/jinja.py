@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Callable, Mapping
 from datetime import date, datetime
 from typing import Any, ClassVar, NoReturn
 
@@ -33,13 +34,14 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         return super().getattr(obj, attribute)
 
 
-def compile_template(source: str, today: date) -> jinja2.Template:
+def compile_template(source: str, today: date, variables: Mapping[str, Any]) -> Callable[..., str]:
+    """The function that renders it. `Template.render` would copy and list the globals each time."""
     sandbox = _sandbox()
     template = sandbox.from_string(source)
     moment = datetime(today.year, today.month, today.day)
-    # A plain dictionary, since each rendering copies it.
-    template.globals = {**sandbox.globals, "raise_exception": _refuse, "strftime_now": moment.strftime}
-    return template
+    known = {**sandbox.globals, "raise_exception": _refuse, "strftime_now": moment.strftime, **variables}
+    template.globals = {}
+    return lambda **own: "".join(template.root_render_func(template.new_context(known | own, shared=True)))
 
 
 def sought_strings(source: str) -> list[str]:

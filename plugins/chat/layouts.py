@@ -29,6 +29,11 @@ FIELDS = (
 
 def parse_record(record: Record, mapped: Collection[str], notes: Notes) -> Conversation | Document:
     """The keys in `mapped` come from `fields`, so they decide the layout before any other."""
+    if len(record) == 1 and isinstance(record.get("messages"), list):  # the commonest, with nothing to weigh
+        conversation = Conversation(parse_messages(record["messages"], "messages", notes))
+        if conversation.has_images():
+            attach(conversation.messages, None)
+        return conversation
     given = [key for key in _LAYOUTS if record.get(key) is not None]
     given = [key for key in given if key in mapped] or given
     if not given or (given[0] in TEXT_KEYS and given[0] not in mapped and _is_part_of_a_chat(record, mapped)):

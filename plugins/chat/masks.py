@@ -5,7 +5,8 @@ its replies are found by what opens and stops them. The rule then confirms the f
 kind of surroundings, and takes over for every conversation with surroundings in which the two differed.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from operator import attrgetter
 
 from msgspec import Struct
 
@@ -14,6 +15,9 @@ from headrace.plugins.chat.conversation import Conversation, Message
 from headrace.plugins.chat.template import Refusal
 from headrace.plugins.chat.turns import Turn, Turns
 from headrace.tokenizer.vocabulary import any_of
+
+_Shape = tuple[Hashable, ...]
+_role = attrgetter("role")
 
 
 class Masked(Struct, array_like=True, gc=False):
@@ -30,8 +34,10 @@ class Masker:
     def __init__(self, turns: Turns) -> None:
         self.turns = turns
         self._sought = any_of(turns.template.sought)
-        self._agrees: dict[Hashable, bool] = {}
-        self._whole: set[Hashable] = set()
+        self._numbers: dict[Hashable, int] = {}
+        """Each kind of surroundings, numbered once the template is known to leave nothing out in it."""
+        self._by_shape: dict[Hashable, list[int]] = {}
+        self._agrees: dict[int, bool] = {}
 
     def mask(self, conversation: Conversation, data: str) -> list[Masked]:
         """`data` holds every string of the conversation."""
@@ -39,12 +45,16 @@ class Masker:
         if not replies:
             prompt = self.turns.template.render(messages, tools, prompt=True)
             return [Masked(prompt, [(0, len(prompt), 0.0)])]
-        surroundings = self._surroundings(conversation, replies, data)
-        for place, key in zip(replies, surroundings, strict=True):
-            if key not in self._whole:
-                omissions.check_structure(self.turns, messages[: place + 1], tools)
-                self._whole.add(key)
-        turns = self._at_once(conversation, replies, surroundings)
+        shapes = self._shapes(messages[: replies[-1] + 1], data)
+        keys = self._by_shape.get(shape := (shapes, bool(tools), *replies))
+        if keys is None:
+            keys = []
+            for place, surroundings in zip(replies, _surroundings(shapes, replies, bool(tools)), strict=True):
+                if surroundings not in self._numbers:
+                    omissions.check_structure(self.turns, messages[: place + 1], tools)
+                keys.append(self._numbers.setdefault(surroundings, len(self._numbers)))
+            self._by_shape[shape] = keys
+        turns = self._at_once(conversation, replies, keys)
         return _joined(conversation, replies, turns) if turns else self.by_the_rule(conversation)
 
     def by_the_rule(self, conversation: Conversation) -> list[Masked]:
@@ -52,12 +62,12 @@ class Masker:
         turns = [self.turns.last(conversation.messages[: place + 1], conversation.tools) for place in replies]
         return _joined(conversation, replies, turns)
 
-    def _at_once(self, conversation: Conversation, replies: list[int], keys: list[Hashable]) -> list[Turn]:
+    def _at_once(self, conversation: Conversation, replies: list[int], keys: list[int]) -> list[Turn]:
         opening = self.turns.opening
-        if opening is None or not all(self._agrees.get(key, True) for key in keys):
+        if opening is None or False in map(self._agrees.get, keys):
             return []
         messages = conversation.messages[: replies[-1] + 1]
-        if any(message.role == "system" for message in messages[1:]):
+        if "system" in map(_role, messages[1:]):
             return []  # templates lift these to the top, which changes the context of replies far before them
         text = self.turns.finished(messages, conversation.tools)
         starts, start = {}, 0
@@ -89,31 +99,30 @@ class Masker:
             return False
         return (start, end) == (turn.start, turn.end) and turn.text.startswith(text[:end])
 
-    def _surroundings(self, conversation: Conversation, replies: list[int], data: str) -> list[Hashable]:
-        """For each reply, all that templates are seen to branch on."""
-        messages = conversation.messages[: replies[-1] + 1]
+    def _shapes(self, messages: Sequence[Message], data: str) -> tuple[_Shape, ...]:
+        """Of each message, all that templates are seen to branch on."""
         sought = self._sought.search(data) and self._sought
-        shapes = [
-            (
-                message.role,
-                bool(message.content.strip()),
-                bool(message.reasoning),
-                bool(message.images),
-                min(len(message.calls), 2),
-                sought and frozenset(sought.findall(message.content)),
-            )
-            for message in messages
-        ]
-        last_question = max((n for n, shape in enumerate(shapes) if shape[0] == "user"), default=-1)
-        keys: list[Hashable] = []
-        for place in replies:
-            # Besides its neighbours: the kinds of message in its history that templates drop or move.
-            history = frozenset(
-                s for n, s in enumerate(shapes[:place]) if any(s[2:]) or (n and s[0] == "system")
-            )
-            near = tuple(shapes[max(place - 1, 0) : place + 2])
-            keys.append((bool(conversation.tools), shapes[0], history, near, place < last_question))
-        return keys
+        return tuple(
+            [
+                (
+                    message.role,
+                    bool(message.content) and not message.content.isspace(),
+                    bool(message.reasoning),
+                    bool(message.images),
+                    min(len(message.calls), 2) if message.calls else 0,
+                    sought and frozenset(sought.findall(message.content)),
+                )
+                for message in messages
+            ]
+        )
+
+
+def _surroundings(shapes: tuple[_Shape, ...], replies: list[int], tools: bool) -> Iterator[Hashable]:
+    last_question = max((n for n, shape in enumerate(shapes) if shape[0] == "user"), default=-1)
+    for place in replies:
+        # Besides its neighbours: the kinds of message in its history that templates drop or move.
+        history = frozenset(s for n, s in enumerate(shapes[:place]) if any(s[2:]) or (n and s[0] == "system"))
+        yield tools, shapes[0], history, shapes[max(place - 1, 0) : place + 2], place < last_question
 
 
 def _joined(conversation: Conversation, replies: list[int], turns: list[Turn]) -> list[Masked]:

@@ -17,6 +17,7 @@ _ROLES: dict[str, Role] = {
     **dict.fromkeys(("assistant", "gpt", "model", *_CALLING_ROLES), "assistant"),
     **dict.fromkeys(("tool", "function", "observation", "ipython"), "tool"),
 }
+_PLAIN_ROLES = {name: role for name, role in _ROLES.items() if name not in _CALLING_ROLES}
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _TRAINED_KEYS = ("train", "training", "loss")
 _IMAGE_PARTS = ("image", "image_url", "input_image")
@@ -24,6 +25,15 @@ _TEXT_PARTS = ("text", "input_text", "output_text")
 
 
 def parse_messages(value: Any, key: str, notes: Notes) -> list[Message]:
+    if type(value) is list:
+        try:  # most have only a usual role and a text
+            plain = [
+                Message(_PLAIN_ROLES[raw["role"]], raw["content"] + "") for raw in value if len(raw) == 2
+            ]
+        except (KeyError, TypeError):
+            plain = []
+        if len(plain) == len(value):
+            return plain
     return [message for message, _ in read_messages(value, key, notes)]
 
 

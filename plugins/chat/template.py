@@ -57,12 +57,11 @@ class _Form:
 class Template:
     def __init__(self, source: str, variables: Mapping[str, Any], today: date, image_token: str = "") -> None:
         try:
-            self._compiled = compile_template(source, today)
+            self._compiled = compile_template(source, today, {"documents": None, **variables})
         except jinja2.TemplateSyntaxError as error:
             raise JobError(
                 f"chat_template: line {error.lineno} is not valid Jinja: {error.message}"
             ) from None
-        self._variables = {"documents": None, **variables}
         self._image_token = image_token
         self.sought = sought_strings(source)
 
@@ -78,9 +77,7 @@ class Template:
     def _render(self, form: _Form, messages: Sequence[Message], tools: str, prompt: bool) -> str:
         listed = [_as_dict(form, message) for message in messages]
         try:
-            text = self._compiled.render(
-                self._variables, messages=listed, tools=_tools(tools), add_generation_prompt=prompt
-            )
+            text = self._compiled(messages=listed, tools=_tools(tools), add_generation_prompt=prompt)
         except MemoryError:  # it says nothing of the record
             raise
         except Exception as error:

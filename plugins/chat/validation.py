@@ -9,9 +9,12 @@ from headrace.plugins.chat.conversation import Call, Conversation, Message
 def validate(conversation: Conversation, notes: Notes) -> None:
     """Changes `conversation` in place."""
     messages = conversation.messages
-    if any(message.calls or message.role == "tool" for message in messages):
+    last, calls = -1, False
+    for place, message in enumerate(messages):
+        last = place if message.role == "assistant" else last
+        calls = calls or bool(message.calls) or message.role == "tool"
+    if calls:
         _pair_results(messages, notes)
-    last = max((place for place, message in enumerate(messages) if message.role == "assistant"), default=-1)
     prompted = False
     for message in messages[: last + 1]:
         if message.role != "assistant":
