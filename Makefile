@@ -5,7 +5,7 @@ CONDA := $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(
 # Without bytecode, every process that the tests start compiles torch and Prefect again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test lint bench system
+.PHONY: install demo test lint docs bench system
 
 install: .venv/installed
 
@@ -16,6 +16,9 @@ install: .venv/installed
 
 demo: install
 	$(BIN)/headrace run examples/demo/job.yaml
+
+docs: install
+	$(BIN)/python -m headrace.cli.reference docs
 
 lint: install
 	$(BIN)/ruff check .

@@ -12,8 +12,10 @@ from typing import Any, TypeVar
 from headrace import steps as plain
 from headrace.describing import settings_of
 from headrace.errors import DamagedError, JobError
+from headrace.explaining.page import write_page
 from headrace.flows.reports import Report, preparation_report, training_report
-from headrace.history import Preparation
+from headrace.history import Finished, Preparation
+from headrace.manifest import manifest_named
 from headrace.places import Place, locked, place, write_file
 from headrace.steps.select import Prepared
 from headrace.workspace import Workspace
@@ -37,7 +39,7 @@ def build(steps: Any, workspace: Workspace, max_parts: int | None = None) -> Pre
 
 def _build(steps: Any, workspace: Workspace, max_parts: int | None) -> Prepared:
     """Later sources download while the pool works on the first."""
-    sources = workspace.job.sources
+    sources = workspace.job.inputs
     with workspace.store.in_use() as began:
         downloads = _in_background(
             [partial(steps.download, workspace, n, max_parts) for n in range(len(sources))]
@@ -68,10 +70,21 @@ def train(steps: Any, workspace: Workspace, manifest: Place) -> Report:
         plain.check_gate(workspace, before)
     trained = steps.train(workspace, manifest, start, build_round)
     metrics = {"before": before, "after": steps.evaluate(workspace, manifest, str(trained.model))}
-    report = training_report(history, trained, metrics, steps.promote(workspace, manifest, trained, metrics))
+    record = steps.promote(workspace, manifest, trained, metrics)
+    report = training_report(history, trained, metrics, record)
+    report["report"] = _page(workspace, record, report)
     write_file(history.folder / _LAST_REPORT, json.dumps(report).encode())
     plain.finish(workspace)
     return report
+
+
+def _page(workspace: Workspace, record: Finished, report: Report) -> str | None:
+    """The model is whole without it, and a run that failed here would keep the job from new data."""
+    try:
+        return str(write_page(workspace, record, report))
+    except Exception as error:
+        log.warning("The run's report was not written: %r", error)
+        return None
 
 
 def last_manifest(workspace: Workspace) -> Place:
@@ -80,7 +93,7 @@ def last_manifest(workspace: Workspace) -> Place:
         return unfinished
     if (last := workspace.history.preparation()) is None:
         raise JobError(f"The job '{workspace.job.name}' has not been prepared in {workspace.store.root}.")
-    return workspace.store.root / "manifests" / f"{last.manifest}.json"
+    return manifest_named(workspace.store, last.manifest)
 
 
 def last_report(workspace: Workspace) -> Report:
@@ -104,8 +117,13 @@ def pipeline(workspace: Workspace, prepare: Callable[[], Report], train: Callabl
 
 
 def to_shards(steps: Any, workspace: Workspace, raw: str) -> str:
+    if workspace.listing(raw)[1].role == "exclude":
+        return str(steps.words(workspace, raw))
     through = partial(_through, steps, workspace)
-    records = through(steps.parse(workspace, through(raw, before="parse")), before="augment")
+    records = steps.parse(workspace, through(raw, before="parse"))
+    records = through(
+        steps.words(workspace, records) if workspace.job.compares_prose else records, before="augment"
+    )
     records = steps.augment(workspace, records) if workspace.job.augment else records
     shards: str = steps.tokenize(workspace, through(steps.convert(workspace, records), before="tokenize"))
     return shards

@@ -26,19 +26,19 @@ def preparation_report(prepared: Prepared) -> Report:
         "parts": {"built": prepared.built, "reused": parts - prepared.built},
         "drops": str(drops_file(prepared.manifest)),
         "sources": {source.name: _figures(manifest, [source]) for source in manifest.sources},
+        "excluded": manifest.excluded,
     }
 
 
 def _figures(manifest: Manifest, sources: Sequence[SourceEntry]) -> Report:
     account = accounts.total(source.account for source in sources)
     train = [group for source in sources for group in source.train]
-    rows = sum(group.rows if manifest.shuffle else group.ordered_rows for group in train)
     return {
         "records": _records(account),
         "samples": sum(group.samples for group in train),
         "tokens": sum(source.tokens for source in sources),
         "trained_tokens": sum(source.trained_tokens for source in sources),
-        "fill": sum(group.tokens for group in train) / (rows * manifest.capacity) if rows else None,
+        "fill": manifest.fill(sources),
         "notes": account.notes,
     }
 

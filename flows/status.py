@@ -23,7 +23,7 @@ def status(workspace: Workspace) -> Report:
     job, history = workspace.job, workspace.history
     last, runs, settings = history.preparation(), history.runs(), settings_of(workspace)
     sources, shards = {}, []
-    for number, source in enumerate(job.sources):
+    for number, source in enumerate(job.inputs):
         raw = steps.download(workspace, number)
         listing, workspace.missing = workspace.listing(raw)[0], {}
         with suppress(NotBuilt):
@@ -32,12 +32,12 @@ def status(workspace: Workspace) -> Report:
         sources[source.name] = {"parts": len(listing.parts), "would_build": workspace.missing, "files": files}
     workspace.missing = None
 
-    training = "start"
+    training, changed = "start", {each.role for each in job.inputs if sources[each.name]["would_build"]}
     if steps.unfinished(workspace):
         training = "continue"
-    elif {s.role for s in job.sources if sources[s.name]["would_build"]} == {"eval"} and runs:
+    elif runs and changed and "train" not in changed:
         training = "maybe"
-    elif not (job.leased_source or any(each["would_build"] for each in sources.values())):
+    elif not (job.leased_source or changed):
         run = Run.of(workspace, steps.select(workspace, shards).manifest, workspace.base_model, None)
         training = "nothing" if run.model.exists() else "start"
     since_run = (

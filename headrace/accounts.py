@@ -7,7 +7,8 @@ from msgspec import Struct
 
 EXAMPLES = 5
 ALWAYS_TOLERATED = 5
-DUPLICATE = "duplicate"
+DUPLICATE, NEAR_DUPLICATE = "duplicate", "near duplicate"
+OVERLAPS_EXCLUDED, OVERLAPS_HELD_OUT = "overlaps excluded data", "overlaps held-out data"
 
 
 class DropLine(Struct):

@@ -8,6 +8,7 @@ import yaml
 from headrace.digests import digest_value
 from headrace.history import Finished
 from headrace.manifest import read_manifest
+from headrace.markdown import fenced
 from headrace.places import Place, write_file
 from headrace.workspace import Workspace
 
@@ -46,11 +47,3 @@ def write_card(workspace: Workspace, manifest: Place, record: Finished, run: Map
             f"\n## {title}\n\n{fenced(yaml.safe_dump(values, sort_keys=False, allow_unicode=True), 'yaml')}"
         )
     write_file(card, text.encode(), durable=True)
-
-
-def fenced(text: str, language: str = "") -> str:
-    """As Markdown that shows it as it is, whatever it holds."""
-    fence = "```"
-    while fence in text:
-        fence += "`"
-    return f"{fence}{language}\n{text.rstrip()}\n{fence}\n"

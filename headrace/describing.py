@@ -28,7 +28,7 @@ def settings_of(workspace: Workspace) -> dict[str, Any]:
         job.objective,
         *(each.augmenter for each in job.augment),
     ]
-    plugins += [each for source in job.sources for each in (source.reader, source.converter) if each]
+    plugins += [each for source in job.inputs for each in (source.reader, source.converter) if each]
     return flat | {f"the code of {each.name}": digest_value(each.code) for each in plugins}
 
 

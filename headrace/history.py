@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from headrace.digests import digest
 from headrace.errors import JobError
-from headrace.places import Place, link, resolve, write_file
+from headrace.places import Place, link, place, resolve, write_file
 from headrace.store import Store
 from headrace.versions import Versioned, read_versioned
 
@@ -120,6 +120,15 @@ class History:
         return sorted(
             (read_versioned(path, Finished) for path in self.folder.glob("runs/*.json")), key=lambda r: r.time
         )
+
+    def find(self, name: str) -> str:
+        """The finished run that a person has named by its model's folder, its id, or the start of that."""
+        wanted = resolve(named).parent.name if (named := place(name)).exists() else name
+        runs = [each.run for each in self.runs()]
+        found = [wanted] if wanted in runs else [run for run in runs if run.startswith(wanted)]
+        if len(found) != 1:
+            raise JobError(f"'{name}' names {len(found)} runs. `headrace status` lists them.")
+        return found[0]
 
     def record(self, run: Finished) -> None:
         self._write(f"runs/{run.run}.json", run)

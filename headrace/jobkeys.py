@@ -1,7 +1,7 @@
 """Turns a job's raw keys into a `Job`, giving each plugin the keys that its settings model names."""
 
 import posixpath
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -50,6 +50,8 @@ def build_job(values: Mapping[str, Any], file: Path, overrides: tuple[str, ...])
         )
     check_keys(keys.train, [Training, Execution, objective.plugin.Settings], ("train",))
     objective = _configure(objective, keys.train, ("train",))
+    named = _checked_together(sources)
+    _check_hygiene(keys, named, kinds)
     return Job(
         name=keys.name or file.stem,
         file=file,
@@ -59,10 +61,12 @@ def build_job(values: Mapping[str, Any], file: Path, overrides: tuple[str, ...])
         model=keys.model,
         seq_len=keys.seq_len,
         seed=keys.seed,
-        sources=_checked_together(sources),
+        sources=tuple(source for source in named if source.role != "exclude"),
+        excluded=tuple(source for source in named if source.role == "exclude"),
         augment=tuple(_augmentation(entry, ("augment", i), folder) for i, entry in enumerate(keys.augment)),
         holdout=keys.holdout,
         dedup=keys.dedup or main.plugin.dedup,
+        decontaminate=keys.decontaminate,
         shuffle=keys.shuffle,
         objective=objective,
         training=training.model_copy(update={"lr": training.lr or objective.plugin.lr}),
@@ -140,13 +144,15 @@ def _source(
     kind = kinds[keys.kind or job.kind]
     reader = _choose(
         "source",
-        keys.use or _reader_for(keys.path, kind.plugin.source, (*at, "path")),
+        keys.use or reader_for(keys.path, kind.plugin.source, (*at, "path")),
         kind.folder,
         (*at, "use"),
     )
     check_keys(values, [SourceKeys, reader.plugin.Settings, kind.plugin.Options], at)
-    if keys.role == "eval" and keys.weight is not None:
-        raise SettingError((*at, "weight"), "a source with `role: eval` is scored whole, so has no weight.")
+    if keys.role != "train" and keys.weight is not None:
+        raise SettingError(
+            (*at, "weight"), f"a source with `role: {keys.role}` is read whole, so has no weight."
+        )
     return JobSource(
         name=keys.name or redact(keys.path),
         path=keys.path,
@@ -163,7 +169,7 @@ def _source(
     )
 
 
-def _reader_for(path: str, preferred: str | None, at: Key) -> str:
+def reader_for(path: str, preferred: str | None, at: Key) -> str:
     """The kind's own source, or else the first that reads the scheme and serves any kind."""
     for name, point in sorted(installed("source").items(), key=lambda pair: pair[0] != preferred):
         source = point.load()
@@ -188,6 +194,20 @@ def _checked_together(sources: list[JobSource]) -> tuple[JobSource, ...]:
         taken = any(source.name == other.name for other in named)
         named.append(replace(source, name=f"{source.name} ({index + 1})") if taken else source)
     return tuple(named)
+
+
+def _check_hygiene(keys: JobKeys, sources: Sequence[JobSource], kinds: Mapping[str, Choice[Any]]) -> None:
+    asked: list[Key] = [
+        ("sources", n, "role") for n, source in enumerate(sources) if source.role == "exclude"
+    ]
+    if len(asked) == len(sources):
+        raise SettingError(("sources",), "all have `role: exclude`, so there is nothing to prepare.")
+    asked += [("dedup",)] * (keys.dedup == "near") + [("decontaminate",)] * keys.decontaminate
+    for at in asked[:1]:
+        for name in (name for name, kind in kinds.items() if not kind.plugin.has_prose):
+            raise SettingError(at, f"this compares what records say, which the kind {name} does not offer.")
+        if any(source.leased for source in sources):
+            raise SettingError(at, "this needs all records at once, and a queue is trained in rounds.")
 
 
 def _augmentation(entry: object, at: Key, folder: Path) -> Augmentation:

@@ -14,12 +14,21 @@ from headrace.settings import Settings
 
 class RoundSettings(Settings):
     round_size: PositiveInt = 256
+    """Records in a round."""
     rounds_ahead: NonNegativeInt = 1
+    """Rounds that are prepared while one trains."""
     round_wait: NonNegativeFloat = 30
+    """Seconds to wait for a full round while samplers run."""
     follow: bool = False
+    """Waits for samplers. Without it, `train.epochs` passes are made over the records that were eligible at
+    the start."""
     max_trained_count: PositiveInt = 1
+    """How often each record is trained, in each epoch."""
     retrained_interval: NonNegativeInt = 1
+    """The steps that a record rests in between. If nothing else is left to take those steps, the rest is cut
+    short."""
     lease_seconds: PositiveFloat = 300
+    """How long the records of a trainer that has died stay leased."""
 
 
 class Waiting(NamedTuple):

@@ -13,8 +13,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 from headrace.errors import JobError
 from headrace.manifest import Split, read_manifest
 from headrace.places import Place
-from headrace.plans.bucketed import BucketedPlan
-from headrace.plans.packed import PackedPlan
+from headrace.plans.choosing import plan_of
 from headrace.plans.plan import Order, Plan, Row
 from headrace.plugin import Batch, Collator, Kind
 from headrace.registry import Choice
@@ -64,7 +63,7 @@ def load(
         raise JobError(f"{manifest} has no samples to train on.")
     shuffled = contents.shuffle if shuffle is None else shuffle
     order = Order(split, rows_per_step, seed, shuffled, epochs)
-    plan = (BucketedPlan if contents.bucketed and split == "train" else PackedPlan)(store, contents, order)
+    plan = plan_of(store, contents, order)
     choice: Choice[Kind[Any, Any]] = Choice("kind", contents.kind, Path(plugins) if plugins else None)
     kind = choice.plugin(contents.recipes[contents.kind], choice.plugin.Options(), store)
     return Loader(plan, partial(kind.collator, contents), rank, world_size, prefetch, steps)

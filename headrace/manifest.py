@@ -1,12 +1,14 @@
 """The manifest: names a job's shards, says which samples are in which split, and holds the account."""
 
+from collections.abc import Iterable, Iterator
+from io import BytesIO
 from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
 
-from headrace.accounts import Account
+from headrace.accounts import Account, DropLine
 from headrace.digests import digest, digest_value
 from headrace.errors import JobError
 from headrace.groups import Group
@@ -41,6 +43,12 @@ class SourceEntry(Struct):
     def groups(self, split: Split) -> list[Group]:
         return self.train if split == "train" else self.held_out
 
+    def numbered(self, split: Split) -> Iterator[tuple[Group, list[int]]]:
+        """Each group, with the places in `shards` of its own. A name can occur there twice."""
+        entries = enumerate(self.shards)
+        for group in self.groups(split):
+            yield group, [next(n for n, entry in entries if entry.shard == name) for name in group.shards]
+
 
 class Manifest(Struct):
     format: int
@@ -50,9 +58,17 @@ class Manifest(Struct):
     shuffle: bool
     bucketed: bool
     sources: list[SourceEntry]
+    excluded: dict[str, int] = {}
+    """By source with `role: exclude`, its records."""
 
     def groups(self, split: Split) -> list[Group]:
         return [group for source in self.sources for group in source.groups(split)]
+
+    def fill(self, sources: Iterable[SourceEntry]) -> float | None:
+        """The share of their training rows that is not padding."""
+        groups = [group for source in sources for group in source.train]
+        rows = sum(group.rows if self.shuffle else group.ordered_rows for group in groups)
+        return sum(group.tokens for group in groups) / (rows * self.capacity) if rows else None
 
     def content(self, split: Split) -> str:
         """A digest of all that the split's batches depend on, which leaves out names, origins and counts."""
@@ -68,10 +84,20 @@ class _Versioned(Struct):
 
 def publish(store: Store, manifest: Manifest, drops: Path) -> Place:
     data = msgspec.json.encode(manifest, order="deterministic")
-    path = store.root / "manifests" / f"{digest(data)}.json"
+    path = manifest_named(store, digest(data))
     copy_file(drops, drops_file(path))
     write_file(path, data, durable=True)
     return path
+
+
+def manifest_named(store: Store, name: str) -> Place:
+    return store.root / "manifests" / f"{name}.json"
+
+
+def read_drops(manifest: Place) -> Iterator[DropLine]:
+    decode, path = msgspec.json.Decoder(DropLine).decode, drops_file(manifest)
+    with path.open("rb") if isinstance(path, Path) else BytesIO(path.read_bytes()) as lines:
+        yield from map(decode, lines)
 
 
 def drops_file(manifest: Place) -> Place:

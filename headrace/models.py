@@ -61,6 +61,12 @@ class Model:
     def config(self) -> dict[str, Any]:
         return self.json("config.json")
 
+    @property
+    def context(self) -> int | None:
+        """The most positions that it takes, if its configuration says."""
+        config = {**self.config, **(self.config.get("text_config") or {})}
+        return config.get("max_position_embeddings") or config.get("n_positions")
+
     def json(self, name: str) -> dict[str, Any]:
         """One of its files, or nothing if it lacks that."""
         path = self.folder / name

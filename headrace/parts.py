@@ -43,6 +43,12 @@ class Origin(Struct, frozen=True, array_like=True):
             return f"{self.file}#{self.ids[offset]}"
         return f"{self.file}{':' if self.unit == 'line' else '#'}{self.first + offset}"
 
+    def may_hold(self, record: str) -> bool:
+        """Whether the record with that origin is in the same file, and not before this piece."""
+        place = record[len(self.file) + 1 :]
+        later = place in self.ids if self.ids else place.isdecimal() and int(place) >= self.first
+        return record == self.file or (record.startswith(self.file) and later)
+
 
 class Item(Struct, Generic[T], array_like=True, gc=False):
     """A record or sample between two steps, with the number, within the part, of its source record."""
@@ -104,6 +110,8 @@ class Part(Struct, frozen=True):
     notes: dict[str, int] = {}
     rows: str = ""
     """Once `data` is a shard, its `RowIndex`."""
+    prose: str = ""
+    """Its records' words, if the job compares them."""
     built: bool = False
     """Whether this run did any step for it."""
 

@@ -11,9 +11,13 @@ from random import Random
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, TypeVar
 
 import msgspec
+import numpy as np
+from numpy.typing import NDArray
 
 from headrace import settings
 from headrace.errors import Drop, Invalid, JobError
+from headrace.groups import OpenGroup
+from headrace.guesses import Guess, Peek, Remedy
 from headrace.parts import Listing, Origin, Piece
 from headrace.settings import Settings
 
@@ -36,12 +40,15 @@ __all__ = [
     "Converter",
     "Drop",
     "Generation",
+    "Guess",
     "Invalid",
     "Kind",
     "Notes",
     "Objective",
     "Origin",
+    "Peek",
     "Piece",
+    "Remedy",
     "Scorer",
     "Settings",
     "Source",
@@ -195,6 +202,12 @@ class Kind(Plugin, ABC, Generic[RecordT, SampleT]):
     dedup: ClassVar[Literal["none", "exact"]] = "exact"
     """The default of the job's key."""
 
+    unit: ClassVar[str] = "samples"
+    """What `seq_len` bounds."""
+
+    has_prose: ClassVar[bool] = False
+    """Whether it has `prose`, which `dedup: near`, `decontaminate` and `role: exclude` need."""
+
     source: ClassVar[str | None] = None
     """The source to prefer, for the schemes that it reads."""
 
@@ -229,9 +242,47 @@ class Kind(Plugin, ABC, Generic[RecordT, SampleT]):
         """Validates one raw record, or raises `Invalid`."""
 
     @classmethod
+    def recognise(cls, peek: Peek) -> Guess | None:
+        """For `headrace init`: how to train on this data, if it is of this kind."""
+        return None
+
+    @classmethod
+    def reads(cls, peek: Peek, **options: Any) -> list[RecordT]:
+        """For `recognise`: the records that `parse` gives, or none if it finds most of them invalid."""
+        records, invalid, chosen = [], 0, cls.Options(**options)
+        for raw in peek.records:
+            try:
+                records.append(cls.parse(raw, chosen, Notes()))
+            except Drop as why:
+                invalid += isinstance(why, Invalid)
+        return records if 2 * invalid <= len(peek.records) else []
+
+    @classmethod
     def identity(cls, record: RecordT) -> bytes:
         """Records with equal identities are duplicates."""
         return msgspec.msgpack.encode(record)
+
+    @classmethod
+    def prose(cls, record: RecordT, notes: Notes) -> str:
+        """What the record says, without what many share by design, such as a system prompt."""
+        raise NotImplementedError
+
+    @classmethod
+    def excluded_prose(cls, raw: object, options: Any) -> str:
+        """The same for a raw record of a source with `role: exclude`."""
+        try:
+            return cls.prose(cls.parse(raw, options, Notes()), Notes())
+        except Drop:
+            return "\n".join(cls.strings_in(raw))
+
+    @classmethod
+    def strings_in(cls, raw: object) -> Iterator[str]:
+        """The texts of a raw record that `parse` refuses."""
+        if isinstance(raw, str):
+            yield raw
+        elif isinstance(raw, dict | list):
+            for each in raw.values() if isinstance(raw, dict) else raw:
+                yield from cls.strings_in(each)
 
     @classmethod
     def split_key(cls, record: RecordT) -> bytes | None:
@@ -281,6 +332,13 @@ class Kind(Plugin, ABC, Generic[RecordT, SampleT]):
     def generate(cls, wanted: Generation) -> dict[str, Any]:
         """The result for `--json`. Its `text` is what people are shown."""
         raise NotImplementedError
+
+    def lengths(self, source: SourceEntry) -> NDArray[np.int64]:
+        """At place n, how many of a source's `unit` have n tokens."""
+        counts = np.zeros(self.capacity + 1, np.int64)
+        for group in (*source.train, *source.held_out):
+            counts += np.bincount(OpenGroup(self.store, group).lengths, minlength=len(counts))
+        return np.trim_zeros(counts, "b")
 
     def token_counts(self, source: SourceEntry) -> tuple[int, int]:
         """The tokens of a source's training split, and those of them that are trained."""

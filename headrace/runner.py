@@ -32,10 +32,11 @@ class Receipt(Struct):
     drops: str
     notes: dict[str, int]
     rows: str
+    prose: str = ""
 
     @property
     def names(self) -> list[str]:
-        return [name for name in (self.data, self.ledger, self.drops, self.rows) if name]
+        return [name for name in (self.data, self.ledger, self.drops, self.rows, self.prose) if name]
 
 
 @dataclass
@@ -48,6 +49,7 @@ class Work:
     drops: list[Dropped] = field(default_factory=list)
     new_ledger: Ledger | None = None
     rows: RowIndex | None = None
+    prose: str = ""
 
     def items(self, value_type: Any) -> list[Item[Any]]:
         return self.store.get_value(self.part.data, list[Item[value_type]])
@@ -106,7 +108,7 @@ def run_step(workspace: Workspace, step: Step, listing: Listing) -> Listing:
         there = (pair for pair in zip(keys, listing.parts, strict=True) if pair[0] in receipts)
         return listing.with_parts([_advance(part, receipts[key], False) for key, part in there])
 
-    label = f"{step.name} {workspace.job.sources[listing.source].name}"
+    label = f"{step.name} {workspace.job.inputs[listing.source].name}"
     results = workspace.pool.map(_build, [(step, store, key, part) for key, part in missing.items()], label)
     with progress.bar(label, len(missing), "part") as bar:
         for result, key in zip(results, missing, strict=True):
@@ -135,7 +137,8 @@ def _build(step: Step, store: Store, key: str, part: Part) -> Receipt | Headrace
         return error  # as a value, it arrives without the pool's traceback
     ledger = store.put_value(work.new_ledger) if work.new_ledger else ""
     drops = store.put_value(work.drops) if work.drops else ""
-    receipt = Receipt(data, ledger, drops, dict(+work.notes), store.put_value(work.rows) if work.rows else "")
+    rows = store.put_value(work.rows) if work.rows else ""
+    receipt = Receipt(data, ledger, drops, dict(+work.notes), rows, work.prose)
     store.remember(key, receipt)
     return receipt
 
@@ -148,5 +151,6 @@ def _advance(part: Part, receipt: Receipt, built: bool) -> Part:
         drops=(*part.drops, receipt.drops) if receipt.drops else part.drops,
         notes=dict(Counter(part.notes) + Counter(receipt.notes)),
         rows=receipt.rows,
+        prose=receipt.prose or part.prose,
         built=part.built or built,
     )

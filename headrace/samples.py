@@ -27,8 +27,7 @@ def samples_in(workspace: Workspace, manifest: Manifest, sources: Sequence[Sourc
     """In source order."""
     store = workspace.store
     for source in sources:
-        plugin = workspace.job.kinds[source.kind].plugin
-        kind = plugin(manifest.recipes[source.kind], plugin.Options(), store)
+        kind = workspace.kind(manifest, source.kind)
         both = (_in_order(store, source, split) for split in ("train", "held_out"))
         for _, origin, split, row in heapq.merge(*both, key=lambda each: each[0]):
             yield Sample(source.name, origin, split, kind.show(source, row))
@@ -38,12 +37,10 @@ def _in_order(
     store: Store, source: SourceEntry, split: Split
 ) -> Iterator[tuple[tuple[int, int], str, Split, Row]]:
     """Each sample of a split: (its shard's number, its row there), its origin, the split, and itself."""
-    entries = enumerate(source.shards)
-    for group in source.groups(split):
+    for group, numbers in source.numbered(split):
         index, member = OpenGroup(store, group), 0
-        for name, (shard, rows) in zip(group.shards, index.by_shard(), strict=True):
-            # Equal parts have equal shards, so a name can occur more than once.
-            number, entry = next(pair for pair in entries if pair[1].shard == name)
+        for number, (shard, rows) in zip(numbers, index.by_shard(), strict=True):
+            entry = source.shards[number]
             ledger = store.get_value(entry.ledger, Ledger)
             for row, record in zip(rows.tolist(), shard.column("record")[rows].tolist(), strict=True):
                 yield (

@@ -11,9 +11,10 @@ from headrace.history import History
 from headrace.job import Job, JobSource
 from headrace.jobfile import load_job
 from headrace.leasing import Queue
+from headrace.manifest import Manifest
 from headrace.models import Model
 from headrace.parts import Listing
-from headrace.plugin import Notes, Source, SourceContext
+from headrace.plugin import Kind, Notes, Source, SourceContext
 from headrace.pool import Pool, available_cores
 from headrace.store import Store, saying_when_full
 
@@ -40,10 +41,10 @@ class Workspace:
         return self.job.base_model
 
     def check(self) -> None:
-        """Raises for the faults that show without reading any data, the quickest first."""
-        for reader, context in map(self.open_source, self.job.sources):
+        """Raises for the faults that show at once: a missing file or model."""
+        for reader, context in map(self.open_source, self.job.inputs):
             reader.check(context)
-        self.recipes  # noqa: B018  (resolves them)
+        self.base_model  # noqa: B018  (finds it)
 
     def reopened(self) -> "Workspace":
         """One that has resolved nothing yet."""
@@ -53,13 +54,18 @@ class Workspace:
         reader = source.reader.plugin(source.reader.settings)
         return reader, SourceContext(source.path, self.job.folder, self.store, Notes())
 
+    def kind(self, manifest: Manifest, name: str) -> Kind[Any, Any]:
+        """As that manifest's shards were made."""
+        plugin = self.job.kinds[name].plugin
+        return plugin(manifest.recipes[name], plugin.Options(), self.store)
+
     def queue(self, source: JobSource) -> Queue:
         reader, context = self.open_source(source)
         return reader.queue(context)
 
     def listing(self, name: str) -> tuple[Listing, JobSource]:
         listing = self.store.get_value(name, Listing)
-        return listing, self.job.sources[listing.source]
+        return listing, self.job.inputs[listing.source]
 
 
 @contextmanager

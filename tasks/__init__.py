@@ -16,9 +16,10 @@ def _model(workspace: Workspace, model: str | None) -> str:
     return f"run {Path(str(model)).parent.name}" if in_store else model or workspace.job.model
 
 
-download = as_task(steps.download, lambda w, source, *_: ("download", w.job.sources[source].name))
+download = as_task(steps.download, lambda w, source, *_: ("download", w.job.inputs[source].name))
 stage = as_task(steps.stage, lambda w, parts, which: (which.name, _source(w, parts)))
 parse = as_task(steps.parse, lambda w, parts: ("parse", _source(w, parts)))
+words = as_task(steps.words, lambda w, parts: ("words", _source(w, parts)))
 augment = as_task(steps.augment, lambda w, parts: ("augment", _source(w, parts)))
 convert = as_task(steps.convert, lambda w, parts: ("convert", _source(w, parts)))
 tokenize = as_task(steps.tokenize, lambda w, parts: ("tokenize", _source(w, parts)))

@@ -6,6 +6,8 @@ from uuid import UUID
 
 from prefect import artifacts
 
+from headrace.markdown import inline
+
 _SECONDS = 5
 
 
@@ -28,5 +30,5 @@ class ProgressArtifacts:
                 artifacts.update_progress_artifact(self._shown[label], 100 * min(share, 1))
             else:
                 self._shown[label] = artifacts.create_progress_artifact(
-                    100 * min(share, 1), description=label
+                    100 * min(share, 1), description=inline(label)
                 )  # type: ignore[assignment]

@@ -5,18 +5,21 @@ import logging
 from argparse import Namespace
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from dataclasses import fields
+from importlib import import_module
 from pathlib import Path
 from typing import Any, TextIO
 
 from headrace import steps
 from headrace.cli import generation, samples, summary, upkeep
-from headrace.cli.terminal import printable
 from headrace.errors import HeadraceError, JobError
 from headrace.flows import order
 from headrace.flows.reports import Report, preparation_report
+from headrace.flows.trace import trace as find_trace
 from headrace.jobfile import load_job
 from headrace.models import find_model
 from headrace.places import Place, place
+from headrace.progress import printable
 from headrace.registry import GROUPS, installed
 from headrace.steps.select import Prepared
 from headrace.training.launch import launch
@@ -24,6 +27,17 @@ from headrace.urls import scheme
 from headrace.workspace import Workspace, open_workspace
 
 log = logging.getLogger(__name__)
+
+
+def init(arguments: Namespace, output: TextIO) -> None:
+    from headrace.flows import drafting
+
+    wishes = drafting.Wishes(**{each.name: getattr(arguments, each.name) for each in fields(drafting.Wishes)})
+    report = drafting.init(arguments.paths, arguments.out, wishes)
+    if arguments.json:
+        print(json.dumps(report), file=output)
+    else:
+        summary.write_draft(report, arguments.out, output)
 
 
 def inspect(arguments: Namespace, output: TextIO) -> None:
@@ -91,6 +105,21 @@ def generate(arguments: Namespace, output: TextIO) -> None:
     print(json.dumps(result) if arguments.json else printable(result["text"]), file=output)
 
 
+def trace(arguments: Namespace, output: TextIO) -> None:
+    with _workspace(arguments) as workspace:
+        report = find_trace(workspace, arguments.run, arguments.step, arguments.record)
+    if arguments.json:
+        print(json.dumps(report), file=output)
+    else:
+        summary.write_trace(report, output)
+
+
+def schema(arguments: Namespace, output: TextIO) -> None:
+    from headrace.cli.schema import job_schema
+
+    print(json.dumps(job_schema(), indent=1), file=output)
+
+
 def serve(arguments: Namespace, output: TextIO) -> None:
     from headrace.cli import serving  # only these two pay for Prefect before they have a job
 
@@ -133,19 +162,28 @@ def _run(
     **parameters: Any,
 ) -> None:
     with _workspace(arguments) as workspace:
-        if not (prepared or (flow == "pipeline" and steps.unfinished(workspace))):  # those read no source
+        reads = not (prepared or (flow == "pipeline" and steps.unfinished(workspace)))
+        if reads:
             workspace.check()  # a fault in the job shows now, and not after a server has started
         if arguments.direct:
             if workspace.job.notify and flow == "pipeline":
                 log.warning("notify: the block is on a Prefect server, so with --direct nothing is sent.")
+            if reads:
+                workspace.recipes  # noqa: B018  (a fault in the template shows before any download)
             report = direct(workspace)
         else:
             from headrace.cli.server import prefect_server, refuse_passwords
-            from headrace.flows import pipeline
+
+            def meanwhile() -> None:
+                import_module("headrace.flows.pipeline")
+                if reads:
+                    workspace.recipes  # noqa: B018  (loads the tokenizer into the store)
 
             refuse_passwords(arguments.set)
             job, store = str(Path(arguments.job).absolute()), str(workspace.store.root)
-            with prefect_server():
+            with prefect_server(meanwhile):
+                from headrace.flows import pipeline
+
                 parameters |= {} if prepared else {"workers": arguments.workers}
                 report = getattr(pipeline, flow)(job, store=store, overrides=arguments.set, **parameters)
     report = (prepared or {}) | report

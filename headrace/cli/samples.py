@@ -8,19 +8,25 @@ from itertools import islice
 from pathlib import Path
 from typing import TextIO
 
+from rich.console import Console
 from rich.text import Text
 
 from headrace import steps
 from headrace.accounts import total
-from headrace.cli.terminal import PipedConsole, printable
 from headrace.errors import JobError
 from headrace.flows import order
 from headrace.manifest import Manifest, drops_file, read_manifest
 from headrace.places import Place, write_file
+from headrace.progress import printable
 from headrace.samples import Sample, samples_in
 from headrace.workspace import Workspace
 
 log = logging.getLogger(__name__)
+
+
+class PipedConsole(Console):
+    def on_broken_pipe(self) -> None:
+        raise BrokenPipeError  # `rich` would exit with 1, though `| head` is no fault
 
 
 def first(workspace: Workspace, limit: int | None) -> Iterable[Sample]:

@@ -7,7 +7,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -46,7 +46,8 @@ runpy.run_module("prefect", run_name="__main__")
 
 
 @contextmanager
-def prefect_server() -> Iterator[None]:
+def prefect_server(meanwhile: Callable[[], None] = lambda: None) -> Iterator[None]:
+    """`meanwhile` is done first, while a private one starts."""
     settings = get_current_settings()
     if settings.api.url:
         if fault := _health():
@@ -54,10 +55,11 @@ def prefect_server() -> Iterator[None]:
                 f"The Prefect server at {redact(settings.api.url)} does not answer ({fault}). "
                 "Start it, unset PREFECT_API_URL to get a private one, or pass --direct."
             )
+        meanwhile()
         yield
         return
     log.info("Starting a private Prefect server. --direct runs without one.")
-    with private_server(settings.home):
+    with private_server(settings.home, meanwhile=meanwhile):
         try:
             yield
         finally:
@@ -65,7 +67,9 @@ def prefect_server() -> Iterator[None]:
 
 
 @contextmanager
-def private_server(home: Path, port: int | None = None, *, whole: bool = False) -> Iterator[str]:
+def private_server(
+    home: Path, port: int | None = None, *, whole: bool = False, meanwhile: Callable[[], None] = lambda: None
+) -> Iterator[str]:
     """Runs a server on loopback, on the lasting database in `home`, and points this process at it.
 
     Only a `whole` one has the UI, schedules and automations, so that two servers never both act on them.
@@ -76,10 +80,11 @@ def private_server(home: Path, port: int | None = None, *, whole: bool = False) 
         )
     port = port or (_USUAL_PORT if whole and not _listens(_USUAL_PORT) else free_port())
     url = f"http://127.0.0.1:{port}/api"
+    database, memo = home / "headrace.db", home / "headrace-memo.toml"
     environment = os.environ | {
         "PREFECT_API_URL": url,
-        "PREFECT_SERVER_DATABASE_CONNECTION_URL": f"sqlite+aiosqlite:///{home / 'headrace.db'}",
-        "PREFECT_SERVER_MEMO_STORE_PATH": str(home / "headrace-memo.toml"),
+        "PREFECT_SERVER_DATABASE_CONNECTION_URL": f"sqlite+aiosqlite:///{database}",
+        "PREFECT_SERVER_MEMO_STORE_PATH": str(memo),
         **{
             f"PREFECT_SERVER_{name}_ENABLED": str(whole)
             for name in ("UI", "SERVICES_SCHEDULER", "SERVICES_TRIGGERS")
@@ -105,6 +110,7 @@ def private_server(home: Path, port: int | None = None, *, whole: bool = False) 
     try:
         with temporary_settings({"api.url": url}):
             with locked(home / "headrace.lock"), log_file.open("w") as output:  # one migration at a time
+                new = not database.exists()
                 # In its own session, Ctrl-C does not reach it before the run's end is recorded.
                 process = subprocess.Popen(
                     command,
@@ -114,15 +120,28 @@ def private_server(home: Path, port: int | None = None, *, whole: bool = False) 
                     stderr=output,
                     start_new_session=True,
                 )
-                deadline = time.monotonic() + _START_SECONDS
-                while not _listens(port) or _health():
-                    if process.poll() is not None or time.monotonic() > deadline:
-                        raise HeadraceError(f"The private Prefect server did not start. See {log_file}.")
-                    time.sleep(0.2)
+                try:
+                    meanwhile()
+                    _wait_until_up(process, port, log_file)
+                except BaseException:
+                    if new:  # its tables may be half made, and it holds nothing yet
+                        process.kill()
+                        process.wait()
+                        for path in (*home.glob(f"{database.name}*"), memo):
+                            path.unlink(missing_ok=True)
+                    raise
             yield url
     finally:
         if process:
             process.communicate()
+
+
+def _wait_until_up(process: "subprocess.Popen[bytes]", port: int, log_file: Path) -> None:
+    deadline = time.monotonic() + _START_SECONDS
+    while not _listens(port) or _health():
+        if process.poll() is not None or time.monotonic() > deadline:
+            raise HeadraceError(f"The private Prefect server did not start. See {log_file}.")
+        time.sleep(0.1)
 
 
 def refuse_passwords(overrides: list[str]) -> None:

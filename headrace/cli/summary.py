@@ -1,14 +1,19 @@
 """The summaries that commands print for people."""
 
+import shlex
 from collections.abc import Mapping
+from pathlib import Path
+from textwrap import indent
 from typing import Any, TextIO
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from headrace.cli.terminal import printable
 from headrace.flows.reports import Report, training_line
+from headrace.progress import printable
+
+_STEPS = 20
 
 
 def write_report(report: Report, output: TextIO) -> None:
@@ -34,8 +39,33 @@ def write_report(report: Report, output: TextIO) -> None:
             f"{report['verdict']} {outcome}" if report["gate"] or not report["promoted"] else outcome,
             soft_wrap=True,
         )
+        if report["report"]:
+            console.print(f"Report: {report['report']}", soft_wrap=True)
     elif "metrics" in report:
         _write_metrics({"value": report["metrics"]}, console)
+
+
+def write_draft(report: Report, file: Path, output: TextIO) -> None:
+    records, job = report["records"], shlex.quote(str(file))
+    lines = [f"Wrote {file}:", "", indent(file.read_text("utf-8"), "  ")]
+    lines.append("Of {read:,} records, it trains on {kept:,} and holds out {held_out:,}.".format(**records))
+    lines += [*_counts(report), *report["remarks"], f"Next: headrace inspect {job}, and headrace run {job}"]
+    print(printable("\n".join(lines)), file=output)
+
+
+def write_trace(report: Report, output: TextIO) -> None:
+    lines = [
+        f"Run {report['run']}" if report["run"] else "Nothing has been trained, so these steps are planned."
+    ]
+    for each in report["records"]:
+        fate = each.get("fate", "")
+        if steps := each.get("steps"):
+            more = f" and {len(steps) - _STEPS:,} more" * (len(steps) > _STEPS)
+            fate = f"trained in step{'s' * (len(steps) > 1)} {', '.join(map(str, steps[:_STEPS]))}{more}"
+        elif fate == "not reached":
+            fate = "kept, but no step reached it"
+        lines.append(": ".join(filter(None, (each["record"], fate, each.get("reason"), each.get("detail")))))
+    print(printable("\n".join(lines)), file=output)
 
 
 def write_plugins(plugins: Mapping[str, Mapping[str, str]], output: TextIO) -> None:
@@ -75,6 +105,7 @@ def _write_preparation(report: Report, console: Console) -> None:
     lines = []
     for name, each in sources.items():
         lines += [f"{name}:", *_counts(each)] if _counts(each) else []
+    lines += [f"Excluded: the {count:,} records of {name}." for name, count in report["excluded"].items()]
     if report["records"]["dropped"]:
         lines.append(f"Each drop, with its origin: {report['drops']}")
     parts = report["parts"]

@@ -1,21 +1,14 @@
 """Keeps standard output for results, and sends everything else to standard error."""
 
 import logging
-import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from typing import TextIO
 
-from rich.console import Console
 from tqdm import tqdm
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-
-
-def printable(text: str) -> str:
-    """Data must not be able to drive the terminal."""
-    return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
+from headrace.progress import printable
 
 
 @contextmanager
@@ -37,11 +30,6 @@ def logging_to_stderr() -> Iterator[None]:
         yield
     finally:
         logging.getLogger().removeHandler(handler)
-
-
-class PipedConsole(Console):
-    def on_broken_pipe(self) -> None:
-        raise BrokenPipeError  # `rich` would exit with 1, though `| head` is no fault
 
 
 class AboveBars(logging.Handler):

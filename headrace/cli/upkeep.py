@@ -7,19 +7,19 @@ from typing import TextIO
 
 from headrace import sweeping
 from headrace.cli.summary import new_table, plain_console
-from headrace.cli.terminal import printable
 from headrace.errors import JobError
 from headrace.flows.reports import Report
 from headrace.flows.status import status as find_status
 from headrace.jobfile import load_job
-from headrace.places import locked, place, resolve
+from headrace.places import locked, place
+from headrace.progress import printable
 from headrace.store import Store
 from headrace.workspace import open_workspace
 
 _TRAINING = {
     "start": "A run would train.",
     "continue": "A run would first finish the unfinished one.",
-    "maybe": "Only held-out data has changed. A run would train if that takes records from training.",
+    "maybe": "Only test data has changed. A run would train if that takes records from training.",
     "nothing": "A run would train nothing.",
 }
 _FILES = 10
@@ -72,28 +72,17 @@ def promote(arguments: Namespace, output: TextIO) -> None:
     with open_workspace(arguments.job, arguments.store, arguments.set) as workspace:
         history = workspace.history
         with locked(history.folder / "promotion.lock"):
-            if arguments.run:
-                wanted = (
-                    resolve(named).parent.name if (named := place(arguments.run)).exists() else arguments.run
+            run = history.find(arguments.run) if arguments.run else history.previous()
+            if run is None:
+                raise JobError(
+                    "No model was current before this one. `headrace status` lists the runs to name."
                 )
-                found = [each.run for each in history.runs() if each.run == wanted]
-                found = found or [each.run for each in history.runs() if each.run.startswith(wanted)]
-                if len(found) != 1:
-                    raise JobError(
-                        f"'{arguments.run}' names {len(found)} runs. `headrace status` lists them."
-                    )
-            else:
-                found = list(filter(None, [history.previous()]))
-                if not found:
-                    raise JobError(
-                        "No model was current before this one. `headrace status` lists the runs to name."
-                    )
-            if not history.model(found[0]).exists():
-                raise JobError(f"The model of the run {found[0]} has been freed by `headrace gc`.")
-            history.promote(found[0], "hand" if arguments.run else "going back")
-    result = {"run": found[0], "current": str(history.link)}
+            if not history.model(run).exists():
+                raise JobError(f"The model of the run {run} has been freed by `headrace gc`.")
+            history.promote(run, "hand" if arguments.run else "going back")
+    result = {"run": run, "current": str(history.link)}
     print(
-        json.dumps(result) if arguments.json else f"{history.link} is now the model of {found[0]}.",
+        json.dumps(result) if arguments.json else f"{history.link} is now the model of {run}.",
         file=output,
     )
 

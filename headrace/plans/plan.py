@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -81,14 +82,18 @@ class Plan(ABC):
     def passes(self, steps: int) -> dict[int, float]:
         """By source, the epochs that the first `steps` steps make."""
 
-    def origins(self, step: int) -> list[str]:
-        """The file and line of each record that a step has."""
-        found = []
+    def origins(self, step: int) -> list[tuple[str, str]]:
+        """The source and the origin of each record that a step has."""
+        found, ledger = [], cache(lambda name: self.store.get_value(name, Ledger))
         for row in next(self.steps(step))[1]:
-            for shard, index in row.samples:
-                entry = next(each for each in self._entries[row.source].shards if each.shard == shard.name)
-                ledger = self.store.get_value(entry.ledger, Ledger)
-                found.append(ledger.origin(entry.origins, int(shard.column("record")[index])))
+            assert row.group is not None
+            source, own = self._entries[row.source], row.group.group
+            numbers = next(each for group, each in source.numbered(self.order.split) if group is own)
+            for place, (shard, index) in zip(
+                row.group.shard_of[row.members].tolist(), row.samples, strict=True
+            ):
+                entry, record = source.shards[numbers[place]], int(shard.column("record")[index])
+                found.append((source.name, ledger(entry.ledger).origin(entry.origins, record)))
         return list(dict.fromkeys(found))
 
     def share(self, rows: Sequence[Row], rank: int, world_size: int) -> list[Row]:

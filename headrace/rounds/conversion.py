@@ -3,13 +3,11 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-import msgspec
-
-from headrace.accounts import ALWAYS_TOLERATED, Account, DropLine, total
+from headrace.accounts import ALWAYS_TOLERATED, Account, total
 from headrace.errors import JobError
 from headrace.job import JobSource
 from headrace.leasing import Lease, Queue
-from headrace.manifest import drops_file, read_manifest
+from headrace.manifest import read_drops, read_manifest
 from headrace.parts import Ledger, Listing, Part, bundle
 from headrace.places import Place
 from headrace.pool import Pool
@@ -65,7 +63,7 @@ class Conversion:
             ledger = store.get_value(entry.ledger, Ledger)
             for record in Shard(store, entry.shard).column("record").tolist():
                 ids.pop(ledger.origin(entry.origins, record), None)
-        drops = msgspec.json.Decoder(DropLine).decode_lines(drops_file(manifest).read_bytes())
+        drops = read_drops(manifest)
         failed = {ids[drop.record]: f"{drop.reason}: {drop.detail}" for drop in drops if drop.record in ids}
         kept = [key for key in lease.ids if key not in failed]
         return Round(number, lease.token, kept, failed, manifest.stem, source.account)

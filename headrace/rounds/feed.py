@@ -12,6 +12,7 @@ from typing import Any
 from headrace.errors import LeaseLost
 from headrace.job import JobSource
 from headrace.leasing import Queue
+from headrace.manifest import manifest_named
 from headrace.places import Place, matches, modified, remove_folder, writing_folder
 from headrace.plugin import Batch
 from headrace.rounds.claims import Claims
@@ -19,7 +20,6 @@ from headrace.rounds.conversion import Build, Conversion
 from headrace.rounds.following import END, SAVE, Turn
 from headrace.rounds.journal import Journal, Round
 from headrace.rounds.supply import Supply
-from headrace.shuffling import derive_seed
 from headrace.training.feed import Feed, last_origins
 from headrace.training.ranks import Ranks
 from headrace.versions import check_format
@@ -130,8 +130,8 @@ class Rounds(Feed):
         dropped = "".join(f", {count:,} {reason}" for reason, count in account.dropped.items())
         log.info(f"Round {entry.number + 1}: {account.kept:,} of {account.read:,} records kept{dropped}.")
         if account.kept:
-            manifest = self._store.root / "manifests" / f"{entry.manifest}.json"
-            turn = Turn(str(manifest), derive_seed(job.seed, "round", entry.number), self._start.first_step)
+            manifest = manifest_named(self._store, entry.manifest)
+            turn = Turn(str(manifest), entry.seed(job.seed), self._start.first_step)
             self._loader = self._ranks.from_leader(turn).loader(job, self._ranks)
             yield from turn.numbered(self._loader, done)
 

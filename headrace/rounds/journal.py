@@ -10,6 +10,7 @@ from headrace.accounts import Account
 from headrace.errors import JobError
 from headrace.leasing import Lease, Queue
 from headrace.places import Place, matches, write_file
+from headrace.shuffling import derive_seed
 from headrace.versions import Versioned, read_versioned
 
 
@@ -35,6 +36,9 @@ class Round(Versioned):
     @property
     def lease(self) -> Lease:
         return Lease(self.token, self.ids)
+
+    def seed(self, of_job: int) -> int:
+        return derive_seed(of_job, "round", self.number)
 
 
 class Journal:

@@ -10,6 +10,7 @@ from headrace.steps.select import select
 from headrace.steps.stage import stage, stages
 from headrace.steps.tokenize import tokenize
 from headrace.steps.train import finish, starting_run, train, unfinished
+from headrace.steps.words import words
 
 __all__ = [
     "augment",
@@ -27,4 +28,5 @@ __all__ = [
     "tokenize",
     "train",
     "unfinished",
+    "words",
 ]

@@ -8,16 +8,17 @@ from headrace.workspace import Workspace
 
 
 def download(workspace: Workspace, source: int, max_parts: int | None = None) -> str:
-    reader, context = workspace.open_source(workspace.job.sources[source])
+    own = workspace.job.inputs[source]
+    reader, context = workspace.open_source(own)
     stored: list[tuple[list[Origin], Future[str]]] = []
     complete = True
     # One part is hashed and written while the next is read.
     with (
-        progress.bar(f"read {workspace.job.sources[source].name}", None, "B") as bar,
+        progress.bar(f"read {own.name}", None, "B") as bar,
         ThreadPoolExecutor(1) as thread,
     ):
         for origins, pieces in bundle(reader.cut(context), reader.part_bytes):
-            if len(stored) == max_parts and not reader.whole:
+            if len(stored) == max_parts and not reader.whole and own.role != "exclude":
                 complete = False
                 break
             if stored:

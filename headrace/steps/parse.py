@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from gc import get_referents
-from typing import Any
+from typing import Any, Self
 
 from headrace import digests
 from headrace.errors import Drop, Invalid
+from headrace.job import Job, JobSource
 from headrace.parts import SIDES, Item, Ledger, Piece
 from headrace.plugin import Converter, Kind, Source
 from headrace.registry import Choice
@@ -19,10 +20,7 @@ _CONTAINERS = (dict, list)
 
 def parse(workspace: Workspace, parts: str) -> str:
     listing, source = workspace.listing(parts)
-    step = Parse(
-        source.reader, source.converter, workspace.job.kinds[source.kind], source.options, source.max_depth
-    )
-    return workspace.store.put_value(run_step(workspace, step, listing))
+    return workspace.store.put_value(run_step(workspace, Parse.of(workspace.job, source), listing))
 
 
 @dataclass(frozen=True)
@@ -33,6 +31,10 @@ class Parse(Step):
     kind: Choice[Kind[Any, Any]]
     options: dict[str, Any]
     max_depth: int
+
+    @classmethod
+    def of(cls, job: Job, source: JobSource) -> Self:
+        return cls(source.reader, source.converter, job.kinds[source.kind], source.options, source.max_depth)
 
     def settings(self) -> object:
         return (
@@ -48,37 +50,42 @@ class Parse(Step):
         options = kind.Options.model_validate(self.options)
         lines: list[int] = []
         items, pieces, identities, split_keys, sides, scores = [], [], [], [], [], []
-        for number, piece in enumerate(work.store.get_value(work.part.data, list[Piece])):
-            for line, raw in self._read(work, number, piece):
-                identity = split_key = _NO_HASH
-                side = score = None
-                try:
-                    if isinstance(raw, Drop):
-                        raise raw
-                    record = kind.parse(raw, options, work.notes)
-                    identity = split_key = digests.fingerprint(kind.identity(record))
-                    if (key := kind.split_key(record)) is not None:
-                        split_key = digests.fingerprint(key)
-                    side, score = kind.side(record), kind.score(record)
-                    items.append(Item(len(lines), record))
-                except Drop as why:
-                    work.drop(len(lines), why)
-                except RecursionError:
-                    work.drop(len(lines), Invalid("nested too deeply"))
-                except Exception as error:
-                    error.add_note(f"The record is {work.part.origins[number].at(line)}.")
-                    raise
-                pieces.append(number)
-                lines.append(line)
-                identities.append(identity)
-                split_keys.append(split_key)
-                sides.append(SIDES.index(side))
-                scores.append(score)
+        for number, line, raw in self.read(work):
+            identity = split_key = _NO_HASH
+            side = score = None
+            try:
+                if isinstance(raw, Drop):
+                    raise raw
+                record = kind.parse(raw, options, work.notes)
+                identity = split_key = digests.fingerprint(kind.identity(record))
+                if (key := kind.split_key(record)) is not None:
+                    split_key = digests.fingerprint(key)
+                side, score = kind.side(record), kind.score(record)
+                items.append(Item(len(lines), record))
+            except Drop as why:
+                work.drop(len(lines), why)
+            except RecursionError:
+                work.drop(len(lines), Invalid("nested too deeply"))
+            except Exception as error:
+                error.add_note(f"The record is {work.part.origins[number].at(line)}.")
+                raise
+            pieces.append(number)
+            lines.append(line)
+            identities.append(identity)
+            split_keys.append(split_key)
+            sides.append(SIDES.index(side))
+            scores.append(score)
         scores = scores if scores.count(None) < len(scores) else []
         work.new_ledger = Ledger(
             pieces, lines, b"".join(identities), b"".join(split_keys), bytes(sides), scores
         )
         return work.store.put_value(items)
+
+    def read(self, work: Work) -> Iterator[tuple[int, int, object]]:
+        """Each raw record or `Drop`, after its piece and line."""
+        for number, piece in enumerate(work.store.get_value(work.part.data, list[Piece])):
+            for line, raw in self._read(work, number, piece):
+                yield number, line, raw
 
     def _read(self, work: Work, number: int, piece: Piece) -> Iterator[tuple[int, object]]:
         records = ((line, self._bounded(raw)) for line, raw in self.reader.plugin.read(piece, work.notes))

@@ -1,25 +1,22 @@
-"""Decides what depends on more than one part: duplicates and the split. Then it publishes the manifest.
+"""Decides what depends on more than one part: duplicates, overlap and the split.
 
-It reads hashes and lengths a few parts at a time, and never rewrites a shard.
+It reads hashes and lengths a few parts at a time, never rewrites a shard, and publishes the manifest.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from itertools import accumulate, starmap
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 
 from headrace import manifest
 from headrace.candidates import Candidates
-from headrace.duplicates import Duplicates
 from headrace.groups import Grouper
 from headrace.manifest import Manifest, ShardEntry, SourceEntry
-from headrace.parts import Part
 from headrace.places import Place
+from headrace.steps.sifting import Sieve
 from headrace.steps.tally import Tally
 from headrace.store import Store
-from headrace.threads import ahead
 from headrace.workspace import Workspace
 
 
@@ -34,40 +31,31 @@ class Prepared:
 def select(workspace: Workspace, parts: Sequence[str]) -> Prepared:
     job, store = workspace.job, workspace.store
     listings = [workspace.listing(name)[0] for name in parts]
-    firsts = [0, *accumulate(len(listing.parts) for listing in listings)]
-
-    def candidates(source: int, *, verify: bool) -> Iterator[tuple[int, Candidates]]:
-        def opened(part: Part) -> Candidates:
-            if verify:
-                store.verify(part.data)
-            return Candidates(store, part, job.held_out_share(job.sources[source]))
-
-        return enumerate(ahead(opened, listings[source].parts, store.threads), firsts[source])
-
     plugin = job.kinds[job.kind].plugin
     kind = plugin(workspace.recipes[job.kind], plugin.Options(), store)
     store.scratch.mkdir(parents=True, exist_ok=True)
-    with (
-        closing(Duplicates(store.scratch, [part for each in listings for part in each.parts])) as duplicates,
-        NamedTemporaryFile(dir=store.scratch) as drops,
-    ):
-        if job.dedup == "exact":
-            # Evaluation sources go first: a record that is on both sides must leave the training side.
-            order = sorted(range(len(listings)), key=lambda source: job.sources[source].role != "eval")
-            duplicates.find(pair for source in order for pair in candidates(source, verify=False))
+    with closing(Sieve(workspace, listings)) as sieve, NamedTemporaryFile(dir=store.scratch) as drops:
+        sieve.sift()
         entries = []
-        for number, (source, listing) in enumerate(zip(job.sources, listings, strict=True)):
-            own, tally = job.kinds[source.kind], Tally(source, listing, drops)
-            distinct = starmap(duplicates.drop, candidates(number, verify=True))
+        for number, source in enumerate(job.sources):
+            own, tally = job.kinds[source.kind], Tally(source, listings[number], drops)
+            distinct = (part for _, part in sieve.parts([number], verify=True))
             entries.append(_entry(store, tally, own.plugin.select(own.settings, distinct), kind.capacity))
             entries[-1].tokens, entries[-1].trained_tokens = kind.token_counts(entries[-1])
             tally.check(own.plugin)
         contents = Manifest(
-            manifest.FORMAT, job.kind, workspace.recipes, kind.capacity, job.shuffle, kind.bucketed, entries
+            manifest.FORMAT,
+            job.kind,
+            workspace.recipes,
+            kind.capacity,
+            job.shuffle,
+            kind.bucketed,
+            entries,
+            sieve.excluded,
         )
         drops.flush()
         path = manifest.publish(store, contents, Path(drops.name))
-    built = sum(part.built for listing in listings for part in listing.parts)
+    built = sum(part.built for listing in listings[: len(job.sources)] for part in listing.parts)
     return Prepared(path, built, next((each.source for each in listings if not each.complete), None))
 
 

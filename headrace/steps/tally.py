@@ -6,7 +6,15 @@ from typing import IO, Any
 
 import msgspec
 
-from headrace.accounts import ALWAYS_TOLERATED, EXAMPLES, Account, DropLine, examples
+from headrace.accounts import (
+    ALWAYS_TOLERATED,
+    EXAMPLES,
+    OVERLAPS_EXCLUDED,
+    OVERLAPS_HELD_OUT,
+    Account,
+    DropLine,
+    examples,
+)
 from headrace.candidates import Candidates
 from headrace.errors import JobError
 from headrace.job import JobSource
@@ -72,6 +80,9 @@ class Tally:
         name, dropped = self.source.name, self._dropped.total()
         if not self._read:
             raise JobError(f"{name} holds no records.")
+        if not self._kept and self._dropped.keys() & {OVERLAPS_EXCLUDED, OVERLAPS_HELD_OUT}:
+            log.warning("%s: all of it overlaps test data, so none of it is trained on.", name)
+            return
         untrained = self._by_hash and self.source.role == "train" and not self._kept
         if (untrained and dropped > self._held_out) or not self._kept + self._held_out:
             which = "every record that is not held out" if self._held_out else "every record"

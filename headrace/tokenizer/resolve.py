@@ -89,7 +89,7 @@ def _describe(model: Model, store: Store) -> Vocabulary:
         eos=tokenizer.eos_token_id,
         pad=next(number for number in pads if number is not None),
         templates=templates if isinstance(templates, dict) else {"default": templates},
-        context=config.get("max_position_embeddings") or config.get("n_positions"),
+        context=model.context,
     )
 
 

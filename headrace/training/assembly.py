@@ -98,7 +98,7 @@ class Assembly:
     def planned(self) -> Planned:
         """Also says what each source holds, and how often the steps will pass over it."""
         training = self._job.training
-        loader = self.loader("train", None if training.steps else training.epochs or 1)
+        loader = self.loader("train", training.passes)
         steps = training.steps or loader.steps
         assert steps is not None
         log.info("Training for %d steps on %s.", steps, self.setup.device.type)

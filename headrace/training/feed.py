@@ -53,4 +53,4 @@ class Planned(Feed):
 
 
 def last_origins(loader: Loader) -> list[str]:
-    return loader.plan.origins(loader.state_dict()["step"] - 1)
+    return [origin for _, origin in loader.plan.origins(loader.state_dict()["step"] - 1)]

@@ -8,7 +8,7 @@ from typing import Any
 from headrace.digests import digest_value
 from headrace.errors import JobError
 from headrace.job import Job
-from headrace.manifest import read_manifest
+from headrace.manifest import manifest_named, read_manifest
 from headrace.models import Model, find_model
 from headrace.places import Place, place, resolve, write_file
 from headrace.registry import Choice
@@ -103,8 +103,11 @@ class Pending:
         self._folder = workspace.store.root / "runs" / "pending"
 
     def manifest(self) -> Place | None:
-        manifest = self._workspace.store.root / "manifests" / f"{self._record().get('manifest')}.json"
+        manifest = manifest_named(self._workspace.store, str(self._record().get("manifest")))
         return manifest if manifest.exists() else None
+
+    def run(self) -> str | None:
+        return self._record().get("run")
 
     def base_model(self) -> Model:
         job, revision = self._workspace.job, self._record().get("revision")
@@ -162,11 +165,12 @@ def _data(workspace: Workspace) -> object:
             _chosen(s.reader),
             s.converter and s.converter.code,
         )
-        for s in job.sources
+        for s in job.inputs
     ]
     augment = [(_chosen(each.augmenter), each.variants) for each in job.augment]
     kinds = [_chosen(kind) for kind in job.kinds.values()]
-    return job.name, sources, augment, kinds, workspace.recipes, job.holdout, job.dedup, job.shuffle
+    choices = job.holdout, job.dedup, job.decontaminate, job.shuffle
+    return job.name, sources, augment, kinds, workspace.recipes, choices
 
 
 def _chosen(choice: Choice[Any]) -> object:

@@ -13,6 +13,7 @@ from headrace.plugins.retrieval.records import Group
 
 class CropSettings(Settings):
     max_tokens: PositiveInt = 256
+    """The longest span."""
 
 
 class Crop(Augmenter[Any]):

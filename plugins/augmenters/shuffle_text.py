@@ -17,6 +17,7 @@ _OTHER_ORDERS = list(permutations(range(3)))[1:]
 
 class ShuffleSettings(Settings):
     probability: Annotated[float, Field(ge=0, le=1)] = 0.1
+    """The chance for each positive."""
 
 
 class ShuffleText(Augmenter[Group]):

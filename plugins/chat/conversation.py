@@ -1,6 +1,7 @@
 """The typed conversation that every layout becomes."""
 
 from collections.abc import Callable, Iterator
+from operator import attrgetter
 from typing import Literal
 
 from msgspec import Struct, structs
@@ -11,6 +12,8 @@ IMAGE = "\ufdd2"
 """A noncharacter that stands in a message's content for each of its images."""
 
 WITH_IMAGES = "conversations with images"
+
+_images = attrgetter("images")
 
 
 class Image(Struct, array_like=True, gc=False):
@@ -51,18 +54,26 @@ class Conversation(Struct, tag=True, array_like=True, gc=False):
 
     def replies(self) -> list[int]:
         """The places of the messages to train on."""
-        places = [place for place, message in enumerate(self.messages) if message.trained]
+        places = [n for n, each in enumerate(self.messages) if each.role == "assistant" and each.weight > 0]
         return places[-1:] if self.only_last else places
 
     def has_images(self) -> bool:
-        return any(message.images for message in self.messages)
+        return any(map(_images, self.messages))
 
-    def strings(self) -> Iterator[str]:
-        yield self.tools
+    def said(self) -> Iterator[str]:
+        """The words of the user and the assistant."""
         for message in self.messages:
-            yield from (message.content, message.reasoning, message.call_id, message.name)
+            if message.role in ("user", "assistant"):
+                yield from (message.reasoning, message.content)
+                yield from (f"{call.name} {call.arguments}" for call in message.calls)
+
+    def strings(self) -> list[str]:
+        found = [self.tools]
+        for message in self.messages:
+            found += message.content, message.reasoning, message.call_id, message.name
             for call in message.calls:
-                yield from (call.name, call.arguments, call.id)
+                found += call.name, call.arguments, call.id
+        return found
 
     def map_strings(self, change: Callable[[str], str]) -> "Conversation":
         messages = [

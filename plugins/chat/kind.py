@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import field_validator
 
 from headrace.errors import JobError
-from headrace.plugin import Drop, Invalid, Notes, Tokenized
+from headrace.plugin import Drop, Guess, Invalid, Notes, Peek, Tokenized
 from headrace.plugins.chat import layouts
 from headrace.plugins.chat.conversation import Conversation
 from headrace.plugins.chat.fitting import fit, locate, with_images
@@ -16,12 +16,29 @@ from headrace.plugins.chat.masks import Masked
 from headrace.plugins.chat.rendering import RenderingKind, RenderingOptions, leave_out
 from headrace.plugins.chat.validation import validate
 from headrace.plugins.fields import as_record, check_fields
+from headrace.plugins.guessing import likely_fields
 from headrace.plugins.language.documents import Document, frame
 from headrace.plugins.language.sequences import Sequences
+
+_PROMPT_KEYS = (
+    "prompt",
+    "question",
+    "instruction",
+    "query",
+    "problem",
+    "input",
+    "user",
+    "human",
+    "request",
+    "q",
+)
+_REPLY_KEYS = ("completion", "answer", "response", "output", "reply", "solution", "assistant", "target", "a")
 
 
 class ChatOptions(RenderingOptions):
     only_last: bool = False
+    """Trains only the last reply. With it, `augment: [turn_prefixes]` adds a shorter conversation for each
+    earlier reply."""
 
     @field_validator("fields")
     @classmethod
@@ -50,8 +67,19 @@ class Chat(RenderingKind[Conversation | Document, Rendered | Document]):
         return record
 
     @classmethod
+    def recognise(cls, peek: Peek) -> Guess | None:
+        for fields in ({}, likely_fields(peek, prompt=_PROMPT_KEYS, completion=_REPLY_KEYS)):
+            if guess := cls.guess(2, peek, cls.reads(peek, fields=fields), fields):
+                return guess
+        return None
+
+    @classmethod
     def conversations(cls, record: Conversation | Document) -> Sequence[Conversation]:
         return [record] if isinstance(record, Conversation) else []
+
+    @classmethod
+    def prose(cls, record: Conversation | Document, notes: Notes) -> str:
+        return record.text if isinstance(record, Document) else super().prose(record, notes)
 
     def convert(self, record: Conversation | Document, notes: Notes) -> list[Rendered | Document]:
         if isinstance(record, Document):

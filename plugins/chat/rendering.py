@@ -8,6 +8,7 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from datetime import date
 from functools import cached_property, lru_cache
+from importlib.resources import files
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar
 
 import msgspec
@@ -18,13 +19,14 @@ from headrace.decoding import decoded
 from headrace.errors import JobError
 from headrace.models import Model
 from headrace.parts import Listing
-from headrace.plugin import Invalid, Notes, Stage
+from headrace.plugin import Guess, Invalid, Notes, Peek, Remedy, Stage
 from headrace.plugins.chat import placeholders
 from headrace.plugins.chat.conversation import WITH_IMAGES, Conversation
 from headrace.plugins.chat.fitting import Overlong
 from headrace.plugins.chat.masks import Masked, Masker
 from headrace.plugins.chat.template import Refusal, Template
 from headrace.plugins.chat.turns import Turns
+from headrace.plugins.guessing import SMALL_LANGUAGE_MODEL, unused_keys
 from headrace.plugins.language.kind import LanguageKind, LanguageSettings
 from headrace.settings import suggest
 from headrace.sizes import Size
@@ -37,23 +39,39 @@ if TYPE_CHECKING:
 RecordT = TypeVar("RecordT")
 SampleT = TypeVar("SampleT")
 
+_SMALL_VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+
 
 class RenderingSettings(LanguageSettings):
     chat_template: str | None = None
+    """A Jinja file. It is saved with the trained model. Default: the model's."""
     chat_template_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
+    """Variables for the template, such as `{enable_thinking: false}`."""
     template_date: date = date(2026, 1, 1)
+    """The date for templates that print today's."""
     processor_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
+    """Settings for the model's processor. They are saved with the trained model."""
     max_pixels: PositiveInt | None = None
+    """Larger images are shrunk to this area, and counted."""
     max_image_bytes: Size = 20 << 20
+    """A larger file costs its record. So does an image of over 179 million pixels."""
     image_hosts: list[str] = Field(default_factory=list)
+    """Hosts that may be fetched although they are not public."""
 
 
 class RenderingOptions(plugin.Settings):
     fields: dict[str, str] = Field(default_factory=dict)
+    """Maps the names that the kind knows to your own keys, as in `{prompt: question, completion:
+    answers.text.0}`."""
     overlong: Overlong = "trim"
+    """`trim` keeps the leading whole turns that fit, and drops the record if no reply does. `drop` and
+    `error` do as they say."""
     reasoning: Literal["keep", "drop"] = "keep"
+    """`drop` removes reasoning fields, for a template that has no place for them."""
     tool_list: Literal["keep", "drop"] = "keep"
+    """`drop` removes the list of tools, for a template that has no place for it."""
     images: Literal["keep", "drop"] = "keep"
+    """`drop` trains without them."""
 
 
 def leave_out(conversation: Conversation, options: RenderingOptions, notes: Notes) -> None:
@@ -76,6 +94,33 @@ class RenderingKind(LanguageKind[RecordT, SampleT]):
     @classmethod
     @abstractmethod
     def conversations(cls, record: RecordT) -> Sequence[Conversation]: ...
+
+    @classmethod
+    def guess(
+        cls, certainty: int, peek: Peek, records: list[RecordT], fields: dict[str, str]
+    ) -> Guess | None:
+        """For `recognise`, if the records hold a conversation."""
+        conversations = [each for record in records for each in cls.conversations(record)]
+        if not conversations:
+            return None
+        template = (files(__package__) / "chatml.jinja").read_text("utf-8")
+        remark = "The model has no chat template that shows all of this data, so the job brings its own."
+        return Guess(
+            certainty,
+            _SMALL_VISION_MODEL if any(each.has_images() for each in conversations) else SMALL_LANGUAGE_MODEL,
+            {"fields": fields} if fields else {},
+            cuts=True,
+            remedy=Remedy("chat_template", "chatml.jinja", template, remark),
+            remark=unused_keys(peek, fields) if "prompt" in fields else "",
+        )
+
+    @classmethod
+    def prose(cls, record: RecordT, notes: Notes) -> str:
+        conversations = cls.conversations(record)
+        if any(each.has_images() for each in conversations):  # equal words may be about other pictures
+            notes["records with images, not compared by their words"] += 1
+            return ""
+        return "\n".join(text for each in conversations for text in each.said())
 
     @classmethod
     def resolve(cls, job: Job, settings: RenderingSettings, store: Store) -> dict[str, Any]:

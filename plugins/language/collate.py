@@ -69,7 +69,7 @@ class Collate:
         for group, rows in groupby(mine, attrgetter("group")):
             if group is not None:
                 tokens = self._tokens.get(group) or self._tokens.setdefault(group, _Tokens(group))
-                own = tokens.of(group, np.concatenate([row.members for row in rows]))  # type: ignore[misc]
+                own = tokens.of(group, np.concatenate([row.members for row in rows]))
                 ids, weights = ids + own[0], weights + own[1]
                 formats, has_images = formats | tokens.formats, has_images or tokens.has_images
 

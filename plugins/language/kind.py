@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
@@ -14,7 +14,7 @@ from headrace import plugin
 from headrace.errors import JobError
 from headrace.models import Model
 from headrace.plugin import Collator, Generation, Invalid, Kind, Notes, View
-from headrace.plugins.fields import check_found
+from headrace.plugins.fields import check_found, plain_key, with_plain_keys
 from headrace.tokenizer.encoder import Encoded, Encoder, load_encoder
 from headrace.tokenizer.resolve import resolve_tokenizer
 from headrace.tokenizer.vocabulary import ESCAPE, Escaper, load_vocabulary
@@ -31,15 +31,21 @@ SampleT = TypeVar("SampleT")
 
 DEFAULT_SEQ_LEN = 2048
 
+# The keys and roles of a raw record that hold nothing that a user or the assistant said.
+_NOT_PROSE = {"role", "from", "system", "system_prompt", "developer", "tool", "observation"}
+_NOT_PROSE |= {"tools", "available_tools", "functions"}
+
 
 class LanguageSettings(plugin.Settings):
     fast_tokenizer: bool = True
+    """false always uses `tokenizers`. See [Tokenizing](chat.md#tokenizing)."""
 
 
 class LanguageKind(Kind[RecordT, SampleT]):
     Settings: ClassVar[type[LanguageSettings]] = LanguageSettings
     objective = "next_token"
     batch_keys = frozenset({"labels"})
+    has_prose = True
 
     chats: ClassVar[bool] = False
     """Whether a prompt is a user's message, and not the start of a text."""
@@ -58,6 +64,14 @@ class LanguageKind(Kind[RecordT, SampleT]):
     @classmethod
     def check(cls, options: Any, account: Account) -> None:
         check_found(options.fields, account)
+
+    @classmethod
+    def strings_in(cls, raw: object) -> Iterator[str]:
+        if isinstance(raw, dict):
+            record = with_plain_keys(raw)
+            spoken = plain_key(str(record.get("role") or record.get("from"))) not in _NOT_PROSE
+            raw = [value for key, value in record.items() if spoken and key not in _NOT_PROSE]
+        return super().strings_in(raw)
 
     @property
     def capacity(self) -> int:

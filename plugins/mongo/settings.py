@@ -11,11 +11,17 @@ class MongoSettings(RoundSettings):
     passing = ("round_size", "rounds_ahead", "round_wait", "lease_seconds", "reconnect_seconds")
 
     database: str | None = None
+    """Its name. Default: the URI's."""
     collection: str | None = None
+    """Reads a plain collection. Without it, the database has the AgentRL layout."""
     query: dict[str, JsonValue] = Field(default_factory=dict)
+    """A further filter, such as `{language: en}`."""
     split: str | None = None
+    """Takes the documents with this `split`. Default: `train`; for a collection, all."""
     statuses: list[str] = Field(default_factory=lambda: ["ready", "abandoned"])
+    """A record is eligible with one of these and a score."""
     reconnect_seconds: PositiveFloat = 300
+    """How long an outage is waited out."""
 
     @model_validator(mode="after")
     def _plain_is_not_leased(self) -> Self:

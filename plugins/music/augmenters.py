@@ -58,6 +58,7 @@ class TransposeSettings(Settings):
     semitones: Annotated[list[Annotated[int, Field(ge=-127, le=127)]], Field(min_length=1)] = Field(
         default_factory=lambda: list(range(-5, 7))
     )
+    """One of these is drawn."""
 
 
 class Transpose(Augmenter[Example]):
@@ -83,7 +84,9 @@ class StretchTimeSettings(Settings):
     factors: Annotated[list[Annotated[float, Field(ge=0.01, le=100)]], Field(min_length=1)] = Field(
         default_factory=lambda: [0.8, 0.9, 1, 1.1, 1.25]
     )
+    """One of these is drawn."""
     by: Literal["tempo", "notes"] = "tempo"
+    """`tempo`, or `notes`, which changes the notes' values and not the bars."""
 
 
 class StretchTime(Augmenter[Example]):
@@ -115,7 +118,9 @@ class StretchTime(Augmenter[Example]):
 
 class VaryVelocitySettings(Settings):
     shift: Annotated[int, Field(ge=0, le=126)] = 12
+    """The most that is added to all notes, or taken from them."""
     jitter: Annotated[int, Field(ge=0, le=126)] = 0
+    """The same for each note alone."""
 
 
 class VaryVelocity(Augmenter[Example]):
@@ -138,10 +143,15 @@ class VaryVelocity(Augmenter[Example]):
 
 class ChooseAccompanimentsSettings(Settings):
     tags: list[str] | None = None
+    """Keeps only those with one of these."""
     without: list[str] = Field(default_factory=list)
+    """Keeps only those with none of these tags."""
     count: NonNegativeInt | None = None
+    """The most to keep."""
     drop: Chance = 0
+    """The chance that each is dropped."""
     required: bool = False
+    """Refuses an example that is left with none."""
 
 
 class ChooseAccompaniments(Augmenter[Example]):
@@ -168,7 +178,9 @@ class ChooseAccompaniments(Augmenter[Example]):
 
 class ChooseDescriptionsSettings(Settings):
     count: NonNegativeInt | None = None
+    """The most to keep. Default: 1, or all if `drop` is set."""
     drop: Chance = 0
+    """The chance that each is dropped."""
 
 
 class ChooseDescriptions(Augmenter[Example]):
@@ -185,6 +197,7 @@ class ChooseDescriptions(Augmenter[Example]):
 
 class CropBarsSettings(Settings):
     bars: PositiveInt = 16
+    """The window's length."""
 
 
 class CropBars(Augmenter[Example]):

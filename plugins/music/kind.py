@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from headrace.errors import JobError
 from headrace.models import Model
-from headrace.plugin import Collator, Drop, Generation, Kind, Notes, Tokenized, View
+from headrace.plugin import Collator, Drop, Generation, Guess, Kind, Notes, Peek, Tokenized, View
 from headrace.plugins.fields import as_record, check_found
 from headrace.plugins.music import augmenters, encoding, layouts, rows, vocabulary
 from headrace.plugins.music.midi import require_symusic
@@ -20,6 +20,7 @@ from headrace.plugins.music.records import Example, notes_of
 from headrace.plugins.music.rows import Encoded
 from headrace.plugins.music.settings import MODEL_TYPE, MusicOptions, MusicSettings
 from headrace.plugins.music.showing import Viewer
+from headrace.plugins.music.source import MIDI
 from headrace.tokenizer.encoder import load_encoder
 from headrace.tokenizer.resolve import resolve_tokenizer
 from headrace.versions import check_format
@@ -33,6 +34,8 @@ if TYPE_CHECKING:
     from headrace.store import Store
 
 DEFAULT_SEQ_LEN = 1024
+
+_SMALL_MODEL = "google-t5/t5-small"
 
 
 class Music(Kind[Example, Encoded]):
@@ -69,6 +72,15 @@ class Music(Kind[Example, Encoded]):
             if isinstance(raw, Example)
             else layouts.parse_record(as_record(raw, options.fields, notes), notes)
         )
+
+    @classmethod
+    def recognise(cls, peek: Peek) -> Guess | None:
+        if MIDI in peek.marks:
+            remark = (
+                "Each file's first track is learnt, and the others accompany it. `example_tracks` chooses."
+            )
+            return Guess(4, _SMALL_MODEL, remark=remark)
+        return Guess(4, _SMALL_MODEL) if cls.reads(peek) else None
 
     @classmethod
     def identity(cls, record: Example) -> bytes:

@@ -1,4 +1,4 @@
-"""The music keys of a job. docs/music.md describes them."""
+"""The music keys of a job."""
 
 from typing import Annotated, Literal, Self
 
@@ -13,13 +13,20 @@ MODEL_TYPE = "headrace_music"
 
 class MusicSettings(Settings):
     description_len: Annotated[int, Field(ge=3)] = 128
+    """Tokens of a description. Longer ones are cut, and counted."""
 
 
 class MusicOptions(Settings):
     fields: dict[str, str] = Field(default_factory=dict)
+    """Maps the names that the kind knows to your own keys, as in `{prompt: question, completion:
+    answers.text.0}`."""
     min_len: PositiveInt = 1
+    """Drops an example with fewer tokens."""
     max_len: PositiveInt | None = None
+    """Drops an example with more tokens."""
     overflow: Literal["continue", "cut"] = "continue"
+    """With `continue`, an example longer than `seq_len` goes on in further samples, with one token of
+    overlap. `cut` drops the rest, and counts it."""
 
     @field_validator("fields")
     @classmethod
@@ -29,9 +36,13 @@ class MusicOptions(Settings):
 
 class Decoder(Settings):
     layers: PositiveInt = 4
+    """Its layers."""
     width: PositiveInt = 256
+    """A multiple of twice `heads`."""
     heads: PositiveInt = 4
+    """Its attention heads."""
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.1
+    """Its dropout."""
 
     @model_validator(mode="after")
     def _divisible(self) -> Self:
@@ -42,3 +53,4 @@ class Decoder(Settings):
 
 class NextEventSettings(Settings):
     decoder: Decoder | None = None
+    """The size of a new decoder."""

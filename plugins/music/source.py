@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import PurePosixPath
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 from pydantic import Field, StrictInt, field_validator
@@ -19,6 +19,8 @@ from headrace.plugins.sources.settings import FileSettings
 from headrace.plugins.sources.streams import File, check_size, open_bytes
 from headrace.settings import suggest
 
+MIDI = "midi"
+
 _SUFFIXES = (".mid", ".midi", ".kar")
 
 
@@ -26,11 +28,18 @@ class MidiSettings(FileSettings):
     example_tracks: Annotated[list[StrictInt | dict[Literal["program"], int] | str], Field(min_length=1)] = (
         Field(default=[0])
     )
+    """The tracks to learn: names, places among the tracks with notes, or `{program: N}`. Each other track is
+    an accompaniment, tagged with its name and its family, such as `bass` or `drums`."""
     description: list[str] = Field(default_factory=list)
+    """One or more formats, such as `"{name} by {artist}"`. Default: the sidecar's column of that name, else
+    from the file."""
     sidecar: str | None = None
+    """A table or JSONL file with a row for each MIDI file, inside the source or beside the job."""
     sidecar_key: str | None = None
+    """The column that holds a file's name or path. The suffix and leading zeros do not matter. Default: its
+    first column."""
 
-    @field_validator("example_tracks", "description", mode="before")
+    @field_validator("example_tracks", "description", mode="before", json_schema_input_type=Any)
     @classmethod
     def _listed(cls, value: object) -> object:
         values = value if isinstance(value, list) else [value]
@@ -57,6 +66,7 @@ class Midi(Files):
         if not files:
             yield from super().cut(context)
             return
+        context.marks.add(MIDI)
         rows = _Sidecar(self.settings, context, found)
         context.notes["files that are not MIDI by their name, skipped"] += (
             len(found) - len(files) - rows.among_files
@@ -68,7 +78,7 @@ class Midi(Files):
             name, row = PurePosixPath(file.name).stem, rows.of(file)
             context.notes["files without a row in the sidecar"] += bool(self.settings.sidecar) and row is None
             midi = MidiFile(name, data, self.settings.example_tracks, rows.formats, row)
-            yield Origin(file.name, unit="file"), Piece("midi", msgspec.msgpack.encode(midi))
+            yield Origin(file.name, unit="file"), Piece(MIDI, msgspec.msgpack.encode(midi))
         if self.settings.sidecar and not any(map(rows.of, files)):
             raise JobError(
                 f"{self.settings.sidecar}: no value in its column '{rows.key}' names a file, such as "
@@ -77,7 +87,7 @@ class Midi(Files):
 
     @staticmethod
     def read(piece: Piece, notes: Notes) -> Iterator[tuple[int, object]]:
-        if piece.format != "midi":
+        if piece.format != MIDI:
             yield from formats.read(piece)
             return
         try:

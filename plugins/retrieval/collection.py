@@ -41,8 +41,11 @@ class Fault(msgspec.Struct, tag=True, array_like=True):
 
 class CollectionSettings(FileSettings):
     corpus: str | None = None
+    """A glob for a collection's documents. Default: by name."""
     queries: str | None = None
+    """A glob for its queries. Default: by name."""
     qrels: str | dict[str, str] | None = None
+    """A glob for its judgments, or one for each split: `{train: ..., test: ...}`. Default: by name."""
 
 
 class Collection(Files):

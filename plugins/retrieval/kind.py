@@ -6,11 +6,13 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from headrace.errors import JobError
 from headrace.parts import Listing
-from headrace.plugin import Collator, Invalid, Kind, Notes, Stage, Tokenized, View
+from headrace.plugin import Collator, Guess, Invalid, Kind, Notes, Peek, Stage, Tokenized, View
 from headrace.plugins.fields import as_record, check_found
+from headrace.plugins.guessing import likely_fields, likely_split, unused_keys
 from headrace.plugins.language.documents import Document
 from headrace.plugins.retrieval import layouts, rows
 from headrace.plugins.retrieval.batching import batches
@@ -24,6 +26,7 @@ from headrace.plugins.retrieval.records import Frame, Group, Sample
 from headrace.plugins.retrieval.settings import RetrievalOptions, RetrievalSettings, frame_of
 from headrace.plugins.retrieval.teacher import teach
 from headrace.plugins.retrieval.texts import Tokenizer, own_configuration
+from headrace.shards import Shard
 from headrace.tokenizer.resolve import resolve_tokenizer
 from headrace.tokenizer.vocabulary import load_vocabulary
 
@@ -36,6 +39,10 @@ if TYPE_CHECKING:
 
 DEFAULT_SEQ_LEN = 512
 
+_SMALL_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+_QUERY_KEYS = ("query", "question", "anchor", "title")
+_PASSAGE_KEYS = ("passage", "context", "document", "answer")
+
 
 class Retrieval(Kind[Group | Document, Sample]):
     """Queries with passages, or judged collections. Trains a text embedder."""
@@ -47,6 +54,7 @@ class Retrieval(Kind[Group | Document, Sample]):
     objective = "contrastive"
     batch_keys = frozenset({"texts"})
     source = "collection"
+    unit = "passages"
 
     @classmethod
     def resolve(cls, job: Job, settings: RetrievalSettings, store: Store) -> dict[str, Any]:
@@ -110,6 +118,16 @@ class Retrieval(Kind[Group | Document, Sample]):
             if isinstance(raw, Group)
             else layouts.parse_record(as_record(raw, options.fields, notes), notes)
         )
+
+    @classmethod
+    def recognise(cls, peek: Peek) -> Guess | None:
+        records = cls.reads(peek)
+        if JUDGED in peek.marks or any(isinstance(record, Group) for record in records):
+            return Guess(3, _SMALL_MODEL, cuts=True)
+        fields = likely_fields(peek, query=_QUERY_KEYS, pos=_PASSAGE_KEYS)
+        if fields and cls.reads(peek, fields=fields):
+            return Guess(0, _SMALL_MODEL, {"fields": fields}, cuts=True, remark=unused_keys(peek, fields))
+        return Guess(0, _SMALL_MODEL, likely_split(peek), {"augment": ["crop"]}) if records else None
 
     @classmethod
     def split_key(cls, record: Group | Document) -> bytes | None:
@@ -178,6 +196,9 @@ class Retrieval(Kind[Group | Document, Sample]):
             segments,
             {"input_ids": parts["query"][0], "trained": texts["query"] + texts["positives"], **fields},
         )
+
+    def lengths(self, source: SourceEntry) -> NDArray[np.int64]:
+        return np.bincount(Shard(self.store, source.tables["index"][0]).column("length"))
 
     def token_counts(self, source: SourceEntry) -> tuple[int, int]:
         """Each distinct passage counts once. All tokens reach the loss."""

@@ -11,13 +11,14 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from headrace.plugin import Collator, Invalid, Notes, Tokenized, View
+from headrace.plugin import Collator, Guess, Invalid, Notes, Peek, Tokenized, View
 from headrace.plugins.chat.conversation import Conversation
 from headrace.plugins.chat.fitting import Fitted, Marked, fit, locate, with_images
 from headrace.plugins.chat.masks import Masked
 from headrace.plugins.chat.rendering import RenderingKind, leave_out
 from headrace.plugins.chat.validation import validate
 from headrace.plugins.fields import as_record
+from headrace.plugins.guessing import likely_fields
 from headrace.plugins.language.sequences import ranges
 from headrace.plugins.rollouts import advantages, layouts
 from headrace.plugins.rollouts.records import Episode, Reply, Thread, Trajectory
@@ -63,6 +64,16 @@ class Rollouts(RenderingKind[Trajectory, Episode]):
             _validate(thread, notes)
         record.threads = [thread for thread in record.threads if thread.replies] or record.threads[:1]
         return record
+
+    @classmethod
+    def recognise(cls, peek: Peek) -> Guess | None:
+        named = likely_fields(peek, messages=("traj", "trajectory", "conversations"))
+        for messages in ({}, named):
+            fields = messages | likely_fields(peek, group=("group_id", "task_id", "prompt_id", "problem_id"))
+            scored = [record for record in cls.reads(peek, fields=fields) if cls.score(record) is not None]
+            if guess := cls.guess(4, peek, scored, fields):
+                return guess
+        return None
 
     @classmethod
     def conversations(cls, record: Trajectory) -> Sequence[Conversation]:

@@ -19,6 +19,7 @@ _ADDRESS = re.compile(r"hf://(?:datasets/)?(?P<repo>[^/@]+/[^/@]+)(?:@(?P<revisi
 
 class HubSettings(FileSettings):
     subset: str | None = None
+    """A hub dataset's configuration. Default: the dataset's default."""
 
 
 class Hub(Files):

@@ -2,14 +2,17 @@
 
 from pydantic import Field, field_validator
 
-from headrace.plugin import Invalid, Notes, Settings, Tokenized
+from headrace.plugin import Guess, Invalid, Notes, Peek, Settings, Tokenized
 from headrace.plugins.fields import as_record, check_fields, keys_of
+from headrace.plugins.guessing import SMALL_LANGUAGE_MODEL, likely_fields, likely_split, unused_keys
 from headrace.plugins.language.documents import TEXT_KEYS, Document, frame, parse_document
 from headrace.plugins.language.kind import LanguageKind
 
 
 class TextOptions(Settings):
     fields: dict[str, str] = Field(default_factory=dict)
+    """Maps the names that the kind knows to your own keys, as in `{prompt: question, completion:
+    answers.text.0}`."""
 
     @field_validator("fields")
     @classmethod
@@ -30,6 +33,19 @@ class Text(LanguageKind[Document, Document]):
             advice = "Name the text with `fields: {text: KEY}`, or use `kind: chat`"
             raise Invalid("unknown layout", f"{keys_of(record)}. {advice}")
         return parse_document(record)
+
+    @classmethod
+    def recognise(cls, peek: Peek) -> Guess | None:
+        if cls.reads(peek):
+            return Guess(1, SMALL_LANGUAGE_MODEL, likely_split(peek))
+        fields = likely_fields(peek, text=("body", "document", "article", "story", "passage", "sentence"))
+        if fields and cls.reads(peek, fields=fields):
+            return Guess(1, SMALL_LANGUAGE_MODEL, {"fields": fields}, remark=unused_keys(peek, fields))
+        return None
+
+    @classmethod
+    def prose(cls, record: Document, notes: Notes) -> str:
+        return record.text
 
     def convert(self, record: Document, notes: Notes) -> list[Document]:
         return [Document(self.escaper(record.text)) if self.needs_escaping(record.text, notes) else record]

@@ -66,6 +66,9 @@ def test_training_improves_the_held_out_score_and_evaluate_agrees(job):
     report = job.report("run")
     before, after = report["metrics"]["before"], report["metrics"]["after"]
     assert after["loss"] < before["loss"] if "loss" in before else after["ndcg@10"] > before["ndcg@10"]
+    assert Path(report["report"]).read_text().count("<svg") >= 2
+    record = job.report("trace", "--step", 12)["records"][0]["record"]
+    assert 12 in job.report("trace", "--record", record)["records"][0]["steps"]
     job.store = job.folder / "other"
     assert job.report("evaluate", "--model", report["model"])["metrics"] | {"files": 0} == after | {
         "files": 0

@@ -20,7 +20,7 @@ def test_the_package():
 
 def test_the_plugin_names():
     names = "Augmenter Converter Generation Kind Objective Scorer Source Settings Drop Invalid Notes"
-    names += " Origin Piece SourceContext Tokenized View"
+    names += " Origin Piece SourceContext Tokenized View Guess Peek Remedy"
     assert set(names.split()) <= set(headrace.plugin.__all__) & set(vars(headrace.plugin))
 
 

@@ -3,7 +3,6 @@
 import contextvars
 import json
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -115,21 +114,6 @@ def test_a_deployment_run_prepares_on_the_cpu_pool_and_trains_on_the_gpu_pool(
     assert (shown["team-loss"][:18], "95% interval" in shown["team-gate"]) == ("data:image/svg+xml", True)
     own = client.read_artifacts(flow_run_filter=FlowRunFilter(id={"any_": [child.id]}))
     assert [each.data for each in own if each.description == "train"] == [100]
-
-
-@pytest.fixture
-def page():
-    from playwright.sync_api import sync_playwright
-
-    if not shutil.which("chromium"):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("there is no chromium on PATH")
-    with sync_playwright() as playwright:
-        only_loopback = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=[only_loopback])
-        opened = browser.new_page(viewport={"width": 1280, "height": 900})
-        opened.set_default_timeout(90_000)
-        yield opened
-        browser.close()
 
 
 def test_the_ui_shows_why_a_run_failed_and_its_retry_keeps_the_finished_parts(

@@ -1,0 +1,1 @@
+"""Finds the records to leave out for what other records hold: duplicates, and overlap with test data."""

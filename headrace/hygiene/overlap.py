@@ -1,0 +1,48 @@
+"""Finds the records that share a run of words with data that must not be trained on."""
+
+from collections.abc import Callable, Iterable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace.candidates import Candidates
+from headrace.hygiene.prose import OVERLAP_WORDS, Hashes, Prose, look_up
+from headrace.hygiene.removals import PLACE, Numbered, Pairs, places
+from headrace.parts import Ledger
+from headrace.store import Store
+
+Chosen = NDArray[np.bool_]
+
+
+class Reference:
+    """The runs of words of some records. They are held in memory, at 12 bytes a word."""
+
+    def __init__(self, store: Store, parts: Iterable[tuple[int, Ledger, str, Chosen]]) -> None:
+        """Each part is (its number, its ledger, its prose, which of its records count)."""
+        self._store, count = store, 0
+        hashes, owners, records = [np.empty(0, np.uint64)], [np.empty(0, np.uint32)], [np.empty(0, PLACE)]
+        for number, ledger, prose, chosen in parts:
+            own, among = self._runs(prose, chosen)
+            hashes.append(own)
+            owners.append((count + np.cumsum(chosen)[among] - 1).astype(np.uint32))
+            records.append(places(number, ledger)[chosen])
+            count += len(records[-1])
+        self._hashes, first = np.unique(np.concatenate(hashes), return_index=True)
+        self._owners, self._places = np.concatenate(owners)[first], np.concatenate(records)
+
+    def overlapping(self, parts: Numbered, among: Callable[[Candidates], Chosen]) -> Pairs:
+        """Each such record, with the one that it shares the most runs with."""
+        for number, part in parts:
+            hashes, records = self._runs(part.part.prose, among(part))
+            found, there = look_up(hashes, self._hashes)
+            pairs, runs = np.unique(records[found] << 32 | self._owners[there], return_counts=True)
+            pairs = pairs[np.argsort(-runs, kind="stable")]
+            going, best = np.unique(pairs >> 32, return_index=True)
+            yield places(number, part.ledger)[going], self._places[pairs[best] & 0xFFFFFFFF]
+
+    def _runs(self, name: str, chosen: Chosen) -> tuple[Hashes, NDArray[np.int64]]:
+        """The hashes of the chosen records' runs, and each one's record."""
+        whole = Prose.load(self._store, name)
+        prose = Prose(whole.words[chosen[whole.owners]], whole.counts * chosen)
+        hashes, starts = prose.grams(OVERLAP_WORDS)
+        return hashes, prose.owners[starts]

@@ -1,0 +1,83 @@
+"""Opens a job's parts for `select`, without the records that go because of other records."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate
+
+import numpy as np
+
+from headrace import accounts
+from headrace.candidates import Candidates
+from headrace.errors import JobError
+from headrace.hygiene.exact import duplicates
+from headrace.hygiene.near import near_duplicates
+from headrace.hygiene.overlap import Chosen, Reference
+from headrace.hygiene.prose import OVERLAP_WORDS
+from headrace.hygiene.removals import Pairs, Removals
+from headrace.parts import Ledger, Listing, Part
+from headrace.threads import ahead
+from headrace.workspace import Workspace
+
+
+class Sieve:
+    """Each pass sees only what those before it have left."""
+
+    def __init__(self, workspace: Workspace, listings: Sequence[Listing]) -> None:
+        self._job, self._store, self._listings = workspace.job, workspace.store, listings
+        self._firsts = [0, *accumulate(len(listing.parts) for listing in listings)]
+        self._removals: list[Removals] = []
+        self.excluded: dict[str, int] = {}
+        """By source with `role: exclude`, its records."""
+
+    def sift(self) -> None:
+        job, store, shares = self._job, self._store, f"shares {OVERLAP_WORDS} words in a row with"
+        trained = [number for number, source in enumerate(job.sources) if source.role == "train"]
+        # Evaluation sources go first: a record that is on both sides must leave the training side.
+        every = sorted(range(len(job.sources)), key=trained.__contains__)
+        if job.excluded:
+            pairs = Reference(store, self._excluded()).overlapping(
+                self.parts(trained), lambda part: part.alive
+            )
+            self._remove(pairs, accounts.OVERLAPS_EXCLUDED, shares)
+        if job.dedup != "none":
+            self._remove(duplicates(store.scratch, self.parts(every)), accounts.DUPLICATE, "same as")
+        if job.dedup == "near":
+            self._remove(near_duplicates(store, self.parts(every)), accounts.NEAR_DUPLICATE, "like")
+        if job.decontaminate:
+            held = Reference(
+                store, ((n, p.ledger, p.part.prose, p.alive & p.held) for n, p in self.parts(every))
+            )
+            pairs = held.overlapping(self.parts(trained), lambda part: part.alive & ~part.held)
+            self._remove(pairs, accounts.OVERLAPS_HELD_OUT, shares)
+
+    def parts(self, sources: Iterable[int], *, verify: bool = False) -> Iterator[tuple[int, Candidates]]:
+        for source in sources:
+            share = self._job.held_out_share(self._job.sources[source])
+
+            def opened(part: Part, share: float = share) -> Candidates:
+                if verify:
+                    self._store.verify(part.data)
+                return Candidates(self._store, part, share)
+
+            parts = ahead(opened, self._listings[source].parts, self._store.threads)
+            for number, part in enumerate(parts, self._firsts[source]):
+                for removals in self._removals:
+                    removals.apply(number, part)
+                yield number, part
+
+    def close(self) -> None:
+        for removals in self._removals:
+            removals.close()
+
+    def _remove(self, pairs: Pairs, reason: str, relation: str) -> None:
+        parts = [part for listing in self._listings for part in listing.parts]
+        self._removals.append(Removals(self._store.scratch, parts, pairs, reason, relation))
+
+    def _excluded(self) -> Iterator[tuple[int, Ledger, str, Chosen]]:
+        for place, source in enumerate(self._job.excluded, len(self._job.sources)):
+            self.excluded[source.name] = 0
+            for number, part in enumerate(self._listings[place].parts, self._firsts[place]):
+                ledger = self._store.get_value(part.ledger, Ledger)
+                self.excluded[source.name] += len(ledger.lines)
+                yield number, ledger, part.prose, np.ones(len(ledger.lines), bool)
+            if not self.excluded[source.name]:
+                raise JobError(f"{source.name} holds no records, so it would exclude nothing.")

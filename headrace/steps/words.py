@@ -1,0 +1,93 @@
+"""Hashes what each record says, for `select` to find near duplicates and overlap by."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from headrace.digests import fingerprint
+from headrace.errors import Drop, Invalid, JobError
+from headrace.hygiene import boilerplate, near
+from headrace.hygiene.prose import Prose
+from headrace.parts import Ledger, Part
+from headrace.plugin import Kind
+from headrace.registry import Choice
+from headrace.runner import Step, Work, run_step
+from headrace.steps.parse import Parse
+from headrace.threads import ahead
+from headrace.workspace import Workspace
+
+
+def words(workspace: Workspace, parts: str) -> str:
+    """Takes a source's records, or the raw parts of one with `role: exclude`."""
+    job, store = workspace.job, workspace.store
+    listing, source = workspace.listing(parts)
+    excluded = source.role == "exclude"
+    first = ExcludedWords.of(job, source) if excluded else Words(job.kinds[source.kind])
+    listing = run_step(workspace, first, listing)
+
+    def opened(part: Part) -> tuple[Ledger, Prose]:
+        return store.get_value(part.ledger, Ledger), Prose.load(store, part.prose)
+
+    common = boilerplate.common(ahead(opened, listing.parts, store.threads)).astype("<u8").tobytes()
+    step = Distil(first.settings(), common, signed=job.dedup == "near" and not excluded)
+    return store.put_value(run_step(workspace, step, listing))
+
+
+@dataclass(frozen=True)
+class Words(Step):
+    name = "words"
+    kind: Choice[Kind[Any, Any]]
+
+    def settings(self) -> object:
+        return self.kind.code
+
+    def build(self, work: Work) -> str:
+        kind, texts = self.kind.plugin, [""] * len(work.ledger().lines)
+        for item in work.items(kind.record_type):
+            texts[item.record] = kind.prose(item.value, work.notes)
+        work.prose = Prose.of(texts).save(work.store)
+        return work.part.data
+
+
+class ExcludedWords(Parse):
+    """Such data is never trained on, so it need not have a layout that could be."""
+
+    name = "exclude"
+
+    def build(self, work: Work) -> str:
+        kind = self.kind.plugin
+        options = kind.Options.model_validate(self.options)
+        pieces, lines, texts = [], [], []
+        for piece, line, raw in self.read(work):
+            if isinstance(raw, Invalid):
+                cause = ": ".join(filter(None, (raw.reason, raw.detail)))
+                origin = work.part.origins[piece].at(line)
+                raise JobError(f"{origin}: {cause}. What cannot be read cannot be excluded, so correct it.")
+            pieces.append(piece)
+            lines.append(line)
+            texts.append("" if isinstance(raw, Drop) else kind.excluded_prose(raw, options))
+        keys = b"".join(fingerprint(text.encode()) for text in texts)
+        work.new_ledger = Ledger(pieces, lines, keys, keys, bytes(len(lines)))
+        work.prose = Prose.of(texts).save(work.store)
+        return work.part.data
+
+
+@dataclass(frozen=True)
+class Distil(Step):
+    """Takes the source's boilerplate out of a part's words. It reads no text, so it is cheap to do again."""
+
+    name = "boilerplate"
+    before: object
+    common: bytes
+    signed: bool
+
+    def settings(self) -> object:
+        return self.before, self.common, self.signed and near.ALGORITHM
+
+    def build(self, work: Work) -> str:
+        prose = boilerplate.without(
+            Prose.load(work.store, work.part.prose), np.frombuffer(self.common, "<u8")
+        )
+        work.prose = prose.save(work.store, **{"signature": near.signatures(prose)} if self.signed else {})
+        return work.part.data
