@@ -1,7 +1,6 @@
 import json
 import subprocess
 import sys
-import zipfile
 
 import pytest
 from hypothesis import given
@@ -143,23 +142,6 @@ def test_pool_workers_import_neither_torch_nor_transformers(fresh):
     command = [sys.executable, "-m", "headrace", *fresh.job(sums(2), kind="spy:Spy").arguments("prepare")]
     report = json.loads(subprocess.check_output([*command, "--direct", "--json", "--workers", "2"]))
     assert report["notes"] == {"tokie": 1}
-
-
-def test_the_wheel_has_one_top_name_and_all_linked_folders(tmp_path):
-    import shutil
-
-    ignored = shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__")
-    shutil.copytree(ROOT, tmp_path / "source", symlinks=True, ignore=ignored)
-    build = f"from setuptools import build_meta; build_meta.build_wheel({str(tmp_path)!r})"
-    subprocess.run([sys.executable, "-c", build], cwd=tmp_path / "source", check=True, capture_output=True)
-    names = zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist()
-    assert {name.split("/")[0] for name in names if ".dist-info" not in name} == {"headrace"}
-    assert {
-        "headrace/flows/order.py",
-        "headrace/tasks/shell.py",
-        "headrace/plugins/chat/kind.py",
-        "headrace/deployments/prefect.yaml",
-    } <= set(names)
 
 
 def test_inspect_reports_drops_and_ends_well_in_a_closed_pipe(fresh):

@@ -1,0 +1,15 @@
+# Learns to write scales and broken chords from model-written examples.
+#   headrace generate examples/small/music.yaml "A rising scale in D major." --out scale.mid
+name: scales
+kind: music
+model: google-t5/t5-small
+seq_len: 128
+sources:
+  - scales.jsonl
+augment:
+  - {use: transpose, variants: 8}
+holdout: 0.25
+train:
+  steps: 150
+  decoder: {layers: 2, width: 64, heads: 4, dropout: 0}
+  log_every: 25

@@ -1,0 +1,136 @@
+import json
+import subprocess
+import sys
+import zipfile
+
+import pytest
+import yaml
+
+from headrace.cli.main import main
+from tests import tiny
+from tests.music.data import midi, track
+from tests.retrieval.data import pairs
+from tests.rollouts.data import quiz
+from tests.support import chat, jsonl, real, sums
+
+FAQ = "Question;Answer;Id\n" + "".join(f"Why {n}?;Because.;{n}\n" for n in range(20))
+
+
+@pytest.fixture
+def init(project, monkeypatch, capsys):
+    monkeypatch.chdir(project.folder)
+
+    def run(*arguments, model=project.model, code=0):
+        flags = "--model", model, "--store", project.store, "--workers", 1, "--json"
+        assert main(["init", *map(str, (*arguments, *flags))]) == code, capsys.readouterr().err
+        said = capsys.readouterr()
+        if code:
+            return said.err
+        report = json.loads(said.out)
+        with open(report["job"]) as job:
+            assert yaml.safe_load(job) == report["keys"]
+        return report
+
+    return run
+
+
+def test_an_untidy_folder_gives_a_short_job(project, init):
+    project.write("export/faq.csv", FAQ.encode("utf-16"))
+    project.write("export/notes.txt", "".join(f"Paragraph {n}. {'More. ' * 20}\n\n" for n in range(400)))
+    project.write("export/prices.csv", "sku,price\n1,2\n")
+    for number in range(3):
+        project.write(f"export/chats/{number}.jsonl", sums(10, 10 * number))
+    report = init("export")
+    assert report["keys"]["sources"] == [
+        "export/chats/*.jsonl",
+        {"path": "export/faq.csv", "fields": {"prompt": "Question", "completion": "Answer"}},
+        {"path": "export/notes.txt", "kind": "text", "split_by": "paragraph"},
+    ]
+    assert report["remarks"] == [
+        "Left out: export/prices.csv: its layout is unknown: the record has 'sku', 'price'.",
+        "export/faq.csv: `fields` is a guess, and does not name 'Id'.",
+    ]
+    assert project.prepare()["records"] == report["records"]
+    assert report["records"]["read"] == 450
+    assert "job.yaml exists" in init("export", code=2)
+
+
+def test_test_files_are_scored_also_in_an_archive_and_from_another_folder(project, init):
+    with zipfile.ZipFile(project.folder / "set.zip", "w") as archive:
+        archive.writestr("set/train.jsonl", jsonl(sums(20)))
+        archive.writestr("set/test.jsonl", jsonl(sums(5, 20)))
+    report = init("set.zip", "--out", "jobs/a.yaml")
+    assert report["keys"]["sources"][0] == {"path": "../set.zip", "include": "set/test.jsonl", "role": "eval"}
+    assert (report["records"]["kept"], report["records"]["held_out"]) == (20, 5)
+
+
+def test_each_kind_knows_its_own_and_a_mix_asks(project, init, bert, t5):
+    project.write("data/pairs.jsonl", pairs(20, 1))
+    project.write("data/scored.jsonl", quiz(10))
+    project.write("tunes/a.mid", midi(track("melody", 60)))
+    project.write("faq.csv", FAQ)
+    assert "Choose with --kind" in init("data", code=2)
+    for number, (path, flags, model, kind) in enumerate(
+        [
+            ("data/pairs.jsonl", [], bert, "retrieval"),
+            ("data", ["--kind", "retrieval"], bert, "retrieval"),
+            ("faq.csv", ["--kind", "retrieval"], bert, "retrieval"),
+            ("data/scored.jsonl", [], project.model, "rollouts"),
+            ("tunes", [], t5, "music"),
+        ]
+    ):
+        assert init(path, "--out", f"{number}.yaml", *flags, model=model)["keys"]["kind"] == kind
+
+
+def test_seq_len_holds_the_longest_or_says_that_the_context_cannot(project, init):
+    project.write("data.jsonl", [*sums(20), chat("mill " * 2500, "Yes.")])
+    assert init("data.jsonl")["keys"]["seq_len"] == 4096
+    short = tiny.save_model(project.folder / "short", max_position_embeddings=1024)
+    report = init("data.jsonl", "--out", "short.yaml", model=short)
+    assert report["keys"]["seq_len"] == 1024
+    assert "context of 1,024 tokens is too short for 1 of 21 samples" in report["remarks"][0]
+
+
+def test_a_job_that_fails_on_its_data_is_written_with_the_cause(project, init):
+    project.write("data.jsonl", jsonl(sums(20)) + "{oops\n" * 6)
+    assert "needs an edit before it works: data.jsonl: 6 of 26 records are invalid" in init(
+        "data.jsonl", code=2
+    )
+    assert project.prepare("--set", "max_invalid=0.5")["records"]["read"] == 26
+
+
+DATASETS = {
+    "chat": "foundry-gsm8k-chat foundry-retail-agent gsm8k llamafactory-demos "
+    "llamafactory-mllm-demo openai-cookbook",
+    "text": "c4-sample gutenberg wikipedia-demo wikitext-2",
+    "retrieval": "flagembedding-examples scifact",
+}
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"), [(kind, name) for kind, names in DATASETS.items() for name in names.split()]
+)
+def test_real_data_prepares_from_the_job_that_init_writes(project, init, bert, request, kind, name):
+    model = (
+        request.getfixturevalue("vision")
+        if "mllm" in name
+        else bert
+        if kind == "retrieval"
+        else project.model
+    )
+    report = init(real(f"{kind}/{name}"), model=model)
+    assert report["keys"]["kind"] == kind
+    assert not any(remark.startswith("Left out") for remark in report["remarks"])
+    records = project.prepare()["records"]
+    unusable = sum(records["dropped"].get(reason, 0) for reason in ("duplicate", "undesirable answer"))
+    assert records["kept"] + records["held_out"] >= 0.9 * (records["read"] - unusable)
+
+
+def test_help_and_a_fault_in_the_job_import_nothing_heavy(project):
+    project.job(sums(1), sorces=1)
+    program = "import sys\nfrom headrace.cli.main import main\nprint(main(sys.argv[1:]), *sys.modules)"
+    code, *modules = subprocess.check_output(
+        [sys.executable, "-c", program, "run", project.file], text=True
+    ).split()
+    assert code == "2"
+    assert not {"torch", "transformers", "prefect", "mpire", "huggingface_hub"} & set(modules)
