@@ -1,6 +1,6 @@
 """Sends SIGKILL to the flow, a pool worker or the trainer at seeded random moments, and runs it again.
 
-    python -m benchmarks.faults [MOMENTS]
+    python -m benchmarks.faults [MOMENTS [PREFECT_API_URL]]
 
 Each run is a Prefect flow run, in a fork of this process, which has done the imports.
 """
@@ -13,7 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import psutil
@@ -83,7 +83,7 @@ def run(
             with suppress(IndexError, ProcessLookupError):
                 os.kill(workers(flow)[0].pid if victim == "worker" else flow, signal.SIGKILL)
                 hit = True
-        time.sleep(0.02)
+        time.sleep(0.05)
     deadline = time.monotonic() + 20
     while left := in_session(flow):
         if time.monotonic() > deadline:
@@ -140,16 +140,20 @@ def disturb(folder: Path, moments: int) -> None:
     print(f"All {moments} gave the same manifest and weights, and left no process.")
 
 
+def serve(home: str, running: ExitStack) -> str:
+    """In a process of its own, since this one must have no threads when it forks."""
+    serving = "import sys; from pathlib import Path; from headrace.cli.server import private_server as s\n"
+    serving += "with s(Path(sys.argv[1])) as url: print(url, flush=True); sys.stdin.read()"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    return (
+        running.enter_context(subprocess.Popen([sys.executable, "-c", serving, home], **pipes))
+        .stdout.readline()
+        .strip()
+    )
+
+
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch, ExitStack() as running:
         os.environ |= {"PREFECT_HOME": scratch, "HEADRACE_RETRY_DELAYS": "0.1,0.1"}
-        # A process of its own serves, since this one must have no threads when it forks.
-        serving = (
-            "import sys; from pathlib import Path; from headrace.cli.server import private_server as s\n"
-        )
-        serving += "with s(Path(sys.argv[1])) as url: print(url, flush=True); sys.stdin.read()"
-        with subprocess.Popen(
-            [sys.executable, "-c", serving, scratch], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
-        ) as server:
-            os.environ["PREFECT_API_URL"] = server.stdout.readline().strip()
-            disturb(Path(scratch), int(sys.argv[1]) if sys.argv[1:] else 50)
+        os.environ["PREFECT_API_URL"] = sys.argv[2] if sys.argv[2:] else serve(scratch, running)
+        disturb(Path(scratch), int(sys.argv[1]) if sys.argv[1:] else 50)

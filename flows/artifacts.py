@@ -12,8 +12,8 @@ from prefect import artifacts
 from headrace.explaining.page import run_curves, shortened
 from headrace.flows.reports import Report
 from headrace.manifest import read_manifest
-from headrace.markdown import fenced, inline
 from headrace.places import place
+from headrace.quoting import fenced, inline
 from headrace.samples import samples_in
 from headrace.workspace import Workspace
 

@@ -55,6 +55,11 @@ def init(paths: Sequence[str], file: Path, wishes: Wishes) -> Report:
         draft = _Draft(file, store, pool, _keys(found, survey, wishes, file.parent))
         draft.remarks += [f"Left out: {each}" for each in survey.unread]
         draft.remarks += [f"{each.name}: {each.guess.remark}" for each in found if each.guess.remark]
+        draft.remarks += [
+            f"{each.name}: by its name, it is scored and not trained on."
+            for each in found
+            if each.role == "eval"
+        ]
         draft.workspace().base_model  # noqa: B018  (a wrong name is no reason to write a job)
         try:
             report = preparation_report(draft.fitted(found))
@@ -75,15 +80,18 @@ def _keys(found: list[Found], survey: Survey, wishes: Wishes, folder: Path) -> d
     if not found:
         causes = "".join(f"\n  {each}" for each in survey.unread[:10])
         raise JobError(f"No kind knows this data. Write a job whose `fields` name its keys.{causes}")
-    main = max(found, key=lambda each: (each.kind == wishes.kind, each.guess.certainty))
+    main = max(found, key=lambda each: (each.kind == wishes.kind, each.guess.certainty, each.guess.demands))
+    if wishes.kind not in (None, main.kind):
+        raise JobError(
+            f"--kind {wishes.kind}: no file has a layout of that kind. {main.name} is {main.kind}."
+        )
     for other in found:
         if survey.kinds[other.kind].objective != survey.kinds[main.kind].objective:
             raise JobError(
                 f"{main.name} is {main.kind} and {other.name} is {other.kind}, which one job cannot mix. "
                 "Choose with --kind, or name fewer paths."
             )
-    models = [each.guess.model for each in found if each.kind == main.kind]
-    model = wishes.model or min(models, key=models.count)
+    model = wishes.model or main.guess.model
     keys: dict[str, Any] = {
         "kind": main.kind,
         "model": _from(folder, model) if Path(model).exists() else model,
@@ -180,7 +188,7 @@ def _from(folder: Path, path: str) -> str:
     return (
         path
         if scheme(path) or os.path.isabs(path)
-        else os.path.relpath(os.path.realpath(path), folder.resolve())
+        else os.path.relpath(os.path.abspath(path), folder.resolve())
     )
 
 

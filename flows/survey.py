@@ -4,7 +4,7 @@ import glob
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import groupby, islice
+from itertools import groupby, islice, takewhile
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -15,7 +15,7 @@ from headrace.plugins.fields import describe, keys_of
 from headrace.plugins.sources import formats, splits
 from headrace.plugins.sources.files import Files
 from headrace.plugins.sources.streams import File
-from headrace.registry import Choice, installed
+from headrace.registry import Choice, loadable
 from headrace.store import Store
 from headrace.urls import redact
 
@@ -41,23 +41,18 @@ class Found:
 class Survey:
     def __init__(self, folder: Path, store: Store, kind: str | None) -> None:
         self._folder, self._store, self._wanted = folder, store, kind
-        self.kinds: dict[str, type[Kind[Any, Any]]] = {
-            name: Choice("kind", name, folder).plugin
-            for name in dict.fromkeys(filter(None, [kind, *installed("kind")]))
-        }
+        self.kinds: dict[str, type[Kind[Any, Any]]] = dict(loadable("kind"))
         if kind:
-            self.kinds = {
-                n: each for n, each in self.kinds.items() if each.objective == self.kinds[kind].objective
-            }
+            wanted: type[Kind[Any, Any]] = Choice("kind", kind, folder).plugin
+            mixing = {name: each for name, each in self.kinds.items() if each.objective == wanted.objective}
+            self.kinds = mixing | {kind: wanted}
         self.unread: list[str] = []
         """The files that are left out, each with the cause."""
 
     def sources(self, paths: Sequence[str]) -> list[Found]:
         """As few as can be: one for a path, or for a folder's files of one suffix, if they are read alike."""
         each = {path: list(self._look(path)) for path in paths}
-        names = [one.name for found in each.values() for one in found if one]
-        tests = {*splits.named_for("validation", names), *splits.named_for("test", names)}
-        tests = tests if splits.named_for("train", names) and len(tests) < len(names) else set()
+        tests = _test_files([one.name for found in each.values() for one in found if one])
         sources: list[Found] = []
         for path, found in each.items():
             known = [replace(one, role="eval") if one.name in tests else one for one in found if one]
@@ -119,11 +114,16 @@ class Survey:
 
 
 def _together(files: list[Found], path: str) -> Found:
-    """The rarest model is that of the files which need most, as those with images do."""
-    models = [one.guess.model for one in files]
-    return replace(
-        min(files, key=lambda one: models.count(one.guess.model)), place={"path": path}, name=redact(path)
-    )
+    return replace(max(files, key=lambda one: one.guess.demands), place={"path": path}, name=redact(path))
+
+
+def _test_files(names: list[str]) -> set[str]:
+    """Those named for validation or test, beside one for training. Shared folders say nothing."""
+    shared = len(list(takewhile(lambda same: len(set(same)) == 1, zip(*names, strict=False))))
+    shared = (names[0][:shared] if names else "").rfind("/") + 1
+    own = {name[shared:]: name for name in names}
+    tests = {own[name] for split in ("validation", "test") for name in splits.named_for(split, list(own))}
+    return tests if splits.named_for("train", list(own)) and len(tests) < len(own) else set()
 
 
 def _pattern(found: Found) -> str:

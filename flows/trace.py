@@ -13,7 +13,8 @@ def trace(workspace: Workspace, run: str | None, step: int | None, record: str |
     """Without `run`: the unfinished one, else the newest, else the steps that the last preparation plans."""
     job, store, history = workspace.job, workspace.store, workspace.history
     newest = next((each.run for each in reversed(history.runs())), None)
-    run = history.find(run) if run else Pending(workspace).run() or newest
+    unfinished = Pending(workspace).run()
+    run = history.find(run) if run and run != unfinished else unfinished or newest
     if run:
         stretches = list(lineage.stretches(store, run))
     else:

@@ -8,8 +8,8 @@ import yaml
 from headrace.digests import digest_value
 from headrace.history import Finished
 from headrace.manifest import read_manifest
-from headrace.markdown import fenced
 from headrace.places import Place, write_file
+from headrace.quoting import fenced
 from headrace.workspace import Workspace
 
 

@@ -20,7 +20,7 @@ from headrace.shards import Shard, from_numpy, narrowest, put_table, to_numpy
 from headrace.store import Store
 
 GROUP_TOKENS = 1 << 25
-GROUP_SHARDS = 1024
+_GROUP_SHARDS = 1024
 _VERSION = 1
 _FETCHES_AT_ONCE = 8
 
@@ -58,7 +58,7 @@ class Grouper:
         if len(selection.rows):
             self._run.append(selection)
             self._tokens += int(selection.lengths.sum())
-        if self._tokens >= GROUP_TOKENS or len(self._run) == GROUP_SHARDS:
+        if self._tokens >= GROUP_TOKENS or len(self._run) == _GROUP_SHARDS:
             self.finish()
 
     def finish(self) -> list[Group]:

@@ -37,3 +37,5 @@ class Guess:
     """Whether what is longer than the recipe's `seq_len` is lost, and not continued in another sample."""
     remedy: Remedy | None = None
     remark: str = ""
+    demands: int = 0
+    """Of a kind's guesses for several files, the model of the highest serves all."""

@@ -122,8 +122,10 @@ class History:
         )
 
     def find(self, name: str) -> str:
-        """The finished run that a person has named by its model's folder, its id, or the start of that."""
-        wanted = resolve(named).parent.name if (named := place(name)).exists() else name
+        """The finished run that is named by its or its model's folder, or by the start of its id."""
+        wanted = name
+        if (named := place(name)).exists():
+            wanted = named.name if (named / "run.json").exists() else resolve(named).parent.name
         runs = [each.run for each in self.runs()]
         found = [wanted] if wanted in runs else [run for run in runs if run.startswith(wanted)]
         if len(found) != 1:

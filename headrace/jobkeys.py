@@ -18,9 +18,9 @@ from headrace.job import (
     SourceKeys,
     Training,
 )
-from headrace.registry import Choice, installed
+from headrace.registry import Choice, installed, loadable
 from headrace.settings import Key, SettingError, check_keys, suggest, take
-from headrace.urls import redact, scheme
+from headrace.urls import redact, redacted, scheme
 
 
 def build_job(values: Mapping[str, Any], file: Path, overrides: tuple[str, ...]) -> Job:
@@ -75,7 +75,7 @@ def build_job(values: Mapping[str, Any], file: Path, overrides: tuple[str, ...])
         gate=keys.gate and _gate(keys.gate, objective),
         schedule=keys.schedule,
         notify=keys.notify,
-        written=_redacted(values),
+        written=redacted(values),
     )
 
 
@@ -87,14 +87,6 @@ def _gate(gate: Gate, objective: Choice[Any]) -> Gate:
             ("gate", "metric"), f"this job has no metric '{metric}' to compare. {suggest(metric, known)}"
         )
     return gate.model_copy(update={"metric": metric})
-
-
-def _redacted(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {str(key): _redacted(each) for key, each in value.items()}
-    if isinstance(value, list):
-        return list(map(_redacted, value))
-    return value if isinstance(value, int | float | None) else redact(str(value))
 
 
 def _choose(group: str, name: object, folder: Path | None, at: Key) -> Choice[Any]:
@@ -171,8 +163,7 @@ def _source(
 
 def reader_for(path: str, preferred: str | None, at: Key) -> str:
     """The kind's own source, or else the first that reads the scheme and serves any kind."""
-    for name, point in sorted(installed("source").items(), key=lambda pair: pair[0] != preferred):
-        source = point.load()
+    for name, source in loadable("source", first=preferred):
         if scheme(path) in source.schemes and (name == preferred or source.general):
             return name
     raise SettingError(at, f"no installed source reads {scheme(path)}:// addresses.")

@@ -19,7 +19,7 @@ from headrace.plugin import Batch, Collator, Kind
 from headrace.registry import Choice
 from headrace.versions import check_format
 
-STATE_FORMAT = 1
+_STATE_FORMAT = 1
 
 _WORTH_A_THREAD = 5e-4  # seconds
 
@@ -102,10 +102,10 @@ class Loader(IterableDataset[Batch]):
 
     def state_dict(self) -> dict[str, Any]:
         """The position. It is the same on every rank, and valid on any rank and world size."""
-        return {"format": STATE_FORMAT, "plan": self.plan.fingerprint, "step": self._step}
+        return {"format": _STATE_FORMAT, "plan": self.plan.fingerprint, "step": self._step}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        check_format("The loader's state", state.get("format"), STATE_FORMAT)
+        check_format("The loader's state", state.get("format"), _STATE_FORMAT)
         if state["plan"] != self.plan.fingerprint:
             raise JobError(
                 "The loader's state belongs to another plan: the data, weights, seed, order or "

@@ -16,7 +16,7 @@ from headrace.digests import SIZE, fingerprint
 T = TypeVar("T")
 
 PART_BYTES = 2 << 20
-PIECES_PER_PART = 256
+_PIECES_PER_PART = 256
 SIDES = (None, "train", "held_out")
 
 
@@ -160,5 +160,5 @@ def bundle(
 
 
 def _ends_part(piece: Piece, part_bytes: int) -> bool:
-    chance = max(len(piece.data) / part_bytes, 1 / PIECES_PER_PART)
+    chance = max(len(piece.data) / part_bytes, 1 / _PIECES_PER_PART)
     return int.from_bytes(fingerprint(piece.data)[:4]) < chance * 2**32

@@ -269,15 +269,19 @@ class Kind(Plugin, ABC, Generic[RecordT, SampleT]):
 
     @classmethod
     def excluded_prose(cls, raw: object, options: Any) -> str:
-        """The same for a raw record of a source with `role: exclude`."""
+        """The same for a raw record of a source with `role: exclude`, and any other long text in it."""
         try:
-            return cls.prose(cls.parse(raw, options, Notes()), Notes())
+            said = cls.prose(cls.parse(raw, options, Notes()), Notes())
         except Drop:
-            return "\n".join(cls.strings_in(raw))
+            said = ""
+        others = (
+            text for text in cls.strings_in(raw) if not said or (text.count(" ") > 11 and text not in said)
+        )
+        return "\n".join([said, *others])
 
     @classmethod
     def strings_in(cls, raw: object) -> Iterator[str]:
-        """The texts of a raw record that `parse` refuses."""
+        """The texts of a raw record, whatever its layout."""
         if isinstance(raw, str):
             yield raw
         elif isinstance(raw, dict | list):

@@ -1,6 +1,5 @@
 """Progress bars. They go to standard error, and only to a terminal. A watcher can show them elsewhere."""
 
-import re
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,10 +9,10 @@ from typing import Any, Self
 from tqdm import tqdm
 from tqdm.asyncio import tqdm_asyncio
 
+from headrace.quoting import printable
+
 # tqdm's default is a semaphore between processes, which leaks when a run is killed.
 tqdm.set_lock(threading.RLock())
-
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 Watcher = Callable[[str, float], None]
 """Takes a bar's label, and the share of it that is done."""
@@ -92,8 +91,3 @@ class Silent(tqdm_asyncio):  # type: ignore[type-arg]
         options.pop("name", None)
         options["disable"] = True
         super().__init__(*args, **options)
-
-
-def printable(text: str) -> str:
-    """Data must not be able to drive the terminal."""
-    return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)

@@ -1,7 +1,9 @@
 """Finds plugins: by entry point, or as `module:Class` from a file beside the job."""
 
 import importlib
+import logging
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from importlib.metadata import EntryPoint, entry_points
@@ -13,6 +15,8 @@ from headrace.digests import digest
 from headrace.errors import JobError
 from headrace.plugin import Augmenter, Converter, Kind, Objective, Plugin, Scorer, Source
 from headrace.settings import Settings, suggest
+
+log = logging.getLogger(__name__)
 
 P = TypeVar("P", bound=Plugin)
 
@@ -63,6 +67,15 @@ class Choice(Generic[P]):
 @cache
 def installed(group: str) -> dict[str, EntryPoint]:
     return {point.name: point for point in sorted(entry_points(group=f"headrace.{group}s"))}
+
+
+def loadable(group: str, first: str | None = None) -> Iterator[tuple[str, Any]]:
+    """The installed plugins, for a search among them. One broken package must not stop that."""
+    for name in sorted(installed(group), key=lambda name: name != first):
+        try:
+            yield name, installed(group)[name].load()
+        except Exception as error:
+            log.warning("The %s '%s' cannot be imported: %s", group, name, error)
 
 
 def _find(group: str, name: str, local: tuple[Path, bytes] | None) -> object:

@@ -6,7 +6,7 @@ from uuid import UUID
 
 from prefect import artifacts
 
-from headrace.markdown import inline
+from headrace.quoting import inline
 
 _SECONDS = 5
 

@@ -1,14 +1,20 @@
 import os
+import runpy
 import shutil
 import signal
 import tempfile
 import uuid
+from pathlib import Path
 
 # Before Prefect is imported: the suite must not touch the developer's own server or profile.
 _HOME = tempfile.mkdtemp(prefix="headrace-prefect-")
 for _name in [name for name in os.environ if name.startswith("PREFECT_")]:
     del os.environ[_name]
 os.environ |= {"PREFECT_HOME": _HOME, "HEADRACE_RETRY_DELAYS": "0.1,0.2"}
+
+_STARTUP = os.path.join(os.path.dirname(__file__), "startup")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [_STARTUP, os.environ.get("PYTHONPATH")]))
+runpy.run_path(os.path.join(_STARTUP, "sitecustomize.py"))
 
 # A background job ignores Ctrl-C, and the processes that the tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -128,3 +134,13 @@ def page():
         opened.set_default_timeout(90_000)
         yield opened
         browser.close()
+
+
+@pytest.fixture(scope="session")
+def prefect():
+    """The suite's server, with its UI, scheduler and automations."""
+    from headrace.cli import server
+
+    with server.private_server(Path(os.environ["PREFECT_HOME"]), server.free_port(), whole=True) as url:
+        yield url
+        server.wait_until_recorded()

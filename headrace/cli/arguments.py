@@ -113,7 +113,7 @@ def _parser() -> argparse.ArgumentParser:
         "run", nargs="?", metavar="RUN", help="its id or folder; default: the one promoted before"
     )
     serving = command("serve", "run jobs on their schedules on this machine, with the UI", nargs="*")
-    serving.add_argument("--port", type=_positive, help="default: 4200, or else a free one")
+    serving.add_argument("--port", type=_port, help="default: 4200, or else a free one")
     team = command("deploy", "create the pools, deployments and automations for jobs", nargs="+")
     for pool in ("cpu", "gpu"):
         team.add_argument(f"--{pool}-pool", default=pool, metavar="NAME", help=f"default: {pool}")
@@ -130,6 +130,12 @@ def _parser() -> argparse.ArgumentParser:
 def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"expected a whole number from 1 up, not '{text}'")
+    return int(text)
+
+
+def _port(text: str) -> int:
+    if _positive(text) > 65535:
+        raise argparse.ArgumentTypeError(f"there is no port {text}")
     return int(text)
 
 

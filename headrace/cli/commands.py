@@ -2,6 +2,7 @@
 
 import json
 import logging
+import time
 from argparse import Namespace
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -19,7 +20,7 @@ from headrace.flows.trace import trace as find_trace
 from headrace.jobfile import load_job
 from headrace.models import find_model
 from headrace.places import Place, place
-from headrace.progress import printable
+from headrace.quoting import printable
 from headrace.registry import GROUPS, installed
 from headrace.steps.select import Prepared
 from headrace.training.launch import launch
@@ -89,6 +90,7 @@ def join(arguments: Namespace, output: TextIO) -> None:
             log.info("The run has ended, after %d steps.", launch(job, None, arguments.node))
         except HeadraceError as error:
             log.warning("%s", error)
+            time.sleep(1)  # the fault may last
 
 
 def evaluate(arguments: Namespace, output: TextIO) -> None:

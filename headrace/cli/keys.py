@@ -10,7 +10,7 @@ from textwrap import dedent
 from typing import Literal
 
 from headrace.job import AugmentKeys, Execution, JobKeys, SourceKeys, Training
-from headrace.registry import installed
+from headrace.registry import loadable
 from headrace.settings import Settings
 
 Where = Literal["job", "both", "source", "augment", "train"]
@@ -35,10 +35,10 @@ def all_keys() -> Iterator[Keys]:
         "objective": "train",
     }
     for group, where in places.items():
-        for name, point in installed(group).items():
-            yield Keys(where, point.load().Settings, (group, name))
+        for name, plugin in loadable(group):
+            yield Keys(where, plugin.Settings, (group, name))
             if group == "kind":
-                yield Keys("both", point.load().Options, (group, name))
+                yield Keys("both", plugin.Options, (group, name))
 
 
 @cache
@@ -46,7 +46,10 @@ def meanings(model: type[object]) -> dict[str, str]:
     """The docstring after each field. Pydantic can read them too, but would on every start."""
     found: dict[str, str] = {}
     for each in reversed([each for each in model.__mro__ if issubclass(each, Settings)]):
-        (node,) = ast.parse(dedent(inspect.getsource(each))).body
+        try:
+            (node,) = ast.parse(dedent(inspect.getsource(each))).body
+        except (OSError, TypeError):  # it was made at run time
+            continue
         assert isinstance(node, ast.ClassDef)
         for field, after in pairwise(node.body):
             match field, after:

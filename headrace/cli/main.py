@@ -12,7 +12,7 @@ from headrace.errors import HeadraceError
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = parse(argv)
     from headrace.cli import terminal
-    from headrace.progress import printable
+    from headrace.quoting import printable
 
     try:
         with terminal.logging_to_stderr(), terminal.reserved_stdout() as output:

@@ -17,7 +17,7 @@ from headrace.errors import JobError
 from headrace.flows import order
 from headrace.manifest import Manifest, drops_file, read_manifest
 from headrace.places import Place, write_file
-from headrace.progress import printable
+from headrace.quoting import printable
 from headrace.samples import Sample, samples_in
 from headrace.workspace import Workspace
 

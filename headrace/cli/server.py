@@ -2,7 +2,6 @@
 
 import logging
 import os
-import re
 import socket
 import subprocess
 import sys
@@ -20,13 +19,10 @@ from prefect.settings import get_current_settings, temporary_settings
 from headrace.errors import HeadraceError, JobError
 from headrace.places import locked
 from headrace.tasks.shell import finished_runs
-from headrace.urls import redact, without_passwords
+from headrace.urls import holds_secret, redact
 
 log = logging.getLogger(__name__)
 
-_SECRET_QUERY = re.compile(
-    r"://\S*[?&][\w-]*(token|key|sig|secret|password|credential)[\w-]*=", re.IGNORECASE
-)
 _USUAL_PORT = 4200
 _START_SECONDS = 300
 _RECORD_SECONDS = 60
@@ -145,9 +141,7 @@ def _wait_until_up(process: "subprocess.Popen[bytes]", port: int, log_file: Path
 
 
 def refuse_passwords(overrides: list[str]) -> None:
-    if any(
-        without_passwords(override) != override or _SECRET_QUERY.search(override) for override in overrides
-    ):
+    if any(map(holds_secret, overrides)):
         raise JobError(
             "--set: Prefect stores these values in plain text, and one holds a secret. Put the address in "
             "the job file, or use mongodb+env://VARIABLE or mongodb+secret://BLOCK."

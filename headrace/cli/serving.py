@@ -16,6 +16,7 @@ from headrace.cli import server
 from headrace.errors import HeadraceError, JobError
 from headrace.flows import deploying
 from headrace.flows.deploying import Deployed
+from headrace.urls import redact
 from headrace.workspace import open_workspace
 
 _STOP_SECONDS = 20
@@ -70,7 +71,7 @@ def serve(arguments: Namespace, output: TextIO) -> None:
             when = each.job.schedule or "no schedule"
             print(f"{each.job.name}: {when}. To run it now:", file=sys.stderr)
             print(
-                f"  PREFECT_API_URL={api} prefect deployment run 'headrace-pipeline/{each.job.name}'",
+                f"  PREFECT_API_URL={redact(api)} prefect deployment run 'headrace-pipeline/{each.job.name}'",
                 file=sys.stderr,
             )
         print(

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.table import Table
 
 from headrace.flows.reports import Report, training_line
-from headrace.progress import printable
+from headrace.quoting import printable
 
 _STEPS = 20
 

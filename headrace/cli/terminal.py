@@ -8,7 +8,7 @@ from typing import TextIO
 
 from tqdm import tqdm
 
-from headrace.progress import printable
+from headrace.quoting import printable
 
 
 @contextmanager

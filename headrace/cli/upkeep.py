@@ -12,7 +12,7 @@ from headrace.flows.reports import Report
 from headrace.flows.status import status as find_status
 from headrace.jobfile import load_job
 from headrace.places import locked, place
-from headrace.progress import printable
+from headrace.quoting import printable
 from headrace.store import Store
 from headrace.workspace import open_workspace
 

@@ -20,7 +20,7 @@ from headrace.explaining.lineage import Stretch, stretches
 from headrace.history import Finished
 from headrace.manifest import read_drops
 from headrace.places import Place, write_file
-from headrace.progress import printable
+from headrace.quoting import printable
 from headrace.samples import Sample, samples_in
 from headrace.training.logged import logged
 from headrace.workspace import Workspace

@@ -17,6 +17,7 @@ from headrace.groups import OpenGroup
 from headrace.manifest import SourceEntry, Split, read_drops
 from headrace.parts import Ledger
 from headrace.store import Store
+from headrace.urls import redact
 
 
 class Fate(Struct, omit_defaults=True):
@@ -44,7 +45,7 @@ def fates_of(store: Store, stretches: Sequence[Stretch], wanted: str, folder: Pa
     name, place = wanted, ""
     if not _named(files, wanted, folder) and (parts := re.fullmatch(r"(.+?)(:\d+|#.+)", wanted)):
         name, place = parts.groups()
-    found = _named(files, name, folder)
+    found = _named(files, name := redact(name), folder)
     if len(found) != 1:
         known = sorted(found or files)
         cause = "names several files" if found else "is no file that was read"

@@ -36,13 +36,18 @@ def common(parts: Iterable[tuple[Ledger, Prose]]) -> Hashes:
     return found
 
 
-def without(prose: Prose, shared: Hashes) -> Prose:
-    """A record of which too little is left is compared whole: its words become one run."""
+def own_words(prose: Prose, shared: Hashes) -> NDArray[np.bool_]:
+    """Which words are no part of a shared run."""
     hashes, starts = prose.grams(_WORDS)
-    kept = np.ones(len(prose.words), bool)
+    own = np.ones(len(prose.words), bool)
     starts = starts[look_up(hashes, shared)[0]]
     for shift in range(_WORDS):
-        kept[starts + shift] = False
+        own[starts + shift] = False
+    return own
+
+
+def only(prose: Prose, kept: NDArray[np.bool_]) -> Prose:
+    """A record of which too little is left is compared whole: its words become one run."""
     left = Prose(prose.words[kept], np.bincount(prose.owners[kept], minlength=len(prose.counts)))
     pairs = zip(prose.apart(), left.apart(), strict=True)
     return Prose.joined(

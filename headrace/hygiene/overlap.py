@@ -3,15 +3,20 @@
 from collections.abc import Callable, Iterable
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from headrace.candidates import Candidates
+from headrace.digests import fingerprint
 from headrace.hygiene.prose import OVERLAP_WORDS, Hashes, Prose, look_up
 from headrace.hygiene.removals import PLACE, Numbered, Pairs, places
 from headrace.parts import Ledger
+from headrace.shards import Shard, from_numpy, token_column
 from headrace.store import Store
 
 Chosen = NDArray[np.bool_]
+
+_OWN_WORDS = 8  # of a run that counts; fewer would let a template and one common word match
 
 
 class Reference:
@@ -42,7 +47,26 @@ class Reference:
 
     def _runs(self, name: str, chosen: Chosen) -> tuple[Hashes, NDArray[np.int64]]:
         """The hashes of the chosen records' runs, and each one's record."""
-        whole = Prose.load(self._store, name)
-        prose = Prose(whole.words[chosen[whole.owners]], whole.counts * chosen)
+        shard = Shard(self._store, name)
+        (words, offsets), own = shard.flat("words"), shard.flat("own")[0]
+        counts = np.diff(offsets)
+        kept, whole = np.repeat(chosen, counts), np.flatnonzero(chosen & (counts > 0))
+        prose, before = (
+            Prose(words[kept], counts * chosen),
+            np.concatenate([[0], np.cumsum(own[kept], dtype=np.int64)]),
+        )
         hashes, starts = prose.grams(OVERLAP_WORDS)
-        return hashes, prose.owners[starts]
+        counted = before[starts + OVERLAP_WORDS] - before[starts] >= _OWN_WORDS
+        records = prose.owners[starts[counted]]
+        return np.concatenate([hashes[counted], shard.column("whole")[whole]]), np.concatenate(
+            [records, whole]
+        )
+
+
+def columns(prose: Prose, own: Chosen) -> dict[str, pa.Array]:
+    """What a part's prose needs beside its words: which are no boilerplate, and a hash of each record."""
+    whole = b"".join(fingerprint(words.tobytes())[:8] for words in prose.apart())
+    return {
+        "own": token_column(own.astype(np.uint8), prose.offsets),
+        "whole": from_numpy(np.frombuffer(whole, "<u8")),
+    }

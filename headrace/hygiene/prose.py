@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 from zlib import crc32
 
@@ -20,7 +21,7 @@ Hashes = NDArray[np.uint64]
 
 # Thai, Chinese and Japanese put no spaces between words, so each of their characters counts as one.
 _UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
-_WORD = re.compile(f"[^\\W_{_UNSPACED}]+|[{_UNSPACED}]")
+_ASCII_WORD = re.compile(r"[a-z0-9]+")
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -33,7 +34,7 @@ class Prose:
     @classmethod
     def of(cls, texts: Sequence[str]) -> "Prose":
         """Letter case, punctuation and spacing do not count."""
-        words = (_WORD.findall(unicodedata.normalize("NFKC", text).casefold()) for text in texts)
+        words = map(_words, texts)
         return cls.joined([np.fromiter(map(crc32, map(str.encode, each)), np.uint32) for each in words])
 
     @classmethod
@@ -82,3 +83,16 @@ def look_up(hashes: Hashes, known: Hashes) -> tuple[NDArray[np.intp], NDArray[np
     there[order] = np.searchsorted(known, hashes[order]).clip(max=len(known) - 1)
     found = np.flatnonzero(known[there] == hashes)
     return found, there[found]
+
+
+def _words(text: str) -> list[str]:
+    if text.isascii():
+        return _ASCII_WORD.findall(text.lower())
+    return _any_word().findall(unicodedata.normalize("NFKC", text).casefold())
+
+
+@cache
+def _any_word() -> re.Pattern[str]:
+    """`\\w` lacks combining marks, which are the vowels of Indic scripts."""
+    marks = "".join(each for each in map(chr, range(0x2000)) if unicodedata.category(each) in ("Mn", "Mc"))
+    return re.compile(f"[{_UNSPACED}]|(?:(?![{_UNSPACED}])(?:[^\\W_]|[{marks}]))+")

@@ -14,7 +14,7 @@ from headrace.disk import flocked, mapped, touch
 from headrace.errors import JobError
 from headrace.sizes import parse_size
 
-DEFAULT_SIZE = "20GB"
+_DEFAULT_SIZE = "20GB"
 
 _AFTER_EVICTION = 0.9
 
@@ -32,7 +32,7 @@ class Cache:
     @classmethod
     def here(cls) -> "Cache":
         try:
-            return cls(cache_folder(), parse_size(os.environ.get("HEADRACE_CACHE_SIZE") or DEFAULT_SIZE))
+            return cls(cache_folder(), parse_size(os.environ.get("HEADRACE_CACHE_SIZE") or _DEFAULT_SIZE))
         except ValueError as error:
             raise JobError(f"HEADRACE_CACHE_SIZE: {error}") from None
 

@@ -21,7 +21,7 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 MARKER = ".complete.json"
-OUTAGE_SECONDS = 120.0
+_OUTAGE_SECONDS = 120.0
 
 _reached: set[str] = set()
 
@@ -150,7 +150,7 @@ class Url:
                 cause = str(error) or type(error).__name__
                 if isinstance(error, PermissionError) or "Credentials" in type(error).__name__:
                     raise JobError(f"{host} refuses access: {cause}. Check the credentials.") from None
-                if time.monotonic() - began >= (OUTAGE_SECONDS if host in _reached else OUTAGE_SECONDS / 8):
+                if time.monotonic() - began >= (_OUTAGE_SECONDS if host in _reached else _OUTAGE_SECONDS / 8):
                     raise HeadraceError(f"Cannot reach {self}: {cause}") from None
                 if pause == 0.25:
                     log.warning("%s does not answer, and is tried again: %s", host, cause)

@@ -1,5 +1,6 @@
 """Opens a job's parts for `select`, without the records that go because of other records."""
 
+import logging
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
 
@@ -11,11 +12,13 @@ from headrace.errors import JobError
 from headrace.hygiene.exact import duplicates
 from headrace.hygiene.near import near_duplicates
 from headrace.hygiene.overlap import Chosen, Reference
-from headrace.hygiene.prose import OVERLAP_WORDS
+from headrace.hygiene.prose import OVERLAP_WORDS, Prose
 from headrace.hygiene.removals import Pairs, Removals
 from headrace.parts import Ledger, Listing, Part
 from headrace.threads import ahead
 from headrace.workspace import Workspace
+
+log = logging.getLogger(__name__)
 
 
 class Sieve:
@@ -74,10 +77,14 @@ class Sieve:
 
     def _excluded(self) -> Iterator[tuple[int, Ledger, str, Chosen]]:
         for place, source in enumerate(self._job.excluded, len(self._job.sources)):
-            self.excluded[source.name] = 0
+            self.excluded[source.name] = wordless = 0
             for number, part in enumerate(self._listings[place].parts, self._firsts[place]):
                 ledger = self._store.get_value(part.ledger, Ledger)
-                self.excluded[source.name] += len(ledger.lines)
+                worded = int(np.count_nonzero(Prose.load(self._store, part.prose).counts))
+                self.excluded[source.name] += worded
+                wordless += len(ledger.lines) - worded
                 yield number, ledger, part.prose, np.ones(len(ledger.lines), bool)
             if not self.excluded[source.name]:
-                raise JobError(f"{source.name} holds no records, so it would exclude nothing.")
+                raise JobError(f"{source.name} holds no records with words, so it would exclude nothing.")
+            if wordless:
+                log.warning("%s: %d records have no words, so they exclude nothing.", source.name, wordless)

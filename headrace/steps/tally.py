@@ -80,8 +80,9 @@ class Tally:
         name, dropped = self.source.name, self._dropped.total()
         if not self._read:
             raise JobError(f"{name} holds no records.")
-        if not self._kept and self._dropped.keys() & {OVERLAPS_EXCLUDED, OVERLAPS_HELD_OUT}:
-            log.warning("%s: all of it overlaps test data, so none of it is trained on.", name)
+        overlapping = self._dropped[OVERLAPS_EXCLUDED] + self._dropped[OVERLAPS_HELD_OUT]
+        if not self._kept and 2 * overlapping > dropped:
+            log.warning("%s: %d records overlap test data, and none is left to train on.", name, overlapping)
             return
         untrained = self._by_hash and self.source.role == "train" and not self._kept
         if (untrained and dropped > self._held_out) or not self._kept + self._held_out:

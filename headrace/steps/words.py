@@ -7,7 +7,7 @@ import numpy as np
 
 from headrace.digests import fingerprint
 from headrace.errors import Drop, Invalid, JobError
-from headrace.hygiene import boilerplate, near
+from headrace.hygiene import boilerplate, near, overlap
 from headrace.hygiene.prose import Prose
 from headrace.parts import Ledger, Part
 from headrace.plugin import Kind
@@ -30,7 +30,9 @@ def words(workspace: Workspace, parts: str) -> str:
         return store.get_value(part.ledger, Ledger), Prose.load(store, part.prose)
 
     common = boilerplate.common(ahead(opened, listing.parts, store.threads)).astype("<u8").tobytes()
-    step = Distil(first.settings(), common, signed=job.dedup == "near" and not excluded)
+    step = Distil(
+        (first.name, first.version, first.settings()), common, signed=job.dedup == "near" and not excluded
+    )
     return store.put_value(run_step(workspace, step, listing))
 
 
@@ -75,7 +77,7 @@ class ExcludedWords(Parse):
 
 @dataclass(frozen=True)
 class Distil(Step):
-    """Takes the source's boilerplate out of a part's words. It reads no text, so it is cheap to do again."""
+    """Marks the source's boilerplate in a part's words. It reads no text, so it is cheap to do again."""
 
     name = "boilerplate"
     before: object
@@ -86,8 +88,8 @@ class Distil(Step):
         return self.before, self.common, self.signed and near.ALGORITHM
 
     def build(self, work: Work) -> str:
-        prose = boilerplate.without(
-            Prose.load(work.store, work.part.prose), np.frombuffer(self.common, "<u8")
-        )
-        work.prose = prose.save(work.store, **{"signature": near.signatures(prose)} if self.signed else {})
+        prose = Prose.load(work.store, work.part.prose)
+        own = boilerplate.own_words(prose, np.frombuffer(self.common, "<u8"))
+        signed = {"signature": near.signatures(boilerplate.only(prose, own))} if self.signed else {}
+        work.prose = prose.save(work.store, **overlap.columns(prose, own), **signed)
         return work.part.data

@@ -22,7 +22,7 @@ from headrace.remote.lease import check_leases
 log = logging.getLogger(__name__)
 
 MARK = "\x1eheadrace "
-PROGRAM = "headrace.flows.rank"
+_PROGRAM = "headrace.flows.rank"
 STORE_VARIABLE = "HEADRACE_RANKS_FILE"
 
 # torchrun must end with the process that started it, however that ends. Ranks watch the same pipe.
@@ -85,7 +85,7 @@ def _torchrun(job: Job, assignment: dict[str, Any] | None, node: int) -> Iterato
         Path(folder, "assignment.json").write_text(json.dumps(assignment))
         command = [sys.executable, "-P", "-c", _TORCHRUN, *meeting, f"--log-dir={folder}"]
         command += [f"--nnodes={execution.nodes}", f"--nproc-per-node={execution.devices}", "--no-python"]
-        command += [sys.executable, "-P", "-m", PROGRAM, str(job.file), f"{folder}/assignment.json"]
+        command += [sys.executable, "-P", "-m", _PROGRAM, str(job.file), f"{folder}/assignment.json"]
         pipes: dict[str, Any] = {
             "stdin": subprocess.PIPE,
             "stdout": subprocess.PIPE,

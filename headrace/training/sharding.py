@@ -36,7 +36,8 @@ def shard(layout: Layout, device: torch.device) -> None:
 @contextmanager
 def gathered(module: torch.nn.Module) -> Iterator[None]:
     """All ranks enter it. Within, any of them may run the model alone, without a gradient."""
-    units: list[Any] = [each for each in module.modules() if hasattr(each, "unshard")]
+    # By type, since the wrappers of `peft` pass on the attributes of their model.
+    units: list[Any] = [each for each in module.modules() if hasattr(type(each), "unshard")]
     for unit in units:
         unit.set_reshard_after_forward(False, recurse=False)
         unit.unshard()

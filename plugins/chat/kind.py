@@ -83,9 +83,7 @@ class Chat(RenderingKind[Conversation | Document, Rendered | Document]):
 
     def convert(self, record: Conversation | Document, notes: Notes) -> list[Rendered | Document]:
         if isinstance(record, Document):
-            return [
-                Document(self.escaper(record.text)) if self.needs_escaping(record.text, notes) else record
-            ]
+            return [self.escaped(record, notes)]
         if not record.replies():
             raise Invalid("nothing to train on", "an augmenter left no reply")
         return [Rendered(self.render(record, notes))]

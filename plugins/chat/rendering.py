@@ -103,13 +103,15 @@ class RenderingKind(LanguageKind[RecordT, SampleT]):
         conversations = [each for record in records for each in cls.conversations(record)]
         if not conversations:
             return None
+        images = any(each.has_images() for each in conversations)
         template = (files(__package__) / "chatml.jinja").read_text("utf-8")
         remark = "The model has no chat template that shows all of this data, so the job brings its own."
         return Guess(
             certainty,
-            _SMALL_VISION_MODEL if any(each.has_images() for each in conversations) else SMALL_LANGUAGE_MODEL,
+            _SMALL_VISION_MODEL if images else SMALL_LANGUAGE_MODEL,
             {"fields": fields} if fields else {},
             cuts=True,
+            demands=images,
             remedy=Remedy("chat_template", "chatml.jinja", template, remark),
             remark=unused_keys(peek, fields) if "prompt" in fields else "",
         )

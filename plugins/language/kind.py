@@ -15,6 +15,7 @@ from headrace.errors import JobError
 from headrace.models import Model
 from headrace.plugin import Collator, Generation, Invalid, Kind, Notes, View
 from headrace.plugins.fields import check_found, plain_key, with_plain_keys
+from headrace.plugins.language.documents import Document
 from headrace.tokenizer.encoder import Encoded, Encoder, load_encoder
 from headrace.tokenizer.resolve import resolve_tokenizer
 from headrace.tokenizer.vocabulary import ESCAPE, Escaper, load_vocabulary
@@ -93,6 +94,11 @@ class LanguageKind(Kind[RecordT, SampleT]):
         if found:
             notes["records that spell a special token, encoded as ordinary text"] += 1
         return found
+
+    def escaped(self, document: Document, notes: Notes) -> Document:
+        return (
+            Document(self.escaper(document.text)) if self.needs_escaping(document.text, notes) else document
+        )
 
     def encode(self, texts: Sequence[str], *, exact: bool) -> Encoded:
         return self.encoder.encode(texts, fast=bool(self.recipe["fast"]) and not exact)

@@ -61,8 +61,9 @@ class Connection:
         raise HeadraceError(f"The connection to {self.shown} is closed.")
 
     def close(self) -> None:
+        was_open = not self._closed.is_set()  # pymongo can fail on a second close
         self._closed.set()
-        if "_database" in vars(self):
+        if was_open and "_database" in vars(self):
             self._database.client.close()
 
     @cached_property

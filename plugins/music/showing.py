@@ -51,11 +51,11 @@ class Viewer:
             "notes": [note._asdict() for note in reader.notes],
         }
         tempo = reader.tempo
-        files = {".mid": lambda: write_midi(notes, metres, tempo), ".png": lambda: piano_roll(notes, bars)}
+        files = {".mid": lambda: write_midi(notes, metres, tempo), ".png": lambda: _piano_roll(notes, bars)}
         return View([(f"{texts['description']}\n", False), *runs], fields, files)
 
 
-def piano_roll(notes: Sequence[Note], bars: Sequence[int]) -> bytes:
+def _piano_roll(notes: Sequence[Note], bars: Sequence[int]) -> bytes:
     """A PNG with the example in green and the accompaniment in grey."""
     from PIL import Image, ImageDraw
 

@@ -12,14 +12,14 @@ VERSION = 1
 
 TICKS = 24
 """In a quarter note. That holds 32nd notes and the triplets of 32nds."""
-LONGEST_BAR = 16 * TICKS
+_LONGEST_BAR = 16 * TICKS
 HOLD_TICKS = 4 * TICKS
 MOST_HOLDS = 64
 MOST_BARS = 20_000
 VELOCITY_STEP = 4
 TEMPOS = range(20, 324, 4)
 METRES: list[tuple[int, int]] = [
-    (n, d) for d in (1, 2, 4, 8, 16, 32) for n in range(1, 33) if n * 4 * TICKS // d <= LONGEST_BAR
+    (n, d) for d in (1, 2, 4, 8, 16, 32) for n in range(1, 33) if n * 4 * TICKS // d <= _LONGEST_BAR
 ]
 
 
@@ -42,22 +42,22 @@ class Event(IntEnum):
     DURATION = 15
 
 
-COUNTS = [
+_COUNTS = [
     *[1] * 8,
     len(TEMPOS),
     len(METRES),
-    LONGEST_BAR,
-    LONGEST_BAR,
+    _LONGEST_BAR,
+    _LONGEST_BAR,
     129,
     128 // VELOCITY_STEP,
     128,
     HOLD_TICKS,
 ]
-FIRST = list(accumulate(COUNTS, initial=0))
+FIRST = list(accumulate(_COUNTS, initial=0))
 """An event with the value v is the token FIRST[event] + v."""
 SIZE = FIRST[-1]
-EVENT_OF = np.repeat(np.arange(len(COUNTS), dtype=np.uint8), COUNTS)
-VALUE_OF = np.concatenate([np.arange(count, dtype=np.int16) for count in COUNTS])
+EVENT_OF = np.repeat(np.arange(len(_COUNTS), dtype=np.uint8), _COUNTS)
+VALUE_OF = np.concatenate([np.arange(count, dtype=np.int16) for count in _COUNTS])
 
 BAR_CYCLE = 64
 CHANNELS = {

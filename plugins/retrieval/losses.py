@@ -9,8 +9,8 @@ from torch.nn.functional import cross_entropy
 from headrace.plugin import Batch
 from headrace.plugins.retrieval.settings import ContrastiveSettings
 
-ANSWER_TEMPERATURE = 0.05
-ANSWER_TO_PASSAGE = 0.25
+_ANSWER_TEMPERATURE = 0.05
+_ANSWER_TO_PASSAGE = 0.25
 
 
 def losses(vectors: Tensor, norms: Tensor, batch: Batch, settings: ContrastiveSettings) -> dict[str, Tensor]:
@@ -36,11 +36,11 @@ def losses(vectors: Tensor, norms: Tensor, batch: Batch, settings: ContrastiveSe
     if answered.any():
         answers, own = vectors[batch["answers"]], batch["own_answer"][answered]
         to_answers = _scores(
-            queries[answered], answers, batch["allowed_answers"][answered], ANSWER_TEMPERATURE
+            queries[answered], answers, batch["allowed_answers"][answered], _ANSWER_TEMPERATURE
         )
         terms["query_to_answer"] = cross_entropy(to_answers, own, reduction="sum")
         to_passages = _scores(answers[own], passages, batch["allowed"][answered], settings.temperature)
-        terms["answer_to_passage"] = ANSWER_TO_PASSAGE * cross_entropy(
+        terms["answer_to_passage"] = _ANSWER_TO_PASSAGE * cross_entropy(
             to_passages, groups[answered, 0], reduction="sum"
         )
         if settings.answer_norm:

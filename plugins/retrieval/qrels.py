@@ -26,7 +26,7 @@ from headrace.shards import Shard, put_table
 from headrace.steps.stage import Outcome, cached
 from headrace.workspace import Workspace
 
-HOLDOUT = "holdout"
+_HOLDOUT = "holdout"
 _DOCUMENT = ["id", "text", "key"]
 
 Place = tuple[int, int, int]
@@ -47,13 +47,13 @@ def qrels(workspace: Workspace, listing: Listing) -> Listing:
 
 def _sides(name: str, present: list[str], wanted: str | None, *, scored_only: bool) -> dict[str, Any]:
     """For each split of the qrels that is used, its side, or None where `holdout` decides."""
-    scored = wanted or next((split for split in ("dev", "test") if split in present), HOLDOUT)
-    if scored == HOLDOUT:
+    scored = wanted or next((split for split in ("dev", "test") if split in present), _HOLDOUT)
+    if scored == _HOLDOUT:
         if "train" not in present:
             raise JobError(f"{name} has no train qrels. Set `eval_split` to one of: {', '.join(present)}.")
         return {"train": None}
     if scored not in present:
-        raise splits.missing(name, scored, [*present, HOLDOUT])
+        raise splits.missing(name, scored, [*present, _HOLDOUT])
     return ({} if scored_only else {"train": "train"}) | {scored: "held_out"}
 
 

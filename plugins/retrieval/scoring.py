@@ -24,7 +24,7 @@ from headrace.store import Store
 from headrace.training.learner import Metrics, Scoring
 
 FORMAT = 1
-DEPTH = 1000
+_DEPTH = 1000
 
 Scores = dict[str, Any]
 Embed = Callable[[Sequence[Text]], torch.Tensor]
@@ -126,14 +126,14 @@ def _task(store: Store, manifest: Manifest, drawer: Drawer, number: int) -> _Tas
 
 def _run(task: _Task, embed: Embed, *, ignore_identical_ids: bool) -> dict[str, dict[str, float]]:
     """For each query, its best documents, in the order in which `trec_eval` ranks them."""
-    scores, numbers = search(embed(list(task.queries.values())), map(embed, task.blocks()), DEPTH + 1)
+    scores, numbers = search(embed(list(task.queries.values())), map(embed, task.blocks()), _DEPTH + 1)
     run = {}
     for name, its_scores, its_numbers in zip(task.queries, scores, numbers, strict=True):
         found = zip(its_scores.tolist(), (task.documents[n] for n in its_numbers.tolist()), strict=True)
         ranked = [
             pair for pair in sorted(found, reverse=True) if not (ignore_identical_ids and pair[1] == name)
         ]
-        run[name] = {document: score for score, document in ranked[:DEPTH]}
+        run[name] = {document: score for score, document in ranked[:_DEPTH]}
     return run
 
 
@@ -142,7 +142,7 @@ def _measure(task: _Task, run: dict[str, dict[str, float]]) -> dict[str, Scores]
         evaluator = pytrec_eval.RelevanceEvaluator(task.judgments, measures, relevance_level=task.min_grade)
         return evaluator.evaluate({name: dict(list(found.items())[:depth]) for name, found in run.items()})
 
-    deep, top = measured({"ndcg_cut.10", "map", "recall.100"}, DEPTH), measured({"recip_rank"}, 10)
+    deep, top = measured({"ndcg_cut.10", "map", "recall.100"}, _DEPTH), measured({"recip_rank"}, 10)
     names = ("ndcg_cut_10", "map", "recip_rank", "recall_100")
     each = {name: deep.get(name, {}) | top.get(name, {}) for name in run}
     return {

@@ -21,7 +21,7 @@ from headrace.parts import PART_BYTES
 from headrace.plugin import Notes
 from headrace.plugins.sources.settings import FileSettings
 
-COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zstd")
+_COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zstd")
 
 _DECOMPRESSORS: dict[bytes, Callable[[Path], Any]] = {
     b"\x1f\x8b": gzip.open,
@@ -44,7 +44,7 @@ class File:
     def suffix(self) -> str:
         """The suffix that tells the format, in lower case: that of `a.jsonl.gz` is `.jsonl`."""
         name = Path(self.name.lower())
-        return (name.with_suffix("") if name.suffix in COMPRESSED_SUFFIXES else name).suffix
+        return (name.with_suffix("") if name.suffix in _COMPRESSED_SUFFIXES else name).suffix
 
 
 @contextmanager

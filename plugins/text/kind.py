@@ -48,7 +48,7 @@ class Text(LanguageKind[Document, Document]):
         return record.text
 
     def convert(self, record: Document, notes: Notes) -> list[Document]:
-        return [Document(self.escaper(record.text)) if self.needs_escaping(record.text, notes) else record]
+        return [self.escaped(record, notes)]
 
     def tokenize(self, samples: list[Document], notes: Notes, *, exact: bool) -> Tokenized:
         encoded = self.encode([sample.text for sample in samples], exact=exact)

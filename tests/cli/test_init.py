@@ -134,3 +134,14 @@ def test_help_and_a_fault_in_the_job_import_nothing_heavy(project):
     ).split()
     assert code == "2"
     assert not {"torch", "transformers", "prefect", "mpire", "huggingface_hub"} & set(modules)
+
+
+def test_a_link_keeps_its_name_and_a_shared_folder_names_no_split(project, init):
+    project.write("dev/data/train.jsonl", sums(20))
+    (project.folder / "dev/data/faq.csv").symlink_to(project.write("blob", FAQ))
+    report = init("dev/data/train.jsonl", "dev/data/faq.csv")
+    assert report["keys"]["sources"][1] == {
+        "path": "dev/data/faq.csv",
+        "fields": {"prompt": "Question", "completion": "Answer"},
+    }
+    assert "no file has a layout of that kind" in init("dev", "--kind", "text", "--out", "b.yaml", code=2)

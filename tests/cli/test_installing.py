@@ -36,7 +36,7 @@ def installed(folder, *packages):
     """Runs Python in `folder`, with these packages ahead of the checkout and its dependencies."""
     flags = "--no-deps", "--no-build-isolation", "--no-index", "--target", folder / "site"
     call(sys.executable, "-m", "pip", "install", *flags, *packages)
-    options = {"cwd": folder, "env": os.environ | {"PYTHONPATH": str(folder / "site")}}
+    options = {"cwd": folder, "env": os.environ | {"PYTHONPATH": f"{folder}/site:{ROOT}/tests/startup"}}
     assert call(sys.executable, "-c", "import headrace.flows as f; print(f.__file__)", **options).startswith(
         str(folder / "site")
     )

@@ -146,3 +146,27 @@ def test_on_real_data_gsm8k_is_found_and_shared_system_prompts_are_not(project):
     overlap = {name: each["dropped"].get("overlaps excluded data", 0) for name, each in found.items()}
     assert (overlap["foundry"], overlap["drone"], overlap["retail"]) == (499, 0, 0), json.dumps(found)
     assert overlap["alpaca"] < 0.01 * found["alpaca"]["read"]
+
+
+def test_a_short_question_is_found_with_its_benchmarks_instruction(fresh):
+    asked = [f"{words('instruction', 12)} {words(n, 10 if n else 2)}" for n in range(40)]
+    fresh.write("test.jsonl", [{"question": each} for each in asked])
+    other = chat(f"{words('instruction', 12)} {words(0, 2)} {words('more')}", "No.")
+    records = [chat(asked[3], "Yes."), {"text": asked[0]}, other, *chats(5)]
+    fresh.job(records, sources=["data.jsonl", {"path": "test.jsonl", "role": "exclude"}])
+    assert [(record, match) for record, _, match in dropped(fresh)] == [
+        ("data.jsonl:1", "test.jsonl:4"),
+        ("data.jsonl:2", "test.jsonl:1"),
+    ]
+
+
+def test_every_long_text_of_an_excluded_record_counts(fresh):
+    fresh.write("test.jsonl", [{"text": "A label", "question": words("q2")}, {"id": 1}])
+    fresh.job(chats(4), sources=["data.jsonl", {"path": "test.jsonl", "role": "exclude"}])
+    assert [record for record, _, _ in dropped(fresh)] == ["data.jsonl:3"]
+    assert "1 records have no words" in fresh.cli("prepare").err
+
+
+def test_a_vowel_sign_is_part_of_its_word():
+    assert len(set(Prose.of(["\u0926\u093f\u0928 \u0926\u093e\u0928"]).words.tolist())) == 2
+    assert Prose.of(["\u0926\u093f\u0928"]).counts.tolist() == [1]

@@ -113,7 +113,7 @@ def test_a_deployment_run_prepares_on_the_cpu_pool_and_trains_on_the_gpu_pool(
     )
     assert (shown["team-loss"][:18], "95% interval" in shown["team-gate"]) == ("data:image/svg+xml", True)
     own = client.read_artifacts(flow_run_filter=FlowRunFilter(id={"any_": [child.id]}))
-    assert [each.data for each in own if each.description == "train"] == [100]
+    assert [each.data for each in own if each.description == "`train`"] == [100]
 
 
 def test_the_ui_shows_why_a_run_failed_and_its_retry_keeps_the_finished_parts(

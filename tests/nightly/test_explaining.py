@@ -119,3 +119,12 @@ def test_the_report_shows_the_run_and_keeps_data_as_text(fresh, page):
     assert '{"<script>' in text
     assert [page.locator(mark).count() for mark in ("svg", "polyline", "circle")] == [3, 1, 2]
     assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+
+
+def test_the_report_shows_no_secret_of_a_dropped_record(fresh):
+    fresh.job(
+        [*sums(9), {"url": "https://me:hunter2@host/a.png?sig=hunter2", "api_key": "hunter2"}], train=TRAIN
+    )
+    text = Path(fresh.report("run")["report"]).read_text()
+    assert "https://host/a.png" in text
+    assert "hunter2" not in text

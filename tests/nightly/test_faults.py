@@ -7,9 +7,9 @@ from tests.support import ROOT
 from tests.training.test_runs import interrupt, job_for, uninterrupted, weights
 
 
-def test_a_kill_of_the_flow_a_worker_or_the_trainer_changes_nothing():
+def test_a_kill_of_the_flow_a_worker_or_the_trainer_changes_nothing(prefect):
     done = subprocess.run(
-        [sys.executable, "-m", "benchmarks.faults", "3"], cwd=ROOT, capture_output=True, text=True
+        [sys.executable, "-m", "benchmarks.faults", "3", prefect], cwd=ROOT, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stdout + done.stderr
     assert [line.split()[1] for line in done.stdout.splitlines()[:3]] == ["flow", "worker", "trainer"]

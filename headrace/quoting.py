@@ -1,6 +1,12 @@
-"""Puts users' text into Markdown so that it shows as it is, whatever it holds."""
+"""Makes users' text show as it is, whatever it holds: in a terminal, and in Markdown."""
 
 import re
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
 
 
 def fenced(text: str, language: str = "") -> str:
