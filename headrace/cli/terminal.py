@@ -4,6 +4,7 @@ import logging
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
+from io import TextIOWrapper
 from typing import TextIO
 
 from tqdm import tqdm
@@ -15,6 +16,8 @@ from headrace.quoting import printable
 def reserved_stdout() -> Iterator[TextIO]:
     """Yields standard output. Meanwhile, what a plugin or library prints goes to standard error."""
     output = sys.stdout
+    if isinstance(output, TextIOWrapper):  # a locale may lack some of the data's characters
+        output.reconfigure(errors="backslashreplace")
     with redirect_stdout(sys.stderr):
         yield output
 

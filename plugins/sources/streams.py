@@ -86,7 +86,9 @@ def blocks(
                         data, western = data.decode("cp1252").encode(), True
                     elif not western:
                         encoding = "utf-8"
-                data = data.replace(b"\r\n", b"\n") if b"\r" in data else data
+                if b"\r" in data:  # a file without any other line break is from an old Mac
+                    only = line == 1 and b"\n" not in data and not long_lines
+                    data = data.replace(b"\r" if only else b"\r\n", b"\n")
                 breaks = np.frombuffer(data, np.uint8) == 10
                 if len(data) > limit and not long_lines:
                     sizes = np.diff(np.flatnonzero(breaks), prepend=-1, append=len(data)) - 1

@@ -235,3 +235,9 @@ def test_a_repeated_header_is_no_record(read):
 
 def test_a_first_line_that_opens_an_array_costs_only_itself(read):
     assert values(read("a.jsonl", "[oops\n" + jsonl(ROWS)))[1:] == ROWS
+
+
+def test_a_space_after_every_comma_and_lone_carriage_returns_are_no_data(read):
+    assert values(read("a.csv", 'a, b\n1, "x, y"\n')) == [{"a": "1", "b": "x, y"}]
+    assert values(read("a.csv", "a,b\n1, x\n")) == [{"a": "1", "b": " x"}]
+    assert values(read("a.txt", "one\r\rtwo\r", split_by="paragraph")) == [{"text": "one"}, {"text": "two"}]

@@ -27,11 +27,14 @@ def cut(file: File, settings: FileSettings, notes: Notes) -> Iterator[tuple[Orig
     else:
         preferred = "\t" if settings.format == "tsv" else ","
         delimiter = max(preferred + _DELIMITERS, key=lambda each: _fit(list(_cells(head, each, limit))))
-    records = tables.records(file, _cells(chain(head, lines), delimiter, limit), notes)
+    # Where the header has a space after each delimiter, that space is no part of any cell.
+    first = next((line for line in head if delimiter in line), "")
+    spaced = first.count(delimiter) == first.count(f"{delimiter} ") > 0 and first == first.lstrip()
+    records = tables.records(file, _cells(chain(head, lines), delimiter, limit, spaced), notes)
     return rows.pieces(Origin(file.name), records, settings)
 
 
-def _cells(lines: Iterable[str], delimiter: str, limit: int) -> Iterator[tables.Cells]:
+def _cells(lines: Iterable[str], delimiter: str, limit: int, spaced: bool = False) -> Iterator[tables.Cells]:
     source = iter(lines)
     again: deque[str] = deque()
     taken: list[str] = []
@@ -46,7 +49,7 @@ def _cells(lines: Iterable[str], delimiter: str, limit: int) -> Iterator[tables.
             yield line
 
     number, tabs = 1, 0
-    reader = csv.reader(feed(), delimiter=delimiter, strict=True)
+    reader = csv.reader(feed(), delimiter=delimiter, strict=True, skipinitialspace=spaced)
     while True:
         cells: list[str] | str
         try:
@@ -61,7 +64,7 @@ def _cells(lines: Iterable[str], delimiter: str, limit: int) -> Iterator[tables.
             cells = plain if delimiter == "\t" else f"its quotes do not pair up ({error})"
             again.extendleft(reversed(taken[1:]))
             del taken[1:]
-            reader = csv.reader(feed(), delimiter=delimiter, strict=True)
+            reader = csv.reader(feed(), delimiter=delimiter, strict=True, skipinitialspace=spaced)
         if any(cell.strip() for cell in cells):
             tabs = tabs or len(cells) - 1
             yield number, cells
