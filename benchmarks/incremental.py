@@ -28,8 +28,10 @@ def one_run(folder: Path, lines: list[str], pool: Pool) -> tuple[float, ...]:
     store, file = Store.create(tempfile.mkdtemp(dir=folder)), folder / "data.jsonl"
 
     def prepare() -> tuple[float, list[int]]:
+        workspace = Workspace(load_job(folder / "job.yaml"), store, pool)
+        workspace.recipes  # noqa: B018  (asking the hub for the model is start-up)
         start = time.perf_counter()
-        report = order.prepare(steps, Workspace(load_job(folder / "job.yaml"), store, pool))
+        report = order.prepare(steps, workspace)
         seconds, (source,) = time.perf_counter() - start, read_manifest(report["manifest"])[1].sources
         return seconds, [entry.origins[0].first for entry in source.shards[report["parts"]["reused"] :]]
 

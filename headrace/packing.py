@@ -43,12 +43,10 @@ def _best_subset(sizes: list[int], left: dict[int, int], room: int) -> list[int]
     tried: list[tuple[int, int]] = []  # (a size, the sums that were reachable without it)
     for index in range(bisect_right(sizes, room) - 1, -1, -1):
         size = sizes[index]
-        for _ in range(min(left[size], room // size)):
-            grown = (reachable | reachable << size) & mask
-            if grown == reachable or reachable >= full:
-                break
+        count = left[size]
+        while count and reachable < full and (grown := (reachable | reachable << size) & mask) != reachable:
             tried.append((size, reachable))
-            reachable = grown
+            reachable, count = grown, count - 1
         if reachable >= full:
             break
     total = reachable.bit_length() - 1

@@ -43,7 +43,9 @@ class _UnknownKey(ValueError):
 
 
 class Settings(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, defer_build=True
+    )
 
     passing: ClassVar[tuple[str, ...]] = ()
     """The keys that may change while a run is unfinished, such as time-outs."""

@@ -54,6 +54,7 @@ class Shard:
         found = (self.table.schema.metadata or {}).get(_FORMAT_KEY, b"0")
         check_format(str(store.path(name)), int(found), FORMAT)
         self._names = set(self.table.column_names)
+        self._arrays: dict[str, pa.Array] = {}
         self._lists: dict[str, tuple[NDArray[Any], memoryview]] = {}
 
     def __len__(self) -> int:
@@ -77,8 +78,14 @@ class Shard:
 
     def strings(self, name: str, index: int) -> list[str]:
         """One sample's values in a column of lists of strings. A shard may lack the column."""
-        return self.table[name][index].as_py() if name in self._names else []
+        return self.value(name, index) if name in self._names else []
+
+    def value(self, name: str, index: int) -> Any:
+        """One sample's value in any column."""
+        return self._array(name)[index].as_py()
 
     def _array(self, name: str) -> pa.Array:
-        column = self.table.column(name)
-        return column.chunk(0) if column.num_chunks else pa.nulls(0, column.type)
+        if name not in self._arrays:
+            column = self.table.column(name)
+            self._arrays[name] = column.chunk(0) if column.num_chunks else pa.nulls(0, column.type)
+        return self._arrays[name]

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 PARTITIONS = 256
-MEMORY_BYTES = 8 << 20
+MEMORY_BYTES = 16 << 20
 
 Rows = NDArray[Any]
 
@@ -38,7 +38,7 @@ class Spill:
 
     def partition(self, number: int) -> Rows:
         if self._folder is None:
-            self._held = [np.concatenate([np.empty(0, self._dtype), *self._held])]
+            self._held = [self._joined()]
             chosen: Rows = self._held[0][self._partition_of(self._held[0]) == number]
             return chosen
         self._flush()
@@ -47,7 +47,7 @@ class Spill:
     def drain(self) -> Iterator[Rows]:
         """All rows, in runs of whole partitions. Then it removes its files."""
         if self._folder is None:
-            yield np.concatenate([np.empty(0, self._dtype), *self._held])
+            yield self._joined()
         else:
             with self._folder:
                 yield from map(self.partition, range(PARTITIONS))
@@ -57,13 +57,21 @@ class Spill:
         if self._folder:
             self._folder.cleanup()
 
+    def _joined(self) -> Rows:
+        """As bytes, since NumPy copies records field by field."""
+        if len(self._held) == 1:
+            return self._held[0]
+        return np.frombuffer(
+            b"".join(rows.astype(self._dtype, copy=False).tobytes() for rows in self._held), self._dtype
+        )
+
     def _flush(self) -> None:
         if not self._held:
             return
         if self._folder is None:
             self._parent.mkdir(parents=True, exist_ok=True)
             self._folder = tempfile.TemporaryDirectory(dir=self._parent)
-        rows, self._held, self._bytes = np.concatenate(self._held), [], 0
+        rows, self._held, self._bytes = self._joined(), [], 0
         numbers = self._partition_of(rows).astype(np.uint8)
         ends = np.cumsum(np.bincount(numbers, minlength=PARTITIONS))
         for number, some in enumerate(np.split(rows.take(np.argsort(numbers, kind="stable")), ends[:-1])):

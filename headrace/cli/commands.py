@@ -42,6 +42,8 @@ def init(arguments: Namespace, output: TextIO) -> None:
 
 
 def inspect(arguments: Namespace, output: TextIO) -> None:
+    if not arguments.all:  # a pool would take longer to start than the first parts do to build
+        arguments.workers = arguments.workers or 1
     with _workspace(arguments) as workspace:
         workspace.check()
         found = samples.first(workspace, None if arguments.all else arguments.limit)

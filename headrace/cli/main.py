@@ -1,9 +1,12 @@
 """Runs a command, and turns faults into messages and exit codes. It imports little."""
 
+import atexit
+import gc
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from headrace.cli.arguments import parse
 from headrace.errors import HeadraceError
@@ -11,17 +14,20 @@ from headrace.errors import HeadraceError
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = parse(argv)
+    atexit.register(gc.freeze)  # a last collection of all that was imported takes up to a second
     from headrace.cli import terminal
     from headrace.quoting import printable
 
     try:
         with terminal.logging_to_stderr(), terminal.reserved_stdout() as output:
-            if arguments.command != "generate" and getattr(arguments, "job", None):
-                from headrace.jobfile import load_job
+            with _without_collecting():
+                if arguments.command != "generate" and getattr(arguments, "job", None):
+                    from headrace.jobfile import load_job
 
-                load_job(arguments.job, arguments.set)  # a fault in it shows before the steps are imported
-            from headrace.cli import commands
-
+                    load_job(
+                        arguments.job, arguments.set
+                    )  # a fault in it shows before the steps are imported
+                from headrace.cli import commands
             getattr(commands, arguments.command)(arguments, output)
             output.flush()
     except HeadraceError as error:
@@ -33,3 +39,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as after `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return 0
+
+
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Imports make many objects and next to no garbage."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()

@@ -17,9 +17,11 @@ def duplicates(scratch: Path, parts: Numbered) -> Pairs:
         rows = np.empty(len(part.alive), _HASHED)
         rows["high"], rows["low"] = np.frombuffer(part.ledger.identities, "<u8").reshape(-1, 2).T
         rows["place"] = places(number, part.ledger)
-        hashed.add(rows[part.alive])
+        hashed.add(rows.compress(part.alive))
     for rows in hashed.drain():
-        rows = rows[np.isin(rows["high"], repeated(rows["high"]))]  # few are left to compare whole
+        if not len(twice := repeated(rows["high"])):
+            continue
+        rows = rows.compress(np.isin(rows["high"], twice))  # few are left to compare whole
         rows = rows[np.lexsort((rows["low"], rows["high"]))]
         first = np.ones(len(rows), bool)
         first[1:] = (rows["high"][1:] != rows["high"][:-1]) | (rows["low"][1:] != rows["low"][:-1])

@@ -23,8 +23,7 @@ def collate(mine: Sequence[Row], step: Sequence[Row], *, packed: Collator) -> Ba
             states = np.concatenate([shard.tokens("channels", index) for shard, index in own]).reshape(-1, 8)
             row[: len(states), 1:] = states
     listed = {
-        key: [[shard.table[name][n].as_py() for shard, n in own] for own in samples]
-        for key, name in _TEXTS.items()
+        key: [[shard.value(name, n) for shard, n in own] for own in samples] for key, name in _TEXTS.items()
     }
     fill = sum(map(sum, batch["lengths"])) / (len(mine) * seq_len)
     return (
