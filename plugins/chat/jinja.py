@@ -10,9 +10,11 @@ import jinja2
 from jinja2 import nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
+from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
+_LOOP_NUMBERS = frozenset({"index", "index0", "first", "last", "length"})
 _MARKUP = re.compile(r"[^\w\s]")
 
 
@@ -31,6 +33,8 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         # Jinja finds `message.role` by catching an AttributeError, which is much of a rendering's time.
         if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if type(obj) is LoopContext and attribute in _LOOP_NUMBERS:  # the sandbox is slow to find them safe
+            return getattr(obj, attribute)
         return super().getattr(obj, attribute)
 
 

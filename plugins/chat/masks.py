@@ -35,7 +35,7 @@ class Masker:
         self.turns = turns
         self._sought = any_of(turns.template.sought)
         self._numbers: dict[Hashable, int] = {}
-        """Each kind of surroundings, numbered once the template is known to leave nothing out in it."""
+        """A number for each kind of surroundings."""
         self._by_shape: dict[Hashable, list[int]] = {}
         self._agrees: dict[int, bool] = {}
 
@@ -50,8 +50,9 @@ class Masker:
         if keys is None:
             keys = []
             for place, surroundings in zip(replies, _surroundings(shapes, replies, bool(tools)), strict=True):
-                if surroundings not in self._numbers:
+                if surroundings not in self.turns.complete:
                     omissions.check_structure(self.turns, messages[: place + 1], tools)
+                    self.turns.complete.add(surroundings)
                 keys.append(self._numbers.setdefault(surroundings, len(self._numbers)))
             self._by_shape[shape] = keys
         turns = self._at_once(conversation, replies, keys)
@@ -119,9 +120,13 @@ class Masker:
 
 def _surroundings(shapes: tuple[_Shape, ...], replies: list[int], tools: bool) -> Iterator[Hashable]:
     last_question = max((n for n, shape in enumerate(shapes) if shape[0] == "user"), default=-1)
+    history, seen = frozenset[_Shape](), 0
     for place in replies:
         # Besides its neighbours: the kinds of message in its history that templates drop or move.
-        history = frozenset(s for n, s in enumerate(shapes[:place]) if any(s[2:]) or (n and s[0] == "system"))
+        for number, shape in enumerate(shapes[seen:place], seen):
+            if shape not in history and (any(shape[2:]) or (number and shape[0] == "system")):
+                history |= {shape}
+        seen = place
         yield tools, shapes[0], history, shapes[max(place - 1, 0) : place + 2], place < last_question
 
 

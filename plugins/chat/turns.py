@@ -1,7 +1,7 @@
 """The rule for masks, for one reply: where it starts and stops, in the context that inference gives it."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from functools import cached_property
 from os.path import commonprefix
@@ -29,6 +29,8 @@ class Turn(NamedTuple):
 class Turns:
     def __init__(self, template: Template, vocabulary: Vocabulary) -> None:
         self.template = template
+        self.complete: set[Hashable] = set()
+        """The surroundings in which the template is known to leave nothing out. They change no output."""
         self._added = vocabulary.added
         self._tokens = any_of(token for token in vocabulary.added if not token.isspace())
         self._units = re.compile(rf"{self._tokens.pattern}|<[^<>\s]*>|\w+")
