@@ -102,7 +102,8 @@ class Masker:
 
     def _shapes(self, messages: Sequence[Message], data: str) -> tuple[_Shape, ...]:
         """Of each message, all that templates are seen to branch on."""
-        sought = self._sought.search(data) and self._sought
+        # On long texts, several plain searches are far quicker than one for a pattern.
+        sought = any(map(data.__contains__, self.turns.template.sought)) and self._sought
         return tuple(
             [
                 (
