@@ -35,10 +35,7 @@ def init(arguments: Namespace, output: TextIO) -> None:
 
     wishes = drafting.Wishes(**{each.name: getattr(arguments, each.name) for each in fields(drafting.Wishes)})
     report = drafting.init(arguments.paths, arguments.out, wishes)
-    if arguments.json:
-        print(json.dumps(report), file=output)
-    else:
-        summary.write_draft(report, arguments.out, output)
+    _show(arguments, output, report, lambda: summary.write_draft(report, arguments.out, output))
 
 
 def inspect(arguments: Namespace, output: TextIO) -> None:
@@ -112,10 +109,7 @@ def generate(arguments: Namespace, output: TextIO) -> None:
 def trace(arguments: Namespace, output: TextIO) -> None:
     with _workspace(arguments) as workspace:
         report = find_trace(workspace, arguments.run, arguments.step, arguments.record)
-    if arguments.json:
-        print(json.dumps(report), file=output)
-    else:
-        summary.write_trace(report, output)
+    _show(arguments, output, report, lambda: summary.write_trace(report, output))
 
 
 def schema(arguments: Namespace, output: TextIO) -> None:
@@ -147,10 +141,15 @@ def plugins(arguments: Namespace, output: TextIO) -> None:
                 described[name] = (point.load().__doc__ or "").strip().partition("\n")[0]
             except Exception as error:  # one broken package must not hide the others
                 described[name] = f"Cannot be imported: {error}"
+    report = {f"{group}s": described for group, described in found.items()}
+    _show(arguments, output, report, lambda: summary.write_plugins(found, output))
+
+
+def _show(arguments: Namespace, output: TextIO, report: Report, for_people: Callable[[], None]) -> None:
     if arguments.json:
-        print(json.dumps({f"{group}s": described for group, described in found.items()}), file=output)
+        print(json.dumps(report), file=output)
     else:
-        summary.write_plugins(found, output)
+        for_people()
 
 
 def _workspace(arguments: Namespace) -> AbstractContextManager[Workspace]:
@@ -169,19 +168,22 @@ def _run(
         reads = not (prepared or (flow == "pipeline" and steps.unfinished(workspace)))
         if reads:
             workspace.check()  # a fault in the job shows now, and not after a server has started
+
+        def resolve() -> None:
+            if reads:
+                workspace.recipes  # noqa: B018  (a fault in the template shows before any download)
+
         if arguments.direct:
             if workspace.job.notify and flow == "pipeline":
                 log.warning("notify: the block is on a Prefect server, so with --direct nothing is sent.")
-            if reads:
-                workspace.recipes  # noqa: B018  (a fault in the template shows before any download)
+            resolve()
             report = direct(workspace)
         else:
             from headrace.cli.server import prefect_server, refuse_passwords
 
             def meanwhile() -> None:
                 import_module("headrace.flows.pipeline")
-                if reads:
-                    workspace.recipes  # noqa: B018  (loads the tokenizer into the store)
+                resolve()
 
             refuse_passwords(arguments.set)
             job, store = str(Path(arguments.job).absolute()), str(workspace.store.root)
@@ -191,7 +193,4 @@ def _run(
                 parameters |= {} if prepared else {"workers": arguments.workers}
                 report = getattr(pipeline, flow)(job, store=store, overrides=arguments.set, **parameters)
     report = (prepared or {}) | report
-    if arguments.json:
-        print(json.dumps(report), file=output)
-    else:
-        summary.write_report(report, output)
+    _show(arguments, output, report, lambda: summary.write_report(report, output))

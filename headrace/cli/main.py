@@ -24,9 +24,8 @@ def main(argv: Sequence[str] | None = None) -> int:
                 if arguments.command != "generate" and getattr(arguments, "job", None):
                     from headrace.jobfile import load_job
 
-                    load_job(
-                        arguments.job, arguments.set
-                    )  # a fault in it shows before the steps are imported
+                    # A fault in it shows before the steps are imported.
+                    load_job(arguments.job, arguments.set)
                 from headrace.cli import commands
             getattr(commands, arguments.command)(arguments, output)
             output.flush()
