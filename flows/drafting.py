@@ -2,7 +2,6 @@
 
 import logging
 import os
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
@@ -10,17 +9,17 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import yaml
 
 from headrace import steps
 from headrace.errors import JobError
 from headrace.flows import order
 from headrace.flows.reports import Report, preparation_report
 from headrace.flows.survey import Found, Survey
-from headrace.jobkeys import build_job
+from headrace.jobbuilding import build_job
 from headrace.manifest import read_manifest
 from headrace.plugin import Remedy
 from headrace.pool import Pool, available_cores
+from headrace.quoting import one_line_yaml
 from headrace.steps.select import Prepared
 from headrace.store import Store
 from headrace.urls import scheme
@@ -130,8 +129,10 @@ class _Draft:
         return prepared
 
     def write(self) -> None:
-        sources = "".join(f"  - {_yaml(each)}\n" for each in self.keys["sources"])
-        keys = "".join(f"{name}: {_yaml(value)}\n" for name, value in self.keys.items() if name != "sources")
+        sources = "".join(f"  - {one_line_yaml(each)}\n" for each in self.keys["sources"])
+        keys = "".join(
+            f"{name}: {one_line_yaml(value)}\n" for name, value in self.keys.items() if name != "sources"
+        )
         try:
             self.file.write_text(f"{keys}sources:\n{sources}", "utf-8")
         except OSError as error:
@@ -190,10 +191,3 @@ def _from(folder: Path, path: str) -> str:
         if scheme(path) or os.path.isabs(path)
         else os.path.relpath(os.path.abspath(path), folder.resolve())
     )
-
-
-def _yaml(value: object) -> str:
-    text = yaml.safe_dump(
-        [value], default_flow_style=True, sort_keys=False, allow_unicode=True, width=1 << 20
-    )
-    return re.sub(r"^\[|\]\n$", "", text)

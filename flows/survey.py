@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from headrace.errors import JobError
-from headrace.jobkeys import reader_for
+from headrace.jobbuilding import reader_for
 from headrace.plugin import Drop, Guess, Kind, Notes, Peek, Source, SourceContext
 from headrace.plugins.fields import describe, keys_of
 from headrace.plugins.sources import formats, splits

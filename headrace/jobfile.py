@@ -9,7 +9,7 @@ import yaml
 from headrace.decoding import decoded
 from headrace.errors import JobError
 from headrace.job import Job
-from headrace.jobkeys import build_job
+from headrace.jobbuilding import build_job
 from headrace.settings import Key, SettingError
 
 _SHORTHANDS: dict[str | int, str] = {"sources": "path", "augment": "use"}

@@ -1,212 +1,216 @@
-"""Turns a job's raw keys into a `Job`, giving each plugin the keys that its settings model names."""
+"""The engine's keys in a job file. Plugins bring their own."""
 
-import posixpath
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from pathlib import Path
-from typing import Any
+from datetime import timedelta
+from typing import Annotated, Any, Literal, Self
 
-from headrace.errors import JobError
-from headrace.job import (
-    Augmentation,
-    AugmentKeys,
-    Execution,
-    Gate,
-    Job,
-    JobKeys,
-    JobSource,
-    SourceKeys,
-    Training,
-)
-from headrace.registry import Choice, installed, loadable
-from headrace.settings import Key, SettingError, check_keys, suggest, take
-from headrace.urls import redact, redacted, scheme
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, WithJsonSchema, model_validator
+
+from headrace.settings import Settings
+
+Share = Annotated[float, Field(ge=0, lt=1)]
+Role = Literal["train", "eval", "exclude"]
+Dedup = Literal["none", "exact", "near"]
 
 
-def build_job(values: Mapping[str, Any], file: Path, overrides: tuple[str, ...]) -> Job:
-    folder = file.parent
-    kinds = _kinds(values, folder)
-    plugins = [kind.plugin for kind in kinds.values()]
-    check_keys(values, [JobKeys, *(p.Settings for p in plugins), *(p.Options for p in plugins)], ())
-    keys = take(JobKeys, {key: value for key, value in values.items() if value is not None}, ())
-    for plugin in plugins:
-        take(plugin.Options, values, ())
-
-    sources = [_source(entry, ("sources", i), keys, values, kinds) for i, entry in enumerate(keys.sources)]
-    training = take(Training, keys.train, ("train",))
-    main, at = kinds[keys.kind], ("train", "objective")
-    objective = _choose("objective", training.objective or main.plugin.objective, folder, at)
-    if not objective.plugin.needs <= main.plugin.batch_keys:
-        raise SettingError(at, f"{objective.name} cannot train the kind {main.name}.")
-    execution = take(Execution, keys.train, ("train",))
-    follows = any(s.leased and s.reader.values["follow"] for s in sources)
-    if follows and execution.parallel == "fsdp":
-        raise SettingError(
-            ("train", "parallel"), "`follow` publishes whole weights each round, so it needs ddp."
-        )
-    if (training.epochs or 1) > 1 and follows:
-        raise SettingError(
-            ("train", "epochs"), "a queue that is followed has no epochs. Raise `max_trained_count`."
-        )
-    check_keys(keys.train, [Training, Execution, objective.plugin.Settings], ("train",))
-    objective = _configure(objective, keys.train, ("train",))
-    named = _checked_together(sources)
-    _check_hygiene(keys, named, kinds)
-    return Job(
-        name=keys.name or file.stem,
-        file=file,
-        overrides=overrides,
-        kind=keys.kind,
-        kinds={name: _configure(kind, values, ()) for name, kind in kinds.items()},
-        model=keys.model,
-        seq_len=keys.seq_len,
-        seed=keys.seed,
-        sources=tuple(source for source in named if source.role != "exclude"),
-        excluded=tuple(source for source in named if source.role == "exclude"),
-        augment=tuple(_augmentation(entry, ("augment", i), folder) for i, entry in enumerate(keys.augment)),
-        holdout=keys.holdout,
-        dedup=keys.dedup or main.plugin.dedup,
-        decontaminate=keys.decontaminate,
-        shuffle=keys.shuffle,
-        objective=objective,
-        training=training.model_copy(update={"lr": training.lr or objective.plugin.lr}),
-        execution=execution,
-        ray=keys.ray,
-        gate=keys.gate and _gate(keys.gate, objective),
-        schedule=keys.schedule,
-        notify=keys.notify,
-        written=redacted(values),
-    )
+class Lora(Settings):
+    rank: PositiveInt = 16
+    """The adapter's rank."""
+    alpha: PositiveFloat | None = None
+    """Its scale. Default: twice the rank."""
+    dropout: Share = 0.0
+    """On its input."""
+    modules: list[str] | None = None
+    """The names of the layers to adapt. Default: all linear layers."""
 
 
-def _gate(gate: Gate, objective: Choice[Any]) -> Gate:
-    known = objective.plugin.metrics(objective.settings)
-    metric = gate.metric or next(iter(known), "")
-    if metric not in known:
-        raise SettingError(
-            ("gate", "metric"), f"this job has no metric '{metric}' to compare. {suggest(metric, known)}"
-        )
-    return gate.model_copy(update={"metric": metric})
+class Training(Settings):
+    """The keys under `train` that decide the result."""
+
+    objective: str | None = None
+    """An objective [plugin](plugins.md). Default: the kind's."""
+    steps: PositiveInt | None = None
+    """How many steps to take. Give this or `epochs`."""
+    epochs: PositiveInt | None = None
+    """How many passes to make over every source. Default: 1."""
+    rows_per_step: PositiveInt = 8
+    """Rows of `seq_len` tokens in one step, on all ranks together. For retrieval, queries."""
+    lr: PositiveFloat | None = None
+    """AdamW's peak learning rate. Default: 2e-5; 2e-4 with LoRA or random weights; 1e-3 for music."""
+    warmup: Share = 0.05
+    """The share of steps over which the rate rises."""
+    decay: Literal["cosine", "linear", "none"] = "cosine"
+    """`cosine`, `linear` or `none`."""
+    weight_decay: NonNegativeFloat = 0.0
+    """For matrices; biases and norms have none."""
+    betas: tuple[Share, Share] = (0.9, 0.999)
+    """AdamW's betas."""
+    clip: PositiveFloat | None = 1.0
+    """The largest gradient norm; null for no limit."""
+    init: Literal["pretrained", "random"] = "pretrained"
+    """`random` needs only the model's configuration and tokenizer."""
+    start_from: Literal["base", "current"] = "base"
+    """`current` goes on from the job's [current model](promotion.md)."""
+    lora: Lora | None = None
+    """Trains an adapter, and not the weights. `{}` takes the defaults."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.steps and self.epochs:
+            raise ValueError("give `steps` or `epochs`, not both.")
+        if self.lora and self.init == "random":
+            raise ValueError("`lora` freezes the base weights, so it cannot go with `init: random`.")
+        return self
+
+    @property
+    def passes(self) -> int | None:
+        """The epochs after which the batches end. Under `steps` they do not."""
+        return None if self.steps else self.epochs or 1
+
+    @property
+    def peak_lr(self) -> float:
+        return self.lr or (2e-4 if self.lora or self.init == "random" else 2e-5)
 
 
-def _choose(group: str, name: object, folder: Path | None, at: Key) -> Choice[Any]:
-    choice: Choice[Any] = Choice(group, str(name), folder)
-    try:
-        choice.plugin  # noqa: B018  (imports it)
-    except JobError as error:
-        raise SettingError(at, str(error)) from None
-    return choice
+class Execution(Settings):
+    """The keys under `train` that may change while a run is unfinished."""
+
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """`cuda` if there is one, else `cpu`. CUDA computes in bf16, on fp32 trained weights."""
+    devices: PositiveInt = 1
+    """Ranks on each node: GPUs, or processes on the CPU."""
+    nodes: PositiveInt = 1
+    """Machines."""
+    leader: Annotated[str, Field(pattern=r"^\S+:\d+$")] | None = None
+    """With several nodes, the `HOST:PORT` at which the others reach the one that runs the task."""
+    parallel: Literal["ddp", "fsdp"] = "ddp"
+    """With `ddp` each rank holds the whole model. `fsdp` divides the weights, gradients and optimiser
+    state."""
+    micro_rows: PositiveInt | None = None
+    """Rows in one forward pass. Lower it to save memory. Default: 2,048 tokens' worth on the CPU, 8,192 on
+    CUDA."""
+    activation_checkpointing: bool = False
+    """Saves memory by computing activations twice."""
+    checkpoint_every: PositiveInt = 100
+    """Steps between checkpoints."""
+    keep_checkpoints: PositiveInt = 3
+    """How many stay."""
+    eval_every: PositiveInt | None = None
+    """Steps between evaluations, besides those before and after."""
+    log_every: PositiveInt = 1
+    """Steps between log lines."""
+    tracker: Literal["tensorboard", "wandb", "mlflow"] | None = None
+    """`tensorboard`, `wandb` or `mlflow`. Install the extra of that name, as in `pip install '.[wandb]'`."""
+
+    @model_validator(mode="after")
+    def _can_meet(self) -> Self:
+        if self.nodes > 1 and not self.leader:
+            raise ValueError(
+                "several `nodes` need `leader`, the HOST:PORT at which the others reach the first."
+            )
+        return self
 
 
-def _configure(choice: Choice[Any], values: Mapping[str, Any], at: Key) -> Choice[Any]:
-    return replace(choice, values=take(choice.plugin.Settings, values, at).model_dump(mode="json"))
+class Gate(Settings):
+    metric: str | None = None
+    """`loss`. Retrieval: `ndcg@10`, `map`, `mrr@10`, `recall@100`. Rollouts with a scorer: `reward`, `loss`.
+    Default: the first for its kind."""
+    margin: float = 0.0
+    """The candidate must be better by more than this, in the metric's units. Below 0, it may be a little
+    worse."""
+    significant: bool = False
+    """The whole 95% interval must lie above the margin."""
 
 
-def _kinds(values: Mapping[str, Any], folder: Path) -> dict[str, Choice[Any]]:
-    if values.get("kind") is None:
-        raise SettingError(("kind",), f"this key is required. {suggest('', installed('kind'))}")
-    main = _choose("kind", values["kind"], folder, ("kind",))
-    kinds = {main.name: main}
-    sources = values.get("sources")
-    for index, entry in enumerate(sources if isinstance(sources, list) else []):
-        if isinstance(entry, dict) and entry.get("kind") is not None:
-            at = ("sources", index, "kind")
-            kind = _choose("kind", entry["kind"], folder, at)
-            if kind.plugin.objective != main.plugin.objective:
-                raise SettingError(at, f"{kind.name} and {main.name} are trained differently, so cannot mix.")
-            kinds[kind.name] = kind
-    return kinds
+class Schedule(Settings):
+    cron: str | None = None
+    """A cron line, such as `0 2 * * *`."""
+    every: (
+        Annotated[timedelta, Field(gt=timedelta(0)), WithJsonSchema({"type": ["number", "string"]})] | None
+    ) = None
+    """Or the seconds between runs."""
+    timezone: str = "UTC"
+    """That of the cron line."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _shorthand(cls, value: Any) -> Any:
+        return {"cron": value} if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _one(self) -> Self:
+        if bool(self.cron) == bool(self.every):
+            raise ValueError("give `cron`, or `every` in seconds.")
+        if self.cron and len(self.cron.split()) not in (5, 6) and not self.cron.startswith("@"):
+            raise ValueError(f"'{self.cron}' is not a cron line, such as '0 2 * * *'.")
+        return self
+
+    def __str__(self) -> str:
+        return f"{self.cron} ({self.timezone})" if self.cron else f"every {self.every}"
 
 
-def _entry(entry: object, shorthand: str, at: Key) -> dict[str, Any]:
-    if isinstance(entry, str):
-        return {shorthand: entry}
-    if not isinstance(entry, dict):
-        raise SettingError(at, f"expected a mapping with the key '{shorthand}', not {entry!r}.")
-    return entry
+class SourceKeys(Settings):
+    path: Annotated[str, Field(min_length=1)]
+    """What to read. [Sources](sources.md) has the forms."""
+    name: str | None = None
+    """Its name in reports. Default: the path."""
+    use: str | None = None
+    """The source plugin. Default: by the path's scheme."""
+    converter: str | None = None
+    """A [plugin](plugins.md) that turns each raw record into records that the kind reads."""
+    kind: str | None = None
+    """Kinds mix if they are trained alike, as `chat` and `text` are. Default: the job's."""
+    role: Role = "train"
+    """`train`; `eval`, to score it whole in place of `holdout`; or [`exclude`](hygiene.md), to drop the
+    records that overlap it."""
+    weight: PositiveFloat | None = None
+    """Its share of the tokens that are not padding. Give it on all training sources or on none."""
+    max_invalid: Annotated[float, Field(ge=0, le=1)] | None = None
+    """The job's key, for this source. Default: the job's."""
+    max_depth: Annotated[int, Field(ge=1, le=400)] = 100
+    """A record with more levels of nesting is invalid."""
 
 
-def _source(
-    entry: object, at: Key, job: JobKeys, defaults: Mapping[str, Any], kinds: Mapping[str, Choice[Any]]
-) -> JobSource:
-    values = _entry(entry, "path", at)
-    if "path" not in values:
-        check_keys(values, [SourceKeys], at)
-    keys = take(SourceKeys, values, at)
-    kind = kinds[keys.kind or job.kind]
-    reader = _choose(
-        "source",
-        keys.use or reader_for(keys.path, kind.plugin.source, (*at, "path")),
-        kind.folder,
-        (*at, "use"),
-    )
-    check_keys(values, [SourceKeys, reader.plugin.Settings, kind.plugin.Options], at)
-    if keys.role != "train" and keys.weight is not None:
-        raise SettingError(
-            (*at, "weight"), f"a source with `role: {keys.role}` is read whole, so has no weight."
-        )
-    return JobSource(
-        name=keys.name or redact(keys.path),
-        path=keys.path,
-        role=keys.role,
-        weight=keys.weight,
-        max_invalid=job.max_invalid if keys.max_invalid is None else keys.max_invalid,
-        max_depth=keys.max_depth,
-        reader=_configure(reader, values, at),
-        converter=_choose("converter", keys.converter, kind.folder, (*at, "converter"))
-        if keys.converter
-        else None,
-        kind=kind.name,
-        options=take(kind.plugin.Options, {**defaults, **values}, at).model_dump(mode="json"),
-    )
+class AugmentKeys(Settings):
+    use: str
+    """The augmenter."""
+    variants: PositiveInt = 1
+    """For a random one, how many seeded variants it makes of each record."""
 
 
-def reader_for(path: str, preferred: str | None, at: Key) -> str:
-    """The kind's own source, or else the first that reads the scheme and serves any kind."""
-    for name, source in loadable("source", first=preferred):
-        if scheme(path) in source.schemes and (name == preferred or source.general):
-            return name
-    raise SettingError(at, f"no installed source reads {scheme(path)}:// addresses.")
-
-
-def _checked_together(sources: list[JobSource]) -> tuple[JobSource, ...]:
-    training = [source for source in sources if source.role == "train"]
-    reads = [(posixpath.normpath(s.path), s.reader, s.converter, s.options) for s in sources]
-    named: list[JobSource] = []
-    for index, source in enumerate(sources):
-        at = ("sources", index)
-        if reads[index] in reads[:index]:
-            raise SettingError(at, f"{source.name} is listed twice. To see it more often, give it a weight.")
-        if source.role == "train" and source.weight is None and any(s.weight for s in training):
-            raise SettingError(at, "has no weight. Give `weight` on all training sources or on none.")
-        if source.leased and len(training) > 1:
-            raise SettingError(at, "is trained in rounds, so it must be the only training source.")
-        # Reports are keyed by name, and two splits of one dataset have the same path.
-        taken = any(source.name == other.name for other in named)
-        named.append(replace(source, name=f"{source.name} ({index + 1})") if taken else source)
-    return tuple(named)
-
-
-def _check_hygiene(keys: JobKeys, sources: Sequence[JobSource], kinds: Mapping[str, Choice[Any]]) -> None:
-    asked: list[Key] = [
-        ("sources", n, "role") for n, source in enumerate(sources) if source.role == "exclude"
-    ]
-    if len(asked) == len(sources):
-        raise SettingError(("sources",), "all have `role: exclude`, so there is nothing to prepare.")
-    asked += [("dedup",)] * (keys.dedup == "near") + [("decontaminate",)] * keys.decontaminate
-    for at in asked[:1]:
-        for name in (name for name, kind in kinds.items() if not kind.plugin.has_prose):
-            raise SettingError(at, f"this compares what records say, which the kind {name} does not offer.")
-        if any(source.leased for source in sources):
-            raise SettingError(at, "this needs all records at once, and a queue is trained in rounds.")
-
-
-def _augmentation(entry: object, at: Key, folder: Path) -> Augmentation:
-    values = _entry(entry, "use", at)
-    keys = take(AugmentKeys, values, at)
-    augmenter = _choose("augmenter", keys.use, folder, (*at, "use"))
-    check_keys(values, [AugmentKeys, augmenter.plugin.Settings], at)
-    augmentation = Augmentation(_configure(augmenter, values, at), keys.variants)
-    if keys.variants > 1 and not augmentation.random:
-        raise SettingError((*at, "variants"), f"{keys.use} is not random, so its variants would be equal.")
-    return augmentation
+class JobKeys(Settings):
+    name: Annotated[str, Field(min_length=1)] | None = None
+    """Names its current model and its deployments. Default: the file's name."""
+    kind: str
+    """`chat`, `text`, `retrieval`, `rollouts`, `music`, or a [plugin](plugins.md)."""
+    model: Annotated[str, Field(min_length=1)]
+    """A folder, a name on the Hugging Face hub, or a model in an object store."""
+    seq_len: Annotated[int, Field(ge=2)] | None = None
+    """Tokens in a row of a batch, or in a passage. Default: 2,048, for music 1,024, for retrieval 512; or the
+    model's limit."""
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    """Decides the order, augmentation, new weights and dropout."""
+    sources: Annotated[list[Any], Field(min_length=1)]
+    """A list of paths, or of mappings with the keys of a source."""
+    augment: list[Any] = Field(default_factory=list)
+    """Augmenters, applied in order: names, or mappings with `use`."""
+    holdout: Share = 0.02
+    """The share of records to hold out; 0 for none."""
+    dedup: Dedup | None = None
+    """`exact` keeps the first of equal records, across sources and layouts. [`near`](hygiene.md) also drops
+    those that are nearly equal. `none` keeps all. Default: `exact`; for rollouts, `none`."""
+    decontaminate: bool = False
+    """Drops training records that [overlap](hygiene.md) held-out ones."""
+    shuffle: bool = True
+    """false keeps source order."""
+    max_invalid: Annotated[float, Field(ge=0, le=1)] = 0.01
+    """A source fails when its invalid records exceed both five and this share. 0 allows none."""
+    train: dict[str, Any] = Field(default_factory=dict)
+    """How to [train](training.md)."""
+    ray: Annotated[str, Field(min_length=1)] | None = None
+    """The address of a Ray cluster to prepare on. See [Scale](scale.md)."""
+    gate: Gate | None = None
+    """What a model must beat to become current. See [the gate](promotion.md)."""
+    schedule: Schedule | None = None
+    """When [`serve` and `deploy`](prefect.md) run it: a cron line, or a mapping."""
+    notify: Annotated[str, Field(pattern=r"^[\w-]+/[\w-]+$")] | None = None
+    """A Prefect notification block, as `TYPE/NAME`, to tell of failures and refusals."""

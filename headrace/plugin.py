@@ -247,17 +247,6 @@ class Kind(Plugin, ABC, Generic[RecordT, SampleT]):
         return None
 
     @classmethod
-    def reads(cls, peek: Peek, **options: Any) -> list[RecordT]:
-        """For `recognise`: the records that `parse` gives, or none if it finds most of them invalid."""
-        records, invalid, chosen = [], 0, cls.Options(**options)
-        for raw in peek.records:
-            try:
-                records.append(cls.parse(raw, chosen, Notes()))
-            except Drop as why:
-                invalid += isinstance(why, Invalid)
-        return records if 2 * invalid <= len(peek.records) else []
-
-    @classmethod
     def identity(cls, record: RecordT) -> bytes:
         """Records with equal identities are duplicates."""
         return msgspec.msgpack.encode(record)
@@ -268,20 +257,8 @@ class Kind(Plugin, ABC, Generic[RecordT, SampleT]):
         raise NotImplementedError
 
     @classmethod
-    def excluded_prose(cls, raw: object, options: Any) -> str:
-        """The same for a raw record of a source with `role: exclude`, and any other long text in it."""
-        try:
-            said = cls.prose(cls.parse(raw, options, Notes()), Notes())
-        except Drop:
-            said = ""
-        others = (
-            text for text in cls.strings_in(raw) if not said or (text.count(" ") > 11 and text not in said)
-        )
-        return "\n".join([said, *others])
-
-    @classmethod
     def strings_in(cls, raw: object) -> Iterator[str]:
-        """The texts of a raw record, whatever its layout."""
+        """The texts of a raw record, whatever its layout, for a source with `role: exclude`."""
         if isinstance(raw, str):
             yield raw
         elif isinstance(raw, dict | list):

@@ -2,14 +2,28 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
 
-from headrace.plugin import Peek
+from headrace.plugin import Drop, Invalid, Kind, Notes, Peek
 from headrace.plugins.fields import plain_key
+
+RecordT = TypeVar("RecordT")
 
 SMALL_LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 _LONG_DOCUMENT = 1 << 15
 _LONG_PARAGRAPH = 1 << 13
+
+
+def parsed(kind: type[Kind[RecordT, Any]], peek: Peek, **options: Any) -> list[RecordT]:
+    """The records that the kind reads, or none if it finds most of them invalid."""
+    records, invalid, chosen = [], 0, kind.Options(**options)
+    for raw in peek.records:
+        try:
+            records.append(kind.parse(raw, chosen, Notes()))
+        except Drop as why:
+            invalid += isinstance(why, Invalid)
+    return records if 2 * invalid <= len(peek.records) else []
 
 
 def likely_fields(peek: Peek, **names: Sequence[str]) -> dict[str, str]:

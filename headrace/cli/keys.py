@@ -9,7 +9,7 @@ from itertools import pairwise
 from textwrap import dedent
 from typing import Literal
 
-from headrace.job import AugmentKeys, Execution, JobKeys, SourceKeys, Training
+from headrace.jobkeys import AugmentKeys, Execution, JobKeys, SourceKeys, Training
 from headrace.registry import loadable
 from headrace.settings import Settings
 

@@ -1,18 +1,17 @@
 """Writes docs/settings.md and docs/job.schema.json from the settings models: `make docs`."""
 
 import json
-import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import get_args
 
-import yaml
 from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
 from headrace.cli.keys import all_keys, meanings
 from headrace.cli.schema import job_schema
+from headrace.quoting import one_line_yaml
 from headrace.settings import Settings
 
 _PLACES = {
@@ -67,8 +66,7 @@ def _default(field: FieldInfo) -> str:
         return "" if isinstance(value, Settings) else "none"
     if type(value) is int and value and not value % (1 << 20):
         return f"`{value >> 30}GiB`" if value >> 30 else f"`{value >> 20}MiB`"
-    written = yaml.safe_dump([to_jsonable_python(value)], default_flow_style=True, width=1000)
-    return "`" + re.sub(r"^\[|\]\n$", "", written) + "`"
+    return f"`{one_line_yaml(to_jsonable_python(value))}`"
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from headrace.errors import JobError
-from headrace.job import Training
+from headrace.jobkeys import Training
 from headrace.manifest import Manifest, manifest_named, read_manifest
 from headrace.places import Place
 from headrace.plans.choosing import plan_of

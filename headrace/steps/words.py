@@ -10,7 +10,7 @@ from headrace.errors import Drop, Invalid, JobError
 from headrace.hygiene import boilerplate, near, overlap
 from headrace.hygiene.prose import Prose
 from headrace.parts import Ledger, Part
-from headrace.plugin import Kind
+from headrace.plugin import Kind, Notes
 from headrace.registry import Choice
 from headrace.runner import Step, Work, run_step
 from headrace.steps.parse import Parse
@@ -68,11 +68,23 @@ class ExcludedWords(Parse):
                 raise JobError(f"{origin}: {cause}. What cannot be read cannot be excluded, so correct it.")
             pieces.append(piece)
             lines.append(line)
-            texts.append("" if isinstance(raw, Drop) else kind.excluded_prose(raw, options))
+            texts.append("" if isinstance(raw, Drop) else _all_prose(kind, raw, options))
         keys = b"".join(fingerprint(text.encode()) for text in texts)
         work.new_ledger = Ledger(pieces, lines, keys, keys, bytes(len(lines)))
         work.prose = Prose.of(texts).save(work.store)
         return work.part.data
+
+
+def _all_prose(kind: type[Kind[Any, Any]], raw: object, options: Any) -> str:
+    """The record's prose, if the kind can read it, and any other long text in it."""
+    try:
+        said = kind.prose(kind.parse(raw, options, Notes()), Notes())
+    except Drop:
+        said = ""
+    others = (
+        text for text in kind.strings_in(raw) if not said or (text.count(" ") > 11 and text not in said)
+    )
+    return "\n".join([said, *others])
 
 
 @dataclass(frozen=True)

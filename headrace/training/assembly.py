@@ -6,7 +6,7 @@ from functools import cached_property
 
 import torch
 
-from headrace.job import Training
+from headrace.jobkeys import Training
 from headrace.loader import Loader, load
 from headrace.manifest import Split, read_manifest
 from headrace.models import Model

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from headrace.errors import JobError
-from headrace.job import Execution, Training
+from headrace.jobkeys import Execution, Training
 from headrace.loader import Loader
 from headrace.manifest import Manifest
 from headrace.models import Model

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from headrace.job import Training
+from headrace.jobkeys import Training
 from headrace.plugin import Batch
 from headrace.shuffling import derive_seed
 from headrace.training.learner import Learner

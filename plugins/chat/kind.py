@@ -16,7 +16,7 @@ from headrace.plugins.chat.masks import Masked
 from headrace.plugins.chat.rendering import RenderingKind, RenderingOptions, leave_out
 from headrace.plugins.chat.validation import validate
 from headrace.plugins.fields import as_record, check_fields
-from headrace.plugins.guessing import likely_fields
+from headrace.plugins.guessing import likely_fields, parsed
 from headrace.plugins.language.documents import Document, frame
 from headrace.plugins.language.sequences import Sequences
 
@@ -69,7 +69,7 @@ class Chat(RenderingKind[Conversation | Document, Rendered | Document]):
     @classmethod
     def recognise(cls, peek: Peek) -> Guess | None:
         for fields in ({}, likely_fields(peek, prompt=_PROMPT_KEYS, completion=_REPLY_KEYS)):
-            if guess := cls.guess(2, peek, cls.reads(peek, fields=fields), fields):
+            if guess := cls.guess(2, peek, parsed(cls, peek, fields=fields), fields):
                 return guess
         return None
 

@@ -1,6 +1,5 @@
 """Trains and scores a causal language model on packed rows."""
 
-import copy
 import logging
 import math
 from collections import Counter
@@ -13,24 +12,21 @@ from typing import Any, ClassVar
 
 import torch
 from torch.nn.functional import cross_entropy
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer, GenerationConfig
 
 from headrace import progress
 from headrace.causal.attention import CannotPack
 from headrace.causal.forward import Forward, Output
 from headrace.causal.samples import Samples, samples_of
-from headrace.errors import JobError, OtherTokenizerError
 from headrace.plans.plan import Row
 from headrace.plugin import Batch
 from headrace.plugins.images.pictures import open_picture
-from headrace.plugins.images.processor import Processor
 from headrace.plugins.language.generation import Prompt, continuations
+from headrace.plugins.language.model import open_model, save_description
 from headrace.tokenizer.encoder import load_encoder
-from headrace.tokenizer.resolve import resolve_tokenizer
 from headrace.tokenizer.vocabulary import load_vocabulary
 from headrace.training.learner import Learner, Metrics, Scoring, Setup, Term
 from headrace.training.sharding import Layout
-from headrace.training.weights import autocast, build_model, merge_lora, with_lora
+from headrace.training.weights import autocast, merge_lora, with_lora
 
 log = logging.getLogger(__name__)
 
@@ -47,14 +43,7 @@ class LanguageLearner(Learner):
 
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
-        recipe = setup.manifest.recipes[setup.manifest.kind]
-        self._vocabulary = load_vocabulary(setup.store, recipe["vocabulary"])
-        check_tokenizer(setup, recipe["vocabulary"])
-        described = next(filter(None, (r.get("processor") for r in setup.manifest.recipes.values())), None)
-        self._processor = Processor(setup.model, described) if described else None
-        self._model = build_model(AutoModelForImageTextToText if described else AutoModelForCausalLM, setup)
-        self._make_room_for_added_tokens()
-        self._repair_generation_config()
+        self._model, self._processor = open_model(setup)
         self.module = with_lora(self._model, setup).to(setup.device)
         default_rows = max(_MICRO_TOKENS[setup.device.type] // setup.manifest.capacity, 1)
         self._micro_rows = setup.execution.micro_rows or default_rows
@@ -108,34 +97,17 @@ class LanguageLearner(Learner):
         return {**overall, "sources": {names[n]: loss_scores(*pair) for n, pair in scored.items()}}
 
     def save(self, folder: Path) -> None:
-        self._save_description(folder)
+        save_description(self._model, self._processor, self._setup, folder)
         merge_lora(self.module, folder)
         self._model.save_pretrained(folder)
 
     def publish(self, folder: Path) -> None:
         """Under LoRA that is the adapter alone, since a merge cannot be undone exactly."""
-        self._save_description(folder)
+        save_description(self._model, self._processor, self._setup, folder)
         adapted: Any = self.module
         adapted.save_pretrained(
             folder, **{"save_embedding_layers": False} if self._setup.training.lora else {}
         )
-
-    def _save_description(self, folder: Path) -> None:
-        tokenizer: Any = AutoTokenizer.from_pretrained(self._setup.model.folder)
-        generation = self._model.generation_config
-        for recipe in self._setup.manifest.recipes.values():
-            if templates := recipe.get("templates"):
-                if not templates.items() <= self._vocabulary.templates.items() or not tokenizer.chat_template:
-                    tokenizer.chat_template = templates["default"]
-                # Generation must stop on the tokens that the replies were trained to end with.
-                known = generation.eos_token_id
-                known = known if isinstance(known, list) else [] if known is None else [known]
-                stops = [self._vocabulary.added[token] for token in recipe["stops"]]
-                generation.eos_token_id = list(dict.fromkeys(known + stops))
-        if self._processor:
-            self._processor.loaded.chat_template = tokenizer.chat_template
-            self._processor.loaded.save_pretrained(folder)
-        tokenizer.save_pretrained(folder)
 
     def _record_losses(self, batch: Batch, number: int, row: Row) -> Iterator[tuple[str, float, float]]:
         """For each sample of a row that has any target: its record's id, its summed loss, and its weight."""
@@ -152,7 +124,7 @@ class LanguageLearner(Learner):
         own = torch.cat(losses).split(list(map(len, weights))) if losses else ()
         for (shard, index), each, weight in zip(row.samples, own, weights, strict=False):
             if len(weight):
-                yield shard.table["record_id"][index].as_py().hex(), float(each @ weight), float(weight.sum())
+                yield shard.value("record_id", index).hex(), float(each @ weight), float(weight.sum())
 
     def _scored(self, batch: Batch) -> Batch:
         """A held-out batch, with the weights that evaluation gives its tokens."""
@@ -205,7 +177,8 @@ class LanguageLearner(Learner):
 
     def _generate(self, prompts: Sequence[Prompt], most: int) -> Iterator[str]:
         recipe = self._setup.manifest.recipes[self._setup.manifest.kind]
-        stops = [self._vocabulary.added[token] for token in recipe["stops"]]
+        added = load_vocabulary(self._setup.store, recipe["vocabulary"]).added
+        stops = [added[token] for token in recipe["stops"]]
         decode = load_encoder(self._setup.store, recipe["vocabulary"]).decode
         return map(decode, continuations(self._model, prompts, most, stops, self._image_inputs))
 
@@ -255,50 +228,6 @@ class LanguageLearner(Learner):
                 share = output.router_loss * len(slopes) / batch["denominator"]
                 carried, metrics["router_loss"] = carried + share, share.detach()
         yield Term(carried, metrics)
-
-    def _repair_generation_config(self) -> None:
-        """`transformers` loads settings that it refuses to save, which would fail a run at its very end."""
-        given = self._model.generation_config
-        tokens = {name: getattr(given, name) for name in ("bos_token_id", "eos_token_id")}
-        sampling = copy.copy(given)
-        sampling.do_sample = True
-        for config, change in (
-            (given, ""),
-            (sampling, "`do_sample` is set"),
-            (GenerationConfig(**tokens), "it is reset"),
-        ):
-            with suppress(ValueError):
-                config.validate(strict=True)
-                self._model.generation_config = config
-                if change:
-                    log.warning(
-                        "The model's generation config is not valid, so in the trained model %s.", change
-                    )
-                return
-
-    def _make_room_for_added_tokens(self) -> None:
-        needed = max(self._vocabulary.added.values(), default=0) + 1
-        have = self._model.get_input_embeddings().weight.shape[0]
-        if needed <= have:
-            return
-        if self._setup.training.lora:
-            raise JobError(
-                f"model: its tokenizer has {needed:,} tokens and its embeddings {have:,}. "
-                "LoRA would leave the new ones untrained, so train without it."
-            )
-        log.warning("The tokenizer has %d tokens, so the model's %d embeddings are extended.", needed, have)
-        self._model.resize_token_embeddings(needed)
-
-
-def check_tokenizer(setup: Setup, vocabulary: str) -> None:
-    """`evaluate --model` can name a model for which the shards' ids mean something else."""
-    own = resolve_tokenizer(setup.model, setup.store, fast=False).vocabulary
-    found, prepared = (load_vocabulary(setup.store, name) for name in (own, vocabulary))
-    if (found.widths, found.added) != (prepared.widths, prepared.added):
-        raise OtherTokenizerError(
-            f"{setup.model.name} has another tokenizer than the data was prepared with. "
-            "To score it, make it the job's model with `--set model=...`."
-        )
 
 
 def loss_scores(loss: float, tokens: float) -> Metrics:

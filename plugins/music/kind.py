@@ -14,6 +14,7 @@ from headrace.errors import JobError
 from headrace.models import Model
 from headrace.plugin import Collator, Drop, Generation, Guess, Kind, Notes, Peek, Tokenized, View
 from headrace.plugins.fields import as_record, check_found
+from headrace.plugins.guessing import parsed
 from headrace.plugins.music import augmenters, encoding, layouts, rows, vocabulary
 from headrace.plugins.music.midi import require_symusic
 from headrace.plugins.music.records import Example, notes_of
@@ -80,7 +81,7 @@ class Music(Kind[Example, Encoded]):
                 "Each file's first track is learnt, and the others accompany it. `example_tracks` chooses."
             )
             return Guess(4, _SMALL_MODEL, remark=remark)
-        return Guess(4, _SMALL_MODEL) if cls.reads(peek) else None
+        return Guess(4, _SMALL_MODEL) if parsed(cls, peek) else None
 
     @classmethod
     def identity(cls, record: Example) -> bytes:

@@ -17,7 +17,8 @@ from headrace.causal.samples import Samples, samples_of
 from headrace.errors import JobError
 from headrace.places import write_file
 from headrace.plugin import Batch
-from headrace.plugins.language.learner import check_tokenizer, loss_scores
+from headrace.plugins.language.learner import loss_scores
+from headrace.plugins.language.model import check_tokenizer
 from headrace.plugins.music.model import MusicConfig, MusicModel
 from headrace.plugins.music.settings import MODEL_TYPE, Decoder, NextEventSettings
 from headrace.plugins.music.vocabulary import CHANNELS

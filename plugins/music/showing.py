@@ -42,7 +42,7 @@ class Viewer:
             ("".join(word for word, _ in run), on)
             for on, run in groupby(zip(words, weights, strict=True), lambda p: p[1] > 0)
         ]
-        texts = {name: shard.table[name][index].as_py() for name in ("id", "hash", "description")}
+        texts = {name: shard.value(name, index) for name in ("id", "hash", "description")}
         fields = {
             **texts,
             "input_ids": ids,

@@ -26,7 +26,7 @@ class Corpus(Mapping[int, str]):
         if found == len(self._keys) or self._keys[found] != key:
             raise KeyError(key)
         number = int(self._starts.searchsorted(self._places[found], side="right")) - 1
-        return str(self._shards[number].table["text"][self._places[found] - self._starts[number]].as_py())
+        return str(self._shards[number].value("text", self._places[found] - self._starts[number]))
 
     def in_order(self) -> Iterator[tuple[int, str]]:
         """As `items`, a shard at a time."""

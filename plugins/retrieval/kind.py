@@ -12,7 +12,7 @@ from headrace.errors import JobError
 from headrace.parts import Listing
 from headrace.plugin import Collator, Guess, Invalid, Kind, Notes, Peek, Stage, Tokenized, View
 from headrace.plugins.fields import as_record, check_found
-from headrace.plugins.guessing import likely_fields, likely_split, unused_keys
+from headrace.plugins.guessing import likely_fields, likely_split, parsed, unused_keys
 from headrace.plugins.language.documents import Document
 from headrace.plugins.retrieval import layouts, rows
 from headrace.plugins.retrieval.batching import batches
@@ -121,11 +121,11 @@ class Retrieval(Kind[Group | Document, Sample]):
 
     @classmethod
     def recognise(cls, peek: Peek) -> Guess | None:
-        records = cls.reads(peek)
+        records = parsed(cls, peek)
         if JUDGED in peek.marks or any(isinstance(record, Group) for record in records):
             return Guess(3, _SMALL_MODEL, cuts=True)
         fields = likely_fields(peek, query=_QUERY_KEYS, pos=_PASSAGE_KEYS)
-        if fields and cls.reads(peek, fields=fields):
+        if fields and parsed(cls, peek, fields=fields):
             return Guess(0, _SMALL_MODEL, {"fields": fields}, cuts=True, remark=unused_keys(peek, fields))
         return Guess(0, _SMALL_MODEL, likely_split(peek), {"augment": ["crop"]}) if records else None
 

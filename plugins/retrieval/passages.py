@@ -128,7 +128,7 @@ class Passages:
             if number not in self._chunks:
                 self._chunks[number] = Shard(self._store, self._tables["passages"][number])
             chunk = self._chunks[number]
-            texts.append(Text(chunk.tokens("input_ids", row), frame.before, chunk.table["text"][row].as_py()))
+            texts.append(Text(chunk.tokens("input_ids", row), frame.before, chunk.value("text", row)))
         return texts
 
     def total(self, column: str, framed_keys: NDArray[np.uint64]) -> int:

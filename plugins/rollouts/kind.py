@@ -18,7 +18,7 @@ from headrace.plugins.chat.masks import Masked
 from headrace.plugins.chat.rendering import RenderingKind, leave_out
 from headrace.plugins.chat.validation import validate
 from headrace.plugins.fields import as_record
-from headrace.plugins.guessing import likely_fields
+from headrace.plugins.guessing import likely_fields, parsed
 from headrace.plugins.language.sequences import ranges
 from headrace.plugins.rollouts import advantages, layouts
 from headrace.plugins.rollouts.records import Episode, Reply, Thread, Trajectory
@@ -70,7 +70,7 @@ class Rollouts(RenderingKind[Trajectory, Episode]):
         named = likely_fields(peek, messages=("traj", "trajectory", "conversations"))
         for messages in ({}, named):
             fields = messages | likely_fields(peek, group=("group_id", "task_id", "prompt_id", "problem_id"))
-            scored = [record for record in cls.reads(peek, fields=fields) if cls.score(record) is not None]
+            scored = [record for record in parsed(cls, peek, fields=fields) if cls.score(record) is not None]
             if guess := cls.guess(4, peek, scored, fields):
                 return guess
         return None
@@ -125,7 +125,7 @@ class Rollouts(RenderingKind[Trajectory, Episode]):
 
     def show(self, source: SourceEntry, row: Row) -> View:
         view, ((shard, index),) = super().show(source, row), row.samples
-        (each,), reward = row.listed("advantages"), shard.table["reward"][index].as_py()
+        (each,), reward = row.listed("advantages"), shard.value("reward", index)
         shown = each[np.isfinite(each)].tolist()
         sampled = shard.tokens("logprobs", index)
         logprobs = (

@@ -62,8 +62,8 @@ def _prompts(store: Store, source: SourceEntry) -> Iterator[tuple[Prompt, str]]:
             records = shard.column("record")
             for row in (row for row in rows.tolist() if not row or records[row] != records[row - 1]):
                 ids = shard.tokens("input_ids", row)[: next(iter(shard.tokens("starts", row)), None)]
-                reference = shard.table["reference"][row].as_py()
-                shown = shard.table["prompt_images"][row].as_py()
+                reference = shard.value("reference", row)
+                shown = shard.value("prompt_images", row)
                 yield Prompt(tuple(ids.tolist()), tuple(shard.strings("images", row)[:shown])), reference
 
 

@@ -4,7 +4,7 @@ from pydantic import Field, field_validator
 
 from headrace.plugin import Guess, Invalid, Notes, Peek, Settings, Tokenized
 from headrace.plugins.fields import as_record, check_fields, keys_of
-from headrace.plugins.guessing import SMALL_LANGUAGE_MODEL, likely_fields, likely_split, unused_keys
+from headrace.plugins.guessing import SMALL_LANGUAGE_MODEL, likely_fields, likely_split, parsed, unused_keys
 from headrace.plugins.language.documents import TEXT_KEYS, Document, frame, parse_document
 from headrace.plugins.language.kind import LanguageKind
 
@@ -36,10 +36,10 @@ class Text(LanguageKind[Document, Document]):
 
     @classmethod
     def recognise(cls, peek: Peek) -> Guess | None:
-        if cls.reads(peek):
+        if parsed(cls, peek):
             return Guess(1, SMALL_LANGUAGE_MODEL, likely_split(peek))
         fields = likely_fields(peek, text=("body", "document", "article", "story", "passage", "sentence"))
-        if fields and cls.reads(peek, fields=fields):
+        if fields and parsed(cls, peek, fields=fields):
             return Guess(1, SMALL_LANGUAGE_MODEL, {"fields": fields}, remark=unused_keys(peek, fields))
         return None
 

@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 
 import headrace
 from headrace import steps
-from headrace.job import Training
+from headrace.jobkeys import Training
 from headrace.models import Model
 from headrace.places import locked
 from headrace.training.optimiser import Optimiser, learning_rate
