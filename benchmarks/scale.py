@@ -6,6 +6,7 @@ It needs 10 GB in the temporary folder. Memory is anonymous resident memory, so 
 """
 
 import json
+import os
 import sys
 import tempfile
 import threading
@@ -17,7 +18,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.comparing import medians
+from benchmarks.comparing import RUNS, medians
 from benchmarks.inputs import MODEL, distinct_lines, gsm8k
 from headrace import steps
 from headrace.flows import order
@@ -27,7 +28,8 @@ from headrace.store import Store
 from headrace.workspace import Workspace
 
 SMALL, LARGE = 226_000, 2_240_000
-RECORDS = (SMALL, SMALL, LARGE, SMALL)  # the short run is the noisier, so it stands on both sides
+# The machine's speed drifts by more than the target's margin, so short runs stand around each long one.
+RECORDS = (SMALL, SMALL, SMALL, LARGE) * RUNS + (SMALL, SMALL, SMALL)
 
 
 def watch(peaks: dict[int, int]) -> None:
@@ -39,13 +41,13 @@ def watch(peaks: dict[int, int]) -> None:
         time.sleep(0.1)
 
 
-def measure(folder: Path) -> dict[str, float]:
-    store, peaks = Store.create(folder / "store"), {}
+def measure(job: Path, folder: str) -> dict[str, float]:
+    store, peaks = Store.create(folder), {}
     with closing(Pool(available_cores())) as pool:
-        order.prepare(steps, Workspace(load_job(folder / "job.yaml", ["sources.0=warm"]), store, pool))
+        order.prepare(steps, Workspace(load_job(job, ["sources.0=warm"]), store, pool))
         threading.Thread(target=watch, args=(peaks,), daemon=True).start()
         start = time.perf_counter()
-        report = order.prepare(steps, Workspace(load_job(folder / "job.yaml"), store, pool))
+        report = order.prepare(steps, Workspace(load_job(job), store, pool))
         figures = {"tokens": report["tokens"], "seconds": time.perf_counter() - start}
     figures["flow MB"] = peaks.pop(psutil.Process().pid) / 1e6
     figures["worker MB"] = max(peaks.values()) / 1e6
@@ -62,25 +64,33 @@ def measure(folder: Path) -> dict[str, float]:
     return figures
 
 
+def rounded(figures: dict[str, float]) -> dict[str, float]:
+    return {name: round(value, 2) for name, value in figures.items()}
+
+
+def write_jobs(data: Path, folder: Path) -> None:
+    records = gsm8k(data)
+    (folder / "warm").write_text("".join(f"{e}{' ' * (2 << 20)}\n" for e in distinct_lines(records, 8)))
+    for count in set(RECORDS):
+        with (folder / f"{count}.jsonl").open("w") as file:
+            file.writelines(distinct_lines(records, count))
+        job = {"kind": "chat", "model": MODEL, "sources": [f"{count}.jsonl"]}
+        (folder / f"{count}.yaml").write_text(json.dumps(job))
+
+
 if __name__ == "__main__":
-    results = []
-    for count in RECORDS:
-        with tempfile.TemporaryDirectory() as scratch:
-            Path(scratch, "warm").write_text(
-                "".join(f"{e}{' ' * (2 << 20)}\n" for e in distinct_lines(gsm8k(Path(sys.argv[1])), 8))
-            )
-            with Path(scratch, "data.jsonl").open("w") as file:
-                file.writelines(distinct_lines(gsm8k(Path(sys.argv[1])), count))
-            Path(scratch, "job.yaml").write_text(
-                json.dumps({"kind": "chat", "model": MODEL, "sources": ["data.jsonl"]})
-            )
-            with ProcessPoolExecutor(1, get_context("spawn")) as process:
-                results.append(process.submit(measure, Path(scratch)).result())
-        print({name: round(value, 2) for name, value in results[-1].items()}, flush=True)
-    large = results.pop(RECORDS.index(LARGE))
-    small = medians(results)
+    results: dict[int, list[dict[str, float]]] = {SMALL: [], LARGE: []}
+    with tempfile.TemporaryDirectory() as inputs:
+        write_jobs(Path(sys.argv[1]), Path(inputs))
+        for count in RECORDS:
+            os.sync()  # no run pays for the writes of another
+            with tempfile.TemporaryDirectory() as store, ProcessPoolExecutor(1, get_context("spawn")) as own:
+                results[count].append(own.submit(measure, Path(inputs, f"{count}.yaml"), store).result())
+            print(rounded(results[count][-1]), flush=True)
+    small, large = medians(results[SMALL]), medians(results[LARGE])
     growth = {name: large[name] / small[name] for name in ("seconds", "flow MB", "worker MB")}
-    print("Growth:", {name: round(value, 2) for name, value in growth.items()})
+    print("Medians:", rounded(small), rounded(large), sep="\n")
+    print("Growth:", rounded(growth))
     met = growth["seconds"] <= 11 and max(growth["flow MB"], growth["worker MB"]) <= 1.5
     met &= large["worker MB"] < 1000 and max(large["first batch"], large["resume"]) < 2
     sys.exit(0 if met else "A target was missed.")
