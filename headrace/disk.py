@@ -57,6 +57,8 @@ def drafting_folder(path: Path) -> Iterator[Path]:
     try:
         yield draft
         for written in (*draft.rglob("*"), draft):
+            if written.is_file():  # safetensors ignores the umask, and lets only the owner read
+                written.chmod(draft.stat().st_mode & 0o666)
             sync(written)
         draft.rename(path)
         sync(path.parent)

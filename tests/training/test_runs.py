@@ -1,5 +1,6 @@
 import json
 import math
+import os
 import re
 import shutil
 import signal
@@ -168,6 +169,15 @@ def test_the_result_loads_with_its_tokenizer_template_and_stop_token(fresh):
     adapted = peft.PeftModel.from_pretrained(base, Path(report["model"]) / "adapter")(ids).logits
     assert torch.allclose(model(ids).logits, adapted, atol=1e-4)
     assert not torch.allclose(untrained, adapted, atol=1e-2)
+
+
+def test_whoever_may_read_the_store_may_read_its_weights(fresh):
+    before = os.umask(0o027)
+    try:
+        run = Path(job_for(fresh, steps=2).report("run")["model"]).parent
+    finally:
+        os.umask(before)
+    assert [path.stat().st_mode & 0o777 for path in run.rglob("*.safetensors")] == [0o640] * 3
 
 
 def test_random_weights_need_only_a_configuration(fresh):
