@@ -1,6 +1,6 @@
 """Headrace takes raw training data to a trained model.
 
-The public names are `load` and `JobError` here, and those in `headrace.plugin` and `headrace.trainer`.
+The public names here are `load` and `JobError`. docs/plugins.md lists the others.
 Importing this package is cheap: pool workers do it, and they must not pay for torch.
 """
 

@@ -1,4 +1,4 @@
-"""What a plugin implements. docs/plugins.md shows how to write and register one."""
+"""What a plugin implements. docs/plugins.md shows how to write one, and lists what is stable."""
 
 from __future__ import annotations
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = _parser()
+    parser = build_parser()
     arguments, rest = parser.parse_known_args(argv)
     if arguments.command == "promote" and not arguments.run and rest and not rest[0].startswith("-"):
         arguments.run = rest.pop(0)  # argparse misses an optional positional that follows a flag
@@ -16,7 +16,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     return arguments
 
 
-def _parser() -> argparse.ArgumentParser:
+def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="headrace", description="From raw training data to a trained model."
     )

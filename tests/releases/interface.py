@@ -1,0 +1,117 @@
+"""Lists what programs may rely on, a fact to a line. docs/plugins.md says the same in words."""
+
+import argparse
+import dataclasses
+import inspect
+from importlib import import_module
+from typing import get_args
+
+from pydantic import BaseModel
+from pydantic_core import to_json
+
+import headrace.plugin
+from headrace.cli.arguments import build_parser
+from headrace.cli.keys import all_keys
+from headrace.registry import GROUPS, installed
+
+WHOLE = {
+    "headrace": "JobError load",
+    "headrace.plugin": " ".join(headrace.plugin.__all__),
+    "headrace.flows.pipeline": "prepare train pipeline evaluate",
+    "headrace.training.learner": "Learner Scoring Setup Term",
+    "headrace.plugins.language.documents": "Document",
+    "headrace.plugins.chat.conversation": "Call Conversation Image Message",
+    "headrace.plugins.music.records": "Example Track",
+}
+BUILT_IN_ONLY = {
+    "Kind": "bucketed check lengths score select stages token_counts",
+    "Source": "leases queue",
+    "Learner": "layout",
+    "Origin": "may_hold",
+    "JobError": "exit_code retry",
+    "Conversation": "has_images map_strings replies said strings",
+    "Message": "trained",
+}
+IN_PART = {
+    "headrace.trainer.Trainer": "__init__",
+    "headrace.plugins.text.kind.Text": "parse",
+    "headrace.plugins.music.model.MusicModel": "",
+    "headrace.loader.Loader": "load_state_dict seek state_dict steps",
+    "headrace.job.Job": "base_model folder name seed seq_len",
+    "headrace.models.Model": "config folder name with_weights",
+    "headrace.store.Store": "get put",
+    "headrace.manifest.Manifest": "capacity kind recipes",
+    "headrace.manifest.SourceEntry": "name",
+    "headrace.plans.plan.Row": "epoch samples seed source targets",
+    "headrace.shards.Shard": "column tokens value",
+    "headrace.training.ranks.Ranks": "lacking rank size",
+    "headrace.scores.Scores": "add",
+}
+
+
+def facts():
+    return sorted({*_python(), *_flags(), *_keys()})
+
+
+def _python():
+    for module, names in WHOLE.items():
+        for name in names.split():
+            found = getattr(import_module(module), name)
+            if not inspect.isclass(found):
+                yield from _callable(f"{module}.{name}", getattr(found, "fn", found))
+            elif found.__module__.startswith("headrace"):
+                own = (m for c in found.__mro__ if c.__module__.startswith("headrace") for m in _members(c))
+                hidden = BUILT_IN_ONLY.get(name, "").split()
+                kept = {m for m in own if not m.startswith(("_", "model_")) and m not in hidden}
+                yield from _class(f"{module}.{name}", found, kept)
+                if dataclasses.is_dataclass(found) or hasattr(found, "__struct_fields__"):
+                    yield from _callable(f"{module}.{name}", found)
+    for path, members in IN_PART.items():
+        module, _, name = path.rpartition(".")
+        yield from _class(path, getattr(import_module(module), name), members.split())
+
+
+def _members(cls):
+    return {*vars(cls), *inspect.get_annotations(cls)}
+
+
+def _class(path, cls, wanted):
+    yield path
+    for name in wanted:
+        if any(name in _members(each) for each in cls.__mro__):
+            member = getattr(cls, name, None)
+            yield from _callable(f"{path}.{name}", None if inspect.isclass(member) else member)
+
+
+def _callable(path, function):
+    yield path
+    if inspect.isfunction(function) or inspect.ismethod(function) or inspect.isclass(function):
+        for place, (name, each) in enumerate(inspect.signature(function).parameters.items()):
+            yield f"{path}({name})" if each.kind is each.KEYWORD_ONLY else f"{path}({place}: {name})"
+            if each.default is not each.empty:
+                yield f"{path}({name}) is optional"
+
+
+def _flags():
+    (commands,) = (a for a in build_parser()._actions if isinstance(a, argparse._SubParsersAction))
+    for name, command in commands.choices.items():
+        for action in command._actions:
+            yield from (f"headrace {name} {flag}" for flag in action.option_strings or [action.metavar])
+
+
+def _keys():
+    yield from (f"{group} {name}" for group in GROUPS for name in installed(group))
+    for keys in all_keys():
+        yield from _fields(f"key of {' '.join(keys.owner or ['the engine'])}: {keys.where}", keys.model)
+
+
+def _fields(path, model):
+    for name, field in model.model_fields.items():
+        yield f"{path}.{field.alias or name}"
+        if not field.is_required():
+            default = field.get_default(call_default_factory=True)
+            shown = "{}" if isinstance(default, BaseModel) else to_json(default).decode()
+            yield f"{path}.{field.alias or name} = {shown}"
+        for inner in (field.annotation, *get_args(field.annotation)):
+            if inspect.isclass(inner) and issubclass(inner, BaseModel):
+                yield from _fields(f"{path}.{name}", inner)
