@@ -32,7 +32,7 @@ _IDS = {
 }
 _TEXTS = ("text", "contents", "content", "body", "passage", "query", "question")
 _GRADES = ("score", "grade", "relevance", "rel", "label")
-_NUMBER = re.compile(r"[-+]?\d{1,9}(\.\d*)?")
+_NUMBER = re.compile(r"[-+]?\d{1,9}(\.\d*)?([eE][-+]?\d\d?)?")
 
 
 class Tabulate(Step):
@@ -108,7 +108,7 @@ def parse_judgment(raw: object) -> tuple[str, str, int]:
         query, document = (_first(record, _IDS[role][1:]) for role in ("queries", "corpus"))
         grade = _first(record, _GRADES)
         grade = grade.strip() if isinstance(grade, str) else grade
-    if not _NUMBER.fullmatch(str(grade)) or float(grade) % 1:
+    if not _NUMBER.fullmatch(str(grade)) or float(grade) % 1 or abs(float(grade)) >= 1e9:
         raise Invalid("malformed judgment", f"the grade {grade!r} is not a whole number")
     return _id(query), _id(document), int(float(grade))
 

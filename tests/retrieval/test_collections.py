@@ -49,6 +49,7 @@ def test_an_id_that_is_a_json_number_joins_as_a_string(search):
     [
         "1\t007\t1\n2\t7\t1\n",
         "1\t007\t1.0\r\n\r\n2\t7\t2.0",
+        "1\t007\t1.000e+00\n2\t7\t2E+00",
         "1 0 007 1\n2 Q0  7 1\n",
         "Score;Corpus ID;Query ID;note\n1;007;1;\n1;7;2;ok",
         "\ufeff" + HEADER + "1\t007\t1\n2\t7\t1",
