@@ -43,6 +43,7 @@ def inspect(arguments: Namespace, output: TextIO) -> None:
         arguments.workers = arguments.workers or 1
     with _workspace(arguments) as workspace:
         workspace.check()
+        workspace.recipes  # noqa: B018  (a fault in the template shows before any download)
         found = samples.first(workspace, None if arguments.all else arguments.limit)
         found = samples.saved(found, arguments.write) if arguments.write else found
         (samples.write_json if arguments.json else samples.write_text)(found, output)
