@@ -1,6 +1,7 @@
 """A place in a store is a `Path` or a `Url`. These functions give both the same guarantees."""
 
 import os
+import re
 import shutil
 import uuid
 from contextlib import AbstractContextManager
@@ -8,16 +9,24 @@ from itertools import chain
 from pathlib import Path
 
 from headrace import disk
+from headrace.errors import JobError
 from headrace.remote import folders
 from headrace.remote.lease import check_leases, leased
 from headrace.remote.url import Url
-from headrace.urls import scheme
+from headrace.urls import redact, scheme
 
 Place = Path | Url
+
+# These would pass for folders. The last is what `s3://$BUCKET/store` gives where the variable is not set.
+_MISTYPED = re.compile(r"(s3a?|gc?s|az|abfss?)(//|:(?!//[^/]))", re.IGNORECASE)
 
 
 def place(location: str | Place) -> Place:
     text = str(location).removeprefix("file://")
+    if found := _MISTYPED.match(text):
+        raise JobError(
+            f"'{redact(text)}' is no address. Write {found[1]}://BUCKET/PATH, or ./ before a folder."
+        )
     return Url(text.rstrip("/")) if scheme(text) else Path(text).expanduser().resolve()
 
 

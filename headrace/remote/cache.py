@@ -21,7 +21,12 @@ _AFTER_EVICTION = 0.9
 
 def cache_folder() -> Path:
     usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "headrace")
-    return Path(os.environ.get("HEADRACE_CACHE") or usual).expanduser().absolute()
+    folder = Path(os.environ.get("HEADRACE_CACHE") or usual).expanduser().absolute()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise JobError(f"HEADRACE_CACHE: cannot make the folder {folder}: {error.strerror}.") from None
+    return folder
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,7 @@ MARKER = ".complete.json"
 _OUTAGE_SECONDS = 120.0
 
 _reached: set[str] = set()
+_away: set[str] = set()
 
 
 @dataclass(frozen=True, order=True)
@@ -88,7 +89,7 @@ class Url:
     def unlink(self, missing_ok: bool = True) -> None:
         """An object store does not say whether it was there."""
         with suppress(FileNotFoundError):
-            self._call(lambda fs, path: fs.rm_file(path))
+            self._call(lambda fs, path: fs.rm_file(path), "delete")
 
     def glob(self, pattern: str) -> Iterator["Url"]:
         """Lists only the levels that have a wildcard."""
@@ -131,11 +132,11 @@ class Url:
             write(fs, path)
 
         try:
-            self._call(within_folder)
+            self._call(within_folder, "write")
         except FileNotFoundError as error:
             raise JobError(f"Cannot write {self}: {error}. Create its bucket first.") from None
 
-    def _call(self, operation: Callable[[Any, str], T]) -> T:
+    def _call(self, operation: Callable[[Any, str], T], action: str = "read") -> T:
         """Waits out an outage. An address that has never answered is more likely wrong, so it fails soon."""
         host = "/".join(self.address.split("/")[:3])
         fs, pause, began = _file_system(host, os.getpid()), 0.25, time.monotonic()
@@ -143,16 +144,27 @@ class Url:
             try:
                 result = operation(fs, fs._strip_protocol(self.address))
                 _reached.add(host)
+                if host in _away:
+                    _away.discard(host)
+                    log.info("%s answers again.", host)
                 return result
             except (FileNotFoundError, NotADirectoryError, MemoryError):
                 raise
             except Exception as error:
-                cause = str(error) or type(error).__name__
+                cause = str(error).rstrip(".") or type(error).__name__
                 if isinstance(error, PermissionError) or "Credentials" in type(error).__name__:
-                    raise JobError(f"{host} refuses access: {cause}. Check the credentials.") from None
+                    raise JobError(
+                        f"{host} refuses access: {cause}. Check the bucket's name, and that the credentials "
+                        f"may {action} there."
+                    ) from None
+                if isinstance(error, ValueError) and host not in _reached:  # as for a malformed endpoint
+                    raise JobError(
+                        f"Cannot open {host}: {cause}. Check its settings in the environment."
+                    ) from None
                 if time.monotonic() - began >= (_OUTAGE_SECONDS if host in _reached else _OUTAGE_SECONDS / 8):
                     raise HeadraceError(f"Cannot reach {self}: {cause}") from None
-                if pause == 0.25:
+                if host not in _away:
+                    _away.add(host)
                     log.warning("%s does not answer, and is tried again: %s", host, cause)
                 time.sleep(pause)
                 pause = min(2 * pause, 4)
