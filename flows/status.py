@@ -9,7 +9,7 @@ import msgspec
 from headrace import steps
 from headrace.describing import changes, settings_of
 from headrace.digests import digest
-from headrace.errors import DamagedError
+from headrace.errors import DamagedError, JobError
 from headrace.flows import order
 from headrace.flows.reports import Report
 from headrace.parts import Listing, Piece
@@ -22,9 +22,13 @@ from headrace.workspace import Workspace
 def status(workspace: Workspace) -> Report:
     job, history = workspace.job, workspace.history
     last, runs, settings = history.preparation(), history.runs(), settings_of(workspace)
-    sources, shards = {}, []
+    sources, unreadable, shards = {}, {}, []
     for number, source in enumerate(job.inputs):
-        raw = steps.download(workspace, number)
+        try:
+            raw = steps.download(workspace, number)
+        except JobError as error:  # a machine that only trains lacks the sources, and still has runs to list
+            unreadable[source.name] = str(error)
+            continue
         listing, workspace.missing = workspace.listing(raw)[0], {}
         with suppress(NotBuilt):
             shards.append(order.to_shards(steps, workspace, raw))
@@ -32,9 +36,12 @@ def status(workspace: Workspace) -> Report:
         sources[source.name] = {"parts": len(listing.parts), "would_build": workspace.missing, "files": files}
     workspace.missing = None
 
-    training, changed = "start", {each.role for each in job.inputs if sources[each.name]["would_build"]}
+    changed = {each.role for each in job.inputs if sources.get(each.name, {}).get("would_build")}
+    training = "start"
     if steps.unfinished(workspace):
         training = "continue"
+    elif unreadable:
+        training = "fail"
     elif runs and changed and "train" not in changed:
         training = "maybe"
     elif not (job.leased_source or changed):
@@ -49,6 +56,7 @@ def status(workspace: Workspace) -> Report:
         "prepared": last is not None,
         "settings": changes(last.settings, settings) if last else [],
         "sources": sources,
+        "unreadable": unreadable,
         "training": training,
         "settings_since_last_run": since_run,
         "current": history.current and str(history.link),

@@ -20,7 +20,7 @@ from headrace.digests import digest
 from headrace.errors import BusyError, DamagedError, HeadraceError, JobError
 from headrace.places import Place, locked, place, write_file
 from headrace.remote.cache import Cache, cache_folder
-from headrace.remote.lease import leased
+from headrace.remote.lease import SECONDS, leased
 from headrace.remote.url import Url
 from headrace.urls import redact, without_passwords
 
@@ -202,7 +202,10 @@ class RemoteStore(Store):
     def in_use_since(self) -> float:
         with leased(self.root / "active", exclusive=False) as lease:
             if lease.rivals():
-                raise BusyError(f"A command is at work on {self.root}. In an object store, `gc` runs alone.")
+                raise BusyError(
+                    f"A command is at work on {self.root}, or was killed in the last {SECONDS:.0f} seconds. "
+                    "In an object store, `gc` runs alone."
+                )
         return math.inf
 
     def _fetch(self, name: str) -> bytes:

@@ -1,7 +1,7 @@
 """What every step works with: the job, the store and the pool."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -75,9 +75,12 @@ def open_workspace(
     overrides: Sequence[str] = (),
     workers: int | None = None,
     cluster: type[Cluster] = Cluster,
+    *,
+    guarded: bool = True,
 ) -> Iterator[Workspace]:
+    """`guarded` keeps `gc` from freeing what is in use, and needs the right to write."""
     job = load_job(job_file, overrides)
     opened = Store.create(store or job.folder / ".headrace")
     pool = cluster(job.ray, workers, opened) if job.ray else Pool(workers or available_cores())
-    with opened.in_use(), closing(pool), saying_when_full(opened):
+    with opened.in_use() if guarded else nullcontext(), closing(pool), saying_when_full(opened):
         yield Workspace(job, opened, pool)

@@ -1,4 +1,4 @@
-"""A real S3 server on loopback, behind a relay that counts requests and can be switched off."""
+"""A real S3 server on loopback, behind a relay that counts requests, and can refuse writes or go down."""
 
 import os
 import re
@@ -22,6 +22,8 @@ CREDENTIALS = {
     "AWS_SECRET_ACCESS_KEY": "test",
     "AWS_EC2_METADATA_DISABLED": "true",
 }
+_BODY = b"<Error><Code>AccessDenied</Code><Message>Access Denied.</Message></Error>"
+_DENIED = b"HTTP/1.1 403 Forbidden\r\nConnection: close\r\nContent-Length: %d\r\n\r\n%s" % (len(_BODY), _BODY)
 
 
 def find_weed():
@@ -38,7 +40,9 @@ class _Relay(socketserver.BaseRequestHandler):
                 for ready in select.select([server, self.request], [], [])[0]:
                     data = ready.recv(1 << 16)
                     if not data or time.monotonic() < s3.down_until:
-                        return
+                        return None
+                    if s3.read_only and re.match(rb"(PUT|POST|DELETE) /", data):
+                        return self.request.sendall(_DENIED)
                     if found := re.match(rb"GET /\S+/objects/../(\w+) ", data):
                         s3.fetched[found[1].decode()] += 1
                     (server if ready is self.request else self.request).sendall(data)
@@ -47,6 +51,7 @@ class _Relay(socketserver.BaseRequestHandler):
 class S3:
     def __init__(self, folder):
         self._folder, self.port, self.fetched, self.down_until = folder, free_port(), Counter(), 0
+        self.read_only = False
 
     def __enter__(self):
         ports = [

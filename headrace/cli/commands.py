@@ -108,7 +108,7 @@ def generate(arguments: Namespace, output: TextIO) -> None:
 
 
 def trace(arguments: Namespace, output: TextIO) -> None:
-    with _workspace(arguments) as workspace:
+    with open_workspace(arguments.job, arguments.store, arguments.set, guarded=False) as workspace:
         report = find_trace(workspace, arguments.run, arguments.step, arguments.record)
     _show(arguments, output, report, lambda: summary.write_trace(report, output))
 

@@ -6,15 +6,17 @@ from typing import Any
 
 from headrace.errors import JobError
 from headrace.models import find_model
+from headrace.places import place, resolve
 from headrace.plugin import Generation
 from headrace.registry import installed
+from headrace.urls import scheme
 from headrace.workspace import open_workspace
 
 
 def generate(arguments: Namespace) -> dict[str, Any]:
     name, kinds = arguments.model or arguments.job, [point.load() for point in installed("kind").values()]
     if Path(arguments.job).is_file() or Path(arguments.job).suffix in (".yaml", ".yml"):
-        with open_workspace(arguments.job, arguments.store, arguments.set) as workspace:
+        with open_workspace(arguments.job, arguments.store, arguments.set, guarded=False) as workspace:
             job = workspace.job
             name, kinds = (
                 arguments.model or (workspace.history.current and workspace.history.link),
@@ -32,4 +34,5 @@ def generate(arguments: Namespace) -> dict[str, Any]:
     options = (
         getattr(arguments, key) for key in ("prompt", "given", "out", "max_tokens", "temperature", "seed")
     )
-    return {"model": model.location, **kind.generate(Generation(model, *options))}
+    location = str(resolve(place(model.name))) if scheme(model.name) else model.location
+    return {"model": location, **kind.generate(Generation(model, *options))}

@@ -20,6 +20,7 @@ _TRAINING = {
     "start": "A run would train.",
     "continue": "A run would first finish the unfinished one.",
     "maybe": "Only test data has changed. A run would train if that takes records from training.",
+    "fail": "A run on this machine would fail.",
     "nothing": "A run would train nothing.",
 }
 _FILES = 10
@@ -46,6 +47,7 @@ def _write_status(report: Report, metrics: list[str], output: TextIO) -> None:
         lines.append(f"{name}: of {parts}, a run would build {steps or 'none'}.")
         lines += [f"  {change}: {file}" for file, change in list(source["files"].items())[:_FILES]]
         lines += [f"  and {len(source['files']) - _FILES:,} more files"] * (len(source["files"]) > _FILES)
+    lines += [f"{name} cannot be read: {cause}" for name, cause in report["unreadable"].items()]
     lines.append(_TRAINING[report["training"]])
     lines += [f"  {each}" for each in report["settings_since_last_run"] if each not in report["settings"]]
     console = plain_console(output)

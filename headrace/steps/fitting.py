@@ -38,9 +38,14 @@ class Assignment:
 def fit_run(workspace: Workspace, manifest: Place, run: Run, base: Model, build: Build) -> int:
     """Returns the number of steps. Without one, there is no model."""
     job = workspace.job
-    if job.execution.devices * job.execution.nodes == 1:
+    ranks, rows = job.execution.devices * job.execution.nodes, job.training.rows_per_step
+    if ranks == 1:
         return _fit(workspace, manifest, run, base, build)
-    log.info("Starting %d ranks (%s).", job.execution.devices * job.execution.nodes, job.execution.parallel)
+    log.info("Starting %d ranks (%s).", ranks, job.execution.parallel)
+    if rows % ranks:
+        log.warning(
+            "train.rows_per_step: %d is no multiple of the %d ranks, so some wait in each step.", rows, ranks
+        )
     assignment = Assignment(
         str(workspace.store.root),
         list(job.overrides),
@@ -54,8 +59,8 @@ def fit_run(workspace: Workspace, manifest: Place, run: Run, base: Model, build:
 
 
 def work_on(assignment: Assignment, job_file: str, build: Build) -> int:
-    """On each rank."""
-    with open_workspace(job_file, assignment.store, assignment.overrides, 1) as workspace:
+    """On each rank. The task that started it guards the store, so a rank that is killed leaves no lease."""
+    with open_workspace(job_file, assignment.store, assignment.overrides, 1, guarded=False) as workspace:
         job = workspace.job
         base = find_model(job.model, job.folder, assignment.revision)
         settings = digest_value(run_settings(job), job.execution.model_dump())

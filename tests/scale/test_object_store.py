@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from fsspec.implementations.local import LocalFileSystem
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -21,6 +22,7 @@ from headrace.remote.url import Url
 from headrace.sizes import parse_size
 from headrace.store import Store
 from tests.retrieval.data import pairs
+from tests.scale.test_ranks import TRAIN, WATCHED
 from tests.support import jsonl, sums
 from tests.training.test_runs import interrupt, job_for, uninterrupted, weights
 
@@ -73,6 +75,21 @@ def test_another_machine_streams_the_same_batches_through_a_small_cache_and_an_o
     assert (on_disk(place(json.loads(done.stdout)["model"])) / "model.safetensors").read_bytes() == weights(
         local
     )
+    status = job.report("status")
+    assert (status["training"], list(status["unreadable"])) == ("fail", ["data.jsonl"])
+    assert len(status["runs"]) == 1
+    assert "data.jsonl cannot be read: There is no file" in job.cli("status").out
+
+
+def test_ranks_that_are_killed_leave_no_lease(fresh, bucket):
+    fresh.write("watched.py", WATCHED.format(objective="next_token"))
+    fresh.write("kill", "")
+    fresh.store = bucket
+    job = fresh.job(sums(40), seq_len=96, train=TRAIN | {"objective": "watched:Watched", "devices": 2})
+    stopped = job.cli("run")
+    assert "A rank has died" in stopped.err
+    assert "3 is no multiple of the 2 ranks" in stopped.err
+    assert list(place(bucket).glob("active/*")) == []
 
 
 def test_a_run_resumes_is_promoted_and_is_cleaned_up_in_the_store(fresh, s3, bucket, monkeypatch):
@@ -88,7 +105,14 @@ def test_a_run_resumes_is_promoted_and_is_cleaned_up_in_the_store(fresh, s3, buc
     first = json.loads(resumed.out)
     assert (on_disk(place(first["current"])) / "model.safetensors").read_bytes() == weights(whole)
     assert first["metrics"] == whole["metrics"]
-    assert job.report("generate", "1+1?", "--max-tokens", 2)["text"]
+    s3.read_only = True
+    try:
+        reply = job.report("generate", "1+1?", "--max-tokens", 2)
+        assert (reply["model"], bool(reply["text"])) == (first["model"], True)
+        assert job.report("trace", "--step", 1)["records"]
+        assert "the credentials may write there" in job.refusal("status")
+    finally:
+        s3.read_only = False
 
     second = job.report("run", "--set", "seq_len=90", "--set", "gate={}", "--set", "train.start_from=current")
     assert (second["promoted"], job.report("promote")["run"]) == (True, place(first["model"]).parent.name)
@@ -170,6 +194,21 @@ def test_a_lease_excludes_others_and_ends_with_its_holder(bucket, monkeypatch):
             write_file(place(bucket) / "late", b"")
 
 
+def test_an_outage_is_told_once_and_so_is_its_end(tmp_path, monkeypatch, caplog):
+    (tmp_path / "file").write_bytes(b"there")
+    read, until = LocalFileSystem.cat_file, time.monotonic() + 1
+
+    def flaky(files, path):
+        if time.monotonic() < until:
+            raise ConnectionError("away")
+        return read(files, path)
+
+    monkeypatch.setattr(LocalFileSystem, "cat_file", flaky)
+    with caplog.at_level("INFO", "headrace"), ThreadPoolExecutor(4) as threads:
+        assert set(threads.map(Url.read_bytes, [Url(f"local://{tmp_path}/file")] * 4)) == {b"there"}
+    assert (caplog.text.count("does not answer"), caplog.text.count("answers again")) == (1, 1)
+
+
 def test_a_wrong_address_is_a_clear_error(fresh, bucket, monkeypatch):
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
     job = fresh.job(sums(3))
@@ -177,9 +216,15 @@ def test_a_wrong_address_is_a_clear_error(fresh, bucket, monkeypatch):
         ("s3://other/store", "refuses access"),
         ("s3://key:secret@bucket/store", "give credentials in the environment"),
         ("nothing://store", "is no address that `fsspec` can open"),
+        *((each, "Write s3://BUCKET/PATH") for each in ("s3:/a/b", "s3//a/b", "s3://", "s3:///b", "s3:a")),
     ]:
         message = job.refusal()
         assert (cause in message, "secret" in message) == (True, False), message
+    job.store = "s3://third/store"
+    monkeypatch.setenv("AWS_ENDPOINT_URL", os.environ["AWS_ENDPOINT_URL"].removeprefix("http://"))
+    assert "Invalid endpoint" in job.refusal()
+    monkeypatch.setenv("HEADRACE_CACHE", str(job.file))
+    assert "HEADRACE_CACHE: cannot make the folder" in job.refusal()
 
 
 def test_any_fsspec_scheme_holds_a_store(fresh, tmp_path, monkeypatch):
