@@ -35,7 +35,7 @@ def init(arguments: Namespace, output: TextIO) -> None:
 
     wishes = drafting.Wishes(**{each.name: getattr(arguments, each.name) for each in fields(drafting.Wishes)})
     report = drafting.init(arguments.paths, arguments.out, wishes)
-    _show(arguments, output, report, lambda: summary.write_draft(report, arguments.out, output))
+    summary.show(arguments, output, report, lambda: summary.write_draft(report, arguments.out, output))
 
 
 def inspect(arguments: Namespace, output: TextIO) -> None:
@@ -110,7 +110,7 @@ def generate(arguments: Namespace, output: TextIO) -> None:
 def trace(arguments: Namespace, output: TextIO) -> None:
     with open_workspace(arguments.job, arguments.store, arguments.set, guarded=False) as workspace:
         report = find_trace(workspace, arguments.run, arguments.step, arguments.record)
-    _show(arguments, output, report, lambda: summary.write_trace(report, output))
+    summary.show(arguments, output, report, lambda: summary.write_trace(report, output))
 
 
 def schema(arguments: Namespace, output: TextIO) -> None:
@@ -143,14 +143,7 @@ def plugins(arguments: Namespace, output: TextIO) -> None:
             except Exception as error:  # one broken package must not hide the others
                 described[name] = f"Cannot be imported: {error}"
     report = {f"{group}s": described for group, described in found.items()}
-    _show(arguments, output, report, lambda: summary.write_plugins(found, output))
-
-
-def _show(arguments: Namespace, output: TextIO, report: Report, for_people: Callable[[], None]) -> None:
-    if arguments.json:
-        print(json.dumps(report), file=output)
-    else:
-        for_people()
+    summary.show(arguments, output, report, lambda: summary.write_plugins(found, output))
 
 
 def _workspace(arguments: Namespace) -> AbstractContextManager[Workspace]:
@@ -194,4 +187,4 @@ def _run(
                 parameters |= {} if prepared else {"workers": arguments.workers}
                 report = getattr(pipeline, flow)(job, store=store, overrides=arguments.set, **parameters)
     report = (prepared or {}) | report
-    _show(arguments, output, report, lambda: summary.write_report(report, output))
+    summary.show(arguments, output, report, lambda: summary.write_report(report, output))

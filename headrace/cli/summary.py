@@ -1,7 +1,9 @@
 """The summaries that commands print for people."""
 
+import json
 import shlex
-from collections.abc import Mapping
+from argparse import Namespace
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from textwrap import indent
 from typing import Any, TextIO
@@ -14,6 +16,13 @@ from headrace.flows.reports import Report, training_line
 from headrace.quoting import printable
 
 _STEPS = 20
+
+
+def show(arguments: Namespace, output: TextIO, report: Report, for_people: Callable[[], None]) -> None:
+    if arguments.json:
+        print(json.dumps(report), file=output)
+    else:
+        for_people()
 
 
 def write_report(report: Report, output: TextIO) -> None:

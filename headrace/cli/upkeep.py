@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TextIO
 
 from headrace import sweeping
-from headrace.cli.summary import new_table, plain_console
+from headrace.cli.summary import new_table, plain_console, show
 from headrace.errors import JobError
 from headrace.flows.reports import Report
 from headrace.flows.status import status as find_status
@@ -30,10 +30,7 @@ def status(arguments: Namespace, output: TextIO) -> None:
     with open_workspace(arguments.job, arguments.store, arguments.set, 1) as workspace:
         report, objective = find_status(workspace), workspace.job.objective
         metrics = list(objective.plugin.metrics(objective.settings))[:2]
-    if arguments.json:
-        print(json.dumps(report), file=output)
-    else:
-        _write_status(report, metrics, output)
+    show(arguments, output, report, lambda: _write_status(report, metrics, output))
 
 
 def _write_status(report: Report, metrics: list[str], output: TextIO) -> None:
