@@ -5,6 +5,7 @@ import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import pyarrow as pa
@@ -21,7 +22,11 @@ _AFTER_EVICTION = 0.9
 
 def cache_folder() -> Path:
     usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "headrace")
-    folder = Path(os.environ.get("HEADRACE_CACHE") or usual).expanduser().absolute()
+    return _made(Path(os.environ.get("HEADRACE_CACHE") or usual).expanduser().absolute())
+
+
+@cache
+def _made(folder: Path) -> Path:
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
