@@ -61,4 +61,5 @@ def _say(*message: object) -> None:
 if __name__ == "__main__":
     code = main(*sys.argv[1:])
     sys.stdout.flush()
-    os._exit(code)  # after a fault, the process group may never close
+    # After a fault the process group may never close, and gloo may abort in Python's shutdown.
+    os._exit(code)

@@ -7,6 +7,7 @@ import torch.distributed as dist
 from safetensors.torch import save_file
 
 from headrace.training.optimiser import accumulate
+from tests.torchrun import end_rank
 from tests.training.ranks import assembled
 
 
@@ -24,4 +25,4 @@ if __name__ == "__main__":
         loss = accumulate(assembly.learner, batch, 0, assembly.setup.ranks)["loss"]
         result[str(batch["step"])] = torch.cat([torch.tensor([loss]), gradient(assembly.learner.module)])
     save_file(result, f"{sys.argv[4]}.{dist.get_rank()}")
-    dist.destroy_process_group()
+    end_rank()

@@ -1,8 +1,5 @@
 """Each loss and its gradient, against plain loops over texts that are encoded one at a time."""
 
-import subprocess
-import sys
-
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -16,7 +13,7 @@ from headrace.training.ranks import Ranks
 from tests import tiny
 from tests.retrieval.data import groups, pairs
 from tests.retrieval.ranks import gradient
-from tests.support import ROOT
+from tests.torchrun import torchrun
 from tests.training.ranks import assembled
 
 TEMPERATURE = 0.1
@@ -171,9 +168,7 @@ def test_with_dropout_gradient_caching_equals_chunks_that_keep_their_graphs(sear
 def test_two_ranks_share_their_negatives_also_when_one_has_no_rows(search):
     start(search, [*ANSWERED, pairs(5, 2)[4]], gradient_cache=True, guide=search.model)
     arguments = [search.file, search.store, search.manifest()]
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
-    program = ["--nproc-per-node", "2", "-m", "tests.retrieval.ranks", *arguments, search.folder / "out"]
-    subprocess.run([*launcher, *program], cwd=ROOT, check=True)
+    torchrun(2, "tests.retrieval.ranks", *arguments, search.folder / "out")
     assembly = assembled(*arguments)
     for batch in assembly.loader("train", 1):
         loss, expected = step(assembly.learner, batch)

@@ -12,6 +12,7 @@ from headrace.training.assembly import Assembly
 from headrace.training.optimiser import accumulate
 from headrace.training.ranks import Ranks
 from headrace.workspace import open_workspace
+from tests.torchrun import end_rank
 
 
 def assembled(job, store, manifest):
@@ -46,7 +47,7 @@ def main(job, store, manifest, out):
     result["known losses"] = known_losses(learner, [rows[ranks.rank]], ranks)
     result["known losses alone"] = known_losses(learner, rows, Ranks())
     Path(f"{out}.{ranks.rank}").write_text(json.dumps(result))
-    dist.destroy_process_group()
+    end_rank()
 
 
 if __name__ == "__main__":

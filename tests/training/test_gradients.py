@@ -1,8 +1,6 @@
 """The loop's loss and gradient, against the plain model on one sample at a time."""
 
 import json
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -13,7 +11,8 @@ from headrace.causal.forward import Forward
 from headrace.causal.samples import Samples
 from headrace.training.optimiser import accumulate
 from tests import tiny
-from tests.support import ROOT, chat, sums
+from tests.support import chat, sums
+from tests.torchrun import torchrun
 from tests.training.ranks import assembled
 
 MODELS = {
@@ -126,16 +125,7 @@ def test_a_mixture_of_experts_adds_its_router_loss(fresh, monkeypatch):
 def test_losses_are_divided_by_the_whole_step_on_any_number_of_ranks(fresh):
     """One rank has one token of loss 4, one has three of loss 2, and one has only a filler."""
     job = job_with(fresh, "llama", micro_rows=1, device="cpu")
-    launch = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node=3",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-    ]
-    arguments = [job.file, job.store, job.manifest(), job.folder / "out"]
-    subprocess.run([*launch, "-m", "tests.training.ranks", *arguments], check=True, cwd=ROOT)
+    torchrun(3, "tests.training.ranks", job.file, job.store, job.manifest(), job.folder / "out")
 
     results = [json.loads((job.folder / f"out.{rank}").read_text()) for rank in range(3)]
     assert [each["known losses"] for each in results] == pytest.approx([2.5] * 3)

@@ -1,13 +1,12 @@
 import json
-import subprocess
-import sys
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
 import headrace
-from tests.support import ROOT, sums
+from tests.support import sums
+from tests.torchrun import torchrun
 from tests.training.test_gradients import reference
 from tests.training.trainer_program import train
 
@@ -19,16 +18,7 @@ def test_two_ranks_and_a_resume_give_the_training_of_one_process(fresh):
     first = next(iter(headrace.load(manifest, rows_per_step=4)))
     assert losses[0] == pytest.approx(reference(fresh.model, first)[0], rel=1e-3)
 
-    launch = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-    ]
-    program = ["-m", "tests.training.trainer_program", fresh.model, manifest, out / "two", "1"]
-    subprocess.run([*launch, *program], check=True, cwd=ROOT)
+    torchrun(2, "tests.training.trainer_program", fresh.model, manifest, out / "two", "1")
     history = json.loads((out / "two/checkpoint-4/trainer_state.json").read_text())["log_history"]
     assert [entry["loss"] for entry in history] == pytest.approx(losses, rel=1e-3)
 

@@ -5,6 +5,7 @@ import sys
 import transformers
 
 from headrace.trainer import Trainer
+from tests.torchrun import end_rank
 
 
 def train(model, manifest, out, rows, resume=None):
@@ -29,3 +30,4 @@ def train(model, manifest, out, rows, resume=None):
 
 if __name__ == "__main__":
     train(*sys.argv[1:])
+    end_rank()

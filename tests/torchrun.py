@@ -1,0 +1,18 @@
+"""Starts a test's program on several ranks, and ends each of them."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+
+def torchrun(ranks, module, *arguments):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    program = [f"--nproc-per-node={ranks}", "-m", module, *arguments]
+    subprocess.run([*launcher, *program], check=True, cwd=Path(__file__).parent.parent)
+
+
+def end_rank():
+    """Skips Python's shutdown, in which gloo may abort the process. docs/loader.md has the cause."""
+    sys.stdout.flush()
+    os._exit(0)
