@@ -3,13 +3,14 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
+
+from tests.support import ROOT
 
 
 def torchrun(ranks, module, *arguments):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     program = [f"--nproc-per-node={ranks}", "-m", module, *arguments]
-    subprocess.run([*launcher, *program], check=True, cwd=Path(__file__).parent.parent)
+    subprocess.run([*launcher, *program], check=True, cwd=ROOT)
 
 
 def end_rank():
