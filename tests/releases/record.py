@@ -1,4 +1,5 @@
-"""Records what this version promises: its interface, and a store with a job of each kind.
+"""Records what this version promises: its interface, a store with a job of each kind, and what it writes
+to MongoDB and to an object store. Files that the release's folder already has are left as they are.
 
 python -m tests.releases.record
 """
@@ -7,18 +8,26 @@ import json
 import shutil
 import tarfile
 import tempfile
+import time
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
 import pytest
 import torch
 import transformers
+from bson import json_util
 from safetensors.torch import save_file
 
 import headrace
+from headrace.store import Store
 from tests import tiny
 from tests.engine.test_kinds import RECORDS
+from tests.mongod import Mongod
 from tests.releases.interface import facts
+from tests.rollouts.data import quiz, write
+from tests.rollouts.test_mongo import during_step
+from tests.s3 import S3
 from tests.support import Project
 from tests.training.test_runs import interrupt, uninterrupted
 
@@ -79,11 +88,69 @@ def record_job(kind, folder):
     (folder / "expected.json").write_text(json.dumps(expected))
 
 
+def dump(database):
+    """Every document of a database, by collection."""
+    return {name: list(database[name].find().sort("_id")) for name in database.list_collection_names()}
+
+
+def record_mongodb(folder):
+    """Leaves a run that was stopped in its second round, with acknowledged, leased and failed records."""
+    save_model("rollouts", folder / "model")
+    job = Project(folder, folder / "store", "model", "rollouts")
+    source = {"path": "mongodb+env://ROLLOUTS", "round_size": 6, "rounds_ahead": 3, "follow": True}
+    job.job(sources=[source], seq_len=48, train=TRAIN | {"steps": None, "checkpoint_every": 1})
+
+    def stop():
+        """Once all rounds are in the journal, the rest of the run does not depend on timing."""
+        while len(list(job.store.glob("runs/*/rounds/0*.json"))) < 3:
+            time.sleep(0.05)
+        raise KeyboardInterrupt
+
+    with tempfile.TemporaryDirectory() as data, Mongod(data) as mongod, pytest.MonkeyPatch.context() as patch:
+        database = mongod.client.rollouts
+        patch.setenv("ROLLOUTS", f"{mongod.uri}/rollouts")
+        database.Record.update_one({"_id": write(database, quiz(9))[0]}, {"$set": {"traj": None}})
+        database.DistributedCounter.insert_one({"name": "train-running", "n": 0})
+        with pytest.MonkeyPatch.context() as stopping:
+            during_step(stopping, 4, stop)
+            assert job.cli("run").code == 130
+        stopped, job.store = dump(database), shutil.copytree(job.store, folder / "other")
+        steps = job.report("run")["steps"]
+        expected = {"stopped": stopped, "resumed": dump(database), "steps": steps}
+    shutil.rmtree(job.store)
+    (folder / "expected.json").write_text(json_util.dumps(expected))
+
+
+def record_object_store(folder):
+    """Copies a bucket that has a current model, a stopped run's checkpoint and a command's lease."""
+    save_model("chat", folder / "model")
+    job = Project(folder, "s3://bucket/store", "model")
+    keys = {"seq_len": 96, "holdout": 0.2, "train": TRAIN}
+    with tempfile.TemporaryDirectory() as data, S3(Path(data)) as s3, pytest.MonkeyPatch.context() as patch:
+        for name, value in (s3.environment | {"HEADRACE_CACHE": f"{data}/cache"}).items():
+            patch.setenv(name, value)
+        finished = job.job(RECORDS["chat"], **keys).report("run")
+        interrupt(job.job(seed=1, **keys), patch, 3)
+        with Store.create(job.store).in_use():
+            for key in s3.files.find(job.store):
+                job.write(key.removeprefix("bucket/"), s3.files.cat_file(key))
+        expected = {
+            "finished": finished["metrics"]["after"],
+            "resumed": job.report("run")["metrics"]["after"],
+        }
+    (folder / "expected.json").write_text(json.dumps(expected))
+
+
 if __name__ == "__main__":
     release = Path(__file__).parent / version("headrace")
-    release.mkdir()
-    (release / "interface.txt").write_text("".join(f"{fact}\n" for fact in facts()))
-    for kind in RECORDS:
-        with tempfile.TemporaryDirectory() as folder, tarfile.open(release / f"{kind}.tar.xz", "w:xz") as tar:
-            record_job(kind, Path(folder))
-            tar.add(folder, ".")
+    (release / "services").mkdir(parents=True, exist_ok=True)
+    if not (release / "interface.txt").exists():
+        (release / "interface.txt").write_text("".join(f"{fact}\n" for fact in facts()))
+    recorders = {kind: partial(record_job, kind) for kind in RECORDS}
+    recorders |= {"services/mongodb": record_mongodb, "services/object_store": record_object_store}
+    for name, record in recorders.items():
+        if not (archive := release / f"{name}.tar.xz").exists():
+            with tempfile.TemporaryDirectory() as folder:
+                record(Path(folder))
+                with tarfile.open(archive, "w:xz") as tar:
+                    tar.add(folder, ".")
