@@ -18,7 +18,7 @@ demo: install
 	$(BIN)/headrace run examples/demo/job.yaml
 
 docs: install
-	$(BIN)/python -m headrace.cli.reference docs
+	$(BIN)/python -m headrace.cli.schema.reference docs
 
 lint: install
 	$(BIN)/ruff check .

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from headrace.digests import fingerprint
+from headrace.store.hashing import fingerprint
 
 Figures = dict[str, Any]
 RUNS = 3

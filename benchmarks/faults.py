@@ -105,7 +105,7 @@ def result(store: Path) -> tuple[list[str], bytes]:
 def disturb(folder: Path, moments: int) -> None:
     import headrace.flows.pipeline
     import headrace.plugins.language.learner
-    import headrace.training.assembly  # noqa: F401
+    import headrace.training.builder  # noqa: F401
     from tests import tiny
     from tests.support import Project, sums
 

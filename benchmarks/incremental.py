@@ -12,12 +12,12 @@ from pathlib import Path
 
 from benchmarks.inputs import MODEL, distinct_lines, gsm8k
 from headrace import steps
-from headrace.digests import digest_file
 from headrace.flows import order
-from headrace.jobfile import load_job
+from headrace.job.file import load_job
 from headrace.manifest import read_manifest
-from headrace.pool import Pool, available_cores
+from headrace.parallel.pool import Pool, available_cores
 from headrace.store import Store
+from headrace.store.hashing import digest_file
 from headrace.workspace import Workspace
 
 RECORDS, RUNS = 340_000, 3

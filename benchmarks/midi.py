@@ -14,12 +14,12 @@ from pathlib import Path
 import numpy as np
 
 from headrace import steps
-from headrace.jobfile import load_job
+from headrace.job.file import load_job
+from headrace.parallel.pool import Pool
 from headrace.plugin import Notes
 from headrace.plugins.music import encoding
 from headrace.plugins.music.files import MidiFile, example_of
 from headrace.plugins.music.records import merged, notes_of
-from headrace.pool import Pool
 from headrace.store import Store
 from headrace.workspace import Workspace
 

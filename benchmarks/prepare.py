@@ -32,10 +32,10 @@ Side = Callable[[Path], Callable[[], Figures]]
 def headrace_side(folder: Path, chats: bool, seq_len: int, workers: int) -> Side:
     from headrace import steps
     from headrace.flows import order
-    from headrace.groups import OpenGroup
-    from headrace.jobfile import load_job
+    from headrace.job.file import load_job
     from headrace.manifest import read_manifest
-    from headrace.pool import Pool
+    from headrace.parallel.pool import Pool
+    from headrace.shards.groups import OpenGroup
     from headrace.store import Store
     from headrace.workspace import Workspace
 
@@ -149,7 +149,7 @@ def write_inputs(lines: list[str], inputs: Path) -> None:
 
 
 def compare(data: str, *chosen: str) -> list[Line]:
-    from headrace.pool import available_cores
+    from headrace.parallel.pool import available_cores
 
     lines = []
     for name, (read, count, seq_len, target) in WORKLOADS.items():

@@ -15,14 +15,14 @@ from typing import Any
 import msgspec
 import pymongo
 
-from headrace.leasing import Lease
 from headrace.plugin import Notes
+from headrace.plugin.queue import Lease
 from headrace.plugins.mongo.queue import RecordQueue
 from headrace.plugins.mongo.settings import MongoSettings
 from headrace.plugins.rollouts.kind import Rollouts
 from headrace.plugins.rollouts.settings import RolloutOptions
 from tests.mongod import Mongod
-from tests.rollouts.data import calls_of, write
+from tests.plugins.rollouts.data import calls_of, write
 from tests.support import chat
 
 RECORDS, CALLS, RUNS = 4000, 4, 3

@@ -22,8 +22,8 @@ from benchmarks.comparing import RUNS, medians
 from benchmarks.inputs import MODEL, distinct_lines, gsm8k
 from headrace import steps
 from headrace.flows import order
-from headrace.jobfile import load_job
-from headrace.pool import Pool, available_cores
+from headrace.job.file import load_job
+from headrace.parallel.pool import Pool, available_cores
 from headrace.store import Store
 from headrace.workspace import Workspace
 

@@ -68,8 +68,8 @@ def trl_side(folder: Path, rows: int, count: int, packing: bool = True) -> Figur
 def headrace_side(folder: Path, rows: int, count: int) -> Figures:
     from headrace import steps
     from headrace.flows import order
-    from headrace.training.assembly import Assembly
-    from headrace.training.logged import logged, totals
+    from headrace.runs.metrics import logged, totals
+    from headrace.training.builder import Assembly
     from headrace.workspace import open_workspace
 
     job: Any = {"kind": "chat", "model": MODEL, "chat_template": str(template("qwen2_5")), "holdout": 0}

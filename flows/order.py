@@ -10,14 +10,14 @@ from threading import BoundedSemaphore, Thread
 from typing import Any, TypeVar
 
 from headrace import steps as plain
-from headrace.describing import settings_of
 from headrace.errors import DamagedError, JobError
-from headrace.explaining.page import write_page
-from headrace.flows.reports import Report, preparation_report, training_report
-from headrace.history import Finished, Preparation
 from headrace.manifest import manifest_named
-from headrace.places import Place, locked, place, write_file
+from headrace.reports.page import write_page
+from headrace.reports.results import Report, preparation_report, training_report
+from headrace.runs.history import Finished, Preparation
+from headrace.runs.settings_diff import settings_of
 from headrace.steps.select import Prepared
+from headrace.store.paths import Place, locked, place, write_file
 from headrace.workspace import Workspace
 
 T = TypeVar("T")

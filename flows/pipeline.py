@@ -13,12 +13,13 @@ from pydantic import Field
 
 from headrace import tasks
 from headrace.errors import JobError
-from headrace.flows import artifacts, notices, order, remote
-from headrace.flows.logs import send_logs_to_prefect
-from headrace.flows.reports import Report
-from headrace.jobfile import load_job
-from headrace.places import Place, place
-from headrace.tasks.cluster import ShownCluster
+from headrace.flows import order
+from headrace.job.file import load_job
+from headrace.orchestration import artifacts, notifications, remote_training
+from headrace.orchestration.logs import send_logs_to_prefect
+from headrace.orchestration.ray import ShownCluster
+from headrace.reports.results import Report
+from headrace.store.paths import Place, place
 from headrace.workspace import Workspace, open_workspace
 
 __all__ = ["evaluate", "pipeline", "prepare", "train"]
@@ -77,7 +78,7 @@ def train(
         report = order.train(tasks, workspace, place(manifest))
         artifacts.show_training(workspace, report)
         if not report["promoted"] and any((e.run, e.judged) not in known for e in workspace.history.runs()):
-            notices.notify(workspace.job, "the new model is not promoted", report["verdict"])
+            notifications.notify(workspace.job, "the new model is not promoted", report["verdict"])
         return report
 
 
@@ -99,16 +100,16 @@ def pipeline(
         if train_deployment is None:
             return train(job, str(manifest), store, overrides)
         parameters = {"job": job, "manifest": str(manifest), "store": store, "overrides": list(overrides)}
-        remote.train_elsewhere(train_deployment, parameters)
+        remote_training.train_elsewhere(train_deployment, parameters)
         return order.last_report(workspace)
 
-    with open_workspace(job, store, overrides) as workspace, notices.notifying(workspace.job):
-        remote.stop_a_crash_loop()
+    with open_workspace(job, store, overrides) as workspace, notifications.notifying(workspace.job):
+        remote_training.stop_a_crash_loop()
         try:
             return order.pipeline(
                 workspace, lambda: prepare(job, store, overrides, workers), lambda m: trained(workspace, m)
             )
-        except remote.TrainingCancelled as cancelled:
+        except remote_training.TrainingCancelled as cancelled:
             return Cancelled(message=str(cancelled))
 
 

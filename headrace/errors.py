@@ -1,6 +1,6 @@
 """The faults that Headrace tells apart. Any other exception is taken for a passing one, and retried."""
 
-from headrace.urls import without_passwords
+from headrace.strings.urls import without_passwords
 
 
 class HeadraceError(Exception):

@@ -12,12 +12,12 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from headrace.errors import JobError
 from headrace.manifest import Split, read_manifest
-from headrace.places import Place
-from headrace.plans.choosing import plan_of
+from headrace.plans.factory import plan_of
 from headrace.plans.plan import Order, Plan, Row
 from headrace.plugin import Batch, Collator, Kind
-from headrace.registry import Choice
-from headrace.versions import check_format
+from headrace.plugin.registry import Choice
+from headrace.store.paths import Place
+from headrace.store.versions import check_format
 
 _STATE_FORMAT = 1
 

@@ -8,14 +8,14 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
-from headrace.accounts import Account, DropLine
-from headrace.digests import digest, digest_value
 from headrace.errors import JobError
-from headrace.groups import Group
-from headrace.parts import Origin
-from headrace.places import Place, copy_file, place, write_file
+from headrace.shards.accounting import Account, DropLine
+from headrace.shards.groups import Group
+from headrace.shards.parts import Origin
 from headrace.store import Store
-from headrace.versions import check_format
+from headrace.store.hashing import digest, digest_value
+from headrace.store.paths import Place, copy_file, place, write_file
+from headrace.store.versions import check_format
 
 FORMAT = 1
 

@@ -9,7 +9,7 @@ from typing import Any, Self
 from tqdm import tqdm
 from tqdm.asyncio import tqdm_asyncio
 
-from headrace.quoting import printable
+from headrace.strings.escape import printable
 
 # tqdm's default is a semaphore between processes, which leaks when a run is killed.
 tqdm.set_lock(threading.RLock())

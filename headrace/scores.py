@@ -5,8 +5,8 @@ import math
 import msgspec
 import numpy as np
 
-from headrace.places import Place, write_file
-from headrace.versions import Versioned, read_versioned
+from headrace.store.paths import Place, write_file
+from headrace.store.versions import Versioned, read_versioned
 
 FILE = "scores.json"
 

@@ -12,7 +12,7 @@ from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, IterableDataset
 
 from headrace.causal.forward import Forward
-from headrace.causal.samples import samples_of
+from headrace.causal.micro_batch import samples_of
 from headrace.loader import load
 from headrace.manifest import read_manifest
 from headrace.plugin import Batch

@@ -6,17 +6,17 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from headrace.cluster import Cluster
-from headrace.history import History
-from headrace.job import Job, JobSource
-from headrace.jobfile import load_job
-from headrace.leasing import Queue
+from headrace.job.file import load_job
+from headrace.job.job import Job, JobSource
 from headrace.manifest import Manifest
 from headrace.models import Model
-from headrace.parts import Listing
+from headrace.parallel.pool import Pool, available_cores
+from headrace.parallel.ray import Cluster
 from headrace.plugin import Kind, Notes, Source, SourceContext
-from headrace.pool import Pool, available_cores
-from headrace.store import Store, saying_when_full
+from headrace.plugin.queue import Queue
+from headrace.runs.history import History
+from headrace.shards.parts import Listing
+from headrace.store.objects import Store, saying_when_full
 
 
 class Workspace:

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any
 
-from headrace.accounts import Account
 from headrace.errors import JobError
 from headrace.plugin import Invalid, Notes
-from headrace.settings import suggest
+from headrace.settings.base import suggest
+from headrace.shards.accounting import Account
 
 _UNREAD = ("invalid JSON", "malformed row", "not UTF-8", "not an object")
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from headrace import steps
-from headrace.tasks.shell import as_task
+from headrace.orchestration.task import as_task
 from headrace.workspace import Workspace
 
 

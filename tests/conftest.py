@@ -26,18 +26,21 @@ from tests import tiny  # noqa: E402
 from tests.http_server import Site  # noqa: E402
 from tests.mongod import Mongod, find_mongod  # noqa: E402
 from tests.s3 import S3, find_weed  # noqa: E402
-from tests.support import Project  # noqa: E402
+from tests.support import Project, sums  # noqa: E402
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
 
+# These start early, so that neither process is left alone with a long file at the end.
+_SLOW = ("test_launch", "test_ray", "test_remote")
+
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Of the suite's two processes, one gets all tests of the Prefect server, and starts with them."""
-    items.sort(key=lambda item: ("prefect" not in item.fixturenames, item.path.parent.name != "scale"))
+    items.sort(key=lambda item: ("prefect" not in item.fixturenames, item.path.stem not in _SLOW))
     for item in items:
         group = "prefect" if "prefect" in item.fixturenames else f"{item.path.parent.name}-{item.path.stem}"
         item.add_marker(pytest.mark.xdist_group(group))
@@ -122,6 +125,18 @@ def fresh(tmp_path, small):
 
 
 @pytest.fixture
+def growing(fresh, monkeypatch):
+    """A chat job whose folder of data has several small parts."""
+    monkeypatch.setattr("headrace.plugins.sources.streams.PART_BYTES", 2000)
+    monkeypatch.setattr("headrace.shards.parts.PART_BYTES", 2000)
+    fresh.write("d/a.jsonl", sums(60))
+    fresh.write("d/b.jsonl", sums(2, 100))
+    fresh.write("t.jinja", tiny.CHATML)
+    train = {"steps": 3, "rows_per_step": 2, "checkpoint_every": 1, "device": "cpu"}
+    return fresh.job(sources=["d"], chat_template="t.jinja", seq_len=96, holdout=0.2, train=train)
+
+
+@pytest.fixture
 def search(tmp_path, shared_store, bert):
     """A retrieval job."""
     return Project(tmp_path, shared_store, bert, "retrieval")
@@ -156,7 +171,7 @@ def page():
 @pytest.fixture(scope="session")
 def prefect():
     """The suite's server, with its UI, scheduler and automations."""
-    from headrace.cli import server
+    from headrace.orchestration import server
 
     with server.private_server(Path(os.environ["PREFECT_HOME"]), server.free_port(), whole=True) as url:
         yield url

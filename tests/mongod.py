@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pymongo
 
-from headrace.cli.server import free_port
+from headrace.orchestration.server import free_port
 
 
 def find_mongod():

@@ -15,7 +15,7 @@ from contextlib import suppress
 
 import fsspec
 
-from headrace.cli.server import free_port
+from headrace.orchestration.server import free_port
 
 CREDENTIALS = {
     "AWS_ACCESS_KEY_ID": "test",

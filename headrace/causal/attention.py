@@ -11,8 +11,8 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
+from headrace.causal.prefix_tree import Tree
 from headrace.causal.tree_attention import block_mask, by_node, flex
-from headrace.causal.trees import Tree
 
 _NAME = "headrace_packed"
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from headrace.causal.attention import CannotPack, Packing, packed_attention
-from headrace.causal.samples import Samples
+from headrace.causal.micro_batch import Samples
 
 log = logging.getLogger(__name__)
 

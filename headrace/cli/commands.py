@@ -13,28 +13,28 @@ from typing import Any, TextIO
 
 from headrace import steps
 from headrace.cli import generation, samples, summary, upkeep
+from headrace.cli.trace import trace as find_trace
 from headrace.errors import HeadraceError, JobError
 from headrace.flows import order
-from headrace.flows.reports import Report, preparation_report
-from headrace.flows.trace import trace as find_trace
-from headrace.jobfile import load_job
-from headrace.models import find_model
-from headrace.places import Place, place
-from headrace.quoting import printable
-from headrace.registry import GROUPS, installed
+from headrace.job.file import load_job
+from headrace.models.resolve import find_model
+from headrace.plugin.registry import GROUPS, installed
+from headrace.reports.results import Report, preparation_report
 from headrace.steps.select import Prepared
+from headrace.store.paths import Place, place
+from headrace.strings.escape import printable
+from headrace.strings.urls import scheme
 from headrace.training.launch import launch
-from headrace.urls import scheme
 from headrace.workspace import Workspace, open_workspace
 
 log = logging.getLogger(__name__)
 
 
 def init(arguments: Namespace, output: TextIO) -> None:
-    from headrace.flows import drafting
+    from headrace.cli.init import draft
 
-    wishes = drafting.Wishes(**{each.name: getattr(arguments, each.name) for each in fields(drafting.Wishes)})
-    report = drafting.init(arguments.paths, arguments.out, wishes)
+    wishes = draft.Wishes(**{each.name: getattr(arguments, each.name) for each in fields(draft.Wishes)})
+    report = draft.init(arguments.paths, arguments.out, wishes)
     summary.show(arguments, output, report, lambda: summary.write_draft(report, arguments.out, output))
 
 
@@ -114,7 +114,7 @@ def trace(arguments: Namespace, output: TextIO) -> None:
 
 
 def schema(arguments: Namespace, output: TextIO) -> None:
-    from headrace.cli.schema import job_schema
+    from headrace.cli.schema.json_schema import job_schema
 
     print(json.dumps(job_schema(), indent=1), file=output)
 
@@ -173,7 +173,7 @@ def _run(
             resolve()
             report = direct(workspace)
         else:
-            from headrace.cli.server import prefect_server, refuse_passwords
+            from headrace.orchestration.server import prefect_server, refuse_passwords
 
             def meanwhile() -> None:
                 import_module("headrace.flows.pipeline")

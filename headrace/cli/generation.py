@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from headrace.errors import JobError
-from headrace.models import find_model
-from headrace.places import place, resolve
+from headrace.models.resolve import find_model
 from headrace.plugin import Generation
-from headrace.registry import installed
-from headrace.urls import scheme
+from headrace.plugin.registry import installed
+from headrace.store.paths import place, resolve
+from headrace.strings.urls import scheme
 from headrace.workspace import open_workspace
 
 

@@ -16,13 +16,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parse(argv)
     atexit.register(gc.freeze)  # a last collection of all that was imported takes up to a second
     from headrace.cli import terminal
-    from headrace.quoting import printable
+    from headrace.strings.escape import printable
 
     try:
         with terminal.logging_to_stderr(), terminal.reserved_stdout() as output:
             with _without_collecting():
                 if arguments.command != "generate" and getattr(arguments, "job", None):
-                    from headrace.jobfile import load_job
+                    from headrace.job.file import load_job
 
                     # A fault in it shows before the steps are imported.
                     load_job(arguments.job, arguments.set)

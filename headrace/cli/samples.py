@@ -12,13 +12,13 @@ from rich.console import Console
 from rich.text import Text
 
 from headrace import steps
-from headrace.accounts import total
 from headrace.errors import JobError
 from headrace.flows import order
 from headrace.manifest import Manifest, drops_file, read_manifest
-from headrace.places import Place, write_file
-from headrace.quoting import printable
-from headrace.samples import Sample, samples_in
+from headrace.reports.samples import Sample, samples_in
+from headrace.shards.accounting import total
+from headrace.store.paths import Place, write_file
+from headrace.strings.escape import printable
 from headrace.workspace import Workspace
 
 log = logging.getLogger(__name__)

@@ -12,11 +12,10 @@ from typing import TextIO
 
 from prefect.settings import get_current_settings
 
-from headrace.cli import server
 from headrace.errors import HeadraceError, JobError
-from headrace.flows import deploying
-from headrace.flows.deploying import Deployed
-from headrace.urls import redact
+from headrace.orchestration import deployments, server
+from headrace.orchestration.deployments import Deployed
+from headrace.strings.urls import redact
 from headrace.workspace import open_workspace
 
 _STOP_SECONDS = 20
@@ -40,7 +39,7 @@ def deploy(arguments: Namespace, output: TextIO) -> None:
     if not get_current_settings().api.url:
         raise JobError("Set PREFECT_API_URL to your team's server. For one machine, use `headrace serve`.")
     with server.prefect_server():
-        deploying.deploy(jobs, pools)
+        deployments.deploy(jobs, pools)
     names = [f"headrace-pipeline/{each.job.name}" for each in jobs]
     if arguments.json:
         print(json.dumps({"deployments": names, "pools": pools}), file=output)
@@ -67,7 +66,7 @@ def serve(arguments: Namespace, output: TextIO) -> None:
             api = running.enter_context(server.private_server(settings.home, arguments.port, whole=True))
             ui = api.removesuffix("/api")
         for each in jobs:
-            deploying.automate(each.job.name, deploying.served(each).apply(_sync=True))  # type: ignore[call-arg,arg-type]
+            deployments.automate(each.job.name, deployments.served(each).apply(_sync=True))  # type: ignore[call-arg,arg-type]
             when = each.job.schedule or "no schedule"
             print(f"{each.job.name}: {when}. To run it now:", file=sys.stderr)
             print(
@@ -87,12 +86,12 @@ def run_deployments(described: str) -> None:
 
     from prefect.runner import Runner
 
-    from headrace.jobfile import load_job
+    from headrace.job.file import load_job
 
     runner = Runner("headrace")
     for parameters in json.loads(described):
         runner.add_deployment(
-            deploying.served(Deployed(load_job(parameters["job"], parameters["overrides"]), parameters))
+            deployments.served(Deployed(load_job(parameters["job"], parameters["overrides"]), parameters))
         )
     asyncio.run(runner.start())
 

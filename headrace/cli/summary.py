@@ -12,8 +12,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from headrace.flows.reports import Report, training_line
-from headrace.quoting import printable
+from headrace.reports.results import Report, training_line
+from headrace.strings.escape import printable
 
 _STEPS = 20
 

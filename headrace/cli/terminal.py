@@ -9,7 +9,7 @@ from typing import TextIO
 
 from tqdm import tqdm
 
-from headrace.quoting import printable
+from headrace.strings.escape import printable
 
 
 @contextmanager

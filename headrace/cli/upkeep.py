@@ -5,15 +5,15 @@ from argparse import Namespace
 from pathlib import Path
 from typing import TextIO
 
-from headrace import sweeping
+from headrace.cli.status import status as find_status
 from headrace.cli.summary import new_table, plain_console, show
 from headrace.errors import JobError
-from headrace.flows.reports import Report
-from headrace.flows.status import status as find_status
-from headrace.jobfile import load_job
-from headrace.places import locked, place
-from headrace.quoting import printable
+from headrace.job.file import load_job
+from headrace.reports.results import Report
+from headrace.runs.gc import sweep
 from headrace.store import Store
+from headrace.store.paths import locked, place
+from headrace.strings.escape import printable
 from headrace.workspace import open_workspace
 
 _TRAINING = {
@@ -91,7 +91,7 @@ def gc(arguments: Namespace, output: TextIO) -> None:
     root = place(arguments.store or beside / ".headrace")
     if not (root / "objects").is_dir():
         raise JobError(f"{root} is not a store. Name a job, or the store with --store.")
-    freed = sweeping.sweep(Store.at(root), arguments.keep, dry=arguments.dry_run)
+    freed = sweep(Store.at(root), arguments.keep, dry=arguments.dry_run)
     if arguments.json:
         sizes = {"bytes": freed.size.total(), "files": freed.files.total(), "bytes_by_type": freed.size}
         print(json.dumps({"dry_run": arguments.dry_run, **sizes, "runs": freed.runs}), file=output)

@@ -10,11 +10,11 @@ from itertools import count, islice
 
 import numpy as np
 
-from headrace.groups import OpenGroup
 from headrace.manifest import Manifest
-from headrace.mixing import Mixer
+from headrace.plans.mixing import Mixer
 from headrace.plans.plan import Order, Plan, Row
-from headrace.shuffling import permutation
+from headrace.plans.seeds import permutation
+from headrace.shards.groups import OpenGroup
 from headrace.store import Store
 
 

@@ -8,12 +8,12 @@ from itertools import accumulate, count, islice
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.groups import Group, OpenGroup
 from headrace.manifest import Manifest
-from headrace.mixing import Mixer
-from headrace.packing import pack_in_order
+from headrace.plans.mixing import Mixer
 from headrace.plans.plan import Order, Plan, Row
-from headrace.shuffling import permutation
+from headrace.plans.seeds import permutation
+from headrace.shards.groups import Group, OpenGroup
+from headrace.shards.packing import pack_in_order
 from headrace.store import Store
 
 

@@ -10,12 +10,12 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from headrace.digests import digest_value
-from headrace.groups import OpenGroup
 from headrace.manifest import Manifest, Split
-from headrace.parts import Ledger
 from headrace.shards import Shard
+from headrace.shards.groups import OpenGroup
+from headrace.shards.parts import Ledger
 from headrace.store import Store
+from headrace.store.hashing import digest_value
 
 _VERSION = 1
 

@@ -5,9 +5,9 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 
-from headrace.leasing import Lease, Queue, Waiting
+from headrace.plans.seeds import permutation
+from headrace.plugin.queue import Lease, Queue, Waiting
 from headrace.rounds.journal import Start
-from headrace.shuffling import permutation
 
 log = logging.getLogger(__name__)
 

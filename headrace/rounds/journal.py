@@ -5,13 +5,13 @@ from typing import Literal
 
 import msgspec
 
-from headrace import accounts
-from headrace.accounts import Account
 from headrace.errors import JobError
-from headrace.leasing import Lease, Queue
-from headrace.places import Place, matches, write_file
-from headrace.shuffling import derive_seed
-from headrace.versions import Versioned, read_versioned
+from headrace.plans.seeds import derive_seed
+from headrace.plugin.queue import Lease, Queue
+from headrace.shards import accounting
+from headrace.shards.accounting import Account
+from headrace.store.paths import Place, matches, write_file
+from headrace.store.versions import Versioned, read_versioned
 
 
 class Start(Versioned):
@@ -72,4 +72,4 @@ class Journal:
     def summary(self) -> tuple[int, Account]:
         """The rounds that the model holds, and the account of their records."""
         held = [entry.account for entry in self.rounds() if entry.status == "acknowledged"]
-        return len(held), accounts.total(held)
+        return len(held), accounting.total(held)

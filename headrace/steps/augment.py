@@ -5,12 +5,12 @@ from random import Random
 from typing import Any
 
 from headrace.errors import Drop
-from headrace.job import Augmentation
-from headrace.parts import Item
+from headrace.job.job import Augmentation
+from headrace.plans.seeds import derive_seed
 from headrace.plugin import Augmenter, Kind
-from headrace.registry import Choice
-from headrace.runner import Step, Work, run_step
-from headrace.shuffling import derive_seed
+from headrace.plugin.registry import Choice
+from headrace.shards.parts import Item
+from headrace.steps.runner import Step, Work, run_step
 from headrace.workspace import Workspace
 
 

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from headrace.errors import Drop
-from headrace.parts import Item
 from headrace.plugin import Kind
-from headrace.registry import Choice
-from headrace.runner import Step, Work, run_step
+from headrace.plugin.registry import Choice
+from headrace.shards.parts import Item
+from headrace.steps.runner import Step, Work, run_step
 from headrace.workspace import Workspace
 
 

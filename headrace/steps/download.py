@@ -3,7 +3,7 @@
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from headrace import progress
-from headrace.parts import Listing, Origin, Part, bundle
+from headrace.shards.parts import Listing, Origin, Part, bundle
 from headrace.workspace import Workspace
 
 

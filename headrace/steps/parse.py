@@ -5,16 +5,16 @@ from dataclasses import dataclass
 from gc import get_referents
 from typing import Any, Self
 
-from headrace import digests
 from headrace.errors import Drop, Invalid
-from headrace.job import Job, JobSource
-from headrace.parts import SIDES, Item, Ledger, Piece
+from headrace.job.job import Job, JobSource
 from headrace.plugin import Converter, Kind, Source
-from headrace.registry import Choice
-from headrace.runner import Step, Work, run_step
+from headrace.plugin.registry import Choice
+from headrace.shards.parts import SIDES, Item, Ledger, Piece
+from headrace.steps.runner import Step, Work, run_step
+from headrace.store import hashing
 from headrace.workspace import Workspace
 
-_NO_HASH = bytes(digests.SIZE)
+_NO_HASH = bytes(hashing.SIZE)
 _CONTAINERS = (dict, list)
 
 
@@ -57,9 +57,9 @@ class Parse(Step):
                 if isinstance(raw, Drop):
                     raise raw
                 record = kind.parse(raw, options, work.notes)
-                identity = split_key = digests.fingerprint(kind.identity(record))
+                identity = split_key = hashing.fingerprint(kind.identity(record))
                 if (key := kind.split_key(record)) is not None:
-                    split_key = digests.fingerprint(key)
+                    split_key = hashing.fingerprint(key)
                 side, score = kind.side(record), kind.score(record)
                 items.append(Item(len(lines), record))
             except Drop as why:

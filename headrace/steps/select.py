@@ -10,13 +10,13 @@ from pathlib import Path
 from tempfile import NamedTemporaryFile
 
 from headrace import manifest
-from headrace.candidates import Candidates
-from headrace.groups import Grouper
+from headrace.dedup.passes import Sieve
 from headrace.manifest import Manifest, ShardEntry, SourceEntry
-from headrace.places import Place
-from headrace.steps.sifting import Sieve
+from headrace.shards.candidates import Candidates
+from headrace.shards.groups import Grouper
 from headrace.steps.tally import Tally
 from headrace.store import Store
+from headrace.store.paths import Place
 from headrace.workspace import Workspace
 
 

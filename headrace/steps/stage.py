@@ -5,10 +5,10 @@ from collections.abc import Callable
 
 from msgspec import Struct, structs
 
-from headrace.digests import digest_value
-from headrace.parts import Listing, Part
 from headrace.plugin import Stage
-from headrace.runner import NotBuilt
+from headrace.shards.parts import Listing, Part
+from headrace.steps.runner import NotBuilt
+from headrace.store.hashing import digest_value
 from headrace.workspace import Workspace
 
 

@@ -6,7 +6,10 @@ from typing import IO, Any
 
 import msgspec
 
-from headrace.accounts import (
+from headrace.errors import JobError
+from headrace.job.job import JobSource
+from headrace.plugin import Kind
+from headrace.shards.accounting import (
     ALWAYS_TOLERATED,
     EXAMPLES,
     OVERLAPS_EXCLUDED,
@@ -15,11 +18,8 @@ from headrace.accounts import (
     DropLine,
     examples,
 )
-from headrace.candidates import Candidates
-from headrace.errors import JobError
-from headrace.job import JobSource
-from headrace.parts import Listing
-from headrace.plugin import Kind
+from headrace.shards.candidates import Candidates
+from headrace.shards.parts import Listing
 
 log = logging.getLogger(__name__)
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pyarrow as pa
 
-from headrace import digests
 from headrace.errors import JobError
-from headrace.parts import Listing, RowIndex
-from headrace.runner import Work, run_step
-from headrace.shards import from_numpy, put_table, to_numpy
+from headrace.shards.parts import Listing, RowIndex
+from headrace.shards.shard import from_numpy, put_table, to_numpy
 from headrace.steps.convert import KindStep
+from headrace.steps.runner import Work, run_step
+from headrace.store import hashing
 from headrace.workspace import Workspace
 
 log = logging.getLogger(__name__)
@@ -56,9 +56,9 @@ class Tokenize(KindStep):
         work.notes[SUSPECT] += result.suspect
 
         records = np.array([item.record for item in items], np.uint32)[np.asarray(result.samples, np.intp)]
-        identities = np.frombuffer(work.ledger().identities, f"V{digests.SIZE}")[records]
+        identities = np.frombuffer(work.ledger().identities, f"V{hashing.SIZE}")[records]
         ids = pa.Array.from_buffers(
-            pa.binary(digests.SIZE), len(records), [None, pa.py_buffer(identities.tobytes())]
+            pa.binary(hashing.SIZE), len(records), [None, pa.py_buffer(identities.tobytes())]
         )
         table = result.table.append_column("record", from_numpy(records)).append_column("record_id", ids)
         columns = (to_numpy(table[name].combine_chunks()) for name in RowIndex.__struct_fields__)

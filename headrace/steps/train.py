@@ -5,15 +5,15 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import cast
 
-from headrace.accounts import Account
 from headrace.errors import DamagedError, DivergedError, JobError, LeaseLost
-from headrace.job import JobSource
+from headrace.job.job import JobSource
 from headrace.models import Model
-from headrace.places import Place, locked, remove_folder, touch
-from headrace.rounds.conversion import Build
 from headrace.rounds.journal import Journal
-from headrace.steps.fitting import fit_run
-from headrace.training.runs import Pending, Run
+from headrace.rounds.prepare import Build
+from headrace.runs.run import Pending, Run
+from headrace.shards.accounting import Account
+from headrace.steps.fit import fit_run
+from headrace.store.paths import Place, locked, remove_folder, touch
 from headrace.workspace import Workspace
 
 log = logging.getLogger(__name__)

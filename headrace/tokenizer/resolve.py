@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from msgspec import Struct
 
-from headrace.digests import digest_value
 from headrace.errors import JobError
 from headrace.models import Model
 from headrace.store import Store
+from headrace.store.hashing import digest_value
 from headrace.tokenizer.encoder import FAST_LIBRARY, fast_library_agrees
-from headrace.tokenizer.spellings import spell
+from headrace.tokenizer.token_bytes import spell
 from headrace.tokenizer.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)

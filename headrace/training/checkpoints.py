@@ -12,14 +12,14 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 
-from headrace.digests import digest_file
 from headrace.errors import DamagedError
-from headrace.places import Place, matches, on_disk, remove_folder, writing_folder
+from headrace.parallel.fsdp import own_part, whole
+from headrace.parallel.ranks import Ranks
+from headrace.store.hashing import digest_file
+from headrace.store.paths import Place, matches, on_disk, remove_folder, writing_folder
+from headrace.store.versions import check_format
 from headrace.training.feed import Feed
-from headrace.training.optimiser import Optimiser
-from headrace.training.ranks import Ranks
-from headrace.training.sharding import own_part, whole
-from headrace.versions import check_format
+from headrace.training.optimizer import Optimiser
 
 log = logging.getLogger(__name__)
 

@@ -16,13 +16,13 @@ from typing import Any
 from headrace import errors, progress
 from headrace.errors import HeadraceError
 from headrace.job import Job
-from headrace.pool import available_cores
-from headrace.remote.lease import check_leases
+from headrace.parallel.pool import available_cores
+from headrace.store.remote.lease import check_leases
 
 log = logging.getLogger(__name__)
 
 MARK = "\x1eheadrace "
-_PROGRAM = "headrace.flows.rank"
+_PROGRAM = "headrace.cli.rank"
 STORE_VARIABLE = "HEADRACE_RANKS_FILE"
 
 # torchrun must end with the process that started it, however that ends. Ranks watch the same pipe.

@@ -8,12 +8,12 @@ from contextlib import closing, nullcontext
 
 from headrace.errors import DivergedError
 from headrace.job import Job
-from headrace.places import Place, write_file
+from headrace.parallel.fsdp import gathered
+from headrace.plugin.learner import Learner, Metrics, Setup
+from headrace.store.paths import Place, write_file
 from headrace.training.checkpoints import Checkpoints
 from headrace.training.feed import Feed
-from headrace.training.learner import Learner, Metrics, Setup
-from headrace.training.optimiser import Optimiser, accumulate
-from headrace.training.sharding import gathered
+from headrace.training.optimizer import Optimiser, accumulate
 from headrace.training.tracking import Tracking
 
 log = logging.getLogger(__name__)

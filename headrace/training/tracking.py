@@ -15,8 +15,8 @@ import torch
 from headrace import progress
 from headrace.errors import JobError
 from headrace.job import Job
-from headrace.places import Place, copy_file, write_file
-from headrace.training.learner import Setup
+from headrace.plugin.learner import Setup
+from headrace.store.paths import Place, copy_file, write_file
 
 log = logging.getLogger(__name__)
 

@@ -15,10 +15,8 @@ import msgspec
 from pydantic import Field, JsonValue, PositiveInt
 
 from headrace import plugin
-from headrace.decoding import decoded
 from headrace.errors import JobError
 from headrace.models import Model
-from headrace.parts import Listing
 from headrace.plugin import Guess, Invalid, Notes, Peek, Remedy, Stage
 from headrace.plugins.chat import placeholders
 from headrace.plugins.chat.conversation import WITH_IMAGES, Conversation
@@ -28,9 +26,11 @@ from headrace.plugins.chat.template import Refusal, Template
 from headrace.plugins.chat.turns import Turns
 from headrace.plugins.guessing import SMALL_LANGUAGE_MODEL, unused_keys
 from headrace.plugins.language.kind import LanguageKind, LanguageSettings
-from headrace.settings import suggest
-from headrace.sizes import Size
+from headrace.settings.base import suggest
+from headrace.settings.sizes import Size
+from headrace.shards.parts import Listing
 from headrace.store import Store
+from headrace.strings.decoding import decoded
 from headrace.tokenizer.vocabulary import load_vocabulary
 
 if TYPE_CHECKING:

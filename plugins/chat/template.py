@@ -15,10 +15,10 @@ from typing import Any, Literal, get_args
 import jinja2
 import msgspec
 
-from headrace.digests import digest
 from headrace.errors import JobError
 from headrace.plugins.chat.conversation import IMAGE, Call, Image, Message
 from headrace.plugins.chat.jinja import compile_template, sought_strings
+from headrace.store.hashing import digest
 from headrace.tokenizer.vocabulary import ESCAPE
 
 _NoContent = Literal["absent", "null", "empty"]

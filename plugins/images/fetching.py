@@ -11,7 +11,7 @@ from yarl import URL
 
 from headrace.plugin import Invalid
 from headrace.plugins.sources.downloads import run_to_end
-from headrace.urls import redact
+from headrace.strings.urls import redact
 
 TIMEOUT_SECONDS = 15.0
 RETRY_DELAYS = (0.5, 1.0, 2.0, 4.0)

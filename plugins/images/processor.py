@@ -6,10 +6,10 @@ from typing import Any
 
 from PIL import Image
 
-from headrace.digests import digest_value
 from headrace.errors import JobError
 from headrace.models import Model
 from headrace.store import Store
+from headrace.store.hashing import digest_value
 
 _TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 

@@ -14,17 +14,17 @@ from typing import Any, cast
 from msgspec import structs
 
 from headrace import progress
-from headrace.digests import SIZE, digest, digest_value, fingerprint
 from headrace.errors import JobError
-from headrace.parts import Dropped, Item, Ledger, Listing, Part
 from headrace.plugin import Invalid
 from headrace.plugins.chat.conversation import WITH_IMAGES, Image
 from headrace.plugins.chat.rendering import RenderingSettings
 from headrace.plugins.images.fetching import fetch_images
 from headrace.plugins.images.pictures import Picture, store_picture
 from headrace.plugins.images.processor import Processor
-from headrace.runner import Work
-from headrace.urls import scheme
+from headrace.shards.parts import Dropped, Item, Ledger, Listing, Part
+from headrace.steps.runner import Work
+from headrace.store.hashing import SIZE, digest, digest_value, fingerprint
+from headrace.strings.urls import scheme
 from headrace.workspace import Workspace
 
 

@@ -6,9 +6,9 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
 
 from headrace.errors import JobError
+from headrace.models.loading import load_for_use
 from headrace.plugin import Generation
 from headrace.plugins.images.pictures import open_picture
-from headrace.training.weights import load_for_use
 
 _TOKENS = 256
 

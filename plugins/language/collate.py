@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from headrace.groups import OpenGroup
 from headrace.plans.plan import Row
 from headrace.plugin import Batch
+from headrace.shards.groups import OpenGroup
 from headrace.store import Store
 
 IGNORED = -100

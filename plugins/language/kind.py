@@ -21,10 +21,10 @@ from headrace.tokenizer.resolve import resolve_tokenizer
 from headrace.tokenizer.vocabulary import ESCAPE, Escaper, load_vocabulary
 
 if TYPE_CHECKING:
-    from headrace.accounts import Account
     from headrace.job import Job
     from headrace.manifest import Manifest, SourceEntry
     from headrace.plans.plan import Row
+    from headrace.shards.accounting import Account
     from headrace.store import Store
 
 RecordT = TypeVar("RecordT")

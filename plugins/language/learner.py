@@ -16,17 +16,17 @@ from torch.nn.functional import cross_entropy
 from headrace import progress
 from headrace.causal.attention import CannotPack
 from headrace.causal.forward import Forward, Output
-from headrace.causal.samples import Samples, samples_of
+from headrace.causal.micro_batch import Samples, samples_of
+from headrace.models.loading import autocast, merge_lora, with_lora
+from headrace.parallel.fsdp import Layout
 from headrace.plans.plan import Row
 from headrace.plugin import Batch
+from headrace.plugin.learner import Learner, Metrics, Scoring, Setup, Term
 from headrace.plugins.images.pictures import open_picture
 from headrace.plugins.language.generation import Prompt, continuations
 from headrace.plugins.language.model import open_model, save_description
 from headrace.tokenizer.encoder import load_encoder
 from headrace.tokenizer.vocabulary import load_vocabulary
-from headrace.training.learner import Learner, Metrics, Scoring, Setup, Term
-from headrace.training.sharding import Layout
-from headrace.training.weights import autocast, merge_lora, with_lora
 
 log = logging.getLogger(__name__)
 

@@ -9,11 +9,11 @@ from typing import Any
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer, GenerationConfig
 
 from headrace.errors import JobError, OtherTokenizerError
+from headrace.models.loading import build_model
+from headrace.plugin.learner import Setup
 from headrace.plugins.images.processor import Processor
 from headrace.tokenizer.resolve import resolve_tokenizer
 from headrace.tokenizer.vocabulary import Vocabulary, load_vocabulary
-from headrace.training.learner import Setup
-from headrace.training.weights import build_model
 
 log = logging.getLogger(__name__)
 

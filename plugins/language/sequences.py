@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from headrace.errors import Drop, JobError
 from headrace.plugin import Tokenized
-from headrace.shards import from_numpy, narrowest, token_column
+from headrace.shards.shard import from_numpy, narrowest, token_column
 
 
 def ranges(starts: NDArray[Any], lengths: NDArray[Any]) -> NDArray[np.int64]:

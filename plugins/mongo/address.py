@@ -3,7 +3,7 @@
 import os
 
 from headrace.errors import JobError
-from headrace.urls import scheme
+from headrace.strings.urls import scheme
 
 SCHEMES = ("mongodb", "mongodb+srv", "mongodb+env", "mongodb+secret")
 

@@ -16,7 +16,7 @@ from pymongo.errors import ConfigurationError, ConnectionFailure, InvalidName, O
 from headrace.errors import HeadraceError, JobError
 from headrace.plugins.mongo.address import uri_of
 from headrace.plugins.mongo.settings import MongoSettings
-from headrace.urls import redact
+from headrace.strings.urls import redact
 
 T = TypeVar("T")
 

@@ -8,12 +8,12 @@ from bson import DBRef
 from pymongo import UpdateOne
 from pymongo.database import Database
 
-from headrace.leasing import Lease, Queue, Waiting
-from headrace.places import Place
 from headrace.plugin import Origin, Piece
+from headrace.plugin.queue import Lease, Queue, Waiting
 from headrace.plugins.mongo.connection import Connection
 from headrace.plugins.mongo.documents import Document, id_as_text, id_from_text, in_batches, pieces
 from headrace.plugins.mongo.settings import MongoSettings
+from headrace.store.paths import Place
 
 FORMAT = 1
 

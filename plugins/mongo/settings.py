@@ -4,7 +4,7 @@ from typing import Self
 
 from pydantic import Field, JsonValue, PositiveFloat, model_validator
 
-from headrace.leasing import RoundSettings
+from headrace.plugin.queue import RoundSettings
 
 
 class MongoSettings(RoundSettings):

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from contextlib import closing
 from typing import Any
 
-from headrace.leasing import Queue
 from headrace.plugin import Notes, Origin, Piece, Source, SourceContext
+from headrace.plugin.queue import Queue
 from headrace.plugins.mongo.address import SCHEMES, uri_of
 from headrace.plugins.mongo.settings import MongoSettings
 from headrace.plugins.sources import formats
-from headrace.urls import scheme
+from headrace.strings.urls import scheme
 
 _AT_ONCE = 2000
 

@@ -7,10 +7,10 @@ import numpy as np
 from msgspec import Struct
 
 from headrace import plugin
-from headrace.digests import digest
 from headrace.plugin import Drop
 from headrace.plugins.music.midi import Score, Voice, read_midi
 from headrace.plugins.music.records import Example, Track, anchored
+from headrace.store.hashing import digest
 
 PLACE = re.compile(r"\{([^{}]+)\}")
 FACTS = ("file", "instruments", "key", "metre", "tempo")

@@ -10,6 +10,7 @@ import torch
 from transformers import AutoTokenizer, DynamicCache
 
 from headrace.errors import JobError
+from headrace.models.loading import load_for_use
 from headrace.plugin import Drop, Generation, Notes
 from headrace.plugins.music import encoding, vocabulary
 from headrace.plugins.music.midi import read_midi, write_midi
@@ -17,7 +18,6 @@ from headrace.plugins.music.model import MusicModel
 from headrace.plugins.music.reading import Reader
 from headrace.plugins.music.records import NOTE
 from headrace.plugins.music.vocabulary import FIRST, Event
-from headrace.training.weights import load_for_use
 
 log = logging.getLogger(__name__)
 

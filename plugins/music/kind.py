@@ -22,16 +22,16 @@ from headrace.plugins.music.rows import Encoded
 from headrace.plugins.music.settings import MODEL_TYPE, MusicOptions, MusicSettings
 from headrace.plugins.music.showing import Viewer
 from headrace.plugins.music.source import MIDI
+from headrace.store.versions import check_format
 from headrace.tokenizer.encoder import load_encoder
 from headrace.tokenizer.resolve import resolve_tokenizer
-from headrace.versions import check_format
 
 if TYPE_CHECKING:
-    from headrace.accounts import Account
-    from headrace.candidates import Candidates
     from headrace.job import Job
     from headrace.manifest import Manifest, SourceEntry
     from headrace.plans.plan import Row
+    from headrace.shards.accounting import Account
+    from headrace.shards.candidates import Candidates
     from headrace.store import Store
 
 DEFAULT_SEQ_LEN = 1024

@@ -13,19 +13,19 @@ from torch.nn.functional import cross_entropy
 from transformers import AutoModel, AutoModelForTextEncoding, AutoTokenizer
 
 from headrace import progress
-from headrace.causal.samples import Samples, samples_of
+from headrace.causal.micro_batch import Samples, samples_of
 from headrace.errors import JobError
-from headrace.places import write_file
+from headrace.models.loading import autocast, build_model, save_memory
+from headrace.parallel.fsdp import Layout
+from headrace.plans.seeds import permutation
 from headrace.plugin import Batch
+from headrace.plugin.learner import Learner, Metrics, Scoring, Setup, Term
 from headrace.plugins.language.learner import loss_scores
 from headrace.plugins.language.model import check_tokenizer
 from headrace.plugins.music.model import MusicConfig, MusicModel
 from headrace.plugins.music.settings import MODEL_TYPE, Decoder, NextEventSettings
 from headrace.plugins.music.vocabulary import CHANNELS
-from headrace.shuffling import permutation
-from headrace.training.learner import Learner, Metrics, Scoring, Setup, Term
-from headrace.training.sharding import Layout
-from headrace.training.weights import autocast, build_model, save_memory
+from headrace.store.paths import write_file
 
 log = logging.getLogger(__name__)
 

@@ -29,7 +29,7 @@ from transformers.models.llama.modeling_llama import (
 
 from headrace.plugins.music import vocabulary
 from headrace.plugins.music.settings import MODEL_TYPE
-from headrace.versions import check_format
+from headrace.store.versions import check_format
 
 
 class MusicConfig(PreTrainedConfig):

@@ -7,12 +7,12 @@ import pyarrow as pa
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from headrace.digests import digest
 from headrace.plugin import Drop, Notes, Tokenized
 from headrace.plugins.language.sequences import Sequences, ranges
 from headrace.plugins.music import encoding
 from headrace.plugins.music.settings import MusicOptions
-from headrace.shards import from_numpy, token_column
+from headrace.shards.shard import from_numpy, token_column
+from headrace.store.hashing import digest
 
 Describe = Callable[[Sequence[str]], list[NDArray[np.uint32]]]
 

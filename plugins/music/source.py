@@ -17,7 +17,7 @@ from headrace.plugins.sources.files import Files
 from headrace.plugins.sources.finding import find_files
 from headrace.plugins.sources.settings import FileSettings
 from headrace.plugins.sources.streams import File, check_size, open_bytes
-from headrace.settings import suggest
+from headrace.settings.base import suggest
 
 MIDI = "midi"
 

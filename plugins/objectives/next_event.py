@@ -8,7 +8,7 @@ from headrace.plugin import Objective
 from headrace.plugins.music.settings import NextEventSettings
 
 if TYPE_CHECKING:
-    from headrace.training.learner import Learner, Setup
+    from headrace.plugin.learner import Learner, Setup
 
 
 class NextEvent(Objective):

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from headrace.plugin import Objective
 
 if TYPE_CHECKING:
-    from headrace.training.learner import Learner, Setup
+    from headrace.plugin.learner import Learner, Setup
 
 
 class NextToken(Objective):

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, ClassVar, Literal
 
 from headrace.errors import JobError
 from headrace.plugin import Objective, Scorer
+from headrace.plugin.registry import Choice
 from headrace.plugins.rollouts.settings import LossSettings, PolicySettings
-from headrace.registry import Choice
 
 if TYPE_CHECKING:
-    from headrace.training.learner import Learner, Setup
+    from headrace.plugin.learner import Learner, Setup
 
 
 class _Policy(Objective):

@@ -3,10 +3,10 @@
 from collections import Counter
 from pathlib import PurePosixPath
 
-from headrace.parts import Listing
 from headrace.plugin import Notes
 from headrace.plugins.retrieval.contents import Contents
 from headrace.plugins.retrieval.records import text_key
+from headrace.shards.parts import Listing
 from headrace.steps.stage import Outcome, cached
 from headrace.workspace import Workspace
 

@@ -7,8 +7,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from headrace.pool import Pool
-from headrace.shards import Shard, from_numpy, put_table
+from headrace.parallel.pool import Pool
+from headrace.shards.shard import Shard, from_numpy, put_table
 from headrace.store import Store
 
 Ranking = tuple[NDArray[Any], NDArray[Any], NDArray[Any]]

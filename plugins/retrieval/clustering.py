@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.models import Model, find_model
-from headrace.parts import Listing
+from headrace.models.resolve import Model, find_model
+from headrace.plans.seeds import permutation
 from headrace.plugins.retrieval.contents import Contents
-from headrace.shuffling import permutation
+from headrace.shards.parts import Listing
 from headrace.steps.stage import Outcome, cached
 from headrace.workspace import Workspace
 

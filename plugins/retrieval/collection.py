@@ -19,7 +19,7 @@ from headrace.plugins.sources.files import Files
 from headrace.plugins.sources.finding import find_files, is_data
 from headrace.plugins.sources.settings import FileSettings
 from headrace.plugins.sources.streams import File, blocks
-from headrace.urls import redact
+from headrace.strings.urls import redact
 
 JUDGED = "judged"
 JOINED = "joined"

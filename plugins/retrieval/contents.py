@@ -6,10 +6,10 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from headrace.models import Model
-from headrace.parts import Item, Ledger, Listing
 from headrace.plugins.retrieval.corpus import Corpus
 from headrace.plugins.retrieval.records import Sample, text_key
 from headrace.plugins.retrieval.settings import RetrievalOptions, RetrievalSettings
+from headrace.shards.parts import Item, Ledger, Listing
 from headrace.workspace import Workspace
 
 if TYPE_CHECKING:

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from headrace.digests import fingerprint
 from headrace.manifest import SourceEntry
+from headrace.plans.seeds import derive_seed, permutation
 from headrace.plugins.retrieval.passages import Passages
 from headrace.plugins.retrieval.records import text_key
 from headrace.plugins.retrieval.rows import Stored
 from headrace.plugins.retrieval.texts import Text, Tokenizer
-from headrace.shuffling import derive_seed, permutation
 from headrace.store import Store
+from headrace.store.hashing import fingerprint
 
 
 @dataclass(frozen=True)

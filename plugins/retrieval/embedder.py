@@ -13,13 +13,13 @@ from numpy.typing import NDArray
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Normalize, Pooling
 
-from headrace.digests import fingerprint
 from headrace.errors import JobError
 from headrace.models import Model
+from headrace.models.loading import autocast, uses_bf16
 from headrace.plugins.retrieval.texts import Text
 from headrace.plugins.retrieval.vectors import VectorCache
 from headrace.store import Store
-from headrace.training.weights import autocast, uses_bf16
+from headrace.store.hashing import fingerprint
 
 _SUB_BATCH_TOKENS = {"cpu": 2048, "cuda": 32768}
 _MOST_PADDING = 0.25

@@ -8,12 +8,12 @@ import torch
 from numpy.typing import NDArray
 
 from headrace.models import Model
+from headrace.models.loading import pick_device
+from headrace.parallel.pool import Pool
 from headrace.plugins.retrieval.embedder import Embedder, load_network
 from headrace.plugins.retrieval.texts import Text, own_configuration
 from headrace.plugins.retrieval.vectors import VectorCache
-from headrace.pool import Pool
 from headrace.store import Store
-from headrace.training.weights import pick_device
 
 
 class Frozen:

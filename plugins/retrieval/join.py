@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from headrace.spilling import PARTITIONS, Spill, repeated
+from headrace.store.spill import PARTITIONS, Spill, repeated
 
 PARTITION_ROWS = 1 << 23
 

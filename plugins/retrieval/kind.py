@@ -9,7 +9,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.errors import JobError
-from headrace.parts import Listing
 from headrace.plugin import Collator, Guess, Invalid, Kind, Notes, Peek, Stage, Tokenized, View
 from headrace.plugins.fields import as_record, check_found
 from headrace.plugins.guessing import likely_fields, likely_split, parsed, unused_keys
@@ -27,14 +26,15 @@ from headrace.plugins.retrieval.settings import RetrievalOptions, RetrievalSetti
 from headrace.plugins.retrieval.teacher import teach
 from headrace.plugins.retrieval.texts import Tokenizer, own_configuration
 from headrace.shards import Shard
+from headrace.shards.parts import Listing
 from headrace.tokenizer.resolve import resolve_tokenizer
 from headrace.tokenizer.vocabulary import load_vocabulary
 
 if TYPE_CHECKING:
-    from headrace.accounts import Account
     from headrace.job import Job
     from headrace.manifest import Manifest, SourceEntry, Split
     from headrace.plans.plan import Row
+    from headrace.shards.accounting import Account
     from headrace.store import Store
 
 DEFAULT_SEQ_LEN = 512

@@ -11,8 +11,11 @@ import torch
 from sentence_transformers.sentence_transformer.modules import Normalize
 
 from headrace.errors import JobError, OtherTokenizerError
-from headrace.models import find_model
+from headrace.models.loading import merge_lora, save_memory, with_lora
+from headrace.models.resolve import find_model
+from headrace.plans.seeds import derive_seed
 from headrace.plugin import Batch
+from headrace.plugin.learner import Learner, Metrics, Scoring, Setup, Term
 from headrace.plugins.retrieval import scoring as scores
 from headrace.plugins.retrieval.embedder import Embedder, load_network
 from headrace.plugins.retrieval.frozen import Frozen
@@ -21,9 +24,6 @@ from headrace.plugins.retrieval.records import Frame
 from headrace.plugins.retrieval.rows import read_rows
 from headrace.plugins.retrieval.settings import ContrastiveSettings
 from headrace.plugins.retrieval.texts import Text, Tokenizer
-from headrace.shuffling import derive_seed
-from headrace.training.learner import Learner, Metrics, Scoring, Setup, Term
-from headrace.training.weights import merge_lora, save_memory, with_lora
 
 log = logging.getLogger(__name__)
 

@@ -4,14 +4,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from headrace.models import Model, find_model
-from headrace.parts import Listing
+from headrace.models.resolve import Model, find_model
+from headrace.plans.seeds import permutation
 from headrace.plugin import Notes
 from headrace.plugins.retrieval.bm25 import Ranking, by_bm25
 from headrace.plugins.retrieval.contents import Contents
 from headrace.plugins.retrieval.records import text_key
 from headrace.plugins.retrieval.settings import Mining
-from headrace.shuffling import permutation
+from headrace.shards.parts import Listing
 from headrace.steps.stage import Outcome, cached
 from headrace.workspace import Workspace
 

@@ -12,12 +12,12 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from headrace.parts import PART_BYTES, Listing, Part
 from headrace.plugins.retrieval.contents import Contents
 from headrace.plugins.retrieval.records import Frame, text_key
 from headrace.plugins.retrieval.texts import Text, Tokenizer
-from headrace.runner import Work
-from headrace.shards import Shard, from_numpy, narrowest, put_table, token_column
+from headrace.shards.parts import PART_BYTES, Listing, Part
+from headrace.shards.shard import Shard, from_numpy, narrowest, put_table, token_column
+from headrace.steps.runner import Work
 from headrace.steps.stage import Outcome, cached
 from headrace.steps.tokenize import SUSPECT, Tokenize, run_checked
 from headrace.store import Store

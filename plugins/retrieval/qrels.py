@@ -13,7 +13,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace.errors import JobError
-from headrace.parts import Listing, Part, bundle
 from headrace.plugin import Notes, Piece
 from headrace.plugins.retrieval.collection import JOINED, Fault
 from headrace.plugins.retrieval.join import RepeatedId, join, texts_at
@@ -21,8 +20,9 @@ from headrace.plugins.retrieval.records import Group
 from headrace.plugins.retrieval.settings import RetrievalOptions
 from headrace.plugins.retrieval.tables import SCHEMA, Tabulate
 from headrace.plugins.sources import splits
-from headrace.runner import run_step
-from headrace.shards import Shard, put_table
+from headrace.shards.parts import Listing, Part, bundle
+from headrace.shards.shard import Shard, put_table
+from headrace.steps.runner import run_step
 from headrace.steps.stage import Outcome, cached
 from headrace.workspace import Workspace
 

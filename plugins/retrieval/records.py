@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from headrace.digests import fingerprint
+from headrace.store.hashing import fingerprint
 
 FIELDS = (
     *("query", "pos", "neg", "pos_scores", "neg_scores", "prompt", "answer", "neg_answer"),

@@ -8,13 +8,12 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from headrace import groups
 from headrace.plugin import Drop, Notes, Tokenized
 from headrace.plugins.retrieval.batching import DROPPED
 from headrace.plugins.retrieval.records import Frame, Sample, text_key
 from headrace.plugins.retrieval.settings import RetrievalOptions
 from headrace.plugins.retrieval.texts import Tokenizer
-from headrace.shards import Shard
+from headrace.shards import Shard, groups
 from headrace.store import Store
 
 

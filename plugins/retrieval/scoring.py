@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from headrace.manifest import Manifest
-from headrace.places import write_file
+from headrace.plugin.learner import Metrics, Scoring
 from headrace.plugins.retrieval.drawing import Drawer
 from headrace.plugins.retrieval.records import text_key
 from headrace.plugins.retrieval.rows import read_rows
@@ -21,7 +21,7 @@ from headrace.plugins.retrieval.settings import MEASURES
 from headrace.plugins.retrieval.texts import Text
 from headrace.shards import Shard
 from headrace.store import Store
-from headrace.training.learner import Metrics, Scoring
+from headrace.store.paths import write_file
 
 FORMAT = 1
 _DEPTH = 1000

@@ -11,8 +11,8 @@ from headrace.plugins.fields import as_object, describe, keys_of, text_of
 from headrace.plugins.retrieval.records import text_key
 from headrace.plugins.sources import formats
 from headrace.plugins.sources.streams import ENCODING_HINT
-from headrace.runner import Step, Work
-from headrace.shards import put_table
+from headrace.shards.shard import put_table
+from headrace.steps.runner import Step, Work
 
 SCHEMA = pa.schema(
     {

@@ -7,11 +7,11 @@ from typing import Any
 from numpy.typing import NDArray
 
 from headrace.errors import JobError
-from headrace.models import Model, find_model
-from headrace.parts import Listing
+from headrace.models.resolve import Model, find_model
 from headrace.plugins.retrieval.contents import Contents
 from headrace.plugins.retrieval.records import text_key
 from headrace.plugins.retrieval.vectors import VectorCache
+from headrace.shards.parts import Listing
 from headrace.steps.stage import Outcome, cached
 from headrace.workspace import Workspace
 
@@ -70,7 +70,7 @@ def _load(model: Model, identity: str, device: str, trust_remote_code: bool) -> 
     import torch
     from sentence_transformers import CrossEncoder
 
-    from headrace.training.weights import pick_device
+    from headrace.models.loading import pick_device
 
     model = model.here(identity)
     if (model.folder / "1_Pooling").exists():

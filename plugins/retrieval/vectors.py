@@ -8,11 +8,11 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from headrace import progress
-from headrace.digests import digest_value
 from headrace.errors import DamagedError
-from headrace.places import matches, touch, write_file
-from headrace.shards import Shard, from_numpy, put_table, to_numpy, token_column
+from headrace.shards.shard import Shard, from_numpy, put_table, to_numpy, token_column
 from headrace.store import Store
+from headrace.store.hashing import digest_value
+from headrace.store.paths import matches, touch, write_file
 
 _SAVE_EVERY = 1024
 

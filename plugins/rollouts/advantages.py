@@ -11,11 +11,11 @@ import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from headrace.accounts import DUPLICATE
-from headrace.candidates import Candidates
 from headrace.plugin import Drop
 from headrace.plugins.rollouts.sampled import MISMATCH
 from headrace.plugins.rollouts.settings import RolloutSettings
+from headrace.shards.accounting import DUPLICATE
+from headrace.shards.candidates import Candidates
 
 log = logging.getLogger(__name__)
 

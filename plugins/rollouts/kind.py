@@ -24,13 +24,13 @@ from headrace.plugins.rollouts import advantages, layouts
 from headrace.plugins.rollouts.records import Episode, Reply, Thread, Trajectory
 from headrace.plugins.rollouts.sampled import with_sampled
 from headrace.plugins.rollouts.settings import RolloutOptions, RolloutSettings
-from headrace.shards import token_column
-from headrace.tokenizer.spellings import load_spellings
+from headrace.shards.shard import token_column
+from headrace.tokenizer.token_bytes import load_spellings
 
 if TYPE_CHECKING:
-    from headrace.candidates import Candidates
     from headrace.manifest import Manifest, SourceEntry
     from headrace.plans.plan import Row
+    from headrace.shards.candidates import Candidates
 
 _COLUMNS = {
     "reward": pa.float64(),

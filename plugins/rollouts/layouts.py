@@ -5,7 +5,6 @@ from typing import Any
 
 import msgspec
 
-from headrace.digests import fingerprint
 from headrace.plugin import Drop, Invalid, Notes
 from headrace.plugins.chat.conversation import IMAGE, Conversation, Message
 from headrace.plugins.chat.layouts import conversation_of
@@ -17,6 +16,7 @@ from headrace.plugins.rollouts import responses
 from headrace.plugins.rollouts.merging import likeness, merge
 from headrace.plugins.rollouts.records import Outcome, Reply, Thread, Trajectory
 from headrace.plugins.rollouts.replies import number_of, parse_reply
+from headrace.store.hashing import fingerprint
 
 Record = Mapping[str, Any]
 

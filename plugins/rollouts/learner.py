@@ -4,14 +4,14 @@ from collections.abc import Callable
 
 import torch
 
-from headrace.causal.samples import Samples
+from headrace.causal.micro_batch import Samples
 from headrace.plugin import Batch
+from headrace.plugin.learner import Metrics, Scoring, Setup
 from headrace.plugins.language.learner import LanguageLearner, Weighing
 from headrace.plugins.rollouts import scoring as rewards
 from headrace.plugins.rollouts.collate import COLUMNS
 from headrace.plugins.rollouts.losses import Loss, Tokens
 from headrace.plugins.rollouts.settings import PolicySettings
-from headrace.training.learner import Metrics, Scoring, Setup
 
 
 class PolicyLearner(LanguageLearner):

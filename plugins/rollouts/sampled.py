@@ -12,7 +12,7 @@ from headrace.plugin import Notes
 from headrace.plugins.chat.fitting import Marked
 from headrace.plugins.rollouts.records import Reply
 from headrace.tokenizer.encoder import Encoded
-from headrace.tokenizer.spellings import Spellings
+from headrace.tokenizer.token_bytes import Spellings
 
 MISMATCH = "tokenizer mismatch: replies whose sampled ids are another tokenizer's, encoded anew without them"
 UNALIGNED = "sampled tokens whose logprobs cannot be aligned, not used"

@@ -7,15 +7,15 @@ from statistics import fmean
 from typing import Any
 
 from headrace.errors import JobError
-from headrace.groups import OpenGroup
 from headrace.manifest import SourceEntry
-from headrace.places import write_file
 from headrace.plugin import Scorer
+from headrace.plugin.learner import Metrics, Scoring, Setup
+from headrace.plugin.registry import Choice
 from headrace.plugins.language.generation import Prompt
 from headrace.plugins.rollouts.settings import LossSettings
-from headrace.registry import Choice
+from headrace.shards.groups import OpenGroup
 from headrace.store import Store
-from headrace.training.learner import Metrics, Scoring, Setup
+from headrace.store.paths import write_file
 
 FORMAT = 1
 

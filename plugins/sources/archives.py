@@ -8,13 +8,13 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import IO, Self
 
-from headrace.digests import digest_file
-from headrace.disk import touch
 from headrace.errors import JobError
-from headrace.places import locked, writing_folder
 from headrace.plugins.sources.formats.workbook import is_workbook
 from headrace.plugins.sources.streams import File, open_bytes, too_large
 from headrace.store import Store
+from headrace.store.hashing import digest_file
+from headrace.store.local import touch
+from headrace.store.paths import locked, writing_folder
 
 SUFFIXES = (".zip", ".tar", ".tgz", ".tbz2", ".txz")
 

@@ -4,12 +4,12 @@ import glob
 import re
 from pathlib import Path
 
-from headrace.digests import digest_value
-from headrace.disk import drafting_file, flocked, touch
 from headrace.errors import JobError
 from headrace.plugins.sources.streams import File, check_download
-from headrace.remote.url import Url
 from headrace.store import Store
+from headrace.store.hashing import digest_value
+from headrace.store.local import drafting_file, flocked, touch
+from headrace.store.remote.url import Url
 
 SCHEMES = ("s3", "gs", "gcs", "az", "abfs")
 

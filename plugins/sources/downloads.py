@@ -16,13 +16,13 @@ import aiohttp
 import msgspec
 
 from headrace import progress
-from headrace.digests import digest_file, digest_value
 from headrace.errors import HeadraceError, JobError
-from headrace.places import locked, touch, write_file
 from headrace.plugins.sources.settings import FileSettings
 from headrace.plugins.sources.streams import File, check_download
 from headrace.store import Store
-from headrace.urls import redact
+from headrace.store.hashing import digest_file, digest_value
+from headrace.store.paths import locked, touch, write_file
+from headrace.strings.urls import redact
 
 T = TypeVar("T")
 

@@ -8,7 +8,7 @@ from headrace.plugins.sources import buckets, formats
 from headrace.plugins.sources.finding import find_files, local_matches
 from headrace.plugins.sources.settings import FileSettings
 from headrace.plugins.sources.streams import File
-from headrace.urls import scheme
+from headrace.strings.urls import scheme
 
 
 class Files(Source):

@@ -13,8 +13,8 @@ from headrace.plugins.sources import archives, buckets, splits
 from headrace.plugins.sources.formats import SUFFIXES
 from headrace.plugins.sources.settings import FileSettings
 from headrace.plugins.sources.streams import File, open_bytes
-from headrace.settings import suggest
-from headrace.urls import redact, scheme
+from headrace.settings.base import suggest
+from headrace.strings.urls import redact, scheme
 
 _ABOUT_THE_DATA = re.compile(
     r"(readme|licen[cs]e|notice|changelog|citation|dataset_infos?)(\.(md|txt|json))?", re.IGNORECASE

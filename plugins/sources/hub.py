@@ -12,7 +12,7 @@ from headrace.plugins.sources.files import Files
 from headrace.plugins.sources.finding import expand, is_data
 from headrace.plugins.sources.settings import FileSettings
 from headrace.plugins.sources.streams import File
-from headrace.settings import suggest
+from headrace.settings.base import suggest
 
 _ADDRESS = re.compile(r"hf://(?:datasets/)?(?P<repo>[^/@]+/[^/@]+)(?:@(?P<revision>[^/]+))?/?(?P<files>.*)")
 

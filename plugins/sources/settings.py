@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from pydantic import Field, PositiveFloat, field_validator
 
 from headrace.plugin import Settings
-from headrace.sizes import Size
+from headrace.settings.sizes import Size
 
 
 class FileSettings(Settings):

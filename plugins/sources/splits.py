@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from headrace.errors import JobError
-from headrace.settings import suggest
+from headrace.settings.base import suggest
 
 _SYNONYMS = [{"train", "training"}, {"validation", "valid", "val", "dev"}, {"test", "testing"}]
 

@@ -15,11 +15,11 @@ from typing import IO, Any
 import numpy as np
 import pyarrow as pa
 
-from headrace.decoding import evident_encoding, is_windows_1252
 from headrace.errors import JobError
-from headrace.parts import PART_BYTES
 from headrace.plugin import Notes
 from headrace.plugins.sources.settings import FileSettings
+from headrace.shards.parts import PART_BYTES
+from headrace.strings.decoding import evident_encoding, is_windows_1252
 
 _COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zstd")
 

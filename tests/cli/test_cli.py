@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from headrace.cli.main import main
 from headrace.errors import JobError
-from headrace.jobfile import load_job
+from headrace.job.file import load_job
 from tests.support import ROOT, chat, sums
 
 
@@ -105,7 +105,7 @@ def test_inspect_marks_trained_text_and_keeps_data_from_driving_the_terminal(pro
 
 def test_inspect_builds_only_the_parts_that_it_shows(fresh, monkeypatch):
     monkeypatch.setattr("headrace.plugins.sources.streams.PART_BYTES", 500)
-    monkeypatch.setattr("headrace.parts.PART_BYTES", 500)
+    monkeypatch.setattr("headrace.shards.parts.PART_BYTES", 500)
     fresh.write("b.jsonl", sums(3, 500))
     out = fresh.job(sums(200), sources=["data.jsonl", "b.jsonl"]).cli("inspect", "--limit", 9, "--json").out
     assert [json.loads(line)["record"] for line in out.splitlines()] == [

@@ -8,9 +8,9 @@ import yaml
 
 from headrace.cli.main import main
 from tests import tiny
-from tests.music.data import midi, track
-from tests.retrieval.data import pairs
-from tests.rollouts.data import quiz
+from tests.plugins.music.data import midi, track
+from tests.plugins.retrieval.data import pairs
+from tests.plugins.rollouts.data import quiz
 from tests.support import chat, jsonl, real, sums
 
 FAQ = "Question;Answer;Id\n" + "".join(f"Why {n}?;Because.;{n}\n" for n in range(20))

@@ -13,10 +13,10 @@ import pytest
 from prefect.client.orchestration import get_client
 from prefect.client.schemas.filters import LogFilter, TaskRunFilter
 
-from headrace.cli import server
-from headrace.tasks.shell import finished_runs
-from tests.retrieval.data import beir
-from tests.rollouts.data import quiz, write
+from headrace.orchestration import server
+from headrace.orchestration.task import finished_runs
+from tests.plugins.retrieval.data import beir
+from tests.plugins.rollouts.data import quiz, write
 from tests.support import jsonl, sums
 
 HOME = Path(os.environ["PREFECT_HOME"])
@@ -145,7 +145,7 @@ class Faulty(Augmenter):
 def test_a_worker_that_raises_or_is_killed_fails_the_task_and_its_retry_keeps_finished_parts(
     fresh, task_runs, monkeypatch, fault, cause
 ):
-    monkeypatch.setattr("headrace.parts.PART_BYTES", 20)  # a part for each file
+    monkeypatch.setattr("headrace.shards.parts.PART_BYTES", 20)  # a part for each file
     fresh.write("faulty.py", FAULTY.format(fault=fault))
     fresh.write("armed", "")
     for number in range(6):

@@ -11,8 +11,8 @@ from pydantic_core import to_json
 
 import headrace.plugin
 from headrace.cli.arguments import build_parser
-from headrace.cli.keys import all_keys
-from headrace.registry import GROUPS, installed
+from headrace.cli.schema.keys import all_keys
+from headrace.plugin.registry import GROUPS, installed
 
 WHOLE = {
     "headrace": "JobError load",

@@ -22,11 +22,11 @@ from safetensors.torch import save_file
 import headrace
 from headrace.store import Store
 from tests import tiny
-from tests.engine.test_kinds import RECORDS
 from tests.mongod import Mongod
+from tests.plugins.mongo.test_mongo import during_step
+from tests.plugins.rollouts.data import quiz, write
+from tests.plugins.test_kinds import RECORDS
 from tests.releases.interface import facts
-from tests.rollouts.data import quiz, write
-from tests.rollouts.test_mongo import during_step
 from tests.s3 import S3
 from tests.support import Project
 from tests.training.test_runs import interrupt, uninterrupted

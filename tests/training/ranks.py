@@ -8,9 +8,9 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from headrace.training.assembly import Assembly
-from headrace.training.optimiser import accumulate
-from headrace.training.ranks import Ranks
+from headrace.parallel.ranks import Ranks
+from headrace.training.builder import Assembly
+from headrace.training.optimizer import accumulate
 from headrace.workspace import open_workspace
 from tests.torchrun import end_rank
 

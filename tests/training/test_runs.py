@@ -15,10 +15,10 @@ from safetensors.torch import load_file
 
 import headrace
 from headrace import steps
-from headrace.jobkeys import Training
 from headrace.models import Model
-from headrace.places import locked
-from headrace.training.optimiser import Optimiser, learning_rate
+from headrace.settings.job import Training
+from headrace.store.paths import locked
+from headrace.training.optimizer import Optimiser, learning_rate
 from tests import tiny
 from tests.support import sums
 

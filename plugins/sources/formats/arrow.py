@@ -8,10 +8,10 @@ from typing import IO, Any
 import pyarrow as pa
 
 from headrace.errors import JobError
-from headrace.parts import PART_BYTES
 from headrace.plugin import Notes, Origin, Piece
 from headrace.plugins.sources.settings import FileSettings
 from headrace.plugins.sources.streams import File, check_size, open_bytes, too_large
+from headrace.shards.parts import PART_BYTES
 
 _BATCH_ROWS = 64
 

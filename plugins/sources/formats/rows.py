@@ -5,10 +5,10 @@ from json import JSONDecodeError, dumps, loads
 
 import msgspec
 
-from headrace.parts import PART_BYTES
 from headrace.plugin import Invalid, Origin, Piece
 from headrace.plugins.sources.settings import FileSettings
 from headrace.plugins.sources.streams import ENCODING_HINT, check_size
+from headrace.shards.parts import PART_BYTES
 
 Row = tuple[int, bytes, str]
 """(line, the record as JSON, ""), or (line, b"", why there is no record)."""

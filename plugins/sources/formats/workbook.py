@@ -13,7 +13,7 @@ from headrace.plugin import Notes, Origin, Piece
 from headrace.plugins.sources.formats import rows, tables
 from headrace.plugins.sources.settings import FileSettings
 from headrace.plugins.sources.streams import File, too_large
-from headrace.settings import suggest
+from headrace.settings.base import suggest
 
 _SHARED_STRINGS_BYTES = 16  # times `max_record_bytes`: they are held in memory
 

@@ -1,0 +1,29 @@
+"""`headrace trace`: picks the run to explain, and asks it."""
+
+import msgspec
+
+from headrace.flows import order
+from headrace.reports import lineage
+from headrace.reports.results import Report
+from headrace.reports.trace import fates_of, records_of
+from headrace.runs.run import Pending
+from headrace.workspace import Workspace
+
+
+def trace(workspace: Workspace, run: str | None, step: int | None, record: str | None) -> Report:
+    """Without `run`: the unfinished one, else the newest, else the steps that the last preparation plans."""
+    job, store, history = workspace.job, workspace.store, workspace.history
+    newest = next((each.run for each in reversed(history.runs())), None)
+    unfinished = Pending(workspace).run()
+    run = history.find(run) if run and run != unfinished else unfinished or newest
+    if run:
+        stretches = list(lineage.stretches(store, run))
+    else:
+        stretches = [lineage.planned(order.last_manifest(workspace), job.training, job.seed)]
+    if step:
+        found = [{"source": source, "record": origin} for source, origin in records_of(stretches, step)]
+        return {"run": run, "step": step, "records": found}
+    return {
+        "run": run,
+        "records": msgspec.to_builtins(fates_of(store, stretches, str(record), job.folder)),
+    }

@@ -1,0 +1,1 @@
+"""Prefect support: the task decorator, artifacts, logs, notifications, deployments and the server."""

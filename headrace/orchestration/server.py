@@ -1,0 +1,183 @@
+"""Finds the Prefect server for a command: the configured one, or else a private one."""
+
+import logging
+import os
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from prefect.client.orchestration import get_client
+from prefect.events.worker import EventsWorker
+from prefect.exceptions import ObjectNotFound
+from prefect.logging.handlers import APILogWorker
+from prefect.settings import get_current_settings, temporary_settings
+
+from headrace.errors import HeadraceError, JobError
+from headrace.orchestration.task import finished_runs
+from headrace.store.paths import locked
+from headrace.strings.urls import holds_secret, redact
+
+log = logging.getLogger(__name__)
+
+_USUAL_PORT = 4200
+_START_SECONDS = 300
+_RECORD_SECONDS = 60
+
+# `prefect server start`, ended by the closing of its standard input, so it cannot outlive a killed command.
+_LAUNCHER = """
+import os, runpy, signal, sys, threading, time
+def watch():
+    os.read(0, 1)
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(10)
+    os._exit(1)
+threading.Thread(target=watch, daemon=True).start()
+sys.argv[0] = "prefect"
+runpy.run_module("prefect", run_name="__main__")
+"""
+
+
+@contextmanager
+def prefect_server(meanwhile: Callable[[], None] = lambda: None) -> Iterator[None]:
+    """`meanwhile` is done first, while a private one starts."""
+    settings = get_current_settings()
+    if settings.api.url:
+        if fault := _health():
+            raise HeadraceError(
+                f"The Prefect server at {redact(settings.api.url)} does not answer ({fault}). "
+                "Start it, unset PREFECT_API_URL to get a private one, or pass --direct."
+            )
+        meanwhile()
+        yield
+        return
+    log.info("Starting a private Prefect server. --direct runs without one.")
+    with private_server(settings.home, meanwhile=meanwhile):
+        try:
+            yield
+        finally:
+            wait_until_recorded()
+
+
+@contextmanager
+def private_server(
+    home: Path, port: int | None = None, *, whole: bool = False, meanwhile: Callable[[], None] = lambda: None
+) -> Iterator[str]:
+    """Runs a server on loopback, on the lasting database in `home`, and points this process at it.
+
+    Only a `whole` one has the UI, schedules and automations, so that two servers never both act on them.
+    """
+    if port and _listens(port):
+        raise HeadraceError(
+            f"The port {port} is taken. Choose another, or set PREFECT_API_URL to use that server."
+        )
+    port = port or (_USUAL_PORT if whole and not _listens(_USUAL_PORT) else free_port())
+    url = f"http://127.0.0.1:{port}/api"
+    database, memo = home / "headrace.db", home / "headrace-memo.toml"
+    environment = os.environ | {
+        "PREFECT_API_URL": url,
+        "PREFECT_SERVER_DATABASE_CONNECTION_URL": f"sqlite+aiosqlite:///{database}",
+        "PREFECT_SERVER_MEMO_STORE_PATH": str(memo),
+        **{
+            f"PREFECT_SERVER_{name}_ENABLED": str(whole)
+            for name in ("UI", "SERVICES_SCHEDULER", "SERVICES_TRIGGERS")
+        },
+        "PREFECT_SERVER_UI_API_URL": "/api",
+        "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
+        "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(home / "headrace-ui"),
+    }
+    command = [
+        sys.executable,
+        "-P",
+        "-c",
+        _LAUNCHER,
+        "server",
+        "start",
+        "--host",
+        "127.0.0.1",
+        "--port",
+        str(port),
+    ]
+    log_file = home / "headrace-server.log"
+    process = None
+    try:
+        with temporary_settings({"api.url": url}):
+            with locked(home / "headrace.lock"), log_file.open("w") as output:  # one migration at a time
+                new = not database.exists()
+                # In its own session, Ctrl-C does not reach it before the run's end is recorded.
+                process = subprocess.Popen(
+                    command,
+                    env=environment,
+                    stdin=subprocess.PIPE,
+                    stdout=output,
+                    stderr=output,
+                    start_new_session=True,
+                )
+                try:
+                    meanwhile()
+                    _wait_until_up(process, port, log_file)
+                except BaseException:
+                    if new:  # its tables may be half made, and it holds nothing yet
+                        process.kill()
+                        process.wait()
+                        for path in (*home.glob(f"{database.name}*"), memo):
+                            path.unlink(missing_ok=True)
+                    raise
+            yield url
+    finally:
+        if process:
+            process.communicate()
+
+
+def _wait_until_up(process: "subprocess.Popen[bytes]", port: int, log_file: Path) -> None:
+    deadline = time.monotonic() + _START_SECONDS
+    while not _listens(port) or _health():
+        if process.poll() is not None or time.monotonic() > deadline:
+            raise HeadraceError(f"The private Prefect server did not start. See {log_file}.")
+        time.sleep(0.1)
+
+
+def refuse_passwords(overrides: list[str]) -> None:
+    if any(map(holds_secret, overrides)):
+        raise JobError(
+            "--set: Prefect stores these values in plain text, and one holds a secret. Put the address in "
+            "the job file, or use mongodb+env://VARIABLE or mongodb+secret://BLOCK."
+        )
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+def _listens(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def _health() -> Exception | None:
+    with get_client(sync_client=True) as client:
+        return client.api_healthcheck()
+
+
+def wait_until_recorded() -> None:
+    """Task runs reach the database as events, some seconds after they end."""
+    APILogWorker.drain_all(timeout=_RECORD_SECONDS)
+    EventsWorker.drain_all(timeout=_RECORD_SECONDS)
+    deadline = time.monotonic() + _RECORD_SECONDS
+    with get_client(sync_client=True) as client:
+        while finished_runs and time.monotonic() < deadline:
+            with suppress(ObjectNotFound):
+                state = client.read_task_run(finished_runs[-1]).state
+                if state and state.is_final():
+                    finished_runs.pop()
+                    continue
+            time.sleep(0.2)
+    if finished_runs:
+        log.warning(
+            "The Prefect server did not record %d task runs. The results are whole.", len(finished_runs)
+        )

@@ -1,0 +1,1 @@
+"""Parallel work: the `mpire` pool, Ray, threads, ranks and FSDP."""

@@ -1,0 +1,105 @@
+"""Finds plugins: by entry point, or as `module:Class` from a file beside the job."""
+
+import importlib
+import logging
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cache, cached_property
+from importlib.metadata import EntryPoint, entry_points
+from pathlib import Path
+from types import ModuleType
+from typing import Any, Generic, TypeVar, cast
+
+from headrace.errors import JobError
+from headrace.plugin import Augmenter, Converter, Kind, Objective, Plugin, Scorer, Source
+from headrace.settings.base import Settings, suggest
+from headrace.store.hashing import digest
+
+log = logging.getLogger(__name__)
+
+P = TypeVar("P", bound=Plugin)
+
+GROUPS: dict[str, type[Plugin]] = {
+    "kind": Kind,
+    "source": Source,
+    "augmenter": Augmenter,
+    "converter": Converter,
+    "objective": Objective,
+    "scorer": Scorer,
+}
+
+
+@dataclass(frozen=True)
+class Choice(Generic[P]):
+    """A plugin and its settings, as plain values, so that it can travel to another process."""
+
+    group: str
+    name: str
+    folder: Path | None = None
+    values: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def plugin(self) -> type[P]:
+        found = _find(self.group, self.name, self._local)
+        if not (isinstance(found, type) and issubclass(found, GROUPS[self.group])):
+            raise JobError(f"'{self.name}' is not a subclass of headrace.plugin.{self.group.title()}.")
+        return cast(type[P], found)
+
+    @property
+    def settings(self) -> Settings:
+        return self.plugin.Settings.model_validate(self.values)
+
+    @property
+    def code(self) -> tuple[str, int, str | None]:
+        """Identifies the plugin's behaviour in a cache key. A file beside the job counts by its content."""
+        return self.name, self.plugin.version, self._local and digest(self._local[1])
+
+    @cached_property
+    def _local(self) -> tuple[Path, bytes] | None:
+        """A file beside the job is read once. Its text travels with the choice to other machines."""
+        if self.folder is None or ":" not in self.name:
+            return None
+        file = self.folder / f"{self.name.partition(':')[0].replace('.', '/')}.py"
+        return (file, file.read_bytes()) if file.is_file() else None
+
+
+@cache
+def installed(group: str) -> dict[str, EntryPoint]:
+    return {point.name: point for point in sorted(entry_points(group=f"headrace.{group}s"))}
+
+
+def loadable(group: str, first: str | None = None) -> Iterator[tuple[str, Any]]:
+    """The installed plugins, for a search among them. One broken package must not stop that."""
+    for name in sorted(installed(group), key=lambda name: name != first):
+        try:
+            yield name, installed(group)[name].load()
+        except Exception as error:
+            log.warning("The %s '%s' cannot be imported: %s", group, name, error)
+
+
+def _find(group: str, name: str, local: tuple[Path, bytes] | None) -> object:
+    if name in installed(group):
+        return installed(group)[name].load()
+    module_name, _, class_name = name.partition(":")
+    if not class_name:
+        raise JobError(f"no {group} is named '{name}'. {suggest(name, installed(group))}")
+    try:
+        module = _run_file(*local) if local else importlib.import_module(module_name)
+    except Exception as error:
+        where = local[0] if local else f"'{module_name}', which is not a file beside the job"
+        raise JobError(f"cannot import {where}: {type(error).__name__}: {error}") from None
+    if not hasattr(module, class_name):
+        raise JobError(f"'{module_name}' defines no '{class_name}'.")
+    return getattr(module, class_name)
+
+
+@cache
+def _run_file(file: Path, text: bytes) -> ModuleType:
+    # Compiled from source: Python's bytecode cache goes by size and time, and can miss an edit.
+    # Under this name, the file's logger is one of Headrace's own, whose lines reach the UI.
+    module = ModuleType(f"headrace.local_{digest(bytes(file) + text)}")
+    module.__file__ = str(file)
+    sys.modules[module.__name__] = module
+    exec(compile(text, file, "exec"), module.__dict__)
+    return module

@@ -1,0 +1,1 @@
+"""What a job has trained: run folders, history, model cards and garbage collection."""

@@ -1,0 +1,25 @@
+"""Reads back what `Tracking` has written of a run."""
+
+import json
+from typing import Any
+
+from headrace.store.paths import Place
+
+
+def logged(run: Place) -> list[dict[str, Any]]:
+    """The lines of its `metrics.jsonl`."""
+    file = run / "metrics.jsonl"
+    return [json.loads(line) for line in file.read_bytes().splitlines()] if file.exists() else []
+
+
+def totals(run: Place) -> dict[str, Any]:
+    steps = [line for line in logged(run) if "seconds" in line]
+    tokens = sum(step.get("tokens", 0) for step in steps)
+    computed = sum(step.get("computed_tokens", step.get("tokens", 0)) for step in steps)
+    seconds, waited = (sum(step[name] for step in steps) for name in ("seconds", "waited_seconds"))
+    return {
+        "tokens": round(tokens),
+        "computed_tokens": round(computed),
+        "seconds": seconds + waited,
+        "data_wait": waited / (seconds + waited) if steps else 0.0,
+    }

@@ -1,0 +1,5 @@
+"""The data between the steps: parts, shards, groups, packing and the account of records."""
+
+from headrace.shards.shard import Shard
+
+__all__ = ["Shard"]

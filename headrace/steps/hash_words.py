@@ -1,0 +1,107 @@
+"""Hashes what each record says, for `select` to find near duplicates and overlap by."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from headrace.dedup import boilerplate, decontaminate, minhash
+from headrace.dedup.word_hashes import Prose
+from headrace.errors import Drop, Invalid, JobError
+from headrace.parallel.threads import ahead
+from headrace.plugin import Kind, Notes
+from headrace.plugin.registry import Choice
+from headrace.shards.parts import Ledger, Part
+from headrace.steps.parse import Parse
+from headrace.steps.runner import Step, Work, run_step
+from headrace.store.hashing import fingerprint
+from headrace.workspace import Workspace
+
+
+def words(workspace: Workspace, parts: str) -> str:
+    """Takes a source's records, or the raw parts of one with `role: exclude`."""
+    job, store = workspace.job, workspace.store
+    listing, source = workspace.listing(parts)
+    excluded = source.role == "exclude"
+    first = ExcludedWords.of(job, source) if excluded else Words(job.kinds[source.kind])
+    listing = run_step(workspace, first, listing)
+
+    def opened(part: Part) -> tuple[Ledger, Prose]:
+        return store.get_value(part.ledger, Ledger), Prose.load(store, part.prose)
+
+    common = boilerplate.common(ahead(opened, listing.parts, store.threads)).astype("<u8").tobytes()
+    step = Distil(
+        (first.name, first.version, first.settings()), common, signed=job.dedup == "near" and not excluded
+    )
+    return store.put_value(run_step(workspace, step, listing))
+
+
+@dataclass(frozen=True)
+class Words(Step):
+    name = "words"
+    kind: Choice[Kind[Any, Any]]
+
+    def settings(self) -> object:
+        return self.kind.code
+
+    def build(self, work: Work) -> str:
+        kind, texts = self.kind.plugin, [""] * len(work.ledger().lines)
+        for item in work.items(kind.record_type):
+            texts[item.record] = kind.prose(item.value, work.notes)
+        work.prose = Prose.of(texts).save(work.store)
+        return work.part.data
+
+
+class ExcludedWords(Parse):
+    """Such data is never trained on, so it need not have a layout that could be."""
+
+    name = "exclude"
+
+    def build(self, work: Work) -> str:
+        kind = self.kind.plugin
+        options = kind.Options.model_validate(self.options)
+        pieces, lines, texts = [], [], []
+        for piece, line, raw in self.read(work):
+            if isinstance(raw, Invalid):
+                cause = ": ".join(filter(None, (raw.reason, raw.detail)))
+                origin = work.part.origins[piece].at(line)
+                raise JobError(f"{origin}: {cause}. What cannot be read cannot be excluded, so correct it.")
+            pieces.append(piece)
+            lines.append(line)
+            texts.append("" if isinstance(raw, Drop) else _all_prose(kind, raw, options))
+        keys = b"".join(fingerprint(text.encode()) for text in texts)
+        work.new_ledger = Ledger(pieces, lines, keys, keys, bytes(len(lines)))
+        work.prose = Prose.of(texts).save(work.store)
+        return work.part.data
+
+
+def _all_prose(kind: type[Kind[Any, Any]], raw: object, options: Any) -> str:
+    """The record's prose, if the kind can read it, and any other long text in it."""
+    try:
+        said = kind.prose(kind.parse(raw, options, Notes()), Notes())
+    except Drop:
+        said = ""
+    others = (
+        text for text in kind.strings_in(raw) if not said or (text.count(" ") > 11 and text not in said)
+    )
+    return "\n".join([said, *others])
+
+
+@dataclass(frozen=True)
+class Distil(Step):
+    """Marks the source's boilerplate in a part's words. It reads no text, so it is cheap to do again."""
+
+    name = "boilerplate"
+    before: object
+    common: bytes
+    signed: bool
+
+    def settings(self) -> object:
+        return self.before, self.common, self.signed and minhash.ALGORITHM
+
+    def build(self, work: Work) -> str:
+        prose = Prose.load(work.store, work.part.prose)
+        own = boilerplate.own_words(prose, np.frombuffer(self.common, "<u8"))
+        signed = {"signature": minhash.signatures(boilerplate.only(prose, own))} if self.signed else {}
+        work.prose = prose.save(work.store, **decontaminate.columns(prose, own), **signed)
+        return work.part.data

@@ -1,0 +1,156 @@
+"""Runs a step over parts: what the store has is reused, and the rest is built in the pool."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, ClassVar, TypeVar
+
+from msgspec import Struct, structs
+
+from headrace import progress
+from headrace.errors import Drop, HeadraceError, Invalid, JobError
+from headrace.plugin import Notes
+from headrace.shards.parts import Dropped, Item, Ledger, Listing, Part, RowIndex
+from headrace.store import Store
+from headrace.store.hashing import digest_value
+from headrace.workspace import Workspace
+
+T = TypeVar("T")
+
+
+class NotBuilt(Exception):
+    """While a workspace only looks: nothing more can be said of this source without building."""
+
+
+class Receipt(Struct):
+    """What a step made of a part. Written last, so a part without one is built again."""
+
+    data: str
+    ledger: str
+    drops: str
+    notes: dict[str, int]
+    rows: str
+    prose: str = ""
+
+    @property
+    def names(self) -> list[str]:
+        return [name for name in (self.data, self.ledger, self.drops, self.rows, self.prose) if name]
+
+
+@dataclass
+class Work:
+    """One step's work on one part: its input, and the tally that it keeps."""
+
+    store: Store
+    part: Part
+    notes: Notes = field(default_factory=Counter)
+    drops: list[Dropped] = field(default_factory=list)
+    new_ledger: Ledger | None = None
+    rows: RowIndex | None = None
+    prose: str = ""
+
+    def items(self, value_type: Any) -> list[Item[Any]]:
+        return self.store.get_value(self.part.data, list[Item[value_type]])
+
+    def ledger(self) -> Ledger:
+        return self.store.get_value(self.part.ledger, Ledger)
+
+    def drop(self, record: int, why: Drop) -> None:
+        self.drops.append(Dropped(record, why.reason, why.detail, isinstance(why, Invalid)))
+
+    def expand(self, items: list[Item[Any]], function: Callable[[Item[Any]], list[T]]) -> Iterator[Item[T]]:
+        """Maps each item to any number of new ones. A `Drop` costs that item; other faults get its origin."""
+        for item in items:
+            try:
+                values = function(item)
+            except Drop as why:
+                self.drop(item.record, why)
+                continue
+            except JobError as error:
+                raise JobError(f"{self.origin(item.record)}: {error}") from None
+            except Exception as error:
+                error.add_note(f"The record is {self.origin(item.record)}.")
+                raise
+            for value in values:
+                yield Item(item.record, value)
+
+    def origin(self, record: int) -> str:
+        return self.ledger().origin(self.part.origins, record)
+
+
+class Step(ABC):
+    """Maps a part to a part. It is sent to pool workers, so it holds plain values."""
+
+    name: ClassVar[str]
+    version: ClassVar[int] = 1
+
+    @abstractmethod
+    def settings(self) -> object:
+        """All that decides the output besides the part's content. Never a path, time or worker count."""
+
+    @abstractmethod
+    def build(self, work: Work) -> str:
+        """Stores the output and returns its digest."""
+
+
+def run_step(workspace: Workspace, step: Step, listing: Listing) -> Listing:
+    store = workspace.store
+    identity = digest_value(step.name, step.version, step.settings())
+    keys = [digest_value(identity, part.data, part.ledger) for part in listing.parts]
+    receipts = {
+        key: found for key, found in zip(keys, store.map(partial(_recall, store), keys), strict=True) if found
+    }
+    missing = {key: part for key, part in zip(keys, listing.parts, strict=True) if key not in receipts}
+    if workspace.missing is not None:  # only the parts that are there go on to the next step
+        workspace.missing |= {step.name: len(missing)} if missing else {}
+        there = (pair for pair in zip(keys, listing.parts, strict=True) if pair[0] in receipts)
+        return listing.with_parts([_advance(part, receipts[key], False) for key, part in there])
+
+    label = f"{step.name} {workspace.job.inputs[listing.source].name}"
+    results = workspace.pool.map(_build, [(step, store, key, part) for key, part in missing.items()], label)
+    with progress.bar(label, len(missing), "part") as bar:
+        for result, key in zip(results, missing, strict=True):
+            if isinstance(result, HeadraceError):
+                workspace.pool.close()
+                raise result
+            receipts[key] = result
+            bar.update()
+    workspace.used.update(name for each in receipts.values() for name in each.names)
+    parts = zip(keys, listing.parts, strict=True)
+    return listing.with_parts([_advance(part, receipts[key], key in missing) for key, part in parts])
+
+
+def _recall(store: Store, key: str) -> Receipt | None:
+    receipt = store.recall(key, Receipt)
+    return receipt if receipt and all(map(store.has, receipt.names)) else None
+
+
+def _build(step: Step, store: Store, key: str, part: Part) -> Receipt | HeadraceError:
+    if receipt := _recall(store, key):  # a group that lost its node is run again whole
+        return receipt
+    work = Work(store, part)
+    try:
+        data = step.build(work)
+    except HeadraceError as error:
+        return error  # as a value, it arrives without the pool's traceback
+    ledger = store.put_value(work.new_ledger) if work.new_ledger else ""
+    drops = store.put_value(work.drops) if work.drops else ""
+    rows = store.put_value(work.rows) if work.rows else ""
+    receipt = Receipt(data, ledger, drops, dict(+work.notes), rows, work.prose)
+    store.remember(key, receipt)
+    return receipt
+
+
+def _advance(part: Part, receipt: Receipt, built: bool) -> Part:
+    return structs.replace(
+        part,
+        data=receipt.data,
+        ledger=receipt.ledger or part.ledger,
+        drops=(*part.drops, receipt.drops) if receipt.drops else part.drops,
+        notes=dict(Counter(part.notes) + Counter(receipt.notes)),
+        rows=receipt.rows,
+        prose=receipt.prose or part.prose,
+        built=part.built or built,
+    )

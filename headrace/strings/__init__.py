@@ -1,0 +1,1 @@
+"""Text helpers that depend on nothing else: URLs, redaction, decoding and escaping."""

@@ -1,0 +1,21 @@
+from fractions import Fraction
+from itertools import islice
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from headrace.plans.mixing import Mixer
+
+
+@given(
+    st.lists(st.fractions(Fraction(1, 20), 20, max_denominator=20), min_size=1, max_size=4),
+    st.integers(0, 300),
+)
+def test_mixing_can_start_anywhere_and_keeps_its_rates(rates, start):
+    mixer = Mixer(rates)
+    whole = list(islice(mixer.draws(0), start + 20))
+    assert list(islice(mixer.draws(start), 20)) == whole[start:]
+    assert mixer.position(*whole[start]) == start
+    for source, count in enumerate(mixer.counts(start)):
+        assert count == sum(drawn == source for drawn, _ in whole[:start])
+        assert abs(count - start * rates[source] / sum(rates)) <= len(rates)

@@ -1,0 +1,28 @@
+"""The program that each rank runs for test_losses.py."""
+
+import sys
+
+import torch
+import torch.distributed as dist
+from safetensors.torch import save_file
+
+from headrace.training.optimizer import accumulate
+from tests.torchrun import end_rank
+from tests.training.ranks import assembled
+
+
+def gradient(module):
+    flat = torch.cat([p.grad.flatten() for p in module.parameters() if p.grad is not None])
+    module.zero_grad()
+    return flat
+
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo")
+    assembly = assembled(*sys.argv[1:4])
+    result = {}
+    for batch in assembly.loader("train", 1):
+        loss = accumulate(assembly.learner, batch, 0, assembly.setup.ranks)["loss"]
+        result[str(batch["step"])] = torch.cat([torch.tensor([loss]), gradient(assembly.learner.module)])
+    save_file(result, f"{sys.argv[4]}.{dist.get_rank()}")
+    end_rank()

@@ -1,0 +1,167 @@
+"""Each loss and its gradient, against a plain loop over the tokens of unpacked samples."""
+
+import json
+import math
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+from headrace.parallel.ranks import Ranks
+from headrace.plugins.language import learner
+from headrace.training.optimizer import accumulate
+from tests import tiny
+from tests.plugins.retrieval.ranks import gradient
+from tests.plugins.rollouts.data import quiz, rollout
+from tests.support import chat
+from tests.training.ranks import assembled
+
+OBJECTIVES = ["grpo", "gspo", "minirl", "cross_entropy"]
+# (prompt, reply, advantage, step, how far each sampled logprob lies below the model's)
+REPLIES = [
+    ("a", "yes", 1.0, 9, [0.1, 0.5, -0.4, 1.2]),
+    ("b", "no", -2.0, 7, [-0.1, -0.6, -2.5]),
+    ("c", "ok", 0.5, 9, None),
+    ("d", "hm", 1.5, 5, [0.4, 0.5, 0.6]),
+]
+
+
+@pytest.fixture
+def job(fresh):
+    fresh.kind = "rollouts"
+    return fresh
+
+
+def log_chances(model, messages):
+    """Of the last reply's tokens, through its stop token."""
+    render = tiny.small_tokenizer().apply_chat_template
+    start = len(render(messages[:-1], add_generation_prompt=True)["input_ids"])
+    ids = torch.tensor(render(messages)["input_ids"][:-1])
+    return ids[start:], model(ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])[
+        start - 1 :, 0
+    ]
+
+
+def token_loss(objective, logp, ratio, advantage, age, mask):
+    reach = mask and mask["cap"] * math.exp(-age * mask["decay"])
+    if mask and ((advantage > 0 and ratio > 1 + 0.3 * reach) or (advantage < 0 and ratio < 1 - 0.2 * reach)):
+        return 0 * logp
+    if objective == "cross_entropy":
+        return -logp
+    if objective == "minirl":
+        return -ratio.item() * advantage * logp
+    return -min(ratio * advantage, ratio.clamp(0.8, 1.3) * advantage)
+
+
+@pytest.mark.parametrize(
+    ("objective", "reduction", "mask"),
+    [
+        *((name, reduction, None) for name in OBJECTIVES for reduction in ("token", "sequence")),
+        *((name, "token", {"cap": 4, "decay": decay}) for name in OBJECTIVES[:3] for decay in (0, 0.7)),
+    ],
+)
+def test_the_loss_and_gradient_are_the_references(job, monkeypatch, objective, reduction, mask):
+    monkeypatch.setitem(learner._LOGITS_AT_ONCE, "cpu", 700)
+    model = transformers.AutoModelForCausalLM.from_pretrained(job.model)
+    conversations, each, ratios = [[], []], [], []
+    for number, (prompt, reply, advantage, step, offsets) in enumerate(REPLIES):
+        messages = conversations[number // 3]
+        messages += chat(prompt, reply)["messages"]
+        ids, logps = log_chances(model, messages)
+        old = logps.detach() - torch.tensor(offsets or 0)
+        messages[-1] |= {"advantage": advantage, "step": step}
+        messages[-1] |= {"token_ids": ids.tolist(), "logprobs": old.tolist()} if offsets else {}
+        own = (logps - old).mean().exp().expand(len(ids)) if objective == "gspo" else (logps - old).exp()
+        each.append(
+            [token_loss(objective, *pair, advantage, 9 - step, mask) for pair in zip(logps, own, strict=True)]
+        )
+        ratios += own.tolist()
+    expected = (
+        sum(map(sum, each)) / len(ratios) if reduction == "token" else sum(sum(r) / len(r) for r in each) / 4
+    )
+    expected.backward()
+
+    train = {
+        "objective": objective,
+        "reduction": reduction,
+        "device": "cpu",
+        **({"ratio_mask": mask} if mask else {}),
+    }
+    job.job(
+        [{"messages": m, "reward": r} for m, r in zip(conversations, (3, None), strict=True)],
+        seq_len=128,
+        train=train,
+    )
+    assembly = assembled(job.file, job.store, job.manifest())
+    metrics = accumulate(assembly.learner, next(iter(assembly.loader("train", 1))), 0, Ranks())
+    wanted = {"loss": expected.item(), "ratio": sum(ratios) / len(ratios), "age": 6 / 4, "reward": 3}
+    if (objective, mask) == ("grpo", None):
+        wanted["clipped"] = 7 / 13
+    assert {name: metrics[name] for name in wanted} == pytest.approx(wanted, rel=1e-3, abs=1e-5)
+    found, expected = gradient(assembly.learner.module), gradient(model)
+    assert (found - expected).norm() < 1e-3 * expected.norm()
+
+
+@pytest.mark.parametrize("objective", OBJECTIVES)
+def test_a_positive_advantage_raises_its_replys_probability(job, objective):
+    records = [rollout("q", "yes", 1), rollout("q", "no", 0)]
+    keys = {
+        "positive_only": objective == "cross_entropy",
+        "train": {"objective": objective, "steps": 2, "lr": 1e-3},
+    }
+    models = job.model, job.job(records, seq_len=64, **keys).report("run")["model"]
+    before, after = (
+        log_chances(transformers.AutoModelForCausalLM.from_pretrained(folder), records[0]["messages"])[
+            1
+        ].sum()
+        for folder in models
+    )
+    assert after > before
+
+
+def test_evaluation_is_the_cross_entropy_of_replies_with_a_positive_advantage(job):
+    loss = job.job(quiz(3), sources=[{"path": "data.jsonl", "role": "eval"}]).report("evaluate")["metrics"][
+        "loss"
+    ]
+    model = transformers.AutoModelForCausalLM.from_pretrained(job.model)
+    expected = torch.cat(
+        [log_chances(model, record["messages"])[1] for record in quiz(3) if record["reward"]]
+    )
+    assert loss == pytest.approx(-expected.mean().item(), rel=1e-2 if torch.cuda.is_available() else 1e-5)
+
+
+SCORER = """
+from headrace.plugin import Scorer
+class Length(Scorer):
+    def score(self, record, reply):
+        return record["worth"] * len(reply)
+"""
+
+
+def test_a_scorer_rewards_the_greedy_reply_to_each_held_out_prompt(job):
+    job.write("length.py", SCORER)
+    records = [{"prompt": "A long question, please?", "worth": 1}, *(r | {"worth": 10} for r in quiz(1))]
+    train = {"scorer": "length:Length", "max_new_tokens": 5, "device": "cpu"}
+    metrics = job.job(records, sources=[{"path": "data.jsonl", "role": "eval"}], train=train).report(
+        "evaluate"
+    )["metrics"]
+
+    model, tokenizer, replies = (
+        transformers.AutoModelForCausalLM.from_pretrained(job.model),
+        tiny.small_tokenizer(),
+        {},
+    )
+    for prompt in ("A long question, please?", "0+0?"):
+        inputs = tokenizer.apply_chat_template(
+            chat(prompt)["messages"], add_generation_prompt=True, return_tensors="pt"
+        )
+        replies[prompt] = tokenizer.decode(
+            model.generate(**inputs, max_new_tokens=5)[0, inputs["input_ids"].shape[1] :]
+        )
+    lines = map(json.loads, (Path(metrics["files"]) / "replies.jsonl").read_text().splitlines())
+    assert {line["messages"][0]["content"]: line["reply"] for line in lines} == replies
+    long, short = map(len, replies.values())
+    assert (metrics["prompts"], metrics["reward"]) == (2, (long + 10 * short) / 2)
+    job.write("length.py", SCORER.replace("worth", "missing"))
+    assert "length:Length failed" in job.refusal("evaluate")

@@ -1,0 +1,151 @@
+"""The jobs and commands that the docs and examples show."""
+
+import io
+import json
+import re
+import shlex
+import shutil
+import zipfile
+from pathlib import Path
+
+import jsonschema
+import pytest
+import yaml
+from PIL import Image
+
+from headrace.cli.arguments import parse
+from headrace.cli.main import main
+from headrace.cli.schema import reference
+from headrace.cli.schema.keys import all_keys
+from headrace.job.file import load_job
+from tests.plugins.music.data import midi, track, tunes
+from tests.support import ROOT, SMOL, chat, sums
+
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md")), ROOT / "examples/README.md"]
+EXAMPLES = [path for path in sorted(ROOT.glob("examples/*/*.yaml")) if path.parent.name != "plugin"]
+SCHEMA = json.loads((ROOT / "docs/job.schema.json").read_text())
+QUICK = ["--direct", "--workers", "1", "--set", "train.steps=2", "--set", "seq_len=128"]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def commands(page):
+    lines = (line for block in blocks(page, "sh") for line in block.splitlines())
+    return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("headrace ")]
+
+
+def name(path):
+    return str(path.relative_to(ROOT))
+
+
+@pytest.fixture
+def models(small, bert, t5, request):
+    """A folder of that name comes before the hub, so tiny models stand in for those that the docs name."""
+
+    def link(folder, text):
+        tiny = {SMOL: small, "Qwen/Qwen2.5-0.5B-Instruct": small, "google-t5/t5-small": t5}
+        tiny["sentence-transformers/all-MiniLM-L6-v2"] = bert
+        if "SmolVLM" in text:
+            tiny["HuggingFaceTB/SmolVLM-256M-Instruct"] = request.getfixturevalue("vision")
+        for model, path in tiny.items():
+            (folder / model).parent.mkdir(exist_ok=True)
+            (folder / model).symlink_to(path)
+
+    return link
+
+
+@pytest.fixture
+def home(fresh, monkeypatch):
+    """The files that the docs name."""
+    monkeypatch.chdir(fresh.folder)
+    fresh.write("tickets/a.jsonl", sums(60))
+    fresh.write("benchmark.jsonl", sums(1))
+    fresh.write("faq.csv", "question,answer\n" + "".join(f"Why {n}?,Because.\n" for n in range(20)))
+    scored = [
+        {"traj": each["messages"], "task_id": n // 2, "reward": n % 2} for n, each in enumerate(sums(20))
+    ]
+    fresh.write("trajectories.json", json.dumps(scored))
+    fresh.write(
+        "photos/chats.json", json.dumps([chat(f"<image>{n}?", "Red.", images=["a.png"]) for n in range(9)])
+    )
+    Image.new("RGB", (8, 8), "red").save(fresh.folder / "photos/a.png")
+    fresh.write("chords.mid", midi(track("chords", 48)))
+    fresh.write("tunes.jsonl", tunes(2))
+    return fresh
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "yaml")], ids=name)
+def test_the_jobs_of_a_page_prepare(page, home, models, site):
+    models(home.folder, page.read_text())
+    archive = io.BytesIO()
+    with zipfile.ZipFile(archive, "w") as manuals:
+        for number in range(5):
+            manuals.writestr(f"{number}.txt", f"Manual {number}.")
+    url = site.add("/manuals.zip", archive.getvalue())
+    for code in blocks(page, "python"):
+        home.write(code.partition("\n")[0].removeprefix("# "), code)
+    for block in blocks(page, "yaml"):
+        keys = yaml.safe_load(block.replace("https://example.org/manuals.zip", url))
+        home.job(**{"sources": ["tickets"]} | keys)
+        jsonschema.validate(yaml.safe_load(home.file.read_text()), SCHEMA)
+        assert home.prepare()["samples"]
+
+
+@pytest.mark.parametrize("page", list(filter(commands, PAGES)), ids=name)
+def test_the_commands_of_a_page_run(page, home, models, capsys):
+    """Those that need a server or a cluster are only parsed here. tests/flows and tests/scale run them."""
+    models(home.folder, "")
+    if page.stem == "music":
+        home.job(kind="music", model="google-t5/t5-small", sources=["tunes.jsonl"])
+    elif commands(page)[0][0] != "init":
+        home.job(sources=["tickets/*.jsonl"])
+    for command in commands(page):
+        verb = parse(command).command
+        if verb not in ("serve", "deploy", "join") and page.stem not in ("scale", "mongodb"):
+            flags = {"init": ["--workers", "1"], "generate": ["--max-tokens", "40"]}.get(verb, QUICK)
+            assert main([*command, *flags]) == 0, capsys.readouterr().err
+            assert capsys.readouterr().out
+
+
+@pytest.mark.parametrize("example", EXAMPLES, ids=name)
+def test_an_example_is_a_job_and_runs_if_its_data_is_bundled(example, tmp_path, models, capsys):
+    jsonschema.validate(yaml.safe_load(example.read_text()), SCHEMA)
+    job = load_job(example)
+    assert example.parent.name in (ROOT / "examples/README.md").read_text()
+    if not any("://" in source.path for source in job.sources):
+        ignored = shutil.ignore_patterns(".*")
+        copy = shutil.copytree(ROOT / "examples", tmp_path / "examples", ignore=ignored) / example.parent.name
+        models(copy, "")
+        assert main(["run", str(copy / example.name), "--json", *QUICK[:-2]]) == 0
+        report = json.loads(capsys.readouterr().out)
+        assert report["records"]["held_out"]
+        assert Path(report["report"]).exists()
+
+
+@pytest.mark.parametrize(
+    "keys", [{"sorces": []}, {"train": {"step": 3}}, {"sources": [{"role": "eval"}]}, {"dedup": 1}]
+)
+def test_the_schema_refuses_what_headrace_does(keys):
+    with pytest.raises(jsonschema.ValidationError):
+        jsonschema.validate({"kind": "chat", "model": "m", "sources": ["a"]} | keys, SCHEMA)
+
+
+def test_the_reference_is_current_and_describes_every_key():
+    assert list(all_keys())
+    for file, content in reference.pages().items():
+        assert (ROOT / "docs" / file).read_text() == content, "Run `make docs`."
+        assert "|  |\n" not in content
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name)
+def test_links_lead_somewhere(page):
+    for target, _, anchor in (
+        link.partition("#") for link in re.findall(r"\]\(([^):]+)\)", page.read_text())
+    ):
+        path = page.parent / target if target else page
+        assert path.exists()
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
