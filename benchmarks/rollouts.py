@@ -36,7 +36,7 @@ def trajectory(number: int, calls: int) -> dict[str, Any]:
 def in_bulk(uri: str) -> int:
     """As a run does it, through to the pieces that the steps read."""
     with closing(RecordQueue(uri, MongoSettings())) as queue:
-        ids, size, fetched = [each.id for each in queue.survey(1)], queue.settings.round_size, 0
+        ids, size, fetched = [each.id for each in queue.list_pending(1)], queue.settings.round_size, 0
         for start in range(0, len(ids), size):
             lease = queue.claim(Lease(uuid.uuid4().hex, ids[start : start + size]), "benchmark", 1, 0)
             fetched += sum(len(origin.ids) for origin, _ in queue.cut(lease.ids))

@@ -68,8 +68,8 @@ def trl_side(folder: Path, rows: int, count: int, packing: bool = True) -> Figur
 def headrace_side(folder: Path, rows: int, count: int) -> Figures:
     from headrace import steps
     from headrace.flows import order
-    from headrace.runs.metrics import logged, totals
-    from headrace.training.builder import Assembly
+    from headrace.runs.metrics import read_metrics, sum_metrics
+    from headrace.training.builder import RunBuilder
     from headrace.workspace import open_workspace
 
     job: Any = {"kind": "chat", "model": MODEL, "chat_template": str(template("qwen2_5")), "holdout": 0}
@@ -78,11 +78,14 @@ def headrace_side(folder: Path, rows: int, count: int) -> Figures:
     (folder / "job.yaml").write_text(json.dumps(job))
     with open_workspace(folder / "job.yaml", folder / "store", workers=1) as workspace:
         manifest = order.build(steps, workspace).manifest
-        assembly = Assembly(workspace, manifest, workspace.base_model, workspace.job.training)
-        feed, _, run = assembly.planned(), assembly.learner, Path(tempfile.mkdtemp(dir=folder))
+        builder = RunBuilder(workspace, manifest, workspace.base_model, workspace.job.training)
+        feed, _, run = builder.planned(), builder.learner, Path(tempfile.mkdtemp(dir=folder))
         start = time.perf_counter()
-        assembly.fit(feed, run)
-        return totals(run) | {"seconds": time.perf_counter() - start, "loss": logged(run)[-1]["loss"]}
+        builder.fit(feed, run)
+        return sum_metrics(run) | {
+            "seconds": time.perf_counter() - start,
+            "loss": read_metrics(run)[-1]["loss"],
+        }
 
 
 def one(side: str, folder: str, rows: int, count: int) -> Figures:

@@ -10,14 +10,14 @@ from threading import BoundedSemaphore, Thread
 from typing import Any, TypeVar
 
 from headrace import steps as plain
-from headrace.errors import DamagedError, JobError
-from headrace.manifest import manifest_named
+from headrace.errors import CorruptFileError, JobError
+from headrace.manifest import manifest_path
 from headrace.reports.page import write_page
 from headrace.reports.results import Report, preparation_report, training_report
-from headrace.runs.history import Finished, Preparation
-from headrace.runs.settings_diff import settings_of
-from headrace.steps.select import Prepared
-from headrace.store.paths import Place, locked, place, write_file
+from headrace.runs.history import Preparation, RunRecord
+from headrace.runs.settings_diff import snapshot_settings
+from headrace.steps.select import PreparedData
+from headrace.store.paths import StorePath, hold_lock, to_store_path, write_file
 from headrace.workspace import Workspace
 
 T = TypeVar("T")
@@ -28,30 +28,30 @@ _DOWNLOADS_AT_ONCE = 8
 _LAST_REPORT = "report.json"
 
 
-def build(steps: Any, workspace: Workspace, max_parts: int | None = None) -> Prepared:
+def build(steps: Any, workspace: Workspace, max_parts: int | None = None) -> PreparedData:
     try:
         return _build(steps, workspace, max_parts)
-    except DamagedError:
+    except CorruptFileError:
         log.warning("The store has damaged files. All are checked now, and the damaged ones built again.")
-        workspace.store.remove_damaged()
+        workspace.store.remove_corrupt()
         return _build(steps, workspace.reopened(), max_parts)
 
 
-def _build(steps: Any, workspace: Workspace, max_parts: int | None) -> Prepared:
+def _build(steps: Any, workspace: Workspace, max_parts: int | None) -> PreparedData:
     """Later sources download while the pool works on the first."""
     sources = workspace.job.inputs
     with workspace.store.in_use() as began:
         downloads = _in_background(
             [partial(steps.download, workspace, n, max_parts) for n in range(len(sources))]
         )
-        prepared: Prepared = steps.select(
+        prepared: PreparedData = steps.select(
             workspace, [to_shards(steps, workspace, each.result()) for each in downloads]
         )
     if max_parts is None:
         listings = {source.name: each.result() for source, each in zip(sources, downloads, strict=True)}
-        workspace.history.prepared(
+        workspace.history.record_preparation(
             Preparation(
-                prepared.manifest.stem, began, settings_of(workspace), listings, sorted(workspace.used)
+                prepared.manifest.stem, began, snapshot_settings(workspace), listings, sorted(workspace.used)
             )
         )
     return prepared
@@ -61,7 +61,7 @@ def prepare(steps: Any, workspace: Workspace) -> Report:
     return preparation_report(build(steps, workspace))
 
 
-def train(steps: Any, workspace: Workspace, manifest: Place) -> Report:
+def train(steps: Any, workspace: Workspace, manifest: StorePath) -> Report:
     history, start = workspace.history, plain.starting_run(workspace, manifest)
     if start and not history.model(start).exists():  # `gc` has freed what an old run started from
         before = {}
@@ -78,7 +78,7 @@ def train(steps: Any, workspace: Workspace, manifest: Place) -> Report:
     return report
 
 
-def _page(workspace: Workspace, record: Finished, report: Report) -> str | None:
+def _page(workspace: Workspace, record: RunRecord, report: Report) -> str | None:
     """The model is whole without it, and a run that failed here would keep the job from new data."""
     try:
         return str(write_page(workspace, record, report))
@@ -87,13 +87,13 @@ def _page(workspace: Workspace, record: Finished, report: Report) -> str | None:
         return None
 
 
-def last_manifest(workspace: Workspace) -> Place:
+def last_manifest(workspace: Workspace) -> StorePath:
     """That of an unfinished run, or else of the job's last preparation."""
     if unfinished := plain.unfinished(workspace):
         return unfinished
     if (last := workspace.history.preparation()) is None:
         raise JobError(f"The job '{workspace.job.name}' has not been prepared in {workspace.store.root}.")
-    return manifest_named(workspace.store, last.manifest)
+    return manifest_path(workspace.store, last.manifest)
 
 
 def last_report(workspace: Workspace) -> Report:
@@ -106,14 +106,16 @@ def evaluate(steps: Any, workspace: Workspace, model: str | None) -> Report:
     return {"metrics": steps.evaluate(workspace, build(steps, workspace).manifest, model)}
 
 
-def pipeline(workspace: Workspace, prepare: Callable[[], Report], train: Callable[[Place], Report]) -> Report:
+def pipeline(
+    workspace: Workspace, prepare: Callable[[], Report], train: Callable[[StorePath], Report]
+) -> Report:
     busy = f"Another run of the job '{workspace.job.name}' is at work on this store. Wait for it, or stop it."
-    with locked(workspace.history.folder / "lock", if_busy=busy):
+    with hold_lock(workspace.history.folder / "lock", if_busy=busy):
         manifest = plain.unfinished(workspace)
         if manifest:
             log.info("This job has an unfinished run. It is finished first, on the data that it began with.")
-        prepared = preparation_report(Prepared(manifest)) if manifest else prepare()
-        return prepared | train(place(prepared["manifest"]))
+        prepared = preparation_report(PreparedData(manifest)) if manifest else prepare()
+        return prepared | train(to_store_path(prepared["manifest"]))
 
 
 def to_shards(steps: Any, workspace: Workspace, raw: str) -> str:
@@ -122,14 +124,14 @@ def to_shards(steps: Any, workspace: Workspace, raw: str) -> str:
     through = partial(_through, steps, workspace)
     records = steps.parse(workspace, through(raw, before="parse"))
     records = through(
-        steps.words(workspace, records) if workspace.job.compares_prose else records, before="augment"
+        steps.words(workspace, records) if workspace.job.needs_word_hashes else records, before="augment"
     )
     records = steps.augment(workspace, records) if workspace.job.augment else records
     shards: str = steps.tokenize(workspace, through(steps.convert(workspace, records), before="tokenize"))
     return shards
 
 
-def build_round(workspace: Workspace, raw: str) -> Place:
+def build_round(workspace: Workspace, raw: str) -> StorePath:
     """Rounds are many and small, so they are prepared inside the training task."""
     return plain.select(workspace, [to_shards(plain, workspace, raw)]).manifest
 

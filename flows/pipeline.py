@@ -17,9 +17,9 @@ from headrace.flows import order
 from headrace.job.file import load_job
 from headrace.orchestration import artifacts, notifications, remote_training
 from headrace.orchestration.logs import send_logs_to_prefect
-from headrace.orchestration.ray import ShownCluster
+from headrace.orchestration.ray import PrefectRayCluster
 from headrace.reports.results import Report
-from headrace.store.paths import Place, place
+from headrace.store.paths import StorePath, to_store_path
 from headrace.workspace import Workspace, open_workspace
 
 __all__ = ["evaluate", "pipeline", "prepare", "train"]
@@ -58,9 +58,9 @@ def prepare(
 ) -> Report:
     """Builds the job's shards and publishes their manifest."""
     send_logs_to_prefect()
-    with open_workspace(job, store, overrides, workers, ShownCluster) as workspace:
+    with open_workspace(job, store, overrides, workers, PrefectRayCluster) as workspace:
         report = order.prepare(tasks, workspace)
-        artifacts.show_preparation(workspace, report)
+        artifacts.publish_preparation(workspace, report)
         return report
 
 
@@ -75,8 +75,8 @@ def train(
     send_logs_to_prefect()
     with open_workspace(job, store, overrides) as workspace:
         known = {(each.run, each.judged) for each in workspace.history.runs()}
-        report = order.train(tasks, workspace, place(manifest))
-        artifacts.show_training(workspace, report)
+        report = order.train(tasks, workspace, to_store_path(manifest))
+        artifacts.publish_training(workspace, report)
         if not report["promoted"] and any((e.run, e.judged) not in known for e in workspace.history.runs()):
             notifications.notify(workspace.job, "the new model is not promoted", report["verdict"])
         return report
@@ -96,15 +96,15 @@ def pipeline(
     """Prepares the job's data, and then trains on it."""
     send_logs_to_prefect()
 
-    def trained(workspace: Workspace, manifest: Place) -> Report:
+    def trained(workspace: Workspace, manifest: StorePath) -> Report:
         if train_deployment is None:
             return train(job, str(manifest), store, overrides)
         parameters = {"job": job, "manifest": str(manifest), "store": store, "overrides": list(overrides)}
-        remote_training.train_elsewhere(train_deployment, parameters)
+        remote_training.run_training_deployment(train_deployment, parameters)
         return order.last_report(workspace)
 
-    with open_workspace(job, store, overrides) as workspace, notifications.notifying(workspace.job):
-        remote_training.stop_a_crash_loop()
+    with open_workspace(job, store, overrides) as workspace, notifications.notify_on_failure(workspace.job):
+        remote_training.check_crash_loop()
         try:
             return order.pipeline(
                 workspace, lambda: prepare(job, store, overrides, workers), lambda m: trained(workspace, m)
@@ -125,5 +125,5 @@ def evaluate(
 ) -> Report:
     """Scores a model on the job's held-out data."""
     send_logs_to_prefect()
-    with open_workspace(job, store, overrides, workers, ShownCluster) as workspace:
+    with open_workspace(job, store, overrides, workers, PrefectRayCluster) as workspace:
         return order.evaluate(tasks, workspace, model)

@@ -1,6 +1,6 @@
 """The faults that Headrace tells apart. Any other exception is taken for a passing one, and retried."""
 
-from headrace.strings.urls import without_passwords
+from headrace.strings.urls import strip_passwords
 
 
 class HeadraceError(Exception):
@@ -10,7 +10,7 @@ class HeadraceError(Exception):
     exit_code = 1
 
     def __str__(self) -> str:
-        return without_passwords(super().__str__())
+        return strip_passwords(super().__str__())
 
 
 class JobError(HeadraceError):
@@ -24,17 +24,17 @@ class DivergedError(JobError):
     """Training cannot go on with this data and these settings."""
 
 
-class OtherTokenizerError(JobError):
+class TokenizerMismatchError(JobError):
     """The shards' ids mean something else to this model."""
 
 
-class DamagedError(HeadraceError):
+class CorruptFileError(HeadraceError):
     """A stored file is missing, or does not match its digest. Only an earlier step can build it again."""
 
     retry = False
 
 
-class LeaseLost(HeadraceError):
+class LeaseLostError(HeadraceError):
     """The weights in memory hold a round that is no longer this run's, so they are given up."""
 
 

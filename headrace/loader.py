@@ -12,11 +12,11 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from headrace.errors import JobError
 from headrace.manifest import Split, read_manifest
-from headrace.plans.factory import plan_of
-from headrace.plans.plan import Order, Plan, Row
+from headrace.plans.factory import create_plan
+from headrace.plans.plan import Plan, PlanOptions, Row
 from headrace.plugin import Batch, Collator, Kind
-from headrace.plugin.registry import Choice
-from headrace.store.paths import Place
+from headrace.plugin.registry import PluginRef
+from headrace.store.paths import StorePath
 from headrace.store.versions import check_format
 
 _STATE_FORMAT = 1
@@ -25,7 +25,7 @@ _WORTH_A_THREAD = 5e-4  # seconds
 
 
 def load(
-    manifest: str | Place,
+    manifest: str | StorePath,
     *,
     rows_per_step: int = 8,
     rank: int = 0,
@@ -62,9 +62,9 @@ def load(
     elif not contents.groups(split):
         raise JobError(f"{manifest} has no samples to train on.")
     shuffled = contents.shuffle if shuffle is None else shuffle
-    order = Order(split, rows_per_step, seed, shuffled, epochs)
-    plan = plan_of(store, contents, order)
-    choice: Choice[Kind[Any, Any]] = Choice("kind", contents.kind, Path(plugins) if plugins else None)
+    order = PlanOptions(split, rows_per_step, seed, shuffled, epochs)
+    plan = create_plan(store, contents, order)
+    choice: PluginRef[Kind[Any, Any]] = PluginRef("kind", contents.kind, Path(plugins) if plugins else None)
     kind = choice.plugin(contents.recipes[contents.kind], choice.plugin.Options(), store)
     return Loader(plan, partial(kind.collator, contents), rank, world_size, prefetch, steps)
 
@@ -115,7 +115,9 @@ class Loader(IterableDataset[Batch]):
 
     def rows(self, start: int = 0) -> Iterator[list[Row]]:
         """This rank's rows of each step, as the plan names them."""
-        return (self.plan.share(rows, self._rank, self._world_size) for _, rows in self.plan.steps(start))
+        return (
+            self.plan.rows_for_rank(rows, self._rank, self._world_size) for _, rows in self.plan.steps(start)
+        )
 
     def __iter__(self) -> Iterator[Batch]:
         worker = get_worker_info()
@@ -138,7 +140,7 @@ class Loader(IterableDataset[Batch]):
         if self._forced is not None:
             planned = map(partial(next, planned), ((step, []) for step in range(start, self._forced, stride)))
         for step, rows in planned:
-            mine = self.plan.share(rows, self._rank, self._world_size)
+            mine = self.plan.rows_for_rank(rows, self._rank, self._world_size)
             yield {**collate(mine, rows), "step": step}
 
 

@@ -14,7 +14,7 @@ from headrace.shards.groups import Group
 from headrace.shards.parts import Origin
 from headrace.store import Store
 from headrace.store.hashing import digest, digest_value
-from headrace.store.paths import Place, copy_file, place, write_file
+from headrace.store.paths import StorePath, copy_file, to_store_path, write_file
 from headrace.store.versions import check_format
 
 FORMAT = 1
@@ -24,7 +24,7 @@ Split = Literal["train", "held_out"]
 
 class ShardEntry(Struct):
     shard: str
-    ledger: str
+    record_index: str = msgspec.field(name="ledger")
     origins: list[Origin]
 
 
@@ -43,7 +43,7 @@ class SourceEntry(Struct):
     def groups(self, split: Split) -> list[Group]:
         return self.train if split == "train" else self.held_out
 
-    def numbered(self, split: Split) -> Iterator[tuple[Group, list[int]]]:
+    def groups_with_shard_numbers(self, split: Split) -> Iterator[tuple[Group, list[int]]]:
         """Each group, with the places in `shards` of its own. A name can occur there twice."""
         entries = enumerate(self.shards)
         for group in self.groups(split):
@@ -70,7 +70,7 @@ class Manifest(Struct):
         rows = sum(group.rows if self.shuffle else group.ordered_rows for group in groups)
         return sum(group.tokens for group in groups) / (rows * self.capacity) if rows else None
 
-    def content(self, split: Split) -> str:
+    def content_digest(self, split: Split) -> str:
         """A digest of all that the split's batches depend on, which leaves out names, origins and counts."""
         sources = [
             (n, s.weight, s.groups(split), s.tables) for n, s in enumerate(self.sources) if s.groups(split)
@@ -82,31 +82,31 @@ class _Versioned(Struct):
     format: int
 
 
-def publish(store: Store, manifest: Manifest, drops: Path) -> Place:
+def publish_manifest(store: Store, manifest: Manifest, drops: Path) -> StorePath:
     data = msgspec.json.encode(manifest, order="deterministic")
-    path = manifest_named(store, digest(data))
+    path = manifest_path(store, digest(data))
     copy_file(drops, drops_file(path))
     write_file(path, data, durable=True)
     return path
 
 
-def manifest_named(store: Store, name: str) -> Place:
+def manifest_path(store: Store, name: str) -> StorePath:
     return store.root / "manifests" / f"{name}.json"
 
 
-def read_drops(manifest: Place) -> Iterator[DropLine]:
+def read_drops(manifest: StorePath) -> Iterator[DropLine]:
     decode, path = msgspec.json.Decoder(DropLine).decode, drops_file(manifest)
     with path.open("rb") if isinstance(path, Path) else BytesIO(path.read_bytes()) as lines:
         yield from map(decode, lines)
 
 
-def drops_file(manifest: Place) -> Place:
+def drops_file(manifest: StorePath) -> StorePath:
     return manifest.with_suffix(".drops.jsonl")
 
 
-def read_manifest(path: str | Place) -> tuple[Store, Manifest]:
+def read_manifest(path: str | StorePath) -> tuple[Store, Manifest]:
     """A manifest lies in `manifests/` of its store, so its path gives the store too."""
-    path = place(path)
+    path = to_store_path(path)
     try:
         data = path.read_bytes()
         check_format(str(path), msgspec.json.decode(data, type=_Versioned).format, FORMAT)

@@ -9,7 +9,7 @@ from typing import Any, Self
 from tqdm import tqdm
 from tqdm.asyncio import tqdm_asyncio
 
-from headrace.strings.escape import printable
+from headrace.strings.escape import escape_control_chars
 
 # tqdm's default is a semaphore between processes, which leaks when a run is killed.
 tqdm.set_lock(threading.RLock())
@@ -21,7 +21,7 @@ _watcher: ContextVar[Watcher | None] = ContextVar("watcher", default=None)
 
 
 @contextmanager
-def watched(watcher: Watcher) -> Iterator[None]:
+def watch_progress(watcher: Watcher) -> Iterator[None]:
     token = _watcher.set(watcher)
     try:
         yield
@@ -33,7 +33,7 @@ class Bar:
     def __init__(self, label: str, total: int | None, unit: str, done: int) -> None:
         self._label, self._total, self._done = label, total, done
         self._drawn = tqdm(
-            desc=printable(label),
+            desc=escape_control_chars(label),
             total=total,
             initial=done,
             unit=unit,
@@ -62,7 +62,7 @@ def bar(label: str, total: int | None, unit: str, *, done: int = 0) -> Bar:
     return Bar(label, total, unit, done)
 
 
-class Relayed:
+class RemoteBars:
     """The bars of another process, which reports each one's label and share."""
 
     def __init__(self) -> None:
@@ -84,7 +84,7 @@ class Relayed:
             shown.close()
 
 
-class Silent(tqdm_asyncio):  # type: ignore[type-arg]
+class SilentTqdm(tqdm_asyncio):  # type: ignore[type-arg]
     """For a library that draws a bar even when it has nothing to fetch."""
 
     def __init__(self, *args: Any, **options: Any) -> None:

@@ -5,7 +5,7 @@ import math
 import msgspec
 import numpy as np
 
-from headrace.store.paths import Place, write_file
+from headrace.store.paths import StorePath, write_file
 from headrace.store.versions import Versioned, read_versioned
 
 FILE = "scores.json"
@@ -23,11 +23,11 @@ class Scores(Versioned):
         before, before_weight = units.get(unit, (0.0, 0.0))
         units[unit] = (math.nan if before is None else before) + total, before_weight + weight
 
-    def save(self, folder: Place) -> None:
+    def save(self, folder: StorePath) -> None:
         write_file(folder / FILE, msgspec.json.encode(self))
 
 
-def compare(first: Place, second: Place, metric: str) -> tuple[float, float, tuple[float, float]]:
+def compare(first: StorePath, second: StorePath, metric: str) -> tuple[float, float, tuple[float, float]]:
     """The metric in two evaluations, and a paired 95% bootstrap interval of their difference."""
     ours, theirs = (read_versioned(folder / FILE, Scores).units[metric] for folder in (first, second))
     table = np.array([(ours[unit][0], theirs[unit][0], ours[unit][1]) for unit in sorted(ours)], float)

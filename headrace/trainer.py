@@ -12,7 +12,7 @@ from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, IterableDataset
 
 from headrace.causal.forward import Forward
-from headrace.causal.micro_batch import samples_of
+from headrace.causal.micro_batch import make_micro_batch
 from headrace.loader import load
 from headrace.manifest import read_manifest
 from headrace.plugin import Batch
@@ -74,7 +74,7 @@ class Trainer(transformers.Trainer):
     def compute_loss(self, model: torch.nn.Module, inputs: Batch, *args: Any, **kwargs: Any) -> Any:
         if "lengths" not in inputs:  # the caller's own `eval_dataset`
             return super().compute_loss(model, inputs, *args, **kwargs)
-        samples = samples_of(inputs, range(len(inputs["lengths"])), self.args.device)
+        samples = make_micro_batch(inputs, range(len(inputs["lengths"])), self.args.device)
         assert samples is not None
         total = torch.zeros((), device=self.args.device)
         for each in self._forward.split(samples):

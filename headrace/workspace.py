@@ -11,12 +11,12 @@ from headrace.job.job import Job, JobSource
 from headrace.manifest import Manifest
 from headrace.models import Model
 from headrace.parallel.pool import Pool, available_cores
-from headrace.parallel.ray import Cluster
+from headrace.parallel.ray import RayCluster
 from headrace.plugin import Kind, Notes, Source, SourceContext
 from headrace.plugin.queue import Queue
 from headrace.runs.history import History
 from headrace.shards.parts import Listing
-from headrace.store.objects import Store, saying_when_full
+from headrace.store.objects import Store, report_disk_full
 
 
 class Workspace:
@@ -74,7 +74,7 @@ def open_workspace(
     store: str | Path | None = None,
     overrides: Sequence[str] = (),
     workers: int | None = None,
-    cluster: type[Cluster] = Cluster,
+    cluster: type[RayCluster] = RayCluster,
     *,
     guarded: bool = True,
 ) -> Iterator[Workspace]:
@@ -82,5 +82,5 @@ def open_workspace(
     job = load_job(job_file, overrides)
     opened = Store.create(store or job.folder / ".headrace")
     pool = cluster(job.ray, workers, opened) if job.ray else Pool(workers or available_cores())
-    with opened.in_use() if guarded else nullcontext(), closing(pool), saying_when_full(opened):
+    with opened.in_use() if guarded else nullcontext(), closing(pool), report_disk_full(opened):
         yield Workspace(job, opened, pool)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from headrace.causal.attention import CannotPack, Packing, packed_attention
-from headrace.causal.micro_batch import Samples
+from headrace.causal.micro_batch import MicroBatch
 
 log = logging.getLogger(__name__)
 
@@ -42,14 +42,14 @@ class Forward:
         finally:
             model.train(was_training)
 
-    def attention(self, samples: Samples | None = None) -> AbstractContextManager[None]:
+    def attention(self, samples: MicroBatch | None = None) -> AbstractContextManager[None]:
         """Holds the forward and the backward pass."""
         return packed_attention(self.model) if self._packed(samples) else nullcontext()
 
-    def split(self, samples: Samples) -> list[Samples]:
+    def split(self, samples: MicroBatch) -> list[MicroBatch]:
         return [samples] if self._packed(samples) else list(samples.apart())
 
-    def shares(self, samples: Samples) -> bool:
+    def shares(self, samples: MicroBatch) -> bool:
         """Whether they may run as prefix trees, in which a sliding window is not applied."""
         return self._shares and max(samples.lengths) <= (self._window or max(samples.lengths))
 
@@ -57,17 +57,17 @@ class Forward:
         coarse = found.dtype != torch.float32 or self.model.device.type == "cuda"
         return bool((found.float() - expected).norm() <= (5e-2 if coarse else 1e-3) * expected.float().norm())
 
-    def __call__(self, samples: Samples, *, states: bool = False, through: Any = None) -> Output:
+    def __call__(self, samples: MicroBatch, *, states: bool = False, through: Any = None) -> Output:
         """`states` needs `plain_head`. `through` is a wrapper of the model to call, such as DDP's."""
         return self._run(
             samples, Packing(samples.lengths, samples.input_ids.device, samples.tree), states, through
         )
 
-    def _packed(self, samples: Samples | None) -> bool:
+    def _packed(self, samples: MicroBatch | None) -> bool:
         """Models place and mask an image's tokens in their own ways, so outside a tree it runs alone."""
         return self.packs and not (samples and any(samples.images) and not samples.tree)
 
-    def _run(self, samples: Samples, packing: Packing, states: bool, through: Any) -> Output:
+    def _run(self, samples: MicroBatch, packing: Packing, states: bool, through: Any) -> Output:
         options: dict[str, Any] = {"use_cache": False, **samples.inputs}
         if self._packed(samples):
             options |= {"position_ids": samples.position_ids[None], "packing": packing}
@@ -91,7 +91,7 @@ class Forward:
         lengths = [min(size, seq_len) for size in (7, 12, 5)]
         count = self.model.get_input_embeddings().weight.shape[0]
         ids = torch.randint(count, (sum(lengths),), generator=torch.Generator().manual_seed(0)).to(device)
-        samples = Samples(ids, torch.cat([torch.arange(size) > 0 for size in lengths]).to(device), lengths)
+        samples = MicroBatch(ids, torch.cat([torch.arange(size) > 0 for size in lengths]).to(device), lengths)
         with torch.no_grad():
             each = [self.model(input_ids=one.input_ids[None], use_cache=False) for one in samples.apart()]
             alone = torch.cat([result.logits[0, :-1] for result in each])
@@ -113,7 +113,7 @@ class Forward:
             except Exception as error:  # on CUDA this compiles a kernel, which can fail in many ways
                 log.warning("Shared prefixes are computed for each sample: %s.", repr(error)[:200])
 
-    def _draws(self, samples: Samples) -> bool:
+    def _draws(self, samples: MicroBatch) -> bool:
         """Whether training draws random numbers, as dropout does. Samples must not share those."""
         device = self.model.device
         state = partial(torch.cuda.get_rng_state, device) if device.type == "cuda" else torch.get_rng_state
@@ -124,14 +124,14 @@ class Forward:
             self.model.eval()
             return not torch.equal(before, state())
 
-    def _sharing_agrees(self, samples: Samples) -> bool:
+    def _sharing_agrees(self, samples: MicroBatch) -> bool:
         each = [one.input_ids for one in samples.apart()]
         size = min(samples.lengths[0], self._window or samples.lengths[0])
         ids = torch.cat(
             [torch.cat([each[0][:n], other])[:size] for n, other in enumerate([*each, each[0]], 1)]
         )
         weights = (torch.arange(len(ids), device=ids.device) % size) > 0
-        (tree,) = Samples(ids, weights, [size] * (len(ids) // size)).merged(len(ids))
+        (tree,) = MicroBatch(ids, weights, [size] * (len(ids) // size)).merged(len(ids))
         with self.attention(), torch.enable_grad(), _embeddings(self.model) as embedded:
             results = [self(one).values for one in (tree, replace(tree, tree=None))]
             slopes = torch.autograd.grad(torch.cat(results).float().square().sum(), embedded)
@@ -140,7 +140,7 @@ class Forward:
         summed = torch.zeros_like(slopes[0]).index_add(1, places, slopes[1])
         return self.agree(*results) and self.agree(slopes[0], summed)
 
-    def _check_packing(self, samples: Samples, alone: torch.Tensor, seq_len: int) -> None:
+    def _check_packing(self, samples: MicroBatch, alone: torch.Tensor, seq_len: int) -> None:
         packing = Packing(samples.lengths, samples.input_ids.device)
         with self.attention(), torch.enable_grad(), _embeddings(self.model) as embedded:
             packed = self._run(samples, packing, False, None).values

@@ -15,7 +15,7 @@ from headrace.store.hashing import fingerprint
 
 
 @dataclass(frozen=True)
-class Samples:
+class MicroBatch:
     input_ids: torch.Tensor  # [tokens]
     weights: torch.Tensor  # [tokens]; 0 at each sample's first
     lengths: list[int]
@@ -56,10 +56,10 @@ class Samples:
         each = (fresh & (self.input_ids.cpu() == image_id)).split(self.lengths)
         return [path for paths, own in zip(self.images, each, strict=False) if own.any() for path in paths]
 
-    def apart(self) -> Iterator["Samples"]:
+    def apart(self) -> Iterator["MicroBatch"]:
         return (self._take([number]) for number in range(len(self.lengths)))
 
-    def merged(self, budget: int, image_id: int | None = None) -> list["Samples"]:
+    def merged(self, budget: int, image_id: int | None = None) -> list["MicroBatch"]:
         """The same samples in prefix trees, each of at most `budget` distinct tokens."""
         keys = [each.numpy() for each in self.input_ids.cpu().split(self.lengths)]
         for number, paths in enumerate(self.images):
@@ -74,13 +74,13 @@ class Samples:
     def _starts(self) -> list[int]:
         return [0, *accumulate(self.lengths)]
 
-    def _take(self, numbers: list[int]) -> "Samples":
+    def _take(self, numbers: list[int]) -> "MicroBatch":
         def own(values: torch.Tensor) -> torch.Tensor:
             return torch.cat([values[self._starts[n] : self._starts[n + 1]] for n in numbers])
 
         columns = {name: own(values) for name, values in self.columns.items()}
         lengths, images = [self.lengths[n] for n in numbers], [self.images[n] for n in numbers if self.images]
-        return Samples(own(self.input_ids), own(self.weights), lengths, columns, images)
+        return MicroBatch(own(self.input_ids), own(self.weights), lengths, columns, images)
 
     def _computed(self, values: torch.Tensor) -> torch.Tensor:
         return values[torch.from_numpy(self.tree.kept)] if self.tree else values
@@ -95,9 +95,9 @@ def _with_images(ids: Keys, paths: list[Path], image_id: int | None) -> Keys:
     return keys
 
 
-def samples_of(
+def make_micro_batch(
     batch: Batch, rows: range, device: torch.device, columns: Sequence[str] = ()
-) -> Samples | None:
+) -> MicroBatch | None:
     """None if the rows are all fillers."""
     lengths = [length for row in rows for length in batch["lengths"][row]]
     if not lengths:
@@ -107,4 +107,4 @@ def samples_of(
         for key in ("input_ids", "loss_weights", *columns)
     )
     images = [each for row in rows for each in batch["images"][row]] if "images" in batch else []
-    return Samples(ids, weights, lengths, dict(zip(columns, others, strict=True)), images)
+    return MicroBatch(ids, weights, lengths, dict(zip(columns, others, strict=True)), images)

@@ -18,11 +18,11 @@ from headrace.errors import HeadraceError, JobError
 from headrace.flows import order
 from headrace.job.file import load_job
 from headrace.models.resolve import find_model
-from headrace.plugin.registry import GROUPS, installed
+from headrace.plugin.registry import GROUPS, list_installed
 from headrace.reports.results import Report, preparation_report
-from headrace.steps.select import Prepared
-from headrace.store.paths import Place, place
-from headrace.strings.escape import printable
+from headrace.steps.select import PreparedData
+from headrace.store.paths import StorePath, to_store_path
+from headrace.strings.escape import escape_control_chars
 from headrace.strings.urls import scheme
 from headrace.training.launch import launch
 from headrace.workspace import Workspace, open_workspace
@@ -33,7 +33,9 @@ log = logging.getLogger(__name__)
 def init(arguments: Namespace, output: TextIO) -> None:
     from headrace.cli.init import draft
 
-    wishes = draft.Wishes(**{each.name: getattr(arguments, each.name) for each in fields(draft.Wishes)})
+    wishes = draft.InitOptions(
+        **{each.name: getattr(arguments, each.name) for each in fields(draft.InitOptions)}
+    )
     report = draft.init(arguments.paths, arguments.out, wishes)
     summary.show(arguments, output, report, lambda: summary.write_draft(report, arguments.out, output))
 
@@ -55,7 +57,7 @@ def prepare(arguments: Namespace, output: TextIO) -> None:
 
 def run(arguments: Namespace, output: TextIO) -> None:
     def direct(workspace: Workspace) -> Report:
-        def train(manifest: Place) -> Report:
+        def train(manifest: StorePath) -> Report:
             workspace.pool.close()
             return order.train(steps, workspace, manifest)
 
@@ -66,8 +68,8 @@ def run(arguments: Namespace, output: TextIO) -> None:
 
 def train(arguments: Namespace, output: TextIO) -> None:
     with _workspace(arguments) as workspace:
-        manifest = place(arguments.manifest) if arguments.manifest else order.last_manifest(workspace)
-        prepared = preparation_report(Prepared(manifest))
+        manifest = to_store_path(arguments.manifest) if arguments.manifest else order.last_manifest(workspace)
+        prepared = preparation_report(PreparedData(manifest))
     _run(
         arguments,
         output,
@@ -104,7 +106,7 @@ def evaluate(arguments: Namespace, output: TextIO) -> None:
 
 def generate(arguments: Namespace, output: TextIO) -> None:
     result = generation.generate(arguments)
-    print(json.dumps(result) if arguments.json else printable(result["text"]), file=output)
+    print(json.dumps(result) if arguments.json else escape_control_chars(result["text"]), file=output)
 
 
 def trace(arguments: Namespace, output: TextIO) -> None:
@@ -137,7 +139,7 @@ status, promote, gc = upkeep.status, upkeep.promote, upkeep.gc
 def plugins(arguments: Namespace, output: TextIO) -> None:
     found: dict[str, dict[str, str]] = {group: {} for group in GROUPS}
     for group, described in found.items():
-        for name, point in installed(group).items():
+        for name, point in list_installed(group).items():
             try:
                 described[name] = (point.load().__doc__ or "").strip().partition("\n")[0]
             except Exception as error:  # one broken package must not hide the others

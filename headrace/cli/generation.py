@@ -7,14 +7,17 @@ from typing import Any
 from headrace.errors import JobError
 from headrace.models.resolve import find_model
 from headrace.plugin import Generation
-from headrace.plugin.registry import installed
-from headrace.store.paths import place, resolve
+from headrace.plugin.registry import list_installed
+from headrace.store.paths import resolve_link, to_store_path
 from headrace.strings.urls import scheme
 from headrace.workspace import open_workspace
 
 
 def generate(arguments: Namespace) -> dict[str, Any]:
-    name, kinds = arguments.model or arguments.job, [point.load() for point in installed("kind").values()]
+    name, kinds = (
+        arguments.model or arguments.job,
+        [point.load() for point in list_installed("kind").values()],
+    )
     if Path(arguments.job).is_file() or Path(arguments.job).suffix in (".yaml", ".yml"):
         with open_workspace(arguments.job, arguments.store, arguments.set, guarded=False) as workspace:
             job = workspace.job
@@ -34,5 +37,5 @@ def generate(arguments: Namespace) -> dict[str, Any]:
     options = (
         getattr(arguments, key) for key in ("prompt", "given", "out", "max_tokens", "temperature", "seed")
     )
-    location = str(resolve(place(model.name))) if scheme(model.name) else model.location
+    location = str(resolve_link(to_store_path(model.name))) if scheme(model.name) else model.location
     return {"model": location, **kind.generate(Generation(model, *options))}

@@ -16,7 +16,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parse(argv)
     atexit.register(gc.freeze)  # a last collection of all that was imported takes up to a second
     from headrace.cli import terminal
-    from headrace.strings.escape import printable
+    from headrace.strings.escape import escape_control_chars
 
     try:
         with terminal.logging_to_stderr(), terminal.reserved_stdout() as output:
@@ -30,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             getattr(commands, arguments.command)(arguments, output)
             output.flush()
     except HeadraceError as error:
-        print(f"error: {printable(str(error))}", file=sys.stderr)
+        print(f"error: {escape_control_chars(str(error))}", file=sys.stderr)
         return error.exit_code
     except KeyboardInterrupt:
         print("Stopped. The same command continues from here.", file=sys.stderr)

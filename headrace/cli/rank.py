@@ -12,11 +12,11 @@ from pathlib import Path
 from headrace import progress
 from headrace.errors import HeadraceError
 from headrace.flows.order import build_round
-from headrace.steps.fit import Assignment, work_on
+from headrace.steps.fit import RankConfig, run_rank
 from headrace.training.launch import MARK, STORE_VARIABLE
 
 # A rank may wait long for the leader, as while a queue is empty. One that dies is noticed at once.
-_PATIENCE = timedelta(days=7)
+_COLLECTIVE_TIMEOUT = timedelta(days=7)
 
 
 def main(job_file: str, assignment_file: str) -> int:
@@ -35,10 +35,12 @@ def main(job_file: str, assignment_file: str) -> int:
             torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
         file = os.environ.get(STORE_VARIABLE)
         backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
-        dist.init_process_group(backend, f"file://{file}" if file else None, _PATIENCE, size, rank)
-        given = Ranks.current().from_leader(json.loads(Path(assignment_file).read_bytes()))
-        with progress.watched(lambda label, share: _say("progress", label, share) if rank == 0 else None):
-            _say("result", work_on(Assignment(**given), job_file, build_round))
+        dist.init_process_group(backend, f"file://{file}" if file else None, _COLLECTIVE_TIMEOUT, size, rank)
+        given = Ranks.current().broadcast(json.loads(Path(assignment_file).read_bytes()))
+        with progress.watch_progress(
+            lambda label, share: _say("progress", label, share) if rank == 0 else None
+        ):
+            _say("result", run_rank(RankConfig(**given), job_file, build_round))
         dist.barrier()
     except HeadraceError as error:
         _say("fault", type(error).__name__, str(error))

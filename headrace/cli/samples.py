@@ -15,10 +15,10 @@ from headrace import steps
 from headrace.errors import JobError
 from headrace.flows import order
 from headrace.manifest import Manifest, drops_file, read_manifest
-from headrace.reports.samples import Sample, samples_in
-from headrace.shards.accounting import total
-from headrace.store.paths import Place, write_file
-from headrace.strings.escape import printable
+from headrace.reports.samples import Sample, iter_samples
+from headrace.shards.accounting import sum_accounts
+from headrace.store.paths import StorePath, write_file
+from headrace.strings.escape import escape_control_chars
 from headrace.workspace import Workspace
 
 log = logging.getLogger(__name__)
@@ -37,9 +37,9 @@ def first(workspace: Workspace, limit: int | None) -> Iterable[Sample]:
         manifest = read_manifest(prepared.manifest)[1]
         if prepared.incomplete is None or max_parts is None:
             _log_drops(manifest, prepared.manifest)
-            return islice(samples_in(workspace, manifest, manifest.sources), limit)
+            return islice(iter_samples(workspace, manifest, manifest.sources), limit)
         found = list(
-            islice(samples_in(workspace, manifest, manifest.sources[: prepared.incomplete + 1]), limit)
+            islice(iter_samples(workspace, manifest, manifest.sources[: prepared.incomplete + 1]), limit)
         )
         if len(found) == limit:
             _log_drops(manifest, prepared.manifest)
@@ -74,16 +74,18 @@ def write_text(samples: Iterable[Sample], output: TextIO) -> None:
     console.print(Text.assemble("Trained tokens look ", (trained.format("like this"), "bold green"), "."))
     for each in samples:
         held = " (held out)" if each.split == "held_out" else ""
-        console.print(Text(printable(f"\n── {each.record}{held}"), "bold blue"))
+        console.print(Text(escape_control_chars(f"\n── {each.record}{held}"), "bold blue"))
         parts = [
-            (trained.format(printable(text)), "bold green") if on else (printable(text), "dim")
+            (trained.format(escape_control_chars(text)), "bold green")
+            if on
+            else (escape_control_chars(text), "dim")
             for text, on in each.view.segments
         ]
         console.print(Text.assemble(*parts))
 
 
-def _log_drops(manifest: Manifest, path: Place) -> None:
-    account = total(source.account for source in manifest.sources)
+def _log_drops(manifest: Manifest, path: StorePath) -> None:
+    account = sum_accounts(source.account for source in manifest.sources)
     if account.dropped:
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in account.dropped.items())
         log.info(f"Dropped, of {account.read:,} records read: {reasons}. See {drops_file(path)}")

@@ -7,13 +7,13 @@ from typing import Any
 import msgspec
 
 from headrace import steps
-from headrace.errors import DamagedError, JobError
+from headrace.errors import CorruptFileError, JobError
 from headrace.flows import order
 from headrace.reports.results import Report
 from headrace.runs.run import Run
-from headrace.runs.settings_diff import changes, settings_of
+from headrace.runs.settings_diff import diff_settings, snapshot_settings
 from headrace.shards.parts import Listing, Piece
-from headrace.steps.runner import NotBuilt
+from headrace.steps.runner import NotCachedError
 from headrace.store import Store
 from headrace.store.hashing import digest
 from headrace.workspace import Workspace
@@ -21,7 +21,7 @@ from headrace.workspace import Workspace
 
 def status(workspace: Workspace) -> Report:
     job, history = workspace.job, workspace.history
-    last, runs, settings = history.preparation(), history.runs(), settings_of(workspace)
+    last, runs, settings = history.preparation(), history.runs(), snapshot_settings(workspace)
     sources, unreadable, shards = {}, {}, []
     for number, source in enumerate(job.inputs):
         try:
@@ -30,7 +30,7 @@ def status(workspace: Workspace) -> Report:
             unreadable[source.name] = str(error)
             continue
         listing, workspace.missing = workspace.listing(raw)[0], {}
-        with suppress(NotBuilt):
+        with suppress(NotCachedError):
             shards.append(order.to_shards(steps, workspace, raw))
         files = _changed_files(workspace.store, last.listings.get(source.name) if last else None, listing)
         sources[source.name] = {"parts": len(listing.parts), "would_build": workspace.missing, "files": files}
@@ -48,13 +48,13 @@ def status(workspace: Workspace) -> Report:
         run = Run.of(workspace, steps.select(workspace, shards).manifest, workspace.base_model, None)
         training = "nothing" if run.model.exists() else "start"
     since_run = (
-        changes(runs[-1].settings, settings | {"the base model": workspace.base_model.identity})
+        diff_settings(runs[-1].settings, settings | {"the base model": workspace.base_model.identity})
         if runs
         else []
     )
     return {
         "prepared": last is not None,
-        "settings": changes(last.settings, settings) if last else [],
+        "settings": diff_settings(last.settings, settings) if last else [],
         "sources": sources,
         "unreadable": unreadable,
         "training": training,
@@ -81,7 +81,7 @@ def _changed_files(store: Store, before: str | None, now: Listing) -> dict[str, 
         if old is None:
             return {}
         ours, theirs = _pieces(store, now, old), _pieces(store, old, now)
-    except DamagedError:
+    except CorruptFileError:
         return {}
     known, present = ({origin.file for part in each.parts for origin in part.origins} for each in (old, now))
     return {

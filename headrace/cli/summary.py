@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.table import Table
 
 from headrace.reports.results import Report, training_line
-from headrace.strings.escape import printable
+from headrace.strings.escape import escape_control_chars
 
 _STEPS = 20
 
@@ -33,7 +33,9 @@ def write_report(report: Report, output: TextIO) -> None:
         rounds, records = report["rounds"], report["rounds"]["records"]
         head = f"In {rounds['count']:,} rounds, {records['kept']:,} of {records['read']:,} records were kept"
         console.print(
-            printable("\n".join([head + ":", *_counts(rounds)] if _counts(rounds) else [head + "."])),
+            escape_control_chars(
+                "\n".join([head + ":", *_counts(rounds)] if _counts(rounds) else [head + "."])
+            ),
             soft_wrap=True,
         )
     if "model" in report:
@@ -59,7 +61,7 @@ def write_draft(report: Report, file: Path, output: TextIO) -> None:
     lines = [f"Wrote {file}:", "", indent(file.read_text("utf-8"), "  ")]
     lines.append("Of {read:,} records, it trains on {kept:,} and holds out {held_out:,}.".format(**records))
     lines += [*_counts(report), *report["remarks"], f"Next: headrace inspect {job}, and headrace run {job}"]
-    print(printable("\n".join(lines)), file=output)
+    print(escape_control_chars("\n".join(lines)), file=output)
 
 
 def write_trace(report: Report, output: TextIO) -> None:
@@ -74,7 +76,7 @@ def write_trace(report: Report, output: TextIO) -> None:
         elif fate == "not reached":
             fate = "kept, but no step reached it"
         lines.append(": ".join(filter(None, (each["record"], fate, each.get("reason"), each.get("detail")))))
-    print(printable("\n".join(lines)), file=output)
+    print(escape_control_chars("\n".join(lines)), file=output)
 
 
 def write_plugins(plugins: Mapping[str, Mapping[str, str]], output: TextIO) -> None:
@@ -107,7 +109,9 @@ def _write_preparation(report: Report, console: Console) -> None:
         counts = records["read"], records["kept"], records["held_out"], sum(records["dropped"].values())
         fill = "" if each["fill"] is None else f"{each['fill']:.1%}"
         table.add_row(
-            printable(name), *(f"{n:,}" for n in (*counts, each["tokens"], each["trained_tokens"])), fill
+            escape_control_chars(name),
+            *(f"{n:,}" for n in (*counts, each["tokens"], each["trained_tokens"])),
+            fill,
         )
     console.print(table)
 
@@ -121,7 +125,7 @@ def _write_preparation(report: Report, console: Console) -> None:
     lines.append(
         f"Parts: {parts['built']:,} built, {parts['reused']:,} reused. Manifest: {report['manifest']}"
     )
-    console.print(printable("\n".join(lines)), soft_wrap=True)
+    console.print(escape_control_chars("\n".join(lines)), soft_wrap=True)
 
 
 def _counts(report: Report) -> list[str]:
@@ -133,7 +137,7 @@ def _write_metrics(columns: Mapping[str, Mapping[str, Any]], console: Console) -
     flat = [_flatten(metrics) for metrics in columns.values()]
     table = new_table("Held out", *(name.capitalize() for name in columns))
     for name in dict.fromkeys(name for each in flat for name in each):
-        table.add_row(printable(name), *(_number(each.get(name)) for each in flat))
+        table.add_row(escape_control_chars(name), *(_number(each.get(name)) for each in flat))
     console.print(table)
     for name, metrics in columns.items():
         if "files" in metrics:

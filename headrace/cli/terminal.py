@@ -9,7 +9,7 @@ from typing import TextIO
 
 from tqdm import tqdm
 
-from headrace.strings.escape import printable
+from headrace.strings.escape import escape_control_chars
 
 
 @contextmanager
@@ -39,4 +39,6 @@ class AboveBars(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         is_warning = record.levelno >= logging.WARNING
         if record.name.startswith("headrace") or (is_warning and not record.name.startswith("prefect")):
-            tqdm.write(("warning: " if is_warning else "") + printable(self.format(record)), sys.stderr)
+            tqdm.write(
+                ("warning: " if is_warning else "") + escape_control_chars(self.format(record)), sys.stderr
+            )

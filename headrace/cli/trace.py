@@ -5,8 +5,8 @@ import msgspec
 from headrace.flows import order
 from headrace.reports import lineage
 from headrace.reports.results import Report
-from headrace.reports.trace import fates_of, records_of
-from headrace.runs.run import Pending
+from headrace.reports.trace import trace_record, trace_step
+from headrace.runs.run import UnfinishedRun
 from headrace.workspace import Workspace
 
 
@@ -14,16 +14,16 @@ def trace(workspace: Workspace, run: str | None, step: int | None, record: str |
     """Without `run`: the unfinished one, else the newest, else the steps that the last preparation plans."""
     job, store, history = workspace.job, workspace.store, workspace.history
     newest = next((each.run for each in reversed(history.runs())), None)
-    unfinished = Pending(workspace).run()
+    unfinished = UnfinishedRun(workspace).run()
     run = history.find(run) if run and run != unfinished else unfinished or newest
     if run:
-        stretches = list(lineage.stretches(store, run))
+        stretches = list(lineage.run_segments(store, run))
     else:
-        stretches = [lineage.planned(order.last_manifest(workspace), job.training, job.seed)]
+        stretches = [lineage.plan_segment(order.last_manifest(workspace), job.training, job.seed)]
     if step:
-        found = [{"source": source, "record": origin} for source, origin in records_of(stretches, step)]
+        found = [{"source": source, "record": origin} for source, origin in trace_step(stretches, step)]
         return {"run": run, "step": step, "records": found}
     return {
         "run": run,
-        "records": msgspec.to_builtins(fates_of(store, stretches, str(record), job.folder)),
+        "records": msgspec.to_builtins(trace_record(store, stretches, str(record), job.folder)),
     }

@@ -10,10 +10,10 @@ from headrace.cli.summary import new_table, plain_console, show
 from headrace.errors import JobError
 from headrace.job.file import load_job
 from headrace.reports.results import Report
-from headrace.runs.gc import sweep
+from headrace.runs.gc import collect_garbage
 from headrace.store import Store
-from headrace.store.paths import locked, place
-from headrace.strings.escape import printable
+from headrace.store.paths import hold_lock, to_store_path
+from headrace.strings.escape import escape_control_chars
 from headrace.workspace import open_workspace
 
 _TRAINING = {
@@ -48,7 +48,7 @@ def _write_status(report: Report, metrics: list[str], output: TextIO) -> None:
     lines.append(_TRAINING[report["training"]])
     lines += [f"  {each}" for each in report["settings_since_last_run"] if each not in report["settings"]]
     console = plain_console(output)
-    console.print(printable("\n".join(lines)), soft_wrap=True)
+    console.print(escape_control_chars("\n".join(lines)), soft_wrap=True)
     if report["runs"]:
         table = new_table("Run", "Finished (UTC)", "Steps", *metrics, "Outcome")
         for run in report["runs"]:
@@ -70,7 +70,7 @@ def _write_status(report: Report, metrics: list[str], output: TextIO) -> None:
 def promote(arguments: Namespace, output: TextIO) -> None:
     with open_workspace(arguments.job, arguments.store, arguments.set) as workspace:
         history = workspace.history
-        with locked(history.folder / "promotion.lock"):
+        with hold_lock(history.folder / "promotion.lock"):
             run = history.find(arguments.run) if arguments.run else history.previous()
             if run is None:
                 raise JobError(
@@ -88,10 +88,10 @@ def promote(arguments: Namespace, output: TextIO) -> None:
 
 def gc(arguments: Namespace, output: TextIO) -> None:
     beside = load_job(arguments.job, arguments.set).folder if arguments.job else Path.cwd()
-    root = place(arguments.store or beside / ".headrace")
+    root = to_store_path(arguments.store or beside / ".headrace")
     if not (root / "objects").is_dir():
         raise JobError(f"{root} is not a store. Name a job, or the store with --store.")
-    freed = sweep(Store.at(root), arguments.keep, dry=arguments.dry_run)
+    freed = collect_garbage(Store.at(root), arguments.keep, dry=arguments.dry_run)
     if arguments.json:
         sizes = {"bytes": freed.size.total(), "files": freed.files.total(), "bytes_by_type": freed.size}
         print(json.dumps({"dry_run": arguments.dry_run, **sizes, "runs": freed.runs}), file=output)

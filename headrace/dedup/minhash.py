@@ -8,7 +8,7 @@ import pyarrow as pa
 import rensa
 
 from headrace.dedup.removals import PLACE, Numbered, Pairs, places
-from headrace.dedup.word_hashes import Prose
+from headrace.dedup.word_hashes import WordHashes
 from headrace.shards.shard import Shard, token_column
 from headrace.store import Store
 from headrace.store.spill import PARTITIONS, Spill
@@ -22,7 +22,7 @@ _BANDED = np.dtype([("key", "<u8"), ("number", "<i8")])
 _AT_ONCE = 1 << 16
 
 
-def signatures(prose: Prose) -> pa.Array:
+def signatures(prose: WordHashes) -> pa.Array:
     """The low 16 bits of each minimum, so that a band is one 64-bit number."""
     hashes, starts = prose.grams(_SHINGLE_WORDS)
     offsets = np.searchsorted(starts, prose.offsets).astype(np.uint64)
@@ -37,10 +37,10 @@ def near_duplicates(store: Store, parts: Numbered) -> Pairs:
     with tempfile.NamedTemporaryFile(dir=store.scratch) as file:
         count = 0
         for number, part in parts:
-            shard = Shard(store, part.part.prose)
+            shard = Shard(store, part.part.word_hashes)
             chosen = part.alive & (np.diff(shard.flat("words")[1]) > 0)
             signed = np.empty(chosen.sum(), _SIGNED)
-            signed["place"] = places(number, part.ledger)[chosen]
+            signed["place"] = places(number, part.record_index)[chosen]
             signed["signature"] = own = shard.flat("signature")[0].reshape(-1, _HASHES)[chosen]
             file.write(signed.tobytes())
             rows = np.empty((len(signed), _BANDS), _BANDED)

@@ -6,22 +6,22 @@ from itertools import accumulate
 
 import numpy as np
 
-from headrace.dedup.decontaminate import Chosen, Reference
+from headrace.dedup.decontaminate import Chosen, NgramIndex
 from headrace.dedup.exact import duplicates
 from headrace.dedup.minhash import near_duplicates
 from headrace.dedup.removals import Pairs, Removals
-from headrace.dedup.word_hashes import OVERLAP_WORDS, Prose
+from headrace.dedup.word_hashes import OVERLAP_WORDS, WordHashes
 from headrace.errors import JobError
-from headrace.parallel.threads import ahead
+from headrace.parallel.threads import prefetch_map
 from headrace.shards import accounting
 from headrace.shards.candidates import Candidates
-from headrace.shards.parts import Ledger, Listing, Part
+from headrace.shards.parts import Listing, Part, RecordIndex
 from headrace.workspace import Workspace
 
 log = logging.getLogger(__name__)
 
 
-class Sieve:
+class Deduplicator:
     """Each pass sees only what those before it have left."""
 
     def __init__(self, workspace: Workspace, listings: Sequence[Listing]) -> None:
@@ -37,7 +37,7 @@ class Sieve:
         # Evaluation sources go first: a record that is on both sides must leave the training side.
         every = sorted(range(len(job.sources)), key=trained.__contains__)
         if job.excluded:
-            pairs = Reference(store, self._excluded()).overlapping(
+            pairs = NgramIndex(store, self._excluded()).overlapping(
                 self.parts(trained), lambda part: part.alive
             )
             self._remove(pairs, accounting.OVERLAPS_EXCLUDED, shares)
@@ -46,22 +46,23 @@ class Sieve:
         if job.dedup == "near":
             self._remove(near_duplicates(store, self.parts(every)), accounting.NEAR_DUPLICATE, "like")
         if job.decontaminate:
-            held = Reference(
-                store, ((n, p.ledger, p.part.prose, p.alive & p.held) for n, p in self.parts(every))
+            held = NgramIndex(
+                store,
+                ((n, p.record_index, p.part.word_hashes, p.alive & p.held) for n, p in self.parts(every)),
             )
             pairs = held.overlapping(self.parts(trained), lambda part: part.alive & ~part.held)
             self._remove(pairs, accounting.OVERLAPS_HELD_OUT, shares)
 
     def parts(self, sources: Iterable[int], *, verify: bool = False) -> Iterator[tuple[int, Candidates]]:
         for source in sources:
-            share = self._job.held_out_share(self._job.sources[source])
+            share = self._job.held_out_fraction(self._job.sources[source])
 
             def opened(part: Part, share: float = share) -> Candidates:
                 if verify:
                     self._store.verify(part.data)
                 return Candidates(self._store, part, share)
 
-            parts = ahead(opened, self._listings[source].parts, self._store.threads)
+            parts = prefetch_map(opened, self._listings[source].parts, self._store.threads)
             for number, part in enumerate(parts, self._firsts[source]):
                 for removals in self._removals:
                     removals.apply(number, part)
@@ -75,15 +76,15 @@ class Sieve:
         parts = [part for listing in self._listings for part in listing.parts]
         self._removals.append(Removals(self._store.scratch, parts, pairs, reason, relation))
 
-    def _excluded(self) -> Iterator[tuple[int, Ledger, str, Chosen]]:
+    def _excluded(self) -> Iterator[tuple[int, RecordIndex, str, Chosen]]:
         for place, source in enumerate(self._job.excluded, len(self._job.sources)):
             self.excluded[source.name] = wordless = 0
             for number, part in enumerate(self._listings[place].parts, self._firsts[place]):
-                ledger = self._store.get_value(part.ledger, Ledger)
-                worded = int(np.count_nonzero(Prose.load(self._store, part.prose).counts))
+                record_index = self._store.get_value(part.record_index, RecordIndex)
+                worded = int(np.count_nonzero(WordHashes.load(self._store, part.word_hashes).counts))
                 self.excluded[source.name] += worded
-                wordless += len(ledger.lines) - worded
-                yield number, ledger, part.prose, np.ones(len(ledger.lines), bool)
+                wordless += len(record_index.lines) - worded
+                yield number, record_index, part.word_hashes, np.ones(len(record_index.lines), bool)
             if not self.excluded[source.name]:
                 raise JobError(f"{source.name} holds no records with words, so it would exclude nothing.")
             if wordless:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from headrace.errors import Drop
 from headrace.shards.candidates import Candidates
-from headrace.shards.parts import Ledger, Part
+from headrace.shards.parts import Part, RecordIndex
 from headrace.store.spill import PARTITIONS, Rows, Spill
 
 PLACE = np.dtype([(name, "<u4") for name in ("part", "record", "piece", "line")])
@@ -22,10 +22,10 @@ Pairs = Iterable[tuple[Rows, Rows]]
 """The places of records that go, and of those that they go for."""
 
 
-def places(part: int, ledger: Ledger) -> NDArray[Any]:
-    found = np.empty(len(ledger.lines), PLACE)
+def places(part: int, record_index: RecordIndex) -> NDArray[Any]:
+    found = np.empty(len(record_index.lines), PLACE)
     found["part"], found["record"] = part, np.arange(len(found))
-    found["piece"], found["line"] = ledger.pieces, ledger.lines
+    found["piece"], found["line"] = record_index.pieces, record_index.lines
     return found
 
 

@@ -26,25 +26,25 @@ _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
 @dataclass(frozen=True)
-class Prose:
+class WordHashes:
     words: NDArray[np.uint32]
     counts: NDArray[np.int64]
     """For each record of the ledger, its words."""
 
     @classmethod
-    def of(cls, texts: Sequence[str]) -> "Prose":
+    def of(cls, texts: Sequence[str]) -> "WordHashes":
         """Letter case, punctuation and spacing do not count."""
         words = map(_words, texts)
         return cls.joined([np.fromiter(map(crc32, map(str.encode, each)), np.uint32) for each in words])
 
     @classmethod
-    def joined(cls, records: Sequence[NDArray[Any]]) -> "Prose":
+    def joined(cls, records: Sequence[NDArray[Any]]) -> "WordHashes":
         return cls(
             np.concatenate([np.empty(0, np.uint32), *records]), np.array(list(map(len, records)), np.int64)
         )
 
     @classmethod
-    def load(cls, store: Store, name: str) -> "Prose":
+    def load(cls, store: Store, name: str) -> "WordHashes":
         words, offsets = Shard(store, name).flat("words")
         return cls(words, np.diff(offsets))
 

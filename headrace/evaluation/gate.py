@@ -7,15 +7,15 @@ from datetime import UTC, datetime
 from typing import Any
 
 from headrace import scores
-from headrace.errors import JobError, OtherTokenizerError
-from headrace.evaluation.scoring import scored
+from headrace.errors import JobError, TokenizerMismatchError
+from headrace.evaluation.scoring import evaluate_cached
 from headrace.manifest import read_manifest
-from headrace.runs.history import Finished, Verdict
-from headrace.runs.model_card import write_card
-from headrace.runs.settings_diff import settings_of
-from headrace.steps.train import Trained
+from headrace.runs.history import GateResult, RunRecord
+from headrace.runs.model_card import write_model_card
+from headrace.runs.settings_diff import snapshot_settings
+from headrace.steps.train import TrainedModel
 from headrace.store.hashing import digest_value
-from headrace.store.paths import Place, locked
+from headrace.store.paths import StorePath, hold_lock
 from headrace.workspace import Workspace
 
 log = logging.getLogger(__name__)
@@ -30,11 +30,13 @@ def check_gate(workspace: Workspace, before: dict[str, Any]) -> None:
         )
 
 
-def promote(workspace: Workspace, manifest: Place, trained: Trained, metrics: dict[str, Any]) -> Finished:
+def promote(
+    workspace: Workspace, manifest: StorePath, trained: TrainedModel, metrics: dict[str, Any]
+) -> RunRecord:
     """A refusal stands until the gate or its data changes, and a person's choice is never undone."""
     history, run, gate = workspace.history, trained.model.parent.name, workspace.job.gate
-    judged = digest_value(gate and (gate.model_dump(), read_manifest(manifest)[1].content("held_out")))
-    with locked(history.folder / "promotion.lock"):
+    judged = digest_value(gate and (gate.model_dump(), read_manifest(manifest)[1].content_digest("held_out")))
+    with hold_lock(history.folder / "promotion.lock"):
         # A model without a card has been trained anew, after `gc`.
         carded = (trained.model / "README.md").exists()
         record = next((each for each in history.runs() if each.run == run and carded), None)
@@ -48,8 +50,8 @@ def promote(workspace: Workspace, manifest: Place, trained: Trained, metrics: di
             if not finite:
                 log.warning("The model's scores are not finite, so it is not promoted.")
             promoted = finite and (verdict is None or verdict.passed)
-            settings = settings_of(workspace) | {"the base model": workspace.base_model.identity}
-            record = Finished(
+            settings = snapshot_settings(workspace) | {"the base model": workspace.base_model.identity}
+            record = RunRecord(
                 run,
                 datetime.now(UTC),
                 trained.steps,
@@ -60,7 +62,7 @@ def promote(workspace: Workspace, manifest: Place, trained: Trained, metrics: di
                 verdict,
                 promoted,
             )
-            write_card(
+            write_model_card(
                 workspace, manifest, record, json.loads(trained.model.with_name("run.json").read_bytes())
             )
             history.record(record)
@@ -71,22 +73,24 @@ def promote(workspace: Workspace, manifest: Place, trained: Trained, metrics: di
     return record
 
 
-def _judge(workspace: Workspace, manifest: Place, model: Place) -> Verdict:
+def _judge(workspace: Workspace, manifest: StorePath, model: StorePath) -> GateResult:
     job, history = workspace.job, workspace.history
     assert job.gate is not None
     metric, margin, current = str(job.gate.metric), job.gate.margin, history.current
     against = f"the current model ({current})" if current else "the base model"
     try:
-        incumbent = scored(workspace, manifest, current and str(history.model(current)))
-    except OtherTokenizerError:
+        incumbent = evaluate_cached(workspace, manifest, current and str(history.model(current)))
+    except TokenizerMismatchError:
         obstacle = f"it has another tokenizer. `headrace promote JOB {model.parent.name}` replaces it"
-        return Verdict(metric, against, None, None, None, None, margin, False, obstacle)
-    ours, theirs, (low, high) = scores.compare(scored(workspace, manifest, str(model)), incumbent, metric)
+        return GateResult(metric, against, None, None, None, None, margin, False, obstacle)
+    ours, theirs, (low, high) = scores.compare(
+        evaluate_cached(workspace, manifest, str(model)), incumbent, metric
+    )
     if not math.isfinite(ours + theirs):
-        return Verdict(
+        return GateResult(
             metric, against, None, None, None, None, margin, math.isfinite(ours), "a score is not finite"
         )
     higher = job.objective.plugin.metrics(job.objective.settings)[metric] == "higher"
     gain, interval = (ours - theirs, (low, high)) if higher else (theirs - ours, (-high, -low))
     passed = (interval[0] if job.gate.significant else gain) > margin
-    return Verdict(metric, against, ours, theirs, gain, interval, margin, passed)
+    return GateResult(metric, against, ours, theirs, gain, interval, margin, passed)

@@ -8,9 +8,9 @@ from typing import Any
 from headrace import scores
 from headrace.manifest import read_manifest
 from headrace.models.resolve import find_model
-from headrace.runs.run import Pending
+from headrace.runs.run import UnfinishedRun
 from headrace.store.hashing import digest_value
-from headrace.store.paths import Place, touch, write_file
+from headrace.store.paths import StorePath, touch, write_file
 from headrace.store.versions import check_format
 from headrace.workspace import Workspace
 
@@ -19,27 +19,31 @@ log = logging.getLogger(__name__)
 FORMAT = 1
 
 
-def evaluate(workspace: Workspace, manifest: Place, model: str | None = None) -> dict[str, Any]:
+def evaluate(workspace: Workspace, manifest: StorePath, model: str | None = None) -> dict[str, Any]:
     """`model` is a folder or a hub name. The default is the job's own."""
     if not read_manifest(manifest)[1].groups("held_out"):
         log.warning(
             "Nothing is held out, so there are no metrics. Raise `holdout`, or add a `role: eval` source."
         )
-    folder = scored(workspace, manifest, model)
+    folder = evaluate_cached(workspace, manifest, model)
     record = json.loads((folder / "metrics.json").read_bytes())
     check_format(str(folder), record["format"], FORMAT)
     details = any(path.name not in ("metrics.json", scores.FILE) for path in folder.glob("[!.]*"))
     return {**record["metrics"], **({"files": str(folder)} if details else {})}
 
 
-def scored(workspace: Workspace, manifest: Place, model: str | None) -> Place:
+def evaluate_cached(workspace: Workspace, manifest: StorePath, model: str | None) -> StorePath:
     """The folder of that evaluation."""
     job, store = workspace.job, workspace.store
-    chosen = find_model(model, Path.cwd()) if model else Pending(workspace).base_model()
+    chosen = find_model(model, Path.cwd()) if model else UnfinishedRun(workspace).base_model()
     init = "pretrained" if model else job.training.init
     contents = read_manifest(manifest)[1]
     weights = digest_value(chosen.identity, job.seed) if init == "random" else chosen.identity
-    data = contents.content("held_out"), contents.content("train"), [each.name for each in contents.sources]
+    data = (
+        contents.content_digest("held_out"),
+        contents.content_digest("train"),
+        [each.name for each in contents.sources],
+    )
     objective = job.objective
     inputs = objective.plugin.scoring_inputs(objective.settings, job.folder)
     key = digest_value(
@@ -48,10 +52,10 @@ def scored(workspace: Workspace, manifest: Place, model: str | None) -> Place:
     folder = store.root / "evaluations" / key[:16]
     touch(folder)
     if not (folder / "metrics.json").exists():
-        from headrace.training.builder import Assembly  # pool workers must not pay for torch
+        from headrace.training.builder import RunBuilder  # pool workers must not pay for torch
 
         training = job.training.model_copy(update={"lora": None, "init": init})
-        metrics = Assembly(workspace, manifest, chosen, training).score(folder, weights)
+        metrics = RunBuilder(workspace, manifest, chosen, training).score(folder, weights)
         record = {"format": FORMAT, "model": chosen.name, "manifest": manifest.stem, "metrics": metrics}
         write_file(folder / "metrics.json", json.dumps(record, indent=2).encode(), durable=True)
     return folder

@@ -8,10 +8,10 @@ from typing import Any
 
 from headrace.errors import JobError
 from headrace.job.job import Augmentation, Job, JobSource
-from headrace.plugin.registry import Choice, installed, loadable
-from headrace.settings.base import Key, SettingError, check_keys, suggest, take
+from headrace.plugin.registry import PluginRef, list_installed, load_installed
+from headrace.settings.base import Key, SettingError, check_keys, parse_settings, suggest
 from headrace.settings.job import AugmentKeys, Execution, Gate, JobKeys, SourceKeys, Training
-from headrace.strings.urls import redact, redacted, scheme
+from headrace.strings.urls import redact, redact_values, scheme
 
 
 def build_job(values: Mapping[str, Any], file: Path, overrides: tuple[str, ...]) -> Job:
@@ -19,18 +19,18 @@ def build_job(values: Mapping[str, Any], file: Path, overrides: tuple[str, ...])
     kinds = _kinds(values, folder)
     plugins = [kind.plugin for kind in kinds.values()]
     check_keys(values, [JobKeys, *(p.Settings for p in plugins), *(p.Options for p in plugins)], ())
-    keys = take(JobKeys, {key: value for key, value in values.items() if value is not None}, ())
+    keys = parse_settings(JobKeys, {key: value for key, value in values.items() if value is not None}, ())
     for plugin in plugins:
-        take(plugin.Options, values, ())
+        parse_settings(plugin.Options, values, ())
 
     sources = [_source(entry, ("sources", i), keys, values, kinds) for i, entry in enumerate(keys.sources)]
-    training = take(Training, keys.train, ("train",))
+    training = parse_settings(Training, keys.train, ("train",))
     main, at = kinds[keys.kind], ("train", "objective")
     objective = _choose("objective", training.objective or main.plugin.objective, folder, at)
     if not objective.plugin.needs <= main.plugin.batch_keys:
         raise SettingError(at, f"{objective.name} cannot train the kind {main.name}.")
-    execution = take(Execution, keys.train, ("train",))
-    follows = any(s.leased and s.reader.values["follow"] for s in sources)
+    execution = parse_settings(Execution, keys.train, ("train",))
+    follows = any(s.is_leased and s.reader.values["follow"] for s in sources)
     if follows and execution.parallel == "fsdp":
         raise SettingError(
             ("train", "parallel"), "`follow` publishes whole weights each round, so it needs ddp."
@@ -66,11 +66,11 @@ def build_job(values: Mapping[str, Any], file: Path, overrides: tuple[str, ...])
         gate=keys.gate and _gate(keys.gate, objective),
         schedule=keys.schedule,
         notify=keys.notify,
-        written=redacted(values),
+        raw_values=redact_values(values),
     )
 
 
-def _gate(gate: Gate, objective: Choice[Any]) -> Gate:
+def _gate(gate: Gate, objective: PluginRef[Any]) -> Gate:
     known = objective.plugin.metrics(objective.settings)
     metric = gate.metric or next(iter(known), "")
     if metric not in known:
@@ -80,8 +80,8 @@ def _gate(gate: Gate, objective: Choice[Any]) -> Gate:
     return gate.model_copy(update={"metric": metric})
 
 
-def _choose(group: str, name: object, folder: Path | None, at: Key) -> Choice[Any]:
-    choice: Choice[Any] = Choice(group, str(name), folder)
+def _choose(group: str, name: object, folder: Path | None, at: Key) -> PluginRef[Any]:
+    choice: PluginRef[Any] = PluginRef(group, str(name), folder)
     try:
         choice.plugin  # noqa: B018  (imports it)
     except JobError as error:
@@ -89,13 +89,13 @@ def _choose(group: str, name: object, folder: Path | None, at: Key) -> Choice[An
     return choice
 
 
-def _configure(choice: Choice[Any], values: Mapping[str, Any], at: Key) -> Choice[Any]:
-    return replace(choice, values=take(choice.plugin.Settings, values, at).model_dump(mode="json"))
+def _configure(choice: PluginRef[Any], values: Mapping[str, Any], at: Key) -> PluginRef[Any]:
+    return replace(choice, values=parse_settings(choice.plugin.Settings, values, at).model_dump(mode="json"))
 
 
-def _kinds(values: Mapping[str, Any], folder: Path) -> dict[str, Choice[Any]]:
+def _kinds(values: Mapping[str, Any], folder: Path) -> dict[str, PluginRef[Any]]:
     if values.get("kind") is None:
-        raise SettingError(("kind",), f"this key is required. {suggest('', installed('kind'))}")
+        raise SettingError(("kind",), f"this key is required. {suggest('', list_installed('kind'))}")
     main = _choose("kind", values["kind"], folder, ("kind",))
     kinds = {main.name: main}
     sources = values.get("sources")
@@ -118,12 +118,12 @@ def _entry(entry: object, shorthand: str, at: Key) -> dict[str, Any]:
 
 
 def _source(
-    entry: object, at: Key, job: JobKeys, defaults: Mapping[str, Any], kinds: Mapping[str, Choice[Any]]
+    entry: object, at: Key, job: JobKeys, defaults: Mapping[str, Any], kinds: Mapping[str, PluginRef[Any]]
 ) -> JobSource:
     values = _entry(entry, "path", at)
     if "path" not in values:
         check_keys(values, [SourceKeys], at)
-    keys = take(SourceKeys, values, at)
+    keys = parse_settings(SourceKeys, values, at)
     kind = kinds[keys.kind or job.kind]
     reader = _choose(
         "source",
@@ -148,13 +148,13 @@ def _source(
         if keys.converter
         else None,
         kind=kind.name,
-        options=take(kind.plugin.Options, {**defaults, **values}, at).model_dump(mode="json"),
+        options=parse_settings(kind.plugin.Options, {**defaults, **values}, at).model_dump(mode="json"),
     )
 
 
 def reader_for(path: str, preferred: str | None, at: Key) -> str:
     """The kind's own source, or else the first that reads the scheme and serves any kind."""
-    for name, source in loadable("source", first=preferred):
+    for name, source in load_installed("source", first=preferred):
         if scheme(path) in source.schemes and (name == preferred or source.general):
             return name
     raise SettingError(at, f"no installed source reads {scheme(path)}:// addresses.")
@@ -170,7 +170,7 @@ def _checked_together(sources: list[JobSource]) -> tuple[JobSource, ...]:
             raise SettingError(at, f"{source.name} is listed twice. To see it more often, give it a weight.")
         if source.role == "train" and source.weight is None and any(s.weight for s in training):
             raise SettingError(at, "has no weight. Give `weight` on all training sources or on none.")
-        if source.leased and len(training) > 1:
+        if source.is_leased and len(training) > 1:
             raise SettingError(at, "is trained in rounds, so it must be the only training source.")
         # Reports are keyed by name, and two splits of one dataset have the same path.
         taken = any(source.name == other.name for other in named)
@@ -178,7 +178,7 @@ def _checked_together(sources: list[JobSource]) -> tuple[JobSource, ...]:
     return tuple(named)
 
 
-def _check_hygiene(keys: JobKeys, sources: Sequence[JobSource], kinds: Mapping[str, Choice[Any]]) -> None:
+def _check_hygiene(keys: JobKeys, sources: Sequence[JobSource], kinds: Mapping[str, PluginRef[Any]]) -> None:
     asked: list[Key] = [
         ("sources", n, "role") for n, source in enumerate(sources) if source.role == "exclude"
     ]
@@ -188,13 +188,13 @@ def _check_hygiene(keys: JobKeys, sources: Sequence[JobSource], kinds: Mapping[s
     for at in asked[:1]:
         for name in (name for name, kind in kinds.items() if not kind.plugin.has_prose):
             raise SettingError(at, f"this compares what records say, which the kind {name} does not offer.")
-        if any(source.leased for source in sources):
+        if any(source.is_leased for source in sources):
             raise SettingError(at, "this needs all records at once, and a queue is trained in rounds.")
 
 
 def _augmentation(entry: object, at: Key, folder: Path) -> Augmentation:
     values = _entry(entry, "use", at)
-    keys = take(AugmentKeys, values, at)
+    keys = parse_settings(AugmentKeys, values, at)
     augmenter = _choose("augmenter", keys.use, folder, (*at, "use"))
     check_keys(values, [AugmentKeys, augmenter.plugin.Settings], at)
     augmentation = Augmentation(_configure(augmenter, values, at), keys.variants)

@@ -7,7 +7,7 @@ from typing import Any
 
 from headrace.models.resolve import Model, find_model
 from headrace.plugin import Augmenter, Converter, Kind, Objective, Source
-from headrace.plugin.registry import Choice
+from headrace.plugin.registry import PluginRef
 from headrace.settings.job import Dedup, Execution, Gate, Role, Schedule, Training
 
 
@@ -19,19 +19,19 @@ class JobSource:
     weight: float | None
     max_invalid: float
     max_depth: int
-    reader: Choice[Source]
-    converter: Choice[Converter] | None
+    reader: PluginRef[Source]
+    converter: PluginRef[Converter] | None
     kind: str
     options: dict[str, Any]
 
     @property
-    def leased(self) -> bool:
+    def is_leased(self) -> bool:
         return self.role == "train" and self.reader.plugin.leases(self.reader.settings)
 
 
 @dataclass(frozen=True)
 class Augmentation:
-    augmenter: Choice[Augmenter[Any]]
+    augmenter: PluginRef[Augmenter[Any]]
     variants: int
 
     @property
@@ -45,7 +45,7 @@ class Job:
     file: Path
     overrides: tuple[str, ...]
     kind: str
-    kinds: dict[str, Choice[Kind[Any, Any]]]
+    kinds: dict[str, PluginRef[Kind[Any, Any]]]
     """The job's kind, and every other that a source names."""
     model: str
     seq_len: int | None
@@ -58,14 +58,14 @@ class Job:
     dedup: Dedup
     decontaminate: bool
     shuffle: bool
-    objective: Choice[Objective]
+    objective: PluginRef[Objective]
     training: Training
     execution: Execution
     ray: str | None
     gate: Gate | None
     schedule: Schedule | None
     notify: str | None
-    written: dict[str, Any]
+    raw_values: dict[str, Any]
     """The keys as they were given, without what addresses hold of secrets."""
 
     @property
@@ -78,7 +78,7 @@ class Job:
         return self.sources + self.excluded
 
     @property
-    def compares_prose(self) -> bool:
+    def needs_word_hashes(self) -> bool:
         return self.dedup == "near" or self.decontaminate or bool(self.excluded)
 
     @cached_property
@@ -88,10 +88,12 @@ class Job:
 
     @property
     def leased_source(self) -> JobSource | None:
-        return next((source for source in self.sources if source.leased), None)
+        return next((source for source in self.sources if source.is_leased), None)
 
-    def held_out_share(self, source: JobSource) -> float:
+    def held_out_fraction(self, source: JobSource) -> float:
         """Sources with `role: eval` are held out whole, and then nothing else is. A queue has no split."""
         if source.role == "eval":
             return 1.0
-        return 0.0 if source.leased or any(other.role == "eval" for other in self.sources) else self.holdout
+        return (
+            0.0 if source.is_leased or any(other.role == "eval" for other in self.sources) else self.holdout
+        )

@@ -55,18 +55,18 @@ def build_model(loader: Any, setup: Setup, *, trust_remote_code: bool = False) -
         if isinstance(error, OSError) and source.revision and "does not appear to have" not in cause:
             raise  # the hub may answer next time
         raise JobError(f"model: cannot load {source.name}: {cause}") from None
-    save_memory(model, setup)
+    enable_activation_checkpointing(model, setup)
     return model
 
 
-def save_memory(model: Any, setup: Setup) -> None:
+def enable_activation_checkpointing(model: Any, setup: Setup) -> None:
     if setup.execution.activation_checkpointing:
         if not model.supports_gradient_checkpointing:
             raise JobError(f"train.activation_checkpointing: {type(model).__name__} does not support it.")
         model.activation_checkpointing_enable({"use_reentrant": False})
 
 
-def with_lora(model: Any, setup: Setup) -> Any:
+def apply_lora(model: Any, setup: Setup) -> Any:
     """Adapts `model` in place. The result is for `merge_lora`; call `model` itself."""
     lora = setup.training.lora
     if lora is None:
@@ -98,7 +98,7 @@ def merge_lora(adapted: Any, folder: Path) -> None:
         adapted.merge_and_unload()
 
 
-def load_for_use(loader: Any, model: Model) -> Any:
+def load_model(loader: Any, model: Model) -> Any:
     """A model as it is, on the best device."""
     transformers.utils.logging.disable_progress_bar()
     device = pick_device("auto")

@@ -11,7 +11,7 @@ from typing import Any
 from headrace import progress
 from headrace.errors import HeadraceError, JobError
 from headrace.store.hashing import digest_file, digest_value
-from headrace.store.paths import on_disk, place
+from headrace.store.paths import local_folder, to_store_path
 from headrace.strings.urls import scheme
 
 # Configuration, vocabulary and templates: small enough to fetch and hash on every run.
@@ -53,7 +53,7 @@ class Model:
                         revision=self.revision,
                         allow_patterns=wanted,
                         ignore_patterns=_OTHER_RUNTIMES,
-                        tqdm_class=progress.Silent,
+                        tqdm_class=progress.SilentTqdm,
                     )
         return self.folder
 
@@ -99,9 +99,9 @@ class Model:
 def find_model(name: str, folder: Path, revision: str | None = None) -> Model:
     """Looks for `name` in an object store, as a folder relative to `folder`, and then on the hub."""
     if scheme(name):
-        if not place(name).exists():
+        if not to_store_path(name).exists():
             raise JobError(f"model: there is no model at {name} that Headrace has saved.")
-        return Model(name, on_disk(place(name)), None)
+        return Model(name, local_folder(to_store_path(name)), None)
     local = folder / Path(name).expanduser()
     if local.is_dir():
         return Model(name, local.resolve(), None)
@@ -116,7 +116,7 @@ def find_model(name: str, folder: Path, revision: str | None = None) -> Model:
                 revision=revision,
                 allow_patterns=_DESCRIPTION,
                 ignore_patterns=_OTHER_RUNTIMES,
-                tqdm_class=progress.Silent,
+                tqdm_class=progress.SilentTqdm,
             )
         )
     except HFValidationError:

@@ -10,11 +10,11 @@ from itertools import islice
 from prefect import artifacts
 
 from headrace.manifest import read_manifest
-from headrace.reports.page import run_curves, shortened
+from headrace.reports.page import run_curves, shorten
 from headrace.reports.results import Report
-from headrace.reports.samples import samples_in
-from headrace.store.paths import place
-from headrace.strings.escape import fenced, inline
+from headrace.reports.samples import iter_samples
+from headrace.store.paths import to_store_path
+from headrace.strings.escape import code_block, inline_code
 from headrace.workspace import Workspace
 
 log = logging.getLogger(__name__)
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 _SAMPLES = 2
 
 
-def show_preparation(workspace: Workspace, report: Report) -> None:
+def publish_preparation(workspace: Workspace, report: Report) -> None:
     with _optional():
         lines = ["| Source | Read | Kept | Held out | Dropped | Tokens | Trained |", "|---" * 7 + "|"]
         notes = ""
@@ -30,30 +30,28 @@ def show_preparation(workspace: Workspace, report: Report) -> None:
             records = each["records"]
             counts = *(records[key] for key in ("read", "kept", "held_out")), sum(records["dropped"].values())
             cells = (f"{n:,}" for n in (*counts, each["tokens"], each["trained_tokens"]))
-            lines.append(f"| {inline(name)} | {' | '.join(cells)} |")
+            lines.append(f"| {inline_code(name)} | {' | '.join(cells)} |")
             found = {f"dropped: {reason}": n for reason, n in records["dropped"].items()} | each["notes"]
             notes += "".join(
                 [f"{name}\n" * bool(found), *(f"{n:>9,}  {what}\n" for what, n in found.items())]
             )
         parts = "Parts: {built:,} built, {reused:,} reused.".format(**report["parts"])
-        text = "\n".join([*lines, "", parts, "", fenced(notes) if notes else ""])
+        text = "\n".join([*lines, "", parts, "", code_block(notes) if notes else ""])
         artifacts.create_markdown_artifact(text, _key(workspace, "records"), "The account of records")
 
         manifest, text = read_manifest(report["manifest"])[1], "Trained tokens are ⟦in brackets⟧.\n\n"
         for source in manifest.sources[:20]:
-            for sample in islice(samples_in(workspace, manifest, [source]), _SAMPLES):
-                runs = (
-                    f"⟦{shortened(run)}⟧" if on else shortened(run) for run, on in sample.view.segments[:40]
-                )
-                text += fenced(f"{sample.record}\n\n{''.join(runs)}") + "\n"
+            for sample in islice(iter_samples(workspace, manifest, [source]), _SAMPLES):
+                runs = (f"⟦{shorten(run)}⟧" if on else shorten(run) for run, on in sample.view.segments[:40])
+                text += code_block(f"{sample.record}\n\n{''.join(runs)}") + "\n"
         artifacts.create_markdown_artifact(
             text, _key(workspace, "samples"), "Samples, as the model sees them"
         )
 
 
-def show_training(workspace: Workspace, report: Report) -> None:
+def publish_training(workspace: Workspace, report: Report) -> None:
     with _optional():
-        curve = run_curves(place(report["model"]).parent, report["metrics"])["loss"]
+        curve = run_curves(to_store_path(report["model"]).parent, report["metrics"])["loss"]
         address = f"data:image/svg+xml;base64,{base64.b64encode(curve.encode()).decode()}"
         artifacts.create_image_artifact(address, _key(workspace, "loss"), "The training loss")
 

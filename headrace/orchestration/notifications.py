@@ -26,7 +26,7 @@ def notify(job: Job, subject: str, body: str) -> None:
 
 
 @contextmanager
-def notifying(job: Job) -> Iterator[None]:
+def notify_on_failure(job: Job) -> Iterator[None]:
     try:
         yield
     except Exception as error:

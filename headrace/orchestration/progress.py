@@ -6,7 +6,7 @@ from uuid import UUID
 
 from prefect import artifacts
 
-from headrace.strings.escape import inline
+from headrace.strings.escape import inline_code
 
 _SECONDS = 5
 
@@ -30,5 +30,5 @@ class ProgressArtifacts:
                 artifacts.update_progress_artifact(self._shown[label], 100 * min(share, 1))
             else:
                 self._shown[label] = artifacts.create_progress_artifact(
-                    100 * min(share, 1), description=inline(label)
+                    100 * min(share, 1), description=inline_code(label)
                 )  # type: ignore[assignment]

@@ -11,10 +11,10 @@ from prefect.cache_policies import NO_CACHE
 from prefect.context import TaskRunContext
 from prefect.settings import get_current_settings
 
-from headrace.parallel.ray import Cluster, Outcome, run_group
+from headrace.parallel.ray import Outcome, RayCluster, run_group
 
 
-class ShownCluster(Cluster):
+class PrefectRayCluster(RayCluster):
     def _submit(
         self, name: str, arguments: tuple[Any, ...], options: dict[str, Any]
     ) -> Callable[[], Outcome]:

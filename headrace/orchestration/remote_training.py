@@ -14,16 +14,16 @@ from headrace.errors import HeadraceError
 
 log = logging.getLogger(__name__)
 
-_MOST_CRASHES = 3
+_MAX_CRASHES = 3
 
 
 class TrainingCancelled(BaseException):
     """Not an `Exception`, since it is no failure to notify of."""
 
 
-def train_elsewhere(deployment: str, parameters: dict[str, Any]) -> None:
+def run_training_deployment(deployment: str, parameters: dict[str, Any]) -> None:
     """Waits for the run. One that crashes is started again, and continues from its checkpoint."""
-    for _ in range(_MOST_CRASHES):
+    for _ in range(_MAX_CRASHES):
         child = run_deployment(deployment, parameters=parameters, poll_interval=2)
         assert isinstance(child, FlowRun)
         assert child.state is not None
@@ -34,10 +34,10 @@ def train_elsewhere(deployment: str, parameters: dict[str, Any]) -> None:
         if not child.state.is_crashed():
             raise HeadraceError(f"The training run '{child.name}' failed: {child.state.message}")
         log.warning("The training run '%s' crashed: %s", child.name, child.state.message)
-    raise HeadraceError(f"Training has crashed {_MOST_CRASHES} times in a row, so it is not started again.")
+    raise HeadraceError(f"Training has crashed {_MAX_CRASHES} times in a row, so it is not started again.")
 
 
-def stop_a_crash_loop() -> None:
+def check_crash_loop() -> None:
     """A crash starts a new run. This one fails if those before it all crashed, which ends that chain."""
     context = FlowRunContext.get()
     run = context and context.flow_run
@@ -50,9 +50,9 @@ def stop_a_crash_loop() -> None:
                 {"state": {"type": {"any_": ["COMPLETED", "FAILED", "CRASHED"]}}}
             ),
             sort=FlowRunSort.START_TIME_DESC,
-            limit=_MOST_CRASHES,
+            limit=_MAX_CRASHES,
         )
-    if sum(bool(each.state and each.state.is_crashed()) for each in before) == _MOST_CRASHES:
+    if sum(bool(each.state and each.state.is_crashed()) for each in before) == _MAX_CRASHES:
         raise HeadraceError(
-            f"The last {_MOST_CRASHES} runs crashed, so this one stops. The next scheduled run tries again."
+            f"The last {_MAX_CRASHES} runs crashed, so this one stops. The next scheduled run tries again."
         )

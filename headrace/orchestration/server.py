@@ -18,8 +18,8 @@ from prefect.settings import get_current_settings, temporary_settings
 
 from headrace.errors import HeadraceError, JobError
 from headrace.orchestration.task import finished_runs
-from headrace.store.paths import locked
-from headrace.strings.urls import holds_secret, redact
+from headrace.store.paths import hold_lock
+from headrace.strings.urls import has_secret, redact
 
 log = logging.getLogger(__name__)
 
@@ -105,7 +105,7 @@ def private_server(
     process = None
     try:
         with temporary_settings({"api.url": url}):
-            with locked(home / "headrace.lock"), log_file.open("w") as output:  # one migration at a time
+            with hold_lock(home / "headrace.lock"), log_file.open("w") as output:  # one migration at a time
                 new = not database.exists()
                 # In its own session, Ctrl-C does not reach it before the run's end is recorded.
                 process = subprocess.Popen(
@@ -141,7 +141,7 @@ def _wait_until_up(process: "subprocess.Popen[bytes]", port: int, log_file: Path
 
 
 def refuse_passwords(overrides: list[str]) -> None:
-    if any(map(holds_secret, overrides)):
+    if any(map(has_secret, overrides)):
         raise JobError(
             "--set: Prefect stores these values in plain text, and one holds a secret. Put the address in "
             "the job file, or use mongodb+env://VARIABLE or mongodb+secret://BLOCK."

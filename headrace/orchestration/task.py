@@ -34,7 +34,7 @@ def as_task(step: Callable[P, T], named: Callable[..., tuple[str, str]]) -> Call
         context = TaskRunContext.get()
         assert context is not None
         try:
-            with progress.watched(ProgressArtifacts()):
+            with progress.watch_progress(ProgressArtifacts()):
                 return step(*args, **kwargs)
         finally:
             finished_runs.append(context.task_run.id)

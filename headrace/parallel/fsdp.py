@@ -9,7 +9,7 @@ import torch
 
 
 @dataclass(frozen=True)
-class Layout:
+class FsdpLayout:
     root: torch.nn.Module
     """Every pass goes through its `forward`."""
     stack: torch.nn.Module | None = None
@@ -18,7 +18,7 @@ class Layout:
     """Frozen modules that are also called on their own."""
 
 
-def shard(layout: Layout, device: torch.device) -> None:
+def apply_fsdp(layout: FsdpLayout, device: torch.device) -> None:
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
@@ -34,7 +34,7 @@ def shard(layout: Layout, device: torch.device) -> None:
 
 
 @contextmanager
-def gathered(module: torch.nn.Module) -> Iterator[None]:
+def unshard(module: torch.nn.Module) -> Iterator[None]:
     """All ranks enter it. Within, any of them may run the model alone, without a gradient."""
     # By type, since the wrappers of `peft` pass on the attributes of their model.
     units: list[Any] = [each for each in module.modules() if hasattr(type(each), "unshard")]
@@ -51,13 +51,13 @@ def is_sharded(tensor: torch.Tensor) -> bool:
     return hasattr(tensor, "full_tensor")
 
 
-def whole(tensor: Any) -> torch.Tensor:
+def full_tensor(tensor: Any) -> torch.Tensor:
     """All ranks call it."""
     full: torch.Tensor = tensor.full_tensor() if is_sharded(tensor) else tensor
     return full
 
 
-def own_part(value: torch.Tensor, like: Any) -> torch.Tensor:
+def local_shard(value: torch.Tensor, like: Any) -> torch.Tensor:
     """This rank's copy of `value`, sliced as `like` is."""
     if not (is_sharded(like) and value.ndim):
         return value.to(like.device, copy=True)

@@ -54,7 +54,7 @@ class Pool:
             )
         try:
             for result, lines in _watched(self._pool, [(function, *each) for each in arguments]):
-                worker_logs.relay(lines)
+                worker_logs.replay_logs(lines)
                 yield result
         except BaseException:
             self.close()
@@ -119,7 +119,7 @@ class _WorkerStart:
 
 def _call(_started: bool, function: Callable[..., T], *arguments: Any) -> tuple[T, list[worker_logs.Line]]:
     try:
-        with worker_logs.kept() as lines, _stops_pass_through():
+        with worker_logs.capture_logs() as lines, _stops_pass_through():
             result = function(*arguments)
     except Exception as error:
         for _, text in lines[-20:]:

@@ -22,10 +22,10 @@ class Ranks:
         return cls(dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else cls()
 
     @property
-    def leads(self) -> bool:
+    def is_main(self) -> bool:
         return self.rank == 0
 
-    def from_leader(self, value: T) -> T:
+    def broadcast(self, value: T) -> T:
         """Rank 0's `value`. All ranks wait for it."""
         values = [value]
         if self.size > 1:

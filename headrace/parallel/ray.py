@@ -21,7 +21,7 @@ _GROUPS_PER_NODE = 4
 _RERUNS = 5
 
 
-class Cluster(Pool):
+class RayCluster(Pool):
     """Connects on first use. Ray runs a group again if its worker or node dies."""
 
     def __init__(self, address: str, workers: int | None, store: Store) -> None:
@@ -53,7 +53,7 @@ class Cluster(Pool):
             ]
             for wait in waiting:
                 results, lines = wait()
-                worker_logs.relay(lines)
+                worker_logs.replay_logs(lines)
                 if isinstance(results, HeadraceError):
                     raise results
                 yield from results
@@ -92,7 +92,7 @@ class Cluster(Pool):
 def run_group(store: Store, function: Callable[..., Any], arguments: Sequence[Any], workers: int) -> Outcome:
     """On a node."""
     results: list[Any] | HeadraceError
-    with worker_logs.kept() as lines:
+    with worker_logs.capture_logs() as lines:
         try:
             if not (store.root / "objects").is_dir():
                 raise JobError(

@@ -9,7 +9,7 @@ S = TypeVar("S")
 T = TypeVar("T")
 
 
-def ahead(function: Callable[[S], T], items: Iterable[S], threads: int) -> Iterator[T]:
+def prefetch_map(function: Callable[[S], T], items: Iterable[S], threads: int) -> Iterator[T]:
     """As `map`, in order."""
     with ThreadPoolExecutor(threads) as pool:
         pending: deque[Future[T]] = deque()

@@ -23,7 +23,7 @@ class _Keeper(logging.Handler):
 
 
 @contextmanager
-def kept() -> Iterator[list[Line]]:
+def capture_logs() -> Iterator[list[Line]]:
     """For one part. Libraries' lines count from warnings up."""
     lines: list[Line] = []
     keeper, printed = _Keeper(lines), io.StringIO()
@@ -41,6 +41,6 @@ def kept() -> Iterator[list[Line]]:
             ]
 
 
-def relay(lines: list[Line]) -> None:
+def replay_logs(lines: list[Line]) -> None:
     for level, text in lines:
         log.log(level, "%s", text)

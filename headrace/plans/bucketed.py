@@ -12,7 +12,7 @@ import numpy as np
 
 from headrace.manifest import Manifest
 from headrace.plans.mixing import Mixer
-from headrace.plans.plan import Order, Plan, Row
+from headrace.plans.plan import Plan, PlanOptions, Row
 from headrace.plans.seeds import permutation
 from headrace.shards.groups import OpenGroup
 from headrace.store import Store
@@ -21,7 +21,7 @@ from headrace.store import Store
 class _Stream:
     """The batches of some sources, by number, through endless epochs. Only a bucket's last can be short."""
 
-    def __init__(self, groups: list[tuple[int, OpenGroup]], order: Order) -> None:
+    def __init__(self, groups: list[tuple[int, OpenGroup]], order: PlanOptions) -> None:
         self._groups, self._order = groups, order
         self.sources = sorted({source for source, _ in groups})
         self._firsts = np.cumsum([0, *(len(group.lengths) for _, group in groups)])
@@ -62,7 +62,7 @@ class _Stream:
 
 
 class BucketedPlan(Plan):
-    def __init__(self, store: Store, manifest: Manifest, order: Order) -> None:
+    def __init__(self, store: Store, manifest: Manifest, order: PlanOptions) -> None:
         super().__init__(store, manifest, order)
         streams = self._streams()
         self._sizes = [(stream.sources, stream.batches) for stream in streams]
@@ -71,7 +71,7 @@ class BucketedPlan(Plan):
         self._mixer = Mixer([w * s.batches / s.samples for w, s in zip(weights, streams, strict=False)])
         self.length = order.epochs and self._mixer.length([order.epochs * s.batches for s in streams])
 
-    def passes(self, steps: int) -> dict[int, float]:
+    def epochs_by_source(self, steps: int) -> dict[int, float]:
         drawn = zip(self._sizes, self._mixer.counts(steps), strict=True)
         return {source: batches / size for (sources, size), batches in drawn for source in sources}
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from headrace.manifest import Manifest
 from headrace.plans.mixing import Mixer
-from headrace.plans.plan import Order, Plan, Row
+from headrace.plans.plan import Plan, PlanOptions, Row
 from headrace.plans.seeds import permutation
 from headrace.shards.groups import Group, OpenGroup
 from headrace.shards.packing import pack_in_order
@@ -20,7 +20,7 @@ from headrace.store import Store
 class _SourceRows:
     """One source's rows, by number, through endless epochs. It keeps one group open, and fetches the next."""
 
-    def __init__(self, store: Store, source: int, groups: Sequence[Group], capacity: int, order: Order):
+    def __init__(self, store: Store, source: int, groups: Sequence[Group], capacity: int, order: PlanOptions):
         self._store, self._source, self._groups = store, source, groups
         self._capacity, self._seed, self._shuffle = capacity, order.seed, order.shuffle
         self._sizes = [group.rows if order.shuffle else group.ordered_rows for group in groups]
@@ -76,7 +76,7 @@ class _SourceRows:
 class PackedPlan(Plan):
     """Only the last step can be short."""
 
-    def __init__(self, store: Store, manifest: Manifest, order: Order) -> None:
+    def __init__(self, store: Store, manifest: Manifest, order: PlanOptions) -> None:
         super().__init__(store, manifest, order)
         self._capacity = manifest.capacity
         self._sizes = [sum(g.rows if order.shuffle else g.ordered_rows for g in gs) for gs in self.groups]
@@ -95,7 +95,7 @@ class PackedPlan(Plan):
             self._rows = self._mixer.length(wanted) if self._mixer else sum(wanted)
             self.length = -(-self._rows // order.rows_per_step)
 
-    def passes(self, steps: int) -> dict[int, float]:
+    def epochs_by_source(self, steps: int) -> dict[int, float]:
         rows = steps * self.order.rows_per_step
         rows = min(rows, self._rows or rows)
         if self._mixer is None:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from headrace.manifest import Manifest, Split
 from headrace.shards import Shard
 from headrace.shards.groups import OpenGroup
-from headrace.shards.parts import Ledger
+from headrace.shards.parts import RecordIndex
 from headrace.store import Store
 from headrace.store.hashing import digest_value
 
@@ -35,11 +35,11 @@ class Row(Struct, frozen=True, eq=False, gc=False):
         """Each sample's shard and its index there. Reading this opens those shards."""
         return [] if self.group is None or self.members is None else self.group.locate(self.members)
 
-    def listed(self, name: str) -> list[NDArray[Any]]:
+    def index_values(self, name: str) -> list[NDArray[Any]]:
         """Each sample's values in a column that `Kind.select` made. No shard is opened for it."""
         if self.group is None or self.members is None:
             return []
-        return [self.group.listed(name, member) for member in self.members.tolist()]
+        return [self.group.index_values(name, member) for member in self.members.tolist()]
 
     @property
     def targets(self) -> int:
@@ -47,7 +47,7 @@ class Row(Struct, frozen=True, eq=False, gc=False):
 
 
 @dataclass(frozen=True)
-class Order:
+class PlanOptions:
     split: Split
     rows_per_step: int
     seed: int
@@ -59,7 +59,7 @@ class Plan(ABC):
     length: int | None
     """The steps after which every source has made `epochs` passes, or None if there is no end."""
 
-    def __init__(self, store: Store, manifest: Manifest, order: Order) -> None:
+    def __init__(self, store: Store, manifest: Manifest, order: PlanOptions) -> None:
         self.store, self.order, self._entries = store, order, manifest.sources
         self.sources = [n for n, source in enumerate(manifest.sources) if source.groups(order.split)]
         self.groups = [manifest.sources[n].groups(order.split) for n in self.sources]
@@ -79,24 +79,26 @@ class Plan(ABC):
         """Yields every `stride`th step from `start` on, with its rows."""
 
     @abstractmethod
-    def passes(self, steps: int) -> dict[int, float]:
+    def epochs_by_source(self, steps: int) -> dict[int, float]:
         """By source, the epochs that the first `steps` steps make."""
 
     def origins(self, step: int) -> list[tuple[str, str]]:
         """The source and the origin of each record that a step has."""
-        found, ledger = [], cache(lambda name: self.store.get_value(name, Ledger))
+        found, record_index = [], cache(lambda name: self.store.get_value(name, RecordIndex))
         for row in next(self.steps(step))[1]:
             assert row.group is not None
             source, own = self._entries[row.source], row.group.group
-            numbers = next(each for group, each in source.numbered(self.order.split) if group is own)
+            numbers = next(
+                each for group, each in source.groups_with_shard_numbers(self.order.split) if group is own
+            )
             for place, (shard, index) in zip(
                 row.group.shard_of[row.members].tolist(), row.samples, strict=True
             ):
                 entry, record = source.shards[numbers[place]], int(shard.column("record")[index])
-                found.append((source.name, ledger(entry.ledger).origin(entry.origins, record)))
+                found.append((source.name, record_index(entry.record_index).origin(entry.origins, record)))
         return list(dict.fromkeys(found))
 
-    def share(self, rows: Sequence[Row], rank: int, world_size: int) -> list[Row]:
+    def rows_for_rank(self, rows: Sequence[Row], rank: int, world_size: int) -> list[Row]:
         """One rank's slice of a step, brought up with fillers to the size that all ranks have."""
         each, extra = divmod(self._width(rows), world_size)
         start = rank * each + min(rank, extra)

@@ -12,13 +12,13 @@ from headrace.errors import JobError
 from headrace.loader import Loader
 from headrace.manifest import Manifest
 from headrace.models import Model
-from headrace.parallel.fsdp import Layout
+from headrace.parallel.fsdp import FsdpLayout
 from headrace.parallel.ranks import Ranks
 from headrace.plugin import Batch
 from headrace.scores import Scores
 from headrace.settings.job import Execution, Training
 from headrace.store import Store
-from headrace.store.paths import Place
+from headrace.store.paths import StorePath
 
 Metrics = dict[str, Any]
 
@@ -50,7 +50,7 @@ class Term:
 @dataclass(frozen=True)
 class Scoring:
     held_out: Loader
-    folder: Place
+    folder: StorePath
     """For files that go with the metrics, such as the score of each sample. It does not exist yet."""
     weights: str | None
     """Identifies the weights for caches, unless they are in training."""
@@ -77,9 +77,9 @@ class Learner(ABC):
     def save(self, folder: Path) -> None:
         """Writes the finished model. It may use the model up."""
 
-    def layout(self) -> Layout:
+    def layout(self) -> FsdpLayout:
         """How FSDP may divide the model."""
-        return Layout(self.module)
+        return FsdpLayout(self.module)
 
     def publish(self, folder: Path) -> None:
         """Writes the weights as they are now, for samplers, and leaves the model as it is."""

@@ -9,7 +9,7 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveIn
 
 from headrace.settings.base import Settings
 from headrace.shards.parts import Origin, Piece
-from headrace.store.paths import Place
+from headrace.store.paths import StorePath
 
 
 class RoundSettings(Settings):
@@ -31,13 +31,13 @@ class RoundSettings(Settings):
     """How long the records of a trainer that has died stay leased."""
 
 
-class Waiting(NamedTuple):
+class PendingRecord(NamedTuple):
     """A record that has yet to be trained as often as it should."""
 
     id: str
     last_step: int | None
     """The global step at which it was last trained."""
-    leased: bool
+    is_leased: bool
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Queue(ABC):
     settings: RoundSettings
 
     @abstractmethod
-    def survey(self, limit: int, holder: str | None = None) -> list[Waiting]:
+    def list_pending(self, limit: int, holder: str | None = None) -> list[PendingRecord]:
         """The usable records that have been trained fewer than `limit` times, in a fixed order.
 
         The holder's own leases count, here and in `claim`, even once they have run out.
@@ -79,7 +79,7 @@ class Queue(ABC):
         """Takes records out of the lease and out of the queue, each with its reason."""
 
     @abstractmethod
-    def give_back(self, lease: Lease) -> None:
+    def requeue(self, lease: Lease) -> None:
         """Ends the lease, and counts nothing."""
 
     @abstractmethod
@@ -87,11 +87,11 @@ class Queue(ABC):
         """Ends the holder's leases, except for those with a token in `keep`."""
 
     @abstractmethod
-    def enrol(self, holder: str) -> None:
+    def register_consumer(self, holder: str) -> None:
         """Leaves a mark, by which a run knows the queue again at any address."""
 
     @abstractmethod
-    def knows(self, holder: str) -> bool: ...
+    def has_consumer(self, holder: str) -> bool: ...
 
     @abstractmethod
     def samplers(self) -> int | None:
@@ -102,7 +102,7 @@ class Queue(ABC):
         """The completed steps, plus 1."""
 
     @abstractmethod
-    def publish(self, global_step: int, weights: Place | None) -> None:
+    def publish(self, global_step: int, weights: StorePath | None) -> None:
         """The step never goes back."""
 
     @abstractmethod

@@ -31,7 +31,7 @@ GROUPS: dict[str, type[Plugin]] = {
 
 
 @dataclass(frozen=True)
-class Choice(Generic[P]):
+class PluginRef(Generic[P]):
     """A plugin and its settings, as plain values, so that it can travel to another process."""
 
     group: str
@@ -65,25 +65,25 @@ class Choice(Generic[P]):
 
 
 @cache
-def installed(group: str) -> dict[str, EntryPoint]:
+def list_installed(group: str) -> dict[str, EntryPoint]:
     return {point.name: point for point in sorted(entry_points(group=f"headrace.{group}s"))}
 
 
-def loadable(group: str, first: str | None = None) -> Iterator[tuple[str, Any]]:
+def load_installed(group: str, first: str | None = None) -> Iterator[tuple[str, Any]]:
     """The installed plugins, for a search among them. One broken package must not stop that."""
-    for name in sorted(installed(group), key=lambda name: name != first):
+    for name in sorted(list_installed(group), key=lambda name: name != first):
         try:
-            yield name, installed(group)[name].load()
+            yield name, list_installed(group)[name].load()
         except Exception as error:
             log.warning("The %s '%s' cannot be imported: %s", group, name, error)
 
 
 def _find(group: str, name: str, local: tuple[Path, bytes] | None) -> object:
-    if name in installed(group):
-        return installed(group)[name].load()
+    if name in list_installed(group):
+        return list_installed(group)[name].load()
     module_name, _, class_name = name.partition(":")
     if not class_name:
-        raise JobError(f"no {group} is named '{name}'. {suggest(name, installed(group))}")
+        raise JobError(f"no {group} is named '{name}'. {suggest(name, list_installed(group))}")
     try:
         module = _run_file(*local) if local else importlib.import_module(module_name)
     except Exception as error:

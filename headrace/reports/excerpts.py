@@ -4,10 +4,10 @@ import json
 from contextlib import suppress
 from itertools import chain
 
-from headrace.errors import DamagedError
+from headrace.errors import CorruptFileError
 from headrace.plugin import Notes
 from headrace.shards.parts import Listing, Piece
-from headrace.strings.urls import redacted
+from headrace.strings.urls import redact_values
 from headrace.workspace import Workspace
 
 
@@ -17,7 +17,7 @@ def excerpts(workspace: Workspace, manifest: str, source: str, records: set[str]
     store, own = workspace.store, next((each for each in workspace.job.inputs if each.name == source), None)
     if not (records and own and last and last.manifest == manifest and source in last.listings):
         return found
-    with suppress(DamagedError, RecursionError):
+    with suppress(CorruptFileError, RecursionError):
         listing = store.get_value(last.listings[source], Listing)
         parts = [] if listing.marks else listing.parts  # pieces with marks are for a stage to read
         origins = list(chain.from_iterable(part.origins for part in parts))
@@ -28,5 +28,5 @@ def excerpts(workspace: Workspace, manifest: str, source: str, records: set[str]
                 if origin in wanted:
                     for line, raw in own.reader.plugin.read(piece, Notes()):
                         if isinstance(raw, dict | list) and origin.at(line) in records:
-                            found[origin.at(line)] = json.dumps(redacted(raw), ensure_ascii=False)
+                            found[origin.at(line)] = json.dumps(redact_values(raw), ensure_ascii=False)
     return found

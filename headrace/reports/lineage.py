@@ -4,22 +4,22 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from headrace.errors import JobError
-from headrace.manifest import Manifest, manifest_named, read_manifest
-from headrace.plans.factory import plan_of
-from headrace.plans.plan import Order, Plan
+from headrace.manifest import Manifest, manifest_path, read_manifest
+from headrace.plans.factory import create_plan
+from headrace.plans.plan import Plan, PlanOptions
 from headrace.rounds.journal import Journal
-from headrace.runs.metrics import logged
+from headrace.runs.metrics import read_metrics
 from headrace.runs.run import Run
 from headrace.settings.job import Training
 from headrace.store import Store
-from headrace.store.paths import Place
+from headrace.store.paths import StorePath
 
 
 @dataclass(frozen=True)
-class Stretch:
+class RunSegment:
     """The steps that came from one manifest: all of a run's, or a round's."""
 
-    path: Place
+    path: StorePath
     manifest: Manifest
     plan: Plan | None
     """None where nothing was kept."""
@@ -27,7 +27,7 @@ class Stretch:
     steps: int
 
 
-def stretches(store: Store, run: str) -> Iterator[Stretch]:
+def run_segments(store: Store, run: str) -> Iterator[RunSegment]:
     """Of an unfinished run, the steps that it has taken."""
     folder = store.root / "runs" / run
     recorded = Run(folder, {}).recorded()
@@ -35,26 +35,30 @@ def stretches(store: Store, run: str) -> Iterator[Stretch]:
         raise JobError(f"The run {run} has been freed by `headrace gc`.")
     training, seed = Training.model_validate(recorded["train"]), recorded["seed"]
     finished = (folder / "model").exists()
-    taken = recorded["steps"] if finished else max((line["step"] for line in logged(folder)), default=0)
+    taken = recorded["steps"] if finished else max((line["step"] for line in read_metrics(folder)), default=0)
     rounds, before = Journal(folder).rounds(), 0
     if not rounds:
-        yield planned(manifest_named(store, recorded["manifest"]), training, seed, taken)
+        yield plan_segment(manifest_path(store, recorded["manifest"]), training, seed, taken)
     for entry in rounds:
         if entry.status != "discarded":
             once = training.model_copy(update={"steps": None, "epochs": 1})
-            stretch = planned(
-                manifest_named(store, entry.manifest), once, entry.seed(seed), taken - before, before
+            stretch = plan_segment(
+                manifest_path(store, entry.manifest), once, entry.seed(seed), taken - before, before
             )
             before += stretch.steps
             yield stretch
 
 
-def planned(path: Place, training: Training, seed: int, most: int | None = None, before: int = 0) -> Stretch:
+def plan_segment(
+    path: StorePath, training: Training, seed: int, most: int | None = None, before: int = 0
+) -> RunSegment:
     store, manifest = read_manifest(path)
     if not manifest.groups("train"):
-        return Stretch(path, manifest, None, before, 0)
-    plan = plan_of(
-        store, manifest, Order("train", training.rows_per_step, seed, manifest.shuffle, training.passes)
+        return RunSegment(path, manifest, None, before, 0)
+    plan = create_plan(
+        store,
+        manifest,
+        PlanOptions("train", training.rows_per_step, seed, manifest.shuffle, training.max_epochs),
     )
     steps = training.steps or plan.length or 0
-    return Stretch(path, manifest, plan, before, steps if most is None else min(steps, most))
+    return RunSegment(path, manifest, plan, before, steps if most is None else min(steps, most))

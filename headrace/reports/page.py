@@ -15,14 +15,14 @@ from markupsafe import Markup
 from headrace.manifest import read_drops
 from headrace.reports import charts
 from headrace.reports.excerpts import excerpts
-from headrace.reports.lineage import Stretch, stretches
-from headrace.reports.samples import Sample, samples_in
-from headrace.runs.history import Finished
-from headrace.runs.metrics import logged
+from headrace.reports.lineage import RunSegment, run_segments
+from headrace.reports.samples import Sample, iter_samples
+from headrace.runs.history import RunRecord
+from headrace.runs.metrics import read_metrics
 from headrace.shards import accounting
 from headrace.shards.accounting import Account, DropLine
-from headrace.store.paths import Place, write_file
-from headrace.strings.escape import printable
+from headrace.store.paths import StorePath, write_file
+from headrace.strings.escape import escape_control_chars
 from headrace.workspace import Workspace
 
 _DROPS, _SAMPLES, _SEGMENTS = 3, 2, 60
@@ -44,18 +44,18 @@ class _Source:
     samples: list[Sample]
 
 
-def write_page(workspace: Workspace, record: Finished, outcome: Mapping[str, Any]) -> Place:
+def write_page(workspace: Workspace, record: RunRecord, outcome: Mapping[str, Any]) -> StorePath:
     """`outcome` is the run's report, as `--json` prints it."""
     folder = workspace.history.model(record.run).parent
-    parts = list(stretches(workspace.store, record.run))
+    parts = list(run_segments(workspace.store, record.run))
     before, after = record.metrics["before"], record.metrics["after"]
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    environment.filters |= {"n": "{:,}".format, "short": shortened, "score": _score}
-    environment.finalize = lambda value: printable(value) if type(value) is str else value
+    environment.filters |= {"n": "{:,}".format, "short": shorten, "score": _score}
+    environment.finalize = lambda value: escape_control_chars(value) if type(value) is str else value
     text = environment.from_string((files(__package__) / "page.html").read_text("utf-8")).render(
         name=workspace.job.name,
         model=workspace.job.model,
-        job=yaml.safe_dump(workspace.job.written, sort_keys=False, allow_unicode=True),
+        job=yaml.safe_dump(workspace.job.raw_values, sort_keys=False, allow_unicode=True),
         record=record,
         outcome=outcome,
         scores=[(name, before.get(name), x) for name, x in after.items() if isinstance(x, int | float)],
@@ -68,9 +68,9 @@ def write_page(workspace: Workspace, record: Finished, outcome: Mapping[str, Any
     return folder / "report.html"
 
 
-def run_curves(run: Place, metrics: Mapping[str, Any]) -> dict[str, str]:
+def run_curves(run: StorePath, metrics: Mapping[str, Any]) -> dict[str, str]:
     """By name, the chart of the loss, and of the first other score that is taken on held-out data."""
-    lines, found = logged(run), {}
+    lines, found = read_metrics(run), {}
     last = max((line["step"] for line in lines), default=0)
     first = next((name for name, x in metrics["after"].items() if isinstance(x, float)), "loss")
     for name in dict.fromkeys(["loss", first]):
@@ -83,22 +83,22 @@ def run_curves(run: Place, metrics: Mapping[str, Any]) -> dict[str, str]:
     return found
 
 
-def shortened(text: str, most: int = 700) -> str:
+def shorten(text: str, most: int = 700) -> str:
     return (
         text if len(text) <= most else f"{text[: most // 2]} [{len(text) - most:,} more] {text[-most // 2 :]}"
     )
 
 
-def _source(workspace: Workspace, parts: Sequence[Stretch], number: int) -> _Source:
+def _source(workspace: Workspace, parts: Sequence[RunSegment], number: int) -> _Source:
     entries = [each.manifest.sources[number] for each in parts]
     manifest, name = parts[0].manifest, entries[0].name
     kind = workspace.kind(manifest, entries[0].kind)
     counted = zip_longest(*(kind.lengths(entry).tolist() for entry in entries), fillvalue=0)
     counts = np.array(list(map(sum, counted)))
-    epochs = [each.plan.passes(each.steps).get(number, 0) if each.plan else 0 for each in parts]
+    epochs = [each.plan.epochs_by_source(each.steps).get(number, 0) if each.plan else 0 for each in parts]
     return _Source(
         name,
-        accounting.total(entry.account for entry in entries),
+        accounting.sum_accounts(entry.account for entry in entries),
         sum(entry.tokens for entry in entries),
         sum(entry.trained_tokens for entry in entries),
         sum(entry.tokens * passes for entry, passes in zip(entries, epochs, strict=True)),
@@ -106,12 +106,12 @@ def _source(workspace: Workspace, parts: Sequence[Stretch], number: int) -> _Sou
         kind.unit,
         Markup(charts.histogram(counts, label="A histogram of lengths")) if counts.any() else None,
         _drops(workspace, parts, name),
-        list(islice(samples_in(workspace, manifest, entries), _SAMPLES)),
+        list(islice(iter_samples(workspace, manifest, entries), _SAMPLES)),
     )
 
 
 def _drops(
-    workspace: Workspace, parts: Sequence[Stretch], source: str
+    workspace: Workspace, parts: Sequence[RunSegment], source: str
 ) -> dict[str, list[tuple[DropLine, str]]]:
     found: dict[str, list[DropLine]] = defaultdict(list)
     for line in (line for each in parts for line in read_drops(each.path) if line.source == source):

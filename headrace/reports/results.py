@@ -7,17 +7,17 @@ from typing import Any
 import msgspec
 
 from headrace.manifest import Manifest, SourceEntry, drops_file, read_manifest
-from headrace.runs.history import Finished, History
-from headrace.runs.metrics import totals
+from headrace.runs.history import History, RunRecord
+from headrace.runs.metrics import sum_metrics
 from headrace.shards import accounting
 from headrace.shards.accounting import Account
-from headrace.steps.select import Prepared
-from headrace.steps.train import Trained
+from headrace.steps.select import PreparedData
+from headrace.steps.train import TrainedModel
 
 Report = dict[str, Any]
 
 
-def preparation_report(prepared: Prepared) -> Report:
+def preparation_report(prepared: PreparedData) -> Report:
     manifest = read_manifest(prepared.manifest)[1]
     parts = sum(len(source.shards) for source in manifest.sources)
     return {
@@ -31,7 +31,7 @@ def preparation_report(prepared: Prepared) -> Report:
 
 
 def _figures(manifest: Manifest, sources: Sequence[SourceEntry]) -> Report:
-    account = accounting.total(source.account for source in sources)
+    account = accounting.sum_accounts(source.account for source in sources)
     train = [group for source in sources for group in source.train]
     return {
         "records": _records(account),
@@ -43,7 +43,7 @@ def _figures(manifest: Manifest, sources: Sequence[SourceEntry]) -> Report:
     }
 
 
-def training_report(history: History, trained: Trained, metrics: Report, record: Finished) -> Report:
+def training_report(history: History, trained: TrainedModel, metrics: Report, record: RunRecord) -> Report:
     verdict = (
         f"The gate {'passed' if record.promoted else 'refused'} it: {record.verdict}."
         if record.verdict
@@ -55,7 +55,7 @@ def training_report(history: History, trained: Trained, metrics: Report, record:
     report = {
         "model": str(trained.model),
         "steps": trained.steps,
-        "training": totals(trained.model.parent),
+        "training": sum_metrics(trained.model.parent),
         "metrics": metrics,
         "promoted": promoted,
         "gate": msgspec.json.decode(msgspec.json.encode(record.verdict)),

@@ -10,7 +10,7 @@ from headrace.manifest import Manifest, SourceEntry, Split
 from headrace.plans.plan import Row
 from headrace.plugin import View
 from headrace.shards.groups import OpenGroup
-from headrace.shards.parts import Ledger
+from headrace.shards.parts import RecordIndex
 from headrace.store import Store
 from headrace.workspace import Workspace
 
@@ -23,7 +23,9 @@ class Sample:
     view: View
 
 
-def samples_in(workspace: Workspace, manifest: Manifest, sources: Sequence[SourceEntry]) -> Iterator[Sample]:
+def iter_samples(
+    workspace: Workspace, manifest: Manifest, sources: Sequence[SourceEntry]
+) -> Iterator[Sample]:
     """In source order."""
     store = workspace.store
     for source in sources:
@@ -37,15 +39,15 @@ def _in_order(
     store: Store, source: SourceEntry, split: Split
 ) -> Iterator[tuple[tuple[int, int], str, Split, Row]]:
     """Each sample of a split: (its shard's number, its row there), its origin, the split, and itself."""
-    for group, numbers in source.numbered(split):
+    for group, numbers in source.groups_with_shard_numbers(split):
         index, member = OpenGroup(store, group), 0
         for number, (shard, rows) in zip(numbers, index.by_shard(), strict=True):
             entry = source.shards[number]
-            ledger = store.get_value(entry.ledger, Ledger)
+            record_index = store.get_value(entry.record_index, RecordIndex)
             for row, record in zip(rows.tolist(), shard.column("record")[rows].tolist(), strict=True):
                 yield (
                     (number, row),
-                    ledger.origin(entry.origins, record),
+                    record_index.origin(entry.origins, record),
                     split,
                     Row(group=index, members=np.array([member])),
                 )

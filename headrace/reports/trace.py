@@ -13,14 +13,14 @@ from numpy.typing import NDArray
 
 from headrace.errors import JobError
 from headrace.manifest import SourceEntry, Split, read_drops
-from headrace.reports.lineage import Stretch
+from headrace.reports.lineage import RunSegment
 from headrace.shards.groups import OpenGroup
-from headrace.shards.parts import Ledger
+from headrace.shards.parts import RecordIndex
 from headrace.store import Store
 from headrace.strings.urls import redact
 
 
-class Fate(Struct, omit_defaults=True):
+class RecordOutcome(Struct, omit_defaults=True):
     source: str
     record: str
     fate: Literal["trained", "not reached", "held out", "dropped"]
@@ -29,7 +29,7 @@ class Fate(Struct, omit_defaults=True):
     detail: str = ""
 
 
-def records_of(stretches: Sequence[Stretch], step: int) -> list[tuple[str, str]]:
+def trace_step(stretches: Sequence[RunSegment], step: int) -> list[tuple[str, str]]:
     """Each one's source and origin. Steps count from 1, as in the log."""
     for each in stretches:
         if each.plan and each.before < step <= each.before + each.steps:
@@ -39,7 +39,9 @@ def records_of(stretches: Sequence[Stretch], step: int) -> list[tuple[str, str]]
     )
 
 
-def fates_of(store: Store, stretches: Sequence[Stretch], wanted: str, folder: Path) -> list[Fate]:
+def trace_record(
+    store: Store, stretches: Sequence[RunSegment], wanted: str, folder: Path
+) -> list[RecordOutcome]:
     """`wanted` is a record's origin, or a file for all of its records. `folder` is the job's."""
     files = {o.file for each in stretches for s in each.manifest.sources for e in s.shards for o in e.origins}
     name, place = wanted, ""
@@ -66,22 +68,22 @@ def _named(files: set[str], name: str, folder: Path) -> list[str]:
     return [name] if name in files else same or [file for file in files if file.endswith(f"/{name}")]
 
 
-def _fates(store: Store, stretch: Stretch, file: str, place: str) -> Iterator[Fate]:
-    fates: list[Fate] = []
+def _fates(store: Store, stretch: RunSegment, file: str, place: str) -> Iterator[RecordOutcome]:
+    fates: list[RecordOutcome] = []
     trained: dict[int, NDArray[np.int64]] = {}
     for source in stretch.manifest.sources:
         owners: dict[int, NDArray[np.int64]] = {}  # by shard, each record's place in `fates`, or -1
         for number, entry in enumerate(source.shards):
             if any(origin.file == file for origin in entry.origins):
-                ledger = store.get_value(entry.ledger, Ledger)
-                owners[number] = np.full(len(ledger.lines), -1)
-                for record, piece in enumerate(ledger.pieces):
-                    origin = ledger.origin(entry.origins, record)
+                record_index = store.get_value(entry.record_index, RecordIndex)
+                owners[number] = np.full(len(record_index.lines), -1)
+                for record, piece in enumerate(record_index.pieces):
+                    origin = record_index.origin(entry.origins, record)
                     if entry.origins[piece].file == file and (
                         not place or origin[len(file) + 1 :] == place[1:]
                     ):
                         owners[number][record] = len(fates)
-                        fates.append(Fate(source.name, origin, "dropped", []))
+                        fates.append(RecordOutcome(source.name, origin, "dropped", []))
         owners = {number: each for number, each in owners.items() if (each >= 0).any()}
         trained |= _mark(store, source, "train", owners, fates)
         _mark(store, source, "held_out", owners, fates)
@@ -94,7 +96,9 @@ def _fates(store: Store, stretch: Stretch, file: str, place: str) -> Iterator[Fa
             fates[number].fate = "trained"
             fates[number].steps.append(stretch.before + step + 1)
 
-    dropped: dict[tuple[str, str], list[Fate]] = {}  # a converter can make several records of one line
+    dropped: dict[
+        tuple[str, str], list[RecordOutcome]
+    ] = {}  # a converter can make several records of one line
     for fate in (fate for fate in fates if fate.fate == "dropped"):
         dropped.setdefault((fate.source, fate.record), []).append(fate)
     for line in read_drops(stretch.path) if dropped else ():
@@ -105,11 +109,15 @@ def _fates(store: Store, stretch: Stretch, file: str, place: str) -> Iterator[Fa
 
 
 def _mark(
-    store: Store, source: SourceEntry, split: Split, owners: dict[int, NDArray[np.int64]], fates: list[Fate]
+    store: Store,
+    source: SourceEntry,
+    split: Split,
+    owners: dict[int, NDArray[np.int64]],
+    fates: list[RecordOutcome],
 ) -> dict[int, NDArray[np.int64]]:
     """Notes which records the split has. Returns, by each group's `id`, its samples' places in `fates`."""
     found = {}
-    for group, numbers in source.numbered(split):
+    for group, numbers in source.groups_with_shard_numbers(split):
         if not owners.keys().isdisjoint(numbers):
             index = OpenGroup(store, group)
             found[id(group)] = samples = np.full(len(index.lengths), -1)

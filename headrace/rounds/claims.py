@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Callable, Iterator
 
 from headrace.plans.seeds import permutation
-from headrace.plugin.queue import Lease, Queue, Waiting
+from headrace.plugin.queue import Lease, PendingRecord, Queue
 from headrace.rounds.journal import Start
 
 log = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ class Claims:
             sampling = samplers is None or samplers > 0
             waiting = [
                 w
-                for w in queue.survey(limit, self._holder)
+                for w in queue.list_pending(limit, self._holder)
                 if self._snapshot is None or w.id in self._snapshot
             ]
             if not (waiting or sampling):
@@ -47,7 +47,7 @@ class Claims:
             step = queue.global_step()
             rested = step - settings.retrained_interval
             ready = _ready(waiting, rested)
-            if not (ready or sampling) and idle and not any(each.leased for each in waiting):
+            if not (ready or sampling) and idle and not any(each.is_leased for each in waiting):
                 # Nothing is left that would take a step, so the cool-down could never end by itself.
                 rested = min(each.last_step or 0 for each in waiting)
                 ready = _ready(waiting, rested)
@@ -63,5 +63,5 @@ class Claims:
             since = time.monotonic()
 
 
-def _ready(waiting: list[Waiting], rested: int) -> list[str]:
-    return [w.id for w in waiting if not w.leased and (w.last_step is None or w.last_step <= rested)]
+def _ready(waiting: list[PendingRecord], rested: int) -> list[str]:
+    return [w.id for w in waiting if not w.is_leased and (w.last_step is None or w.last_step <= rested)]

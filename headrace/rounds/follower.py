@@ -36,7 +36,7 @@ class Turn:
             yield batch | {"step": step, "global_step": self.first_step + step}
 
 
-class Following(Feed):
+class FollowerFeed(Feed):
     """It keeps no state, since the leader has it all."""
 
     def __init__(self, job: Job, ranks: Ranks) -> None:
@@ -44,7 +44,7 @@ class Following(Feed):
 
     def batches(self, done: int, save: Callable[[], None]) -> Generator[Batch, None, None]:
         told: Any = None
-        while (told := self._ranks.from_leader(told)) != END:
+        while (told := self._ranks.broadcast(told)) != END:
             if told == SAVE:
                 save()
                 continue

@@ -10,7 +10,7 @@ from headrace.plans.seeds import derive_seed
 from headrace.plugin.queue import Lease, Queue
 from headrace.shards import accounting
 from headrace.shards.accounting import Account
-from headrace.store.paths import Place, matches, write_file
+from headrace.store.paths import StorePath, sorted_glob, write_file
 from headrace.store.versions import Versioned, read_versioned
 
 
@@ -42,7 +42,7 @@ class Round(Versioned):
 
 
 class Journal:
-    def __init__(self, run: Place) -> None:
+    def __init__(self, run: StorePath) -> None:
         self._folder = run / "rounds"
 
     def start(self, queue: Queue, name: str) -> Start:
@@ -50,13 +50,15 @@ class Journal:
         path, settings = self._folder / "start.json", queue.settings
         if not path.exists():
             snapshot = (
-                None if settings.follow else [each.id for each in queue.survey(settings.max_trained_count)]
+                None
+                if settings.follow
+                else [each.id for each in queue.list_pending(settings.max_trained_count)]
             )
             start = Start(uuid.uuid4().hex, queue.global_step(), snapshot)
-            queue.enrol(start.holder)
+            queue.register_consumer(start.holder)
             write_file(path, msgspec.json.encode(start), durable=True)
         start = read_versioned(path, Start)
-        if not queue.knows(start.holder):
+        if not queue.has_consumer(start.holder):
             raise JobError(
                 f"{name} is not the database that the unfinished run began on. "
                 f"Point it back, or remove {self._folder.parent} to give that run up."
@@ -64,7 +66,7 @@ class Journal:
         return start
 
     def rounds(self) -> list[Round]:
-        return [read_versioned(path, Round) for path in matches(self._folder, "[0-9]*.json")]
+        return [read_versioned(path, Round) for path in sorted_glob(self._folder, "[0-9]*.json")]
 
     def write(self, entry: Round) -> None:
         write_file(self._folder / f"{entry.number:08d}.json", msgspec.json.encode(entry), durable=True)
@@ -72,4 +74,4 @@ class Journal:
     def summary(self) -> tuple[int, Account]:
         """The rounds that the model holds, and the account of their records."""
         held = [entry.account for entry in self.rounds() if entry.status == "acknowledged"]
-        return len(held), accounting.total(held)
+        return len(held), accounting.sum_accounts(held)

@@ -9,18 +9,18 @@ from collections.abc import Callable, Generator, Mapping
 from pathlib import Path
 from typing import Any
 
-from headrace.errors import LeaseLost
+from headrace.errors import LeaseLostError
 from headrace.job.job import JobSource
-from headrace.manifest import manifest_named
+from headrace.manifest import manifest_path
 from headrace.parallel.ranks import Ranks
 from headrace.plugin import Batch
 from headrace.plugin.queue import Queue
 from headrace.rounds.claims import Claims
 from headrace.rounds.follower import END, SAVE, Turn
 from headrace.rounds.journal import Journal, Round
-from headrace.rounds.prefetch import Supply
-from headrace.rounds.prepare import Build, Conversion
-from headrace.store.paths import Place, matches, modified, remove_folder, writing_folder
+from headrace.rounds.prefetch import RoundPrefetcher
+from headrace.rounds.prepare import BuildRound, RoundPreparer
+from headrace.store.paths import StorePath, modified_time, remove_folder, sorted_glob, write_folder
 from headrace.store.versions import check_format
 from headrace.training.feed import Feed, last_origins
 from headrace.workspace import Workspace
@@ -32,14 +32,14 @@ FORMAT = 1
 _KEPT_WEIGHTS = 3
 
 
-class Rounds(Feed):
+class LeaderFeed(Feed):
     def __init__(
         self,
         workspace: Workspace,
         source: JobSource,
         queue: Queue,
-        run: Place,
-        build: Build,
+        run: StorePath,
+        build: BuildRound,
         publish: Callable[[Path], None],
         ranks: Ranks,
     ) -> None:
@@ -52,7 +52,7 @@ class Rounds(Feed):
         )
         self.steps, self._ranks = self._job.training.steps, ranks
         self._journal = Journal(run)
-        self._supply = Supply(queue, self._journal, Conversion(workspace, source, queue, build))
+        self._supply = RoundPrefetcher(queue, self._journal, RoundPreparer(workspace, source, queue, build))
         self._start = self._journal.start(queue, source.name)
         self._next = 0
         self._trained: dict[int, int] = {}
@@ -71,7 +71,7 @@ class Rounds(Feed):
     def batches(self, done: int, save: Callable[[], None]) -> Generator[Batch, None, None]:
         try:
             yield from self._batches(done, save)
-            self._ranks.from_leader(END)
+            self._ranks.broadcast(END)
             self._supply.stop()
             self._supply.join()
             for entry in self._journal.rounds():  # those that were prepared ahead
@@ -130,16 +130,16 @@ class Rounds(Feed):
         dropped = "".join(f", {count:,} {reason}" for reason, count in account.dropped.items())
         log.info(f"Round {entry.number + 1}: {account.kept:,} of {account.read:,} records kept{dropped}.")
         if account.kept:
-            manifest = manifest_named(self._store, entry.manifest)
+            manifest = manifest_path(self._store, entry.manifest)
             turn = Turn(str(manifest), entry.seed(job.seed), self._start.first_step)
-            self._loader = self._ranks.from_leader(turn).loader(job, self._ranks)
+            self._loader = self._ranks.broadcast(turn).loader(job, self._ranks)
             yield from turn.numbered(self._loader, done)
 
     def _settle(self, unsaved: list[Round], save: Callable[[], None] | None) -> None:
         if save:
             if not all(map(self._holds, unsaved)):
-                raise LeaseLost("A lease ran out before its round was saved. Raise `lease_seconds`.")
-            self._ranks.from_leader(SAVE)
+                raise LeaseLostError("A lease ran out before its round was saved. Raise `lease_seconds`.")
+            self._ranks.broadcast(SAVE)
             save()
         while unsaved:
             entry = unsaved.pop(0)
@@ -162,7 +162,7 @@ class Rounds(Feed):
         entry.status, entry.last_step = "discarded" if step is None else "acknowledged", step
         self._journal.write(entry)
         if step is None:
-            self._queue.give_back(entry.lease)
+            self._queue.requeue(entry.lease)
         self._supply.forget(entry.token)
 
     def _announce(self, done: int) -> None:
@@ -171,10 +171,10 @@ class Rounds(Feed):
             # After a discarded round the same step has other weights, so the round is in the name too.
             weights = self._run / "weights" / f"step-{done:08d}-round-{self._next}"
             if not weights.exists():
-                with writing_folder(weights) as draft:
+                with write_folder(weights) as draft:
                     self._publish(draft)
         self._queue.publish(self._start.first_step + done, weights)
-        others = sorted(set(matches(self._run, "weights/step-*")) - {weights}, key=modified)
+        others = sorted(set(sorted_glob(self._run, "weights/step-*")) - {weights}, key=modified_time)
         for old in others[: 1 - _KEPT_WEIGHTS]:  # a sampler may be loading a recent one
             remove_folder(old)
 

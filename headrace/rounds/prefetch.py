@@ -9,15 +9,15 @@ from contextvars import copy_context
 from headrace.errors import HeadraceError
 from headrace.plugin.queue import Lease, Queue
 from headrace.rounds.journal import Journal, Round
-from headrace.rounds.prepare import Conversion
+from headrace.rounds.prepare import RoundPreparer
 
 log = logging.getLogger(__name__)
 
 _PAUSES = (0.05, 2.0)
 
 
-class Supply:
-    def __init__(self, queue: Queue, journal: Journal, conversion: Conversion) -> None:
+class RoundPrefetcher:
+    def __init__(self, queue: Queue, journal: Journal, conversion: RoundPreparer) -> None:
         self._queue, self._journal, self._conversion = queue, journal, conversion
         self.held: dict[str, Lease] = {}
         """By token, from the claim to the acknowledgement."""

@@ -10,17 +10,17 @@ from headrace.parallel.pool import Pool
 from headrace.plugin.queue import Lease, Queue
 from headrace.rounds.journal import Round
 from headrace.shards import Shard
-from headrace.shards.accounting import ALWAYS_TOLERATED, Account, total
-from headrace.shards.parts import Ledger, Listing, Part, bundle
-from headrace.store.paths import Place
+from headrace.shards.accounting import MIN_INVALID_ALLOWED, Account, sum_accounts
+from headrace.shards.parts import Listing, Part, RecordIndex, bundle_pieces
+from headrace.store.paths import StorePath
 from headrace.workspace import Workspace
 
-Build = Callable[[Workspace, str], Place]
+BuildRound = Callable[[Workspace, str], StorePath]
 """Takes a listing of raw parts through the steps, and returns its manifest."""
 
 
-class Conversion:
-    def __init__(self, workspace: Workspace, source: JobSource, queue: Queue, build: Build) -> None:
+class RoundPreparer:
+    def __init__(self, workspace: Workspace, source: JobSource, queue: Queue, build: BuildRound) -> None:
         # One thread does this work, since training has the cores.
         self._workspace = Workspace(replace(workspace.job, sources=(source,)), workspace.store, Pool(1))
         self._workspace.recipes = workspace.recipes
@@ -34,9 +34,11 @@ class Conversion:
             refused = {key: why for key in lease.ids if (why := self._refusal(key))}
             entry = self._round(number, Lease(lease.token, [key for key in lease.ids if key not in refused]))
             entry.failed |= refused
-            entry.account = total([entry.account, Account(len(refused), dropped={"refused": len(refused)})])
-        if not entry.ids and len(entry.failed) > ALWAYS_TOLERATED and self._source.max_invalid < 1:
-            self._queue.give_back(lease)
+            entry.account = sum_accounts(
+                [entry.account, Account(len(refused), dropped={"refused": len(refused)})]
+            )
+        if not entry.ids and len(entry.failed) > MIN_INVALID_ALLOWED and self._source.max_invalid < 1:
+            self._queue.requeue(lease)
             raise JobError(
                 f"{self._source.name}: none of a round's {len(entry.failed)} records can be converted, so "
                 "the fault may be the job's, and they are left as they were. `max_invalid: 1` marks them as "
@@ -53,16 +55,19 @@ class Conversion:
 
     def _round(self, number: int, lease: Lease) -> Round:
         store = self._workspace.store
-        parts = [Part(origins, store.put_value(held)) for origins, held in bundle(self._queue.cut(lease.ids))]
+        parts = [
+            Part(origins, store.put_value(held))
+            for origins, held in bundle_pieces(self._queue.cut(lease.ids))
+        ]
         manifest = self._build(self._workspace, store.put_value(Listing(0, parts, {}, complete=True)))
         (source,) = read_manifest(manifest)[1].sources
 
         # A record that reached a shard was converted, even if a filter then passed it over.
         ids = {o.at(n): key for part in parts for o in part.origins for n, key in enumerate(o.ids)}
         for entry in source.shards:
-            ledger = store.get_value(entry.ledger, Ledger)
+            record_index = store.get_value(entry.record_index, RecordIndex)
             for record in Shard(store, entry.shard).column("record").tolist():
-                ids.pop(ledger.origin(entry.origins, record), None)
+                ids.pop(record_index.origin(entry.origins, record), None)
         drops = read_drops(manifest)
         failed = {ids[drop.record]: f"{drop.reason}: {drop.detail}" for drop in drops if drop.record in ids}
         kept = [key for key in lease.ids if key not in failed]

@@ -21,7 +21,7 @@ from headrace.manifest import drops_file
 from headrace.runs.history import History
 from headrace.runs.run import Run
 from headrace.store import Store
-from headrace.store.paths import Place, locked, modified, remove_folder
+from headrace.store.paths import StorePath, hold_lock, modified_time, remove_folder
 from headrace.store.remote.url import Url
 
 _VECTOR_DAYS = 30
@@ -36,8 +36,8 @@ class Freed:
     runs: list[str] = field(default_factory=list)
 
 
-def sweep(store: Store, keep: int, *, dry: bool) -> Freed:
-    with locked(store.root / "gc.lock", if_busy="Another `headrace gc` is at work on this store."):
+def collect_garbage(store: Store, keep: int, *, dry: bool) -> Freed:
+    with hold_lock(store.root / "gc.lock", if_busy="Another `headrace gc` is at work on this store."):
         return _Sweep(store, dry).run(keep)
 
 
@@ -86,7 +86,7 @@ class _Sweep:
             self._free("leftovers", marker)
         return self._freed
 
-    def _kept_runs(self, keep: int) -> list[Place]:
+    def _kept_runs(self, keep: int) -> list[StorePath]:
         """The current and the newest of each job, those that they started from, and those that may go on."""
         wanted, finished = set[str | None](), set[str]()
         for history in self._histories:
@@ -114,7 +114,7 @@ class _Sweep:
                 lock = (
                     nullcontext()
                     if self._store.remote
-                    else locked(run / "lock", if_busy="It is in training.")
+                    else hold_lock(run / "lock", if_busy="It is in training.")
                 )
                 with suppress(BusyError), lock:
                     if run.name not in wanted and self._free("runs", run):
@@ -123,7 +123,7 @@ class _Sweep:
                         self._free("checkpoints", run / "checkpoints")
         return [run for run in records if run.name not in self._freed.runs]
 
-    def _objects(self, roots: Iterable[Place], segments: list[str]) -> None:
+    def _objects(self, roots: Iterable[StorePath], segments: list[str]) -> None:
         unneeded = {path.name: path for path in self._root.glob("objects/*/*")}
         fresh = [name for name, path in unneeded.items() if _touched_since(path, self._since)]
         waiting = [*roots, *(unneeded.pop(name) for name in fresh)]
@@ -136,7 +136,7 @@ class _Sweep:
             if not gone.isdisjoint(_names_in(memo)):
                 self._free("memo", memo)
 
-    def _free(self, what: str, path: Place, since: float | None = None) -> bool:
+    def _free(self, what: str, path: StorePath, since: float | None = None) -> bool:
         since = self._since if since is None else since
         if _touched_since(path, since):
             return False
@@ -175,7 +175,7 @@ def _free_remote(path: Url, dry: bool) -> list[int] | None:
     return sizes or None
 
 
-def _touched_since(path: Place, since: float) -> bool:
+def _touched_since(path: StorePath, since: float) -> bool:
     return math.isfinite(since) and _touched(path) >= since
 
 
@@ -183,14 +183,14 @@ def _remove(path: Path) -> None:
     (shutil.rmtree if path.is_dir() else Path.unlink)(path)
 
 
-def _touched(path: Place) -> float:
+def _touched(path: StorePath) -> float:
     try:
-        return modified(path)
+        return modified_time(path)
     except FileNotFoundError:
         return float("inf")
 
 
-def _names_in(path: Place) -> Iterator[str]:
+def _names_in(path: StorePath) -> Iterator[str]:
     """Every run of 32 hexadecimal digits."""
     with suppress(FileNotFoundError):
         data = path.read_bytes()

@@ -11,11 +11,11 @@ from msgspec import Struct
 from headrace.errors import JobError
 from headrace.store import Store
 from headrace.store.hashing import digest
-from headrace.store.paths import Place, link, place, resolve, write_file
+from headrace.store.paths import StorePath, resolve_link, to_store_path, write_file, write_link
 from headrace.store.versions import Versioned, read_versioned
 
 
-class Verdict(Struct):
+class GateResult(Struct):
     metric: str
     against: str
     candidate: float | None
@@ -38,7 +38,7 @@ class Verdict(Struct):
         )
 
 
-class Finished(Versioned):
+class RunRecord(Versioned):
     run: str
     time: datetime
     steps: int
@@ -47,7 +47,7 @@ class Finished(Versioned):
     metrics: dict[str, Any]
     judged: str
     """A digest of the gate and the held-out data. A run is judged once for each."""
-    verdict: Verdict | None
+    verdict: GateResult | None
     promoted: bool
     applied: bool = False
 
@@ -74,7 +74,7 @@ class _Promotions(Versioned):
 
 
 class History:
-    def __init__(self, store: Store, folder: Place) -> None:
+    def __init__(self, store: Store, folder: StorePath) -> None:
         self._store, self.folder, self.link = store, folder, folder / "current"
 
     @classmethod
@@ -84,20 +84,20 @@ class History:
             store, store.root / "jobs" / (job if plain == job else f"{plain}-{digest(job.encode())[:6]}")
         )
 
-    def model(self, run: str) -> Place:
+    def model(self, run: str) -> StorePath:
         return self._store.root / "runs" / run / "model"
 
     @property
     def current(self) -> str | None:
         """The run whose model is current."""
-        return resolve(self.link).parent.name if self.link.exists() else None
+        return resolve_link(self.link).parent.name if self.link.exists() else None
 
     def promote(self, run: str, by: Literal["run", "hand", "going back"]) -> None:
         """The link moves in one step, so a reader sees the old model or the new one."""
         promotions = self.promotions()
         if not promotions or promotions[-1].run != run:
             self._write("promotions.json", _Promotions([*promotions, Promotion(run, datetime.now(UTC), by)]))
-        link(self.link, f"../../runs/{run}/model")
+        write_link(self.link, f"../../runs/{run}/model")
 
     def previous(self) -> str | None:
         """The run that was current before this one. Going back undoes a promotion, so it can be repeated."""
@@ -115,24 +115,25 @@ class History:
         path = self.folder / "promotions.json"
         return read_versioned(path, _Promotions).promotions if path.exists() else []
 
-    def runs(self) -> list[Finished]:
+    def runs(self) -> list[RunRecord]:
         """The oldest first."""
         return sorted(
-            (read_versioned(path, Finished) for path in self.folder.glob("runs/*.json")), key=lambda r: r.time
+            (read_versioned(path, RunRecord) for path in self.folder.glob("runs/*.json")),
+            key=lambda r: r.time,
         )
 
     def find(self, name: str) -> str:
         """The finished run that is named by its or its model's folder, or by the start of its id."""
         wanted = name
-        if (named := place(name)).exists():
-            wanted = named.name if (named / "run.json").exists() else resolve(named).parent.name
+        if (named := to_store_path(name)).exists():
+            wanted = named.name if (named / "run.json").exists() else resolve_link(named).parent.name
         runs = [each.run for each in self.runs()]
         found = [wanted] if wanted in runs else [run for run in runs if run.startswith(wanted)]
         if len(found) != 1:
             raise JobError(f"'{name}' names {len(found)} runs. `headrace status` lists them.")
         return found[0]
 
-    def record(self, run: Finished) -> None:
+    def record(self, run: RunRecord) -> None:
         self._write(f"runs/{run.run}.json", run)
 
     def preparation(self) -> Preparation | None:
@@ -141,7 +142,7 @@ class History:
         except (FileNotFoundError, JobError):  # it is only a record of caches, so it is not made durable
             return None
 
-    def prepared(self, preparation: Preparation) -> None:
+    def record_preparation(self, preparation: Preparation) -> None:
         write_file(self.folder / "prepared.json", msgspec.json.encode(preparation))
 
     def _write(self, name: str, value: Versioned) -> None:

@@ -3,17 +3,17 @@
 import json
 from typing import Any
 
-from headrace.store.paths import Place
+from headrace.store.paths import StorePath
 
 
-def logged(run: Place) -> list[dict[str, Any]]:
+def read_metrics(run: StorePath) -> list[dict[str, Any]]:
     """The lines of its `metrics.jsonl`."""
     file = run / "metrics.jsonl"
     return [json.loads(line) for line in file.read_bytes().splitlines()] if file.exists() else []
 
 
-def totals(run: Place) -> dict[str, Any]:
-    steps = [line for line in logged(run) if "seconds" in line]
+def sum_metrics(run: StorePath) -> dict[str, Any]:
+    steps = [line for line in read_metrics(run) if "seconds" in line]
     tokens = sum(step.get("tokens", 0) for step in steps)
     computed = sum(step.get("computed_tokens", step.get("tokens", 0)) for step in steps)
     seconds, waited = (sum(step[name] for step in steps) for name in ("seconds", "waited_seconds"))

@@ -6,14 +6,16 @@ from typing import Any
 import yaml
 
 from headrace.manifest import read_manifest
-from headrace.runs.history import Finished
+from headrace.runs.history import RunRecord
 from headrace.store.hashing import digest_value
-from headrace.store.paths import Place, write_file
-from headrace.strings.escape import fenced
+from headrace.store.paths import StorePath, write_file
+from headrace.strings.escape import code_block
 from headrace.workspace import Workspace
 
 
-def write_card(workspace: Workspace, manifest: Place, record: Finished, run: Mapping[str, Any]) -> None:
+def write_model_card(
+    workspace: Workspace, manifest: StorePath, record: RunRecord, run: Mapping[str, Any]
+) -> None:
     """`run` is the content of its run.json."""
     card = workspace.history.model(record.run) / "README.md"
     if card.exists() and run["job"] != workspace.job.name:
@@ -34,7 +36,7 @@ def write_card(workspace: Workspace, manifest: Place, record: Finished, run: Map
     }
     metrics = {when: {k: v for k, v in each.items() if k != "files"} for when, each in record.metrics.items()}
     sections = {
-        "Job": job.written,
+        "Job": job.raw_values,
         "Run": origin,
         "Data": {"manifest": manifest.stem, "sources": data},
         "Metrics": metrics,
@@ -43,7 +45,6 @@ def write_card(workspace: Workspace, manifest: Place, record: Finished, run: Map
     if record.verdict:
         text += f"\nThe gate {'passed' if record.verdict.passed else 'refused'} it: {record.verdict}.\n"
     for title, values in sections.items():
-        text += (
-            f"\n## {title}\n\n{fenced(yaml.safe_dump(values, sort_keys=False, allow_unicode=True), 'yaml')}"
-        )
+        body = yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
+        text += f"\n## {title}\n\n{code_block(body, 'yaml')}"
     write_file(card, text.encode(), durable=True)

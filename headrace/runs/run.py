@@ -7,11 +7,11 @@ from typing import Any
 
 from headrace.errors import JobError
 from headrace.job import Job
-from headrace.manifest import manifest_named, read_manifest
+from headrace.manifest import manifest_path, read_manifest
 from headrace.models.resolve import Model, find_model
-from headrace.plugin.registry import Choice
+from headrace.plugin.registry import PluginRef
 from headrace.store.hashing import digest_value
-from headrace.store.paths import Place, place, resolve, write_file
+from headrace.store.paths import StorePath, resolve_link, to_store_path, write_file
 from headrace.store.versions import check_format
 from headrace.strings.urls import redact, scheme
 from headrace.workspace import Workspace
@@ -21,19 +21,19 @@ FORMAT = 1
 
 @dataclass(frozen=True)
 class Run:
-    folder: Place
+    folder: StorePath
     description: dict[str, Any]
     turn: int = 0
     """A queue never has the same records twice, so its runs are told apart by their number, from 1."""
 
     @classmethod
-    def of(cls, workspace: Workspace, manifest: Place, base: Model, turn: int | None) -> "Run":
+    def of(cls, workspace: Workspace, manifest: StorePath, base: Model, turn: int | None) -> "Run":
         """`turn` is that of an unfinished run."""
         job, runs = workspace.job, workspace.store.root / "runs"
         data = (
             digest_value(_data(workspace))
             if job.leased_source
-            else read_manifest(manifest)[1].content("train")
+            else read_manifest(manifest)[1].content_digest("train")
         )
         identity = {"data": data, "weights": base.identity, **run_settings(job)}
         if job.training.start_from == "current":  # each job has its own
@@ -45,7 +45,7 @@ class Run:
             "manifest": manifest.stem,
             **identity,
         }
-        weights = resolve(place(base.name)) if scheme(base.name) else base.folder
+        weights = resolve_link(to_store_path(base.name)) if scheme(base.name) else base.folder
         if weights.parent.parent == runs:
             description["base_run"] = weights.parent.name
         name = digest_value(identity)[:16]
@@ -62,11 +62,11 @@ class Run:
         return Run(folder, self.description, self.turn - 1) if (folder / "model").exists() else None
 
     @property
-    def model(self) -> Place:
+    def model(self) -> StorePath:
         """It exists once the run has finished."""
         return self.folder / "model"
 
-    def abandoned(self) -> list[Place]:
+    def abandoned(self) -> list[StorePath]:
         """The other unfinished runs of a job of this name on a queue."""
         others = (
             path.parent for path in self.folder.parent.glob("*-*/run.json") if path.parent != self.folder
@@ -95,15 +95,15 @@ class Run:
         return record
 
 
-class Pending:
+class UnfinishedRun:
     """Names the manifest and weights that a job began on, so that a restart does not take newer ones."""
 
     def __init__(self, workspace: Workspace) -> None:
         self._workspace = workspace
         self._folder = workspace.store.root / "runs" / "pending"
 
-    def manifest(self) -> Place | None:
-        manifest = manifest_named(self._workspace.store, str(self._record().get("manifest")))
+    def manifest(self) -> StorePath | None:
+        manifest = manifest_path(self._workspace.store, str(self._record().get("manifest")))
         return manifest if manifest.exists() else None
 
     def run(self) -> str | None:
@@ -117,7 +117,7 @@ class Pending:
     def turn(self) -> int | None:
         return self._record().get("turn")
 
-    def set(self, manifest: Place, base: Model, run: Run) -> None:
+    def set(self, manifest: StorePath, base: Model, run: Run) -> None:
         record = {
             "format": FORMAT,
             "manifest": manifest.stem,
@@ -138,7 +138,7 @@ class Pending:
         return record
 
     @cached_property
-    def _file(self) -> Place:
+    def _file(self) -> StorePath:
         job, base = self._workspace.job, self._workspace.base_model
         weights = base.name if base.revision else base.identity
         return (
@@ -147,7 +147,7 @@ class Pending:
         )
 
 
-def _job_of(run: Place) -> str:
+def _job_of(run: StorePath) -> str:
     return str(json.loads((run / "run.json").read_bytes())["job"])
 
 
@@ -173,7 +173,7 @@ def _data(workspace: Workspace) -> object:
     return job.name, sources, augment, kinds, workspace.recipes, choices
 
 
-def _chosen(choice: Choice[Any]) -> object:
+def _chosen(choice: PluginRef[Any]) -> object:
     passing = choice.plugin.Settings.passing
     return choice.code, choice.settings.model_dump(mode="json", exclude_defaults=True, exclude=set(passing))
 

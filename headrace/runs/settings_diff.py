@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from headrace.plugin.registry import Choice
+from headrace.plugin.registry import PluginRef
 from headrace.store.hashing import digest_value
 from headrace.workspace import Workspace
 
@@ -15,15 +15,15 @@ _RECIPE_NAMES = {
 }
 
 
-def settings_of(workspace: Workspace) -> dict[str, Any]:
+def snapshot_settings(workspace: Workspace) -> dict[str, Any]:
     """The job's own keys, and under names that begin with `the`, digests of the files that they name."""
     job = workspace.job
     flat = dict(
-        _flat({key: value for key, value in job.written.items() if key not in _NOT_IN_THE_RESULT}, "")
+        _flat({key: value for key, value in job.raw_values.items() if key not in _NOT_IN_THE_RESULT}, "")
     )
     for recipe in workspace.recipes.values():
         flat |= {name: digest_value(recipe[key]) for key, name in _RECIPE_NAMES.items() if key in recipe}
-    plugins: list[Choice[Any]] = [
+    plugins: list[PluginRef[Any]] = [
         *job.kinds.values(),
         job.objective,
         *(each.augmenter for each in job.augment),
@@ -32,7 +32,7 @@ def settings_of(workspace: Workspace) -> dict[str, Any]:
     return flat | {f"the code of {each.name}": digest_value(each.code) for each in plugins}
 
 
-def changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+def diff_settings(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
     found = []
     for key in dict.fromkeys([*new, *old]):
         if old.get(key) == new.get(key):

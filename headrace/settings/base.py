@@ -79,7 +79,7 @@ def check_keys(values: Mapping[str, Any], models: Iterable[type[Settings]], at: 
             raise SettingError((*at, str(key)), str(_UnknownKey(key, known)))
 
 
-def take(model: type[S], values: Mapping[str, Any], at: Key) -> S:
+def parse_settings(model: type[S], values: Mapping[str, Any], at: Key) -> S:
     """Validates those of `values` that belong to `model`."""
     try:
         return model.model_validate({key: values[key] for key in model.model_fields if key in values})

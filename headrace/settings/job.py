@@ -62,7 +62,7 @@ class Training(Settings):
         return self
 
     @property
-    def passes(self) -> int | None:
+    def max_epochs(self) -> int | None:
         """The epochs after which the batches end. Under `steps` they do not."""
         return None if self.steps else self.epochs or 1
 

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
-EXAMPLES = 5
-ALWAYS_TOLERATED = 5
+MAX_EXAMPLES = 5
+MIN_INVALID_ALLOWED = 5
 DUPLICATE, NEAR_DUPLICATE = "duplicate", "near duplicate"
 OVERLAPS_EXCLUDED, OVERLAPS_HELD_OUT = "overlaps excluded data", "overlaps held-out data"
 
@@ -32,7 +32,7 @@ class Account(Struct):
     notes: dict[str, int] = {}
 
 
-def total(accounts: Iterable[Account]) -> Account:
+def sum_accounts(accounts: Iterable[Account]) -> Account:
     accounts = list(accounts)
     return Account(
         read=sum(account.read for account in accounts),
@@ -43,7 +43,7 @@ def total(accounts: Iterable[Account]) -> Account:
     )
 
 
-def examples(first: list[DropLine], count: int) -> str:
+def format_examples(first: list[DropLine], count: int) -> str:
     """The first few of `count` drops, indented, for a message."""
     more = f"\n  and {count - len(first):,} more" if count > len(first) > 0 else ""
     return "".join(f"\n  {line}" for line in first) + more

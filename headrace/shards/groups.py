@@ -15,7 +15,7 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from headrace.shards.packing import pack, pack_in_order
-from headrace.shards.shard import Shard, from_numpy, narrowest, put_table, to_numpy
+from headrace.shards.shard import Shard, from_numpy, put_table, to_narrowest_dtype, to_numpy
 from headrace.store import Store
 from headrace.store.hashing import digest, digest_value
 
@@ -70,7 +70,7 @@ class Grouper:
 
 def _build(store: Store, run: Sequence[Selection], capacity: int) -> Group:
     key = digest_value("group", _VERSION, capacity, [_content(s) for s in run])
-    group = store.recall(key, Group)
+    group = store.cache_get(key, Group)
     if group and store.has(group.index):
         return group
 
@@ -86,7 +86,7 @@ def _build(store: Store, run: Sequence[Selection], capacity: int) -> Group:
         "slot_length": np.array([length for row in rows for length in row]),
         "slot_row": np.repeat(np.arange(len(rows)), [len(row) for row in rows]),
     }
-    table = pa.table({name: from_numpy(narrowest(values)) for name, values in columns.items()})
+    table = pa.table({name: from_numpy(to_narrowest_dtype(values)) for name, values in columns.items()})
     for name in run[0].columns:
         table = table.append_column(name, pa.concat_arrays([s.columns[name] for s in run]))
     group = Group(
@@ -98,7 +98,7 @@ def _build(store: Store, run: Sequence[Selection], capacity: int) -> Group:
         rows=len(rows),
         ordered_rows=len(pack_in_order(lengths, capacity)) - 1,
     )
-    store.remember(key, group)
+    store.cache_put(key, group)
     return group
 
 
@@ -135,7 +135,7 @@ class OpenGroup:
         self.fetch()
         return np.concatenate([shard.column(name)[rows] for shard, rows in self.by_shard()])
 
-    def listed(self, name: str, sample: int) -> NDArray[Any]:
+    def index_values(self, name: str, sample: int) -> NDArray[Any]:
         """A sample's values in a column that its kind gave the index."""
         return self._index.tokens(name, sample)
 

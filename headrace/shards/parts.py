@@ -11,13 +11,13 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from headrace.store.hashing import SIZE, fingerprint
+from headrace.store.hashing import DIGEST_SIZE, fingerprint
 
 T = TypeVar("T")
 
 PART_BYTES = 2 << 20
 _PIECES_PER_PART = 256
-SIDES = (None, "train", "held_out")
+SPLITS = (None, "train", "held_out")
 
 
 class Piece(Struct, frozen=True):
@@ -57,7 +57,7 @@ class Item(Struct, Generic[T], array_like=True, gc=False):
     value: T
 
 
-class Ledger(Struct):
+class RecordIndex(Struct):
     """Every record that a part held, valid or not, in order. Hashes are joined, `SIZE` bytes each."""
 
     pieces: list[int]
@@ -73,13 +73,13 @@ class Ledger(Struct):
         """A record's side depends on its own key alone, and a larger share holds out a superset."""
         keys: NDArray[np.uint32] = np.frombuffer(self.split_keys, "<u4")[::4]
         sides = np.frombuffer(self.sides, np.uint8)
-        return np.where(sides > 0, sides == SIDES.index("held_out"), keys / 2**32 < share)
+        return np.where(sides > 0, sides == SPLITS.index("held_out"), keys / 2**32 < share)
 
     def split_key(self, record: int) -> bytes:
-        return self.split_keys[record * SIZE : (record + 1) * SIZE]
+        return self.split_keys[record * DIGEST_SIZE : (record + 1) * DIGEST_SIZE]
 
     def identity(self, record: int) -> bytes:
-        return self.identities[record * SIZE : (record + 1) * SIZE]
+        return self.identities[record * DIGEST_SIZE : (record + 1) * DIGEST_SIZE]
 
     def origin(self, origins: list[Origin], record: int) -> str:
         return origins[self.pieces[record]].at(self.lines[record])
@@ -93,7 +93,7 @@ class RowIndex(Struct):
     targets: bytes
 
 
-class Dropped(Struct, array_like=True):
+class DropEntry(Struct, array_like=True):
     record: int
     reason: str
     detail: str
@@ -105,12 +105,12 @@ class Part(Struct, frozen=True):
 
     origins: list[Origin]
     data: str
-    ledger: str = ""
+    record_index: str = msgspec.field(name="ledger", default="")
     drops: tuple[str, ...] = ()
     notes: dict[str, int] = {}
     rows: str = ""
     """Once `data` is a shard, its `RowIndex`."""
-    prose: str = ""
+    word_hashes: str = msgspec.field(name="prose", default="")
     """Its records' words, if the job compares them."""
     built: bool = False
     """Whether this run did any step for it."""
@@ -133,7 +133,7 @@ class Listing(Struct, frozen=True):
         return msgspec.structs.replace(self, parts=parts)
 
 
-def bundle(
+def bundle_pieces(
     pieces: Iterable[tuple[Origin, Piece]], part_bytes: int | None = None
 ) -> Iterator[tuple[list[Origin], list[Piece]]]:
     """Gives each large piece a part of its own, and lets small ones share.

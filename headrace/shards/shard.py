@@ -21,7 +21,7 @@ def put_table(store: Store, table: pa.Table) -> str:
     return store.put(memoryview(sink.getvalue()).cast("B"))
 
 
-def narrowest(values: NDArray[Any]) -> NDArray[Any]:
+def to_narrowest_dtype(values: NDArray[Any]) -> NDArray[Any]:
     """The non-negative integers `values`, in the smallest type that holds them all."""
     return values.astype(np.min_scalar_type(int(values.max(initial=0))), copy=False)
 

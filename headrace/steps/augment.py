@@ -8,9 +8,9 @@ from headrace.errors import Drop
 from headrace.job.job import Augmentation
 from headrace.plans.seeds import derive_seed
 from headrace.plugin import Augmenter, Kind
-from headrace.plugin.registry import Choice
+from headrace.plugin.registry import PluginRef
 from headrace.shards.parts import Item
-from headrace.steps.runner import Step, Work, run_step
+from headrace.steps.runner import PartContext, Step, run_step
 from headrace.workspace import Workspace
 
 
@@ -19,7 +19,7 @@ def augment(workspace: Workspace, parts: str) -> str:
     listing, source = workspace.listing(parts)
     random = any(each.random for each in job.augment)
     # The seed and the split stay out of the key unless they matter.
-    seed, share = (job.seed, job.held_out_share(source)) if random else (0, 0.0)
+    seed, share = (job.seed, job.held_out_fraction(source)) if random else (0, 0.0)
     step = Augment(job.kinds[source.kind], job.augment, seed, share)
     return workspace.store.put_value(run_step(workspace, step, listing))
 
@@ -27,19 +27,19 @@ def augment(workspace: Workspace, parts: str) -> str:
 @dataclass(frozen=True)
 class Augment(Step):
     name = "augment"
-    kind: Choice[Kind[Any, Any]]
+    kind: PluginRef[Kind[Any, Any]]
     chain: tuple[Augmentation, ...]
     seed: int
-    held_out_share: float
+    held_out_fraction: float
 
     def settings(self) -> object:
         chain = [(each.augmenter.code, each.augmenter.values, each.variants) for each in self.chain]
-        return self.kind.code, chain, self.seed, self.held_out_share
+        return self.kind.code, chain, self.seed, self.held_out_fraction
 
-    def build(self, work: Work) -> str:
-        ledger = work.ledger()
-        held = ledger.held_out(self.held_out_share)
-        items = work.items(self.kind.plugin.record_type)
+    def build(self, context: PartContext) -> str:
+        record_index = context.record_index()
+        held = record_index.held_out(self.held_out_fraction)
+        items = context.items(self.kind.plugin.record_type)
         for stage, each in enumerate(self.chain):
             augmenter, random = each.augmenter.plugin(each.augmenter.settings), each.random
             outputs: list[Item[Any]] = []
@@ -48,20 +48,22 @@ class Augment(Step):
                 if not isinstance(item.value, augmenter.record_type) or (random and held[item.record]):
                     outputs.append(item)
                     continue
-                identity = ledger.identity(item.record)
+                identity = record_index.identity(item.record)
                 for _ in range(each.variants):
                     variant, previous = (variant + 1 if item.record == previous else 0), item.record
                     rng = Random(derive_seed(self.seed, identity, stage, variant))
-                    outputs += _apply(work, each.augmenter.name, augmenter, item, rng)
+                    outputs += _apply(context, each.augmenter.name, augmenter, item, rng)
             items = outputs
-        return work.store.put_value(items)
+        return context.store.put_value(items)
 
 
-def _apply(work: Work, name: str, augmenter: Augmenter[Any], item: Item[Any], rng: Random) -> list[Item[Any]]:
+def _apply(
+    context: PartContext, name: str, augmenter: Augmenter[Any], item: Item[Any], rng: Random
+) -> list[Item[Any]]:
     def records(item: Item[Any]) -> list[Any]:
         made = list(augmenter.augment(item.value, rng))
         if not made:
             raise Drop(f"removed by {name}")
         return made
 
-    return list(work.expand([item], records))
+    return list(context.expand([item], records))

@@ -3,7 +3,7 @@
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from headrace import progress
-from headrace.shards.parts import Listing, Origin, Part, bundle
+from headrace.shards.parts import Listing, Origin, Part, bundle_pieces
 from headrace.workspace import Workspace
 
 
@@ -17,7 +17,7 @@ def download(workspace: Workspace, source: int, max_parts: int | None = None) ->
         progress.bar(f"read {own.name}", None, "B") as bar,
         ThreadPoolExecutor(1) as thread,
     ):
-        for origins, pieces in bundle(reader.cut(context), reader.part_bytes):
+        for origins, pieces in bundle_pieces(reader.cut(context), reader.part_bytes):
             if len(stored) == max_parts and not reader.whole and own.role != "exclude":
                 complete = False
                 break

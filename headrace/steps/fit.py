@@ -9,21 +9,21 @@ from headrace.errors import JobError
 from headrace.job.job import JobSource
 from headrace.models.resolve import Model, find_model
 from headrace.rounds.journal import Journal
-from headrace.rounds.prepare import Build
+from headrace.rounds.prepare import BuildRound
 from headrace.runs.run import Run, run_settings
 from headrace.store.hashing import digest_value
-from headrace.store.paths import Place, place, writing_folder
+from headrace.store.paths import StorePath, to_store_path, write_folder
 from headrace.training.launch import launch
 from headrace.workspace import Workspace, open_workspace
 
 if TYPE_CHECKING:
-    from headrace.training.builder import Assembly
+    from headrace.training.builder import RunBuilder
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Assignment:
+class RankConfig:
     """What every rank needs besides its copy of the job file."""
 
     store: str
@@ -35,7 +35,7 @@ class Assignment:
     settings: str
 
 
-def fit_run(workspace: Workspace, manifest: Place, run: Run, base: Model, build: Build) -> int:
+def fit_run(workspace: Workspace, manifest: StorePath, run: Run, base: Model, build: BuildRound) -> int:
     """Returns the number of steps. Without one, there is no model."""
     job = workspace.job
     ranks, rows = job.execution.devices * job.execution.nodes, job.training.rows_per_step
@@ -46,7 +46,7 @@ def fit_run(workspace: Workspace, manifest: Place, run: Run, base: Model, build:
         log.warning(
             "train.rows_per_step: %d is no multiple of the %d ranks, so some wait in each step.", rows, ranks
         )
-    assignment = Assignment(
+    assignment = RankConfig(
         str(workspace.store.root),
         list(job.overrides),
         str(manifest),
@@ -58,7 +58,7 @@ def fit_run(workspace: Workspace, manifest: Place, run: Run, base: Model, build:
     return int(launch(job, asdict(assignment)))
 
 
-def work_on(assignment: Assignment, job_file: str, build: Build) -> int:
+def run_rank(assignment: RankConfig, job_file: str, build: BuildRound) -> int:
     """On each rank. The task that started it guards the store, so a rank that is killed leaves no lease."""
     with open_workspace(job_file, assignment.store, assignment.overrides, 1, guarded=False) as workspace:
         job = workspace.job
@@ -67,13 +67,13 @@ def work_on(assignment: Assignment, job_file: str, build: Build) -> int:
         if (settings, base.identity) != (assignment.settings, assignment.description["weights"]):
             raise JobError(f"{job_file} has other settings or another model than the job that began the run.")
         run = Run(workspace.store.root / "runs" / assignment.run, assignment.description)
-        return _fit(workspace, place(assignment.manifest), run, base, build)
+        return _fit(workspace, to_store_path(assignment.manifest), run, base, build)
 
 
-def _fit(workspace: Workspace, manifest: Place, run: Run, base: Model, build: Build) -> int:
+def _fit(workspace: Workspace, manifest: StorePath, run: Run, base: Model, build: BuildRound) -> int:
     from headrace.training.builder import (
-        Assembly,  # pool workers import the steps, and must not pay for torch
-    )
+        RunBuilder,
+    )  # pool workers import the steps, and must not pay for torch
 
     job, source = workspace.job, workspace.job.leased_source
     training = job.training
@@ -81,25 +81,27 @@ def _fit(workspace: Workspace, manifest: Place, run: Run, base: Model, build: Bu
         log.info("Starting from the model of the run %s.", start)
         base = find_model(str(workspace.history.model(start)), job.folder)
         training = training.model_copy(update={"init": "pretrained", "lr": training.peak_lr})
-    assembly = Assembly(workspace, manifest, base, training)
+    builder = RunBuilder(workspace, manifest, base, training)
     if source:
-        steps = _from_queue(workspace, assembly, run, source, build)
+        steps = _from_queue(workspace, builder, run, source, build)
     else:
-        steps = assembly.fit(assembly.planned(), run.folder)
-    if steps and (learner := assembly.finished()):
+        steps = builder.fit(builder.planned(), run.folder)
+    if steps and (learner := builder.finished()):
         run.record(steps)
-        with writing_folder(run.model) as draft:
+        with write_folder(run.model) as draft:
             learner.save(draft)
     return steps
 
 
-def _from_queue(workspace: Workspace, assembly: "Assembly", run: Run, source: JobSource, build: Build) -> int:
-    from headrace.rounds.follower import Following
-    from headrace.rounds.leader import Rounds
+def _from_queue(
+    workspace: Workspace, builder: "RunBuilder", run: Run, source: JobSource, build: BuildRound
+) -> int:
+    from headrace.rounds.follower import FollowerFeed
+    from headrace.rounds.leader import LeaderFeed
 
-    ranks = assembly.setup.ranks
-    if not ranks.leads:
-        return assembly.fit(Following(workspace.job, ranks), run.folder)
+    ranks = builder.setup.ranks
+    if not ranks.is_main:
+        return builder.fit(FollowerFeed(workspace.job, ranks), run.folder)
     for other in run.abandoned():
         if kept := Journal(other).summary()[1].kept:
             log.warning(
@@ -107,5 +109,5 @@ def _from_queue(workspace: Workspace, assembly: "Assembly", run: Run, source: Jo
                 f"one will not see. Its checkpoints are in {other}, and its settings in run.json there."
             )
     with closing(workspace.queue(source)) as queue:
-        feed = Rounds(workspace, source, queue, run.folder, build, assembly.learner.publish, ranks)
-        return assembly.fit(feed, run.folder)
+        feed = LeaderFeed(workspace, source, queue, run.folder, build, builder.learner.publish, ranks)
+        return builder.fit(feed, run.folder)

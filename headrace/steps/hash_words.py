@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 
 from headrace.dedup import boilerplate, decontaminate, minhash
-from headrace.dedup.word_hashes import Prose
+from headrace.dedup.word_hashes import WordHashes
 from headrace.errors import Drop, Invalid, JobError
-from headrace.parallel.threads import ahead
+from headrace.parallel.threads import prefetch_map
 from headrace.plugin import Kind, Notes
-from headrace.plugin.registry import Choice
-from headrace.shards.parts import Ledger, Part
+from headrace.plugin.registry import PluginRef
+from headrace.shards.parts import Part, RecordIndex
 from headrace.steps.parse import Parse
-from headrace.steps.runner import Step, Work, run_step
+from headrace.steps.runner import PartContext, Step, run_step
 from headrace.store.hashing import fingerprint
 from headrace.workspace import Workspace
 
@@ -23,56 +23,56 @@ def words(workspace: Workspace, parts: str) -> str:
     job, store = workspace.job, workspace.store
     listing, source = workspace.listing(parts)
     excluded = source.role == "exclude"
-    first = ExcludedWords.of(job, source) if excluded else Words(job.kinds[source.kind])
+    first = HashExcludedWords.of(job, source) if excluded else HashWords(job.kinds[source.kind])
     listing = run_step(workspace, first, listing)
 
-    def opened(part: Part) -> tuple[Ledger, Prose]:
-        return store.get_value(part.ledger, Ledger), Prose.load(store, part.prose)
+    def opened(part: Part) -> tuple[RecordIndex, WordHashes]:
+        return store.get_value(part.record_index, RecordIndex), WordHashes.load(store, part.word_hashes)
 
-    common = boilerplate.common(ahead(opened, listing.parts, store.threads)).astype("<u8").tobytes()
-    step = Distil(
+    common = boilerplate.common(prefetch_map(opened, listing.parts, store.threads)).astype("<u8").tobytes()
+    step = MarkBoilerplate(
         (first.name, first.version, first.settings()), common, signed=job.dedup == "near" and not excluded
     )
     return store.put_value(run_step(workspace, step, listing))
 
 
 @dataclass(frozen=True)
-class Words(Step):
+class HashWords(Step):
     name = "words"
-    kind: Choice[Kind[Any, Any]]
+    kind: PluginRef[Kind[Any, Any]]
 
     def settings(self) -> object:
         return self.kind.code
 
-    def build(self, work: Work) -> str:
-        kind, texts = self.kind.plugin, [""] * len(work.ledger().lines)
-        for item in work.items(kind.record_type):
-            texts[item.record] = kind.prose(item.value, work.notes)
-        work.prose = Prose.of(texts).save(work.store)
-        return work.part.data
+    def build(self, context: PartContext) -> str:
+        kind, texts = self.kind.plugin, [""] * len(context.record_index().lines)
+        for item in context.items(kind.record_type):
+            texts[item.record] = kind.prose(item.value, context.notes)
+        context.word_hashes = WordHashes.of(texts).save(context.store)
+        return context.part.data
 
 
-class ExcludedWords(Parse):
+class HashExcludedWords(Parse):
     """Such data is never trained on, so it need not have a layout that could be."""
 
     name = "exclude"
 
-    def build(self, work: Work) -> str:
+    def build(self, context: PartContext) -> str:
         kind = self.kind.plugin
         options = kind.Options.model_validate(self.options)
         pieces, lines, texts = [], [], []
-        for piece, line, raw in self.read(work):
+        for piece, line, raw in self.read(context):
             if isinstance(raw, Invalid):
                 cause = ": ".join(filter(None, (raw.reason, raw.detail)))
-                origin = work.part.origins[piece].at(line)
+                origin = context.part.origins[piece].at(line)
                 raise JobError(f"{origin}: {cause}. What cannot be read cannot be excluded, so correct it.")
             pieces.append(piece)
             lines.append(line)
             texts.append("" if isinstance(raw, Drop) else _all_prose(kind, raw, options))
         keys = b"".join(fingerprint(text.encode()) for text in texts)
-        work.new_ledger = Ledger(pieces, lines, keys, keys, bytes(len(lines)))
-        work.prose = Prose.of(texts).save(work.store)
-        return work.part.data
+        context.new_record_index = RecordIndex(pieces, lines, keys, keys, bytes(len(lines)))
+        context.word_hashes = WordHashes.of(texts).save(context.store)
+        return context.part.data
 
 
 def _all_prose(kind: type[Kind[Any, Any]], raw: object, options: Any) -> str:
@@ -88,7 +88,7 @@ def _all_prose(kind: type[Kind[Any, Any]], raw: object, options: Any) -> str:
 
 
 @dataclass(frozen=True)
-class Distil(Step):
+class MarkBoilerplate(Step):
     """Marks the source's boilerplate in a part's words. It reads no text, so it is cheap to do again."""
 
     name = "boilerplate"
@@ -99,9 +99,9 @@ class Distil(Step):
     def settings(self) -> object:
         return self.before, self.common, self.signed and minhash.ALGORITHM
 
-    def build(self, work: Work) -> str:
-        prose = Prose.load(work.store, work.part.prose)
+    def build(self, context: PartContext) -> str:
+        prose = WordHashes.load(context.store, context.part.word_hashes)
         own = boilerplate.own_words(prose, np.frombuffer(self.common, "<u8"))
         signed = {"signature": minhash.signatures(boilerplate.only(prose, own))} if self.signed else {}
-        work.prose = prose.save(work.store, **decontaminate.columns(prose, own), **signed)
-        return work.part.data
+        context.word_hashes = prose.save(context.store, **decontaminate.columns(prose, own), **signed)
+        return context.part.data

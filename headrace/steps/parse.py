@@ -8,13 +8,13 @@ from typing import Any, Self
 from headrace.errors import Drop, Invalid
 from headrace.job.job import Job, JobSource
 from headrace.plugin import Converter, Kind, Source
-from headrace.plugin.registry import Choice
-from headrace.shards.parts import SIDES, Item, Ledger, Piece
-from headrace.steps.runner import Step, Work, run_step
+from headrace.plugin.registry import PluginRef
+from headrace.shards.parts import SPLITS, Item, Piece, RecordIndex
+from headrace.steps.runner import PartContext, Step, run_step
 from headrace.store import hashing
 from headrace.workspace import Workspace
 
-_NO_HASH = bytes(hashing.SIZE)
+_NO_HASH = bytes(hashing.DIGEST_SIZE)
 _CONTAINERS = (dict, list)
 
 
@@ -26,9 +26,9 @@ def parse(workspace: Workspace, parts: str) -> str:
 @dataclass(frozen=True)
 class Parse(Step):
     name = "parse"
-    reader: Choice[Source]
-    converter: Choice[Converter] | None
-    kind: Choice[Kind[Any, Any]]
+    reader: PluginRef[Source]
+    converter: PluginRef[Converter] | None
+    kind: PluginRef[Kind[Any, Any]]
     options: dict[str, Any]
     max_depth: int
 
@@ -45,50 +45,50 @@ class Parse(Step):
             self.max_depth,
         )
 
-    def build(self, work: Work) -> str:
+    def build(self, context: PartContext) -> str:
         kind = self.kind.plugin
         options = kind.Options.model_validate(self.options)
         lines: list[int] = []
         items, pieces, identities, split_keys, sides, scores = [], [], [], [], [], []
-        for number, line, raw in self.read(work):
+        for number, line, raw in self.read(context):
             identity = split_key = _NO_HASH
             side = score = None
             try:
                 if isinstance(raw, Drop):
                     raise raw
-                record = kind.parse(raw, options, work.notes)
+                record = kind.parse(raw, options, context.notes)
                 identity = split_key = hashing.fingerprint(kind.identity(record))
                 if (key := kind.split_key(record)) is not None:
                     split_key = hashing.fingerprint(key)
                 side, score = kind.side(record), kind.score(record)
                 items.append(Item(len(lines), record))
             except Drop as why:
-                work.drop(len(lines), why)
+                context.drop(len(lines), why)
             except RecursionError:
-                work.drop(len(lines), Invalid("nested too deeply"))
+                context.drop(len(lines), Invalid("nested too deeply"))
             except Exception as error:
-                error.add_note(f"The record is {work.part.origins[number].at(line)}.")
+                error.add_note(f"The record is {context.part.origins[number].at(line)}.")
                 raise
             pieces.append(number)
             lines.append(line)
             identities.append(identity)
             split_keys.append(split_key)
-            sides.append(SIDES.index(side))
+            sides.append(SPLITS.index(side))
             scores.append(score)
         scores = scores if scores.count(None) < len(scores) else []
-        work.new_ledger = Ledger(
+        context.new_record_index = RecordIndex(
             pieces, lines, b"".join(identities), b"".join(split_keys), bytes(sides), scores
         )
-        return work.store.put_value(items)
+        return context.store.put_value(items)
 
-    def read(self, work: Work) -> Iterator[tuple[int, int, object]]:
+    def read(self, context: PartContext) -> Iterator[tuple[int, int, object]]:
         """Each raw record or `Drop`, after its piece and line."""
-        for number, piece in enumerate(work.store.get_value(work.part.data, list[Piece])):
-            for line, raw in self._read(work, number, piece):
+        for number, piece in enumerate(context.store.get_value(context.part.data, list[Piece])):
+            for line, raw in self._read(context, number, piece):
                 yield number, line, raw
 
-    def _read(self, work: Work, number: int, piece: Piece) -> Iterator[tuple[int, object]]:
-        records = ((line, self._bounded(raw)) for line, raw in self.reader.plugin.read(piece, work.notes))
+    def _read(self, context: PartContext, number: int, piece: Piece) -> Iterator[tuple[int, object]]:
+        records = ((line, self._bounded(raw)) for line, raw in self.reader.plugin.read(piece, context.notes))
         if self.converter is None:
             yield from records
             return
@@ -107,7 +107,7 @@ class Parse(Step):
             ) as error:  # the record has another shape
                 made = [Invalid("converter failed", f"{type(error).__name__}: {error}")]
             except Exception as error:
-                error.add_note(f"The record is {work.part.origins[number].at(line)}.")
+                error.add_note(f"The record is {context.part.origins[number].at(line)}.")
                 raise
             yield from ((line, each) for each in made or [Drop("removed by the converter")])
 

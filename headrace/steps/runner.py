@@ -7,12 +7,13 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, ClassVar, TypeVar
 
+import msgspec
 from msgspec import Struct, structs
 
 from headrace import progress
 from headrace.errors import Drop, HeadraceError, Invalid, JobError
 from headrace.plugin import Notes
-from headrace.shards.parts import Dropped, Item, Ledger, Listing, Part, RowIndex
+from headrace.shards.parts import DropEntry, Item, Listing, Part, RecordIndex, RowIndex
 from headrace.store import Store
 from headrace.store.hashing import digest_value
 from headrace.workspace import Workspace
@@ -20,45 +21,47 @@ from headrace.workspace import Workspace
 T = TypeVar("T")
 
 
-class NotBuilt(Exception):
+class NotCachedError(Exception):
     """While a workspace only looks: nothing more can be said of this source without building."""
 
 
-class Receipt(Struct):
+class CacheEntry(Struct):
     """What a step made of a part. Written last, so a part without one is built again."""
 
     data: str
-    ledger: str
+    record_index: str = msgspec.field(name="ledger")
     drops: str
     notes: dict[str, int]
     rows: str
-    prose: str = ""
+    word_hashes: str = msgspec.field(name="prose", default="")
 
     @property
     def names(self) -> list[str]:
-        return [name for name in (self.data, self.ledger, self.drops, self.rows, self.prose) if name]
+        return [
+            name for name in (self.data, self.record_index, self.drops, self.rows, self.word_hashes) if name
+        ]
 
 
 @dataclass
-class Work:
+class PartContext:
     """One step's work on one part: its input, and the tally that it keeps."""
 
     store: Store
     part: Part
     notes: Notes = field(default_factory=Counter)
-    drops: list[Dropped] = field(default_factory=list)
-    new_ledger: Ledger | None = None
+    drops: list[DropEntry] = field(default_factory=list)
+    new_record_index: RecordIndex | None = None
     rows: RowIndex | None = None
-    prose: str = ""
+    word_hashes: str = ""
 
     def items(self, value_type: Any) -> list[Item[Any]]:
         return self.store.get_value(self.part.data, list[Item[value_type]])
 
-    def ledger(self) -> Ledger:
-        return self.store.get_value(self.part.ledger, Ledger)
+    def record_index(self) -> RecordIndex:
+        return self.store.get_value(self.part.record_index, RecordIndex)
 
     def drop(self, record: int, why: Drop) -> None:
-        self.drops.append(Dropped(record, why.reason, why.detail, isinstance(why, Invalid)))
+        self.drops.append(DropEntry(record, why.reason, why.detail, isinstance(why, Invalid)))
 
     def expand(self, items: list[Item[Any]], function: Callable[[Item[Any]], list[T]]) -> Iterator[Item[T]]:
         """Maps each item to any number of new ones. A `Drop` costs that item; other faults get its origin."""
@@ -77,7 +80,7 @@ class Work:
                 yield Item(item.record, value)
 
     def origin(self, record: int) -> str:
-        return self.ledger().origin(self.part.origins, record)
+        return self.record_index().origin(self.part.origins, record)
 
 
 class Step(ABC):
@@ -91,14 +94,14 @@ class Step(ABC):
         """All that decides the output besides the part's content. Never a path, time or worker count."""
 
     @abstractmethod
-    def build(self, work: Work) -> str:
+    def build(self, context: PartContext) -> str:
         """Stores the output and returns its digest."""
 
 
 def run_step(workspace: Workspace, step: Step, listing: Listing) -> Listing:
     store = workspace.store
     identity = digest_value(step.name, step.version, step.settings())
-    keys = [digest_value(identity, part.data, part.ledger) for part in listing.parts]
+    keys = [digest_value(identity, part.data, part.record_index) for part in listing.parts]
     receipts = {
         key: found for key, found in zip(keys, store.map(partial(_recall, store), keys), strict=True) if found
     }
@@ -122,35 +125,35 @@ def run_step(workspace: Workspace, step: Step, listing: Listing) -> Listing:
     return listing.with_parts([_advance(part, receipts[key], key in missing) for key, part in parts])
 
 
-def _recall(store: Store, key: str) -> Receipt | None:
-    receipt = store.recall(key, Receipt)
+def _recall(store: Store, key: str) -> CacheEntry | None:
+    receipt = store.cache_get(key, CacheEntry)
     return receipt if receipt and all(map(store.has, receipt.names)) else None
 
 
-def _build(step: Step, store: Store, key: str, part: Part) -> Receipt | HeadraceError:
+def _build(step: Step, store: Store, key: str, part: Part) -> CacheEntry | HeadraceError:
     if receipt := _recall(store, key):  # a group that lost its node is run again whole
         return receipt
-    work = Work(store, part)
+    context = PartContext(store, part)
     try:
-        data = step.build(work)
+        data = step.build(context)
     except HeadraceError as error:
         return error  # as a value, it arrives without the pool's traceback
-    ledger = store.put_value(work.new_ledger) if work.new_ledger else ""
-    drops = store.put_value(work.drops) if work.drops else ""
-    rows = store.put_value(work.rows) if work.rows else ""
-    receipt = Receipt(data, ledger, drops, dict(+work.notes), rows, work.prose)
-    store.remember(key, receipt)
+    record_index = store.put_value(context.new_record_index) if context.new_record_index else ""
+    drops = store.put_value(context.drops) if context.drops else ""
+    rows = store.put_value(context.rows) if context.rows else ""
+    receipt = CacheEntry(data, record_index, drops, dict(+context.notes), rows, context.word_hashes)
+    store.cache_put(key, receipt)
     return receipt
 
 
-def _advance(part: Part, receipt: Receipt, built: bool) -> Part:
+def _advance(part: Part, receipt: CacheEntry, built: bool) -> Part:
     return structs.replace(
         part,
         data=receipt.data,
-        ledger=receipt.ledger or part.ledger,
+        record_index=receipt.record_index or part.record_index,
         drops=(*part.drops, receipt.drops) if receipt.drops else part.drops,
         notes=dict(Counter(part.notes) + Counter(receipt.notes)),
         rows=receipt.rows,
-        prose=receipt.prose or part.prose,
+        word_hashes=receipt.word_hashes or part.word_hashes,
         built=part.built or built,
     )

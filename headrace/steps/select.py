@@ -10,31 +10,31 @@ from pathlib import Path
 from tempfile import NamedTemporaryFile
 
 from headrace import manifest
-from headrace.dedup.passes import Sieve
+from headrace.dedup.passes import Deduplicator
 from headrace.manifest import Manifest, ShardEntry, SourceEntry
 from headrace.shards.candidates import Candidates
 from headrace.shards.groups import Grouper
 from headrace.steps.tally import Tally
 from headrace.store import Store
-from headrace.store.paths import Place
+from headrace.store.paths import StorePath
 from headrace.workspace import Workspace
 
 
 @dataclass(frozen=True)
-class Prepared:
-    manifest: Place
+class PreparedData:
+    manifest: StorePath
     built: int = 0
     incomplete: int | None = None
     """The first source of which only the leading parts were read."""
 
 
-def select(workspace: Workspace, parts: Sequence[str]) -> Prepared:
+def select(workspace: Workspace, parts: Sequence[str]) -> PreparedData:
     job, store = workspace.job, workspace.store
     listings = [workspace.listing(name)[0] for name in parts]
     plugin = job.kinds[job.kind].plugin
     kind = plugin(workspace.recipes[job.kind], plugin.Options(), store)
     store.scratch.mkdir(parents=True, exist_ok=True)
-    with closing(Sieve(workspace, listings)) as sieve, NamedTemporaryFile(dir=store.scratch) as drops:
+    with closing(Deduplicator(workspace, listings)) as sieve, NamedTemporaryFile(dir=store.scratch) as drops:
         sieve.sift()
         entries = []
         for number, source in enumerate(job.sources):
@@ -54,9 +54,9 @@ def select(workspace: Workspace, parts: Sequence[str]) -> Prepared:
             sieve.excluded,
         )
         drops.flush()
-        path = manifest.publish(store, contents, Path(drops.name))
+        path = manifest.publish_manifest(store, contents, Path(drops.name))
     built = sum(part.built for listing in listings[: len(job.sources)] for part in listing.parts)
-    return Prepared(path, built, next((each.source for each in listings if not each.complete), None))
+    return PreparedData(path, built, next((each.source for each in listings if not each.complete), None))
 
 
 def _entry(store: Store, tally: Tally, parts: Iterable[Candidates], capacity: int) -> SourceEntry:
@@ -66,7 +66,7 @@ def _entry(store: Store, tally: Tally, parts: Iterable[Candidates], capacity: in
         train.add(part.selection(part.alive & ~part.held))
         held_out.add(part.selection(part.alive & part.held))
     source, listing = tally.source, tally.listing
-    shards = [ShardEntry(part.data, part.ledger, part.origins) for part in listing.parts]
+    shards = [ShardEntry(part.data, part.record_index, part.origins) for part in listing.parts]
     groups = train.finish(), held_out.finish()
     return SourceEntry(
         source.name, source.kind, source.weight, tally.account(), shards, *groups, listing.tables

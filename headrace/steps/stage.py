@@ -7,7 +7,7 @@ from msgspec import Struct, structs
 
 from headrace.plugin import Stage
 from headrace.shards.parts import Listing, Part
-from headrace.steps.runner import NotBuilt
+from headrace.steps.runner import NotCachedError
 from headrace.store.hashing import digest_value
 from headrace.workspace import Workspace
 
@@ -22,13 +22,13 @@ def stage(workspace: Workspace, parts: str, which: Stage) -> str:
     listing = workspace.listing(parts)[0]
     try:
         return workspace.store.put_value(which.run(workspace, listing))
-    except NotBuilt:
+    except NotCachedError:
         assert workspace.missing is not None
         workspace.missing |= {which.name: len(listing.parts)} if listing.parts else {}
         raise
 
 
-class Outcome(Struct):
+class StageOutput(Struct):
     """What a stage made of a source."""
 
     data: list[str] | None = None
@@ -39,17 +39,21 @@ class Outcome(Struct):
     tables: dict[str, list[str]] = {}
 
 
-def cached(workspace: Workspace, listing: Listing, settings: object, build: Callable[[], Outcome]) -> Listing:
+def run_cached(
+    workspace: Workspace, listing: Listing, settings: object, build: Callable[[], StageOutput]
+) -> Listing:
     """`settings` is all that decides the outcome, besides the content of the parts and tables."""
     store = workspace.store
     code = workspace.job.kinds[workspace.job.sources[listing.source].kind].code
-    key = digest_value("stage", code, settings, [(p.data, p.ledger) for p in listing.parts], listing.tables)
-    outcome = store.recall(key, Outcome)
+    key = digest_value(
+        "stage", code, settings, [(p.data, p.record_index) for p in listing.parts], listing.tables
+    )
+    outcome = store.cache_get(key, StageOutput)
     if outcome is None or not all(map(store.has, _files(outcome))):
         if workspace.missing is not None:
-            raise NotBuilt
+            raise NotCachedError
         outcome = build()
-        store.remember(key, outcome)
+        store.cache_put(key, outcome)
     workspace.used.update(_files(outcome))
     parts = listing.parts if outcome.parts is None else outcome.parts
     if outcome.data is not None:
@@ -58,6 +62,6 @@ def cached(workspace: Workspace, listing: Listing, settings: object, build: Call
     return structs.replace(listing, parts=parts, notes=notes, tables=listing.tables | outcome.tables)
 
 
-def _files(outcome: Outcome) -> list[str]:
+def _files(outcome: StageOutput) -> list[str]:
     tables = [name for names in outcome.tables.values() for name in names]
     return [*(outcome.data or []), *(part.data for part in outcome.parts or []), *tables]

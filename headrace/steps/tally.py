@@ -10,13 +10,13 @@ from headrace.errors import JobError
 from headrace.job.job import JobSource
 from headrace.plugin import Kind
 from headrace.shards.accounting import (
-    ALWAYS_TOLERATED,
-    EXAMPLES,
+    MAX_EXAMPLES,
+    MIN_INVALID_ALLOWED,
     OVERLAPS_EXCLUDED,
     OVERLAPS_HELD_OUT,
     Account,
     DropLine,
-    examples,
+    format_examples,
 )
 from headrace.shards.candidates import Candidates
 from headrace.shards.parts import Listing
@@ -40,15 +40,15 @@ class Tally:
         ]
         self._file.write(msgspec.json.Encoder().encode_lines(lines))
         invalid = [line for line in lines if line.invalid]
-        self._first = (self._first + lines)[:EXAMPLES]
-        self._first_invalid = (self._first_invalid + invalid)[:EXAMPLES]
+        self._first = (self._first + lines)[:MAX_EXAMPLES]
+        self._first_invalid = (self._first_invalid + invalid)[:MAX_EXAMPLES]
         self._read += len(part.alive)
         self._kept += int((part.alive & ~part.held).sum())
         self._held_out += int((part.alive & part.held).sum())
         self._invalid += len(invalid)
         self._dropped.update(line.reason for line in lines)
         self._notes += part.notes
-        self._by_hash &= not part.ledger.sides.strip(b"\0")
+        self._by_hash &= not part.record_index.sides.strip(b"\0")
 
     def account(self) -> Account:
         if lost := self._read - self._kept - self._held_out - self._dropped.total():
@@ -59,14 +59,14 @@ class Tally:
     def check(self, kind: type[Kind[Any, Any]]) -> None:
         source = self.source
         summary = f"{source.name}: {self._invalid:,} of {self._read:,} records are invalid"
-        shown = examples(self._first_invalid, self._invalid)
+        shown = format_examples(self._first_invalid, self._invalid)
         # What waits in a queue changes by the minute, so no moment of it can fail the job.
-        if self.listing.complete and not source.leased:
+        if self.listing.complete and not source.is_leased:
             try:
                 kind.check(kind.Options.model_validate(source.options), self.account())
             except JobError as error:
-                raise JobError(f"{source.name}: {error}{examples(self._first[:1], 1)}") from None
-            allowed = max(ALWAYS_TOLERATED, source.max_invalid * self._read) if source.max_invalid else 0
+                raise JobError(f"{source.name}: {error}{format_examples(self._first[:1], 1)}") from None
+            allowed = max(MIN_INVALID_ALLOWED, source.max_invalid * self._read) if source.max_invalid else 0
             if self._invalid > allowed:
                 raise JobError(
                     f"{summary}, more than `max_invalid: {source.max_invalid}` allows. "
@@ -87,7 +87,7 @@ class Tally:
         untrained = self._by_hash and self.source.role == "train" and not self._kept
         if (untrained and dropped > self._held_out) or not self._kept + self._held_out:
             which = "every record that is not held out" if self._held_out else "every record"
-            raise JobError(f"{name}: {which} was dropped.{examples(self._first, dropped)}")
+            raise JobError(f"{name}: {which} was dropped.{format_examples(self._first, dropped)}")
         if untrained:
             raise JobError(
                 f"{name}: its {self._held_out} usable records all fall in the held-out split, which "

@@ -10,25 +10,25 @@ from headrace.errors import JobError
 from headrace.shards.parts import Listing, RowIndex
 from headrace.shards.shard import from_numpy, put_table, to_numpy
 from headrace.steps.convert import KindStep
-from headrace.steps.runner import Work, run_step
+from headrace.steps.runner import PartContext, run_step
 from headrace.store import hashing
 from headrace.workspace import Workspace
 
 log = logging.getLogger(__name__)
 
-SUSPECT = "parts on which the fast tokenizer disagreed with `tokenizers`"
+TOKENIZER_MISMATCH = "parts on which the fast tokenizer disagreed with `tokenizers`"
 
 
 def tokenize(workspace: Workspace, parts: str) -> str:
     listing, source = workspace.listing(parts)
     step = Tokenize(workspace.job.kinds[source.kind], workspace.recipes[source.kind], source.options)
-    return workspace.store.put_value(run_checked(workspace, step, listing))
+    return workspace.store.put_value(run_with_fallback(workspace, step, listing))
 
 
-def run_checked(workspace: Workspace, step: "Tokenize", listing: Listing) -> Listing:
+def run_with_fallback(workspace: Workspace, step: "Tokenize", listing: Listing) -> Listing:
     source = workspace.job.sources[listing.source]
     done = run_step(workspace, step, listing)
-    if any(SUSPECT in part.notes for part in done.parts):
+    if any(TOKENIZER_MISMATCH in part.notes for part in done.parts):
         # The check is by sampling, so one difference puts the parts that passed in doubt too.
         log.warning(
             "%s: the fast tokenizer gave other ids than `tokenizers`, which is used instead.", source.name
@@ -45,22 +45,22 @@ class Tokenize(KindStep):
     def settings(self) -> object:
         return super().settings(), self.exact
 
-    def build(self, work: Work) -> str:
-        kind = self.instance(work)
-        items = work.items(kind.sample_type)
-        result = kind.tokenize([item.value for item in items], work.notes, exact=self.exact)
+    def build(self, context: PartContext) -> str:
+        kind = self.instance(context)
+        items = context.items(kind.sample_type)
+        result = kind.tokenize([item.value for item in items], context.notes, exact=self.exact)
         for sample, why in sorted(result.drops.items()):
             if isinstance(why, JobError):
-                raise JobError(f"{work.origin(items[sample].record)}: {why}")
-            work.drop(items[sample].record, why)
-        work.notes[SUSPECT] += result.suspect
+                raise JobError(f"{context.origin(items[sample].record)}: {why}")
+            context.drop(items[sample].record, why)
+        context.notes[TOKENIZER_MISMATCH] += result.suspect
 
         records = np.array([item.record for item in items], np.uint32)[np.asarray(result.samples, np.intp)]
-        identities = np.frombuffer(work.ledger().identities, f"V{hashing.SIZE}")[records]
+        identities = np.frombuffer(context.record_index().identities, f"V{hashing.DIGEST_SIZE}")[records]
         ids = pa.Array.from_buffers(
-            pa.binary(hashing.SIZE), len(records), [None, pa.py_buffer(identities.tobytes())]
+            pa.binary(hashing.DIGEST_SIZE), len(records), [None, pa.py_buffer(identities.tobytes())]
         )
         table = result.table.append_column("record", from_numpy(records)).append_column("record_id", ids)
         columns = (to_numpy(table[name].combine_chunks()) for name in RowIndex.__struct_fields__)
-        work.rows = RowIndex(*(column.astype("<u4").tobytes() for column in columns))
-        return put_table(work.store, table)
+        context.rows = RowIndex(*(column.astype("<u4").tobytes() for column in columns))
+        return put_table(context.store, table)

@@ -5,43 +5,43 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import cast
 
-from headrace.errors import DamagedError, DivergedError, JobError, LeaseLost
+from headrace.errors import CorruptFileError, DivergedError, JobError, LeaseLostError
 from headrace.job.job import JobSource
 from headrace.models import Model
 from headrace.rounds.journal import Journal
-from headrace.rounds.prepare import Build
-from headrace.runs.run import Pending, Run
+from headrace.rounds.prepare import BuildRound
+from headrace.runs.run import Run, UnfinishedRun
 from headrace.shards.accounting import Account
 from headrace.steps.fit import fit_run
-from headrace.store.paths import Place, locked, remove_folder, touch
+from headrace.store.paths import StorePath, hold_lock, remove_folder, touch
 from headrace.workspace import Workspace
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Trained:
-    model: Place
+class TrainedModel:
+    model: StorePath
     steps: int
     rounds: tuple[int, Account] | None
     """For a queue: how many there were, and the account of their records."""
 
 
-def unfinished(workspace: Workspace) -> Place | None:
+def unfinished(workspace: Workspace) -> StorePath | None:
     """The manifest of the run that this job began and did not finish."""
-    return Pending(workspace).manifest()
+    return UnfinishedRun(workspace).manifest()
 
 
 def finish(workspace: Workspace) -> None:
     """Lets the job move on to newer data. A run counts as unfinished until its model has been scored."""
-    Pending(workspace).clear()
+    UnfinishedRun(workspace).clear()
 
 
-def starting_run(workspace: Workspace, manifest: Place) -> str | None:
+def starting_run(workspace: Workspace, manifest: StorePath) -> str | None:
     """The run whose model training starts from, or None for the job's own. A run settles that once."""
     if workspace.job.training.start_from == "base":
         return None
-    pending = Pending(workspace)
+    pending = UnfinishedRun(workspace)
     base, current = pending.base_model(), workspace.history.current
     if recorded := Run.of(workspace, manifest, base, pending.turn()).recorded():
         return cast(str | None, recorded["started_from"])
@@ -55,13 +55,15 @@ def starting_run(workspace: Workspace, manifest: Place) -> str | None:
     return current
 
 
-def train(workspace: Workspace, manifest: Place, start: str | None, build_round: Build) -> Trained:
-    pending = Pending(workspace)
+def train(
+    workspace: Workspace, manifest: StorePath, start: str | None, build_round: BuildRound
+) -> TrainedModel:
+    pending = UnfinishedRun(workspace)
     base = pending.base_model()
     run = Run.of(workspace, manifest, base, pending.turn())
     run.description["started_from"] = start
     busy = f"Another process is training this run ({run.folder}). Wait for it, or stop it."
-    with locked(run.folder / "lock", if_busy=busy):
+    with hold_lock(run.folder / "lock", if_busy=busy):
         touch(run.folder)
         if run.model.exists():
             log.info("This run has finished before, so nothing is trained.")
@@ -69,21 +71,23 @@ def train(workspace: Workspace, manifest: Place, start: str | None, build_round:
             pending.set(manifest, base, run)
             try:
                 run = _train(workspace, manifest, run, base, build_round)
-            except (JobError, DamagedError) as error:
+            except (JobError, CorruptFileError) as error:
                 # The cure may be other data, or the same data built again. Other faults spare the progress.
-                if isinstance(error, DivergedError | DamagedError) or not run.has_checkpoint():
+                if isinstance(error, DivergedError | CorruptFileError) or not run.has_checkpoint():
                     pending.clear()
                 raise
-    return Trained(run.model, run.recorded()["steps"], Journal(run.folder).summary() if run.turn else None)
+    return TrainedModel(
+        run.model, run.recorded()["steps"], Journal(run.folder).summary() if run.turn else None
+    )
 
 
-def _train(workspace: Workspace, manifest: Place, run: Run, base: Model, build_round: Build) -> Run:
+def _train(workspace: Workspace, manifest: StorePath, run: Run, base: Model, build_round: BuildRound) -> Run:
     run.record(workspace.job.training.steps)
     while True:
         try:
             steps = fit_run(workspace, manifest, run, base, build_round)
             break
-        except LeaseLost as lost:
+        except LeaseLostError as lost:
             log.warning("%s Training goes on from the checkpoint.", lost)
     source = workspace.job.leased_source
     return _without_steps(workspace, run, source) if source and not steps else run

@@ -5,11 +5,11 @@ from pathlib import Path
 import msgspec
 from blake3 import blake3
 
-SIZE = 16
+DIGEST_SIZE = 16
 
 
 def fingerprint(data: bytes | memoryview) -> bytes:
-    return blake3(data).digest(SIZE)
+    return blake3(data).digest(DIGEST_SIZE)
 
 
 def digest(data: bytes | memoryview) -> str:
@@ -26,4 +26,4 @@ def digest_file(path: Path) -> str:
     with path.open("rb") as file:
         while block := file.read(1 << 20):
             hasher.update(block)
-    return hasher.hexdigest(SIZE)
+    return hasher.hexdigest(DIGEST_SIZE)

@@ -13,7 +13,7 @@ import pyarrow as pa
 from headrace.errors import BusyError
 
 
-def mapped(path: Path) -> pa.Buffer:
+def memory_map(path: Path) -> pa.Buffer:
     with pa.memory_map(str(path)) as file:
         return file.read_buffer()
 
@@ -27,7 +27,7 @@ def touch(path: Path) -> bool:
     return True
 
 
-def sync(path: Path) -> None:
+def fsync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -36,20 +36,20 @@ def sync(path: Path) -> None:
 
 
 @contextmanager
-def drafting_file(path: Path, *, durable: bool = False) -> Iterator[Path]:
+def atomic_write(path: Path, *, durable: bool = False) -> Iterator[Path]:
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         yield draft
         if durable:
-            sync(draft)
+            fsync(draft)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
 
 
 @contextmanager
-def drafting_folder(path: Path) -> Iterator[Path]:
+def atomic_folder(path: Path) -> Iterator[Path]:
     """The caller holds a lock."""
     draft = path.with_name(f".{path.name}.tmp")
     shutil.rmtree(draft, ignore_errors=True)
@@ -59,15 +59,15 @@ def drafting_folder(path: Path) -> Iterator[Path]:
         for written in (*draft.rglob("*"), draft):
             if written.is_file():  # safetensors ignores the umask, and lets only the owner read
                 written.chmod(draft.stat().st_mode & 0o666)
-            sync(written)
+            fsync(written)
         draft.rename(path)
-        sync(path.parent)
+        fsync(path.parent)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 
 
 @contextmanager
-def flocked(path: Path, if_busy: str | None = None) -> Iterator[None]:
+def file_lock(path: Path, if_busy: str | None = None) -> Iterator[None]:
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a") as file:
         try:
@@ -77,7 +77,7 @@ def flocked(path: Path, if_busy: str | None = None) -> Iterator[None]:
         yield
 
 
-def is_flocked(path: Path) -> bool:
+def is_locked(path: Path) -> bool:
     try:
         with path.open("rb") as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)

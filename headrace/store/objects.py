@@ -15,14 +15,14 @@ from typing import ClassVar, TypeVar
 import msgspec
 import pyarrow as pa
 
-from headrace.errors import BusyError, DamagedError, HeadraceError, JobError
+from headrace.errors import BusyError, CorruptFileError, HeadraceError, JobError
 from headrace.store import local
 from headrace.store.hashing import digest
-from headrace.store.paths import Place, locked, place, write_file
+from headrace.store.paths import StorePath, hold_lock, to_store_path, write_file
 from headrace.store.remote.cache import Cache, cache_folder
-from headrace.store.remote.lease import SECONDS, leased
+from headrace.store.remote.lease import SECONDS, hold_lease
 from headrace.store.remote.url import Url
-from headrace.strings.urls import redact, without_passwords
+from headrace.strings.urls import redact, strip_passwords
 
 S = TypeVar("S")
 T = TypeVar("T")
@@ -35,20 +35,20 @@ _REBUILD = "Prepare the job again to rebuild it."
 class Store:
     """In a folder."""
 
-    root: Place
+    root: StorePath
     remote: ClassVar[bool] = False
     threads: ClassVar[int] = 2
     """How many reads to have under way."""
 
     @staticmethod
-    def at(root: Place) -> "Store":
+    def at(root: StorePath) -> "Store":
         return RemoteStore(root) if isinstance(root, Url) else Store(root)
 
     @staticmethod
-    def create(location: str | Place) -> "Store":
-        root = place(location)
+    def create(location: str | StorePath) -> "Store":
+        root = to_store_path(location)
         if isinstance(root, Url):
-            if without_passwords(str(root)) != str(root) or "?" in str(root):
+            if strip_passwords(str(root)) != str(root) or "?" in str(root):
                 raise JobError(
                     f"{redact(str(root))}: give credentials in the environment, not in the address."
                 )
@@ -71,7 +71,7 @@ class Store:
     def scratch(self) -> Path:
         return self.local / "scratch"
 
-    def path(self, name: str) -> Place:
+    def path(self, name: str) -> StorePath:
         return self.root / "objects" / name[:2] / name
 
     def file(self, name: str, *, lasting: bool = False) -> Path:
@@ -91,9 +91,9 @@ class Store:
     def get(self, name: str) -> pa.Buffer:
         """Maps a file into memory and verifies it. A damaged one is removed, so that it is built again."""
         try:
-            data = local.mapped(self.file(name))
+            data = local.memory_map(self.file(name))
         except FileNotFoundError:
-            raise DamagedError(f"{self.path(name)} is missing. {_REBUILD}") from None
+            raise CorruptFileError(f"{self.path(name)} is missing. {_REBUILD}") from None
         if digest(memoryview(data).cast("B")) != name:
             raise self._damaged(name)
         return data
@@ -102,10 +102,10 @@ class Store:
         """Finds damage early, where that is cheap. Every reader verifies again."""
         self.get(name)
 
-    def remove_damaged(self) -> None:
+    def remove_corrupt(self) -> None:
         """A power cut seldom damages only one file."""
         for path in self.local.glob("objects/*/[!.]*"):
-            with suppress(DamagedError):
+            with suppress(CorruptFileError):
                 self.verify(path.name)
 
     def map(self, function: Callable[[S], T], items: Iterable[S]) -> list[T]:
@@ -118,10 +118,10 @@ class Store:
     def get_value(self, name: str, shape: type[T]) -> T:
         return msgspec.msgpack.decode(self.get(name), type=shape)
 
-    def remember(self, key: str, value: object) -> None:
+    def cache_put(self, key: str, value: object) -> None:
         write_file(self._memo(key), msgspec.json.encode(value))
 
-    def recall(self, key: str, shape: type[T]) -> T | None:
+    def cache_get(self, key: str, shape: type[T]) -> T | None:
         try:
             return msgspec.json.decode(self._memo(key).read_bytes(), type=shape)
         except (FileNotFoundError, msgspec.DecodeError):  # a power cut can leave an empty file
@@ -131,7 +131,7 @@ class Store:
     def in_use(self) -> Iterator[float]:
         """While this lasts, `gc` frees nothing that has been touched since the time that it yields."""
         marker = self.local / "active" / uuid.uuid4().hex
-        with locked(marker):
+        with hold_lock(marker):
             try:
                 yield marker.stat().st_mtime
             finally:
@@ -140,17 +140,17 @@ class Store:
     def in_use_since(self) -> float:
         """For `gc`, which holds its lock: when the oldest running command began, or now."""
         with self.in_use() as now:
-            for marker in filter(local.is_flocked, self.local.glob("active/*")):
+            for marker in filter(local.is_locked, self.local.glob("active/*")):
                 with suppress(FileNotFoundError):
                     now = min(now, marker.stat().st_mtime)
         return now
 
-    def _memo(self, key: str) -> Place:
+    def _memo(self, key: str) -> StorePath:
         return self.root / "memo" / key[:2] / key
 
-    def _damaged(self, name: str) -> DamagedError:
+    def _damaged(self, name: str) -> CorruptFileError:
         self.path(name).unlink(missing_ok=True)
-        return DamagedError(f"{self.path(name)} was damaged, and is removed. {_REBUILD}")
+        return CorruptFileError(f"{self.path(name)} was damaged, and is removed. {_REBUILD}")
 
 
 @dataclass(frozen=True)
@@ -194,13 +194,13 @@ class RemoteStore(Store):
     @contextmanager
     def in_use(self) -> Iterator[float]:
         """An object cannot be touched, so commands and `gc` take turns."""
-        with leased(self.root / "active", exclusive=False):
-            with locked(self.root / "gc.lock"):
+        with hold_lease(self.root / "active", exclusive=False):
+            with hold_lock(self.root / "gc.lock"):
                 began = time.time()
             yield began
 
     def in_use_since(self) -> float:
-        with leased(self.root / "active", exclusive=False) as lease:
+        with hold_lease(self.root / "active", exclusive=False) as lease:
             if lease.rivals():
                 raise BusyError(
                     f"A command is at work on {self.root}, or was killed in the last {SECONDS:.0f} seconds. "
@@ -213,14 +213,14 @@ class RemoteStore(Store):
             try:
                 data = self.path(name).read_bytes()
             except FileNotFoundError:
-                raise DamagedError(f"{self.path(name)} is missing. {_REBUILD}") from None
+                raise CorruptFileError(f"{self.path(name)} is missing. {_REBUILD}") from None
             if digest(data) == name:
                 return data
         raise self._damaged(name)
 
 
 @contextmanager
-def saying_when_full(store: Store) -> Iterator[None]:
+def report_disk_full(store: Store) -> Iterator[None]:
     """Libraries in Rust report a full disk in words only."""
     try:
         yield

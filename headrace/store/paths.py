@@ -11,17 +11,17 @@ from pathlib import Path
 from headrace.errors import JobError
 from headrace.store import local
 from headrace.store.remote import folders
-from headrace.store.remote.lease import check_leases, leased
+from headrace.store.remote.lease import check_leases, hold_lease
 from headrace.store.remote.url import Url
 from headrace.strings.urls import redact, scheme
 
-Place = Path | Url
+StorePath = Path | Url
 
 # These would pass for folders. The last is what `s3://$BUCKET/store` gives where the variable is not set.
 _MISTYPED = re.compile(r"(s3a?|gc?s|az|abfss?)(//|:(?!//[^/]))", re.IGNORECASE)
 
 
-def place(location: str | Place) -> Place:
+def to_store_path(location: str | StorePath) -> StorePath:
     text = str(location).removeprefix("file://")
     if found := _MISTYPED.match(text):
         raise JobError(
@@ -30,54 +30,54 @@ def place(location: str | Place) -> Place:
     return Url(text.rstrip("/")) if scheme(text) else Path(text).expanduser().resolve()
 
 
-def matches(folder: Place, pattern: str) -> list[Place]:
-    return sorted(chain[Place](folder.glob(pattern)), key=str)
+def sorted_glob(folder: StorePath, pattern: str) -> list[StorePath]:
+    return sorted(chain[StorePath](folder.glob(pattern)), key=str)
 
 
-def locked(path: Place, *, if_busy: str | None = None) -> AbstractContextManager[object]:
+def hold_lock(path: StorePath, *, if_busy: str | None = None) -> AbstractContextManager[object]:
     """Waits for the lock or, given `if_busy`, raises `BusyError` with it. A lock ends with its holder."""
-    return leased(path, if_busy=if_busy) if isinstance(path, Url) else local.flocked(path, if_busy)
+    return hold_lease(path, if_busy=if_busy) if isinstance(path, Url) else local.file_lock(path, if_busy)
 
 
-def touch(path: Place) -> None:
+def touch(path: StorePath) -> None:
     """Tells `gc` that it is in use. In an object store `gc` runs alone, and need not be told."""
     if isinstance(path, Path):
         local.touch(path)
 
 
-def modified(path: Place) -> float:
+def modified_time(path: StorePath) -> float:
     """For a folder in an object store, that of its newest file."""
     if isinstance(path, Path):
         return path.lstat().st_mtime
     return max(each.modified() for each in [path / name for name in path.files()] or [path])
 
 
-def write_file(path: Place, data: bytes | memoryview, *, durable: bool = False) -> None:
+def write_file(path: StorePath, data: bytes | memoryview, *, durable: bool = False) -> None:
     """Writes all of `data` or nothing. `durable` is for what cannot be rebuilt after a power cut."""
     if isinstance(path, Url):
         check_leases()
         path.write_bytes(data)
     else:
-        with local.drafting_file(path, durable=durable) as draft:
+        with local.atomic_write(path, durable=durable) as draft:
             draft.write_bytes(data)
 
 
-def copy_file(file: Path, path: Place) -> None:
+def copy_file(file: Path, path: StorePath) -> None:
     """As `write_file`, for what may not fit in memory."""
     if isinstance(path, Url):
         check_leases()
         path.upload(file)
     else:
-        with local.drafting_file(path) as draft:
+        with local.atomic_write(path) as draft:
             shutil.copyfile(file, draft)
 
 
-def writing_folder(path: Place) -> AbstractContextManager[Path]:
+def write_folder(path: StorePath) -> AbstractContextManager[Path]:
     """Yields an empty local folder that becomes `path` once the block ends well. The caller holds a lock."""
-    return folders.uploading(path) if isinstance(path, Url) else local.drafting_folder(path)
+    return folders.uploading(path) if isinstance(path, Url) else local.atomic_folder(path)
 
 
-def remove_folder(path: Place) -> None:
+def remove_folder(path: StorePath) -> None:
     """It stops counting as whole before any of its files goes."""
     if isinstance(path, Url):
         folders.remove(path)
@@ -85,22 +85,22 @@ def remove_folder(path: Place) -> None:
         shutil.rmtree(path.rename(path.with_name(f".{uuid.uuid4().hex}.trash")))
 
 
-def on_disk(folder: Place) -> Path:
+def local_folder(folder: StorePath) -> Path:
     """A folder that `writing_folder` wrote, or a verified copy of it."""
     return folders.local_copy(folder) if isinstance(folder, Url) else folder
 
 
-def link(path: Place, relative: str) -> None:
+def write_link(path: StorePath, relative: str) -> None:
     """Points `path` at a folder, in one step, so that a reader sees the old folder or the new one."""
     if isinstance(path, Url):
         check_leases()
         folders.link(path, relative)
     else:
-        with local.drafting_file(path) as draft:
+        with local.atomic_write(path) as draft:
             os.symlink(relative, draft)
-        local.sync(path.parent)
+        local.fsync(path.parent)
 
 
-def resolve(folder: Place) -> Place:
+def resolve_link(folder: StorePath) -> StorePath:
     """Where a link leads."""
     return folders.resolve(folder) if isinstance(folder, Url) else folder.resolve()

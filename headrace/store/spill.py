@@ -79,7 +79,7 @@ class Spill:
                 file.write(some.tobytes())
 
 
-def repeated(hashes: NDArray[np.uint64]) -> NDArray[np.uint64]:
+def find_repeated(hashes: NDArray[np.uint64]) -> NDArray[np.uint64]:
     """Those that occur more than once."""
     ordered = np.sort(hashes)
     found: NDArray[np.uint64] = ordered[1:][ordered[1:] == ordered[:-1]]

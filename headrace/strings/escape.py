@@ -7,18 +7,18 @@ import yaml
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-def printable(text: str) -> str:
+def escape_control_chars(text: str) -> str:
     return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
 
 
-def fenced(text: str, language: str = "") -> str:
+def code_block(text: str, language: str = "") -> str:
     fence = "```"
     while fence in text:
         fence += "`"
     return f"{fence}{language}\n{text.rstrip()}\n{fence}\n"
 
 
-def inline(text: str) -> str:
+def inline_code(text: str) -> str:
     """For a name, also in a table's cell."""
     return "`" + re.sub(r"[`|\s]", " ", text) + "`"
 

@@ -23,24 +23,25 @@ def redact(path: str) -> str:
         return path
     # A database's address has no @ in its path, so there even a password with a stray / or ? is removed.
     user = r"(?<=://).*@" if scheme(path).startswith("mongodb") else r"(?<=://)[^/]*@"
-    return re.sub(user, "", without_passwords(path), count=1).partition("?")[0]
+    return re.sub(user, "", strip_passwords(path), count=1).partition("?")[0]
 
 
-def without_passwords(text: str) -> str:
+def strip_passwords(text: str) -> str:
     """For a message that may quote a part of the job."""
     return _PASSWORD.sub("", text)
 
 
-def holds_secret(text: str) -> bool:
-    return without_passwords(text) != text or bool(_SECRET_IN_URL.search(text))
+def has_secret(text: str) -> bool:
+    return strip_passwords(text) != text or bool(_SECRET_IN_URL.search(text))
 
 
-def redacted(value: Any) -> Any:
+def redact_values(value: Any) -> Any:
     """A job or a record as plain values, with its addresses redacted and its secrets hidden."""
     if isinstance(value, Mapping):
         return {
-            str(k): "(hidden)" if _SECRET_NAME.fullmatch(str(k)) else redacted(v) for k, v in value.items()
+            str(k): "(hidden)" if _SECRET_NAME.fullmatch(str(k)) else redact_values(v)
+            for k, v in value.items()
         }
     if isinstance(value, list):
-        return list(map(redacted, value))
+        return list(map(redact_values, value))
     return value if isinstance(value, int | float | None) else redact(str(value))

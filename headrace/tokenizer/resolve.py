@@ -38,13 +38,13 @@ class _Resolved(Struct):
 def resolve_tokenizer(model: Model, store: Store, *, fast: bool) -> TokenizerRef:
     libraries = {name: version(name) for name in ("transformers", "tokenizers", FAST_LIBRARY)}
     key = digest_value("tokenizer", _VERSION, model.description_digest(), libraries)
-    resolved = store.recall(key, _Resolved)
+    resolved = store.cache_get(key, _Resolved)
     if resolved is None or not all(store.has(name) for name in resolved.files):
         vocabulary = _describe(model, store)
         name = store.put_value(vocabulary)
         files = [name, vocabulary.definition, vocabulary.widths]
         resolved = _Resolved(files, name, fast_library_agrees(store, vocabulary))
-        store.remember(key, resolved)
+        store.cache_put(key, resolved)
     if fast and not resolved.fast_agrees:
         log.info("%s cannot reproduce the ids of %s, so `tokenizers` is used.", FAST_LIBRARY, model.name)
     library = f"{FAST_LIBRARY} {libraries[FAST_LIBRARY]}"

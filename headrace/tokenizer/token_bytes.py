@@ -26,7 +26,7 @@ def spell(definition: dict[str, object], tokens: dict[str, int], added: dict[str
     return spelled
 
 
-class Spellings:
+class TokenBytes:
     def __init__(self, store: Store, definition: str) -> None:
         self._store, self._definition = store, definition
 
@@ -56,5 +56,5 @@ class Spellings:
 
 
 @lru_cache(maxsize=2)
-def load_spellings(store: Store, definition: str) -> Spellings:
-    return Spellings(store, definition)
+def load_token_bytes(store: Store, definition: str) -> TokenBytes:
+    return TokenBytes(store, definition)

@@ -10,22 +10,22 @@ from headrace.loader import Loader, load
 from headrace.manifest import Split, read_manifest
 from headrace.models import Model
 from headrace.models.loading import pick_device
-from headrace.parallel.fsdp import shard
+from headrace.parallel.fsdp import apply_fsdp
 from headrace.parallel.ranks import Ranks
 from headrace.plans.seeds import derive_seed
 from headrace.plugin.learner import Learner, Metrics, Scoring, Setup
 from headrace.settings.job import Training
-from headrace.store.paths import Place
+from headrace.store.paths import StorePath
 from headrace.training.checkpoints import on_leader, trained_weights
-from headrace.training.feed import Feed, Planned
+from headrace.training.feed import Feed, ManifestFeed
 from headrace.training.loop import fit
 from headrace.workspace import Workspace
 
 log = logging.getLogger(__name__)
 
 
-class Assembly:
-    def __init__(self, workspace: Workspace, manifest: Place, model: Model, training: Training) -> None:
+class RunBuilder:
+    def __init__(self, workspace: Workspace, manifest: StorePath, model: Model, training: Training) -> None:
         self._job, self._manifest = workspace.job, manifest
         store, contents = read_manifest(manifest)
         execution = workspace.job.execution
@@ -44,16 +44,16 @@ class Assembly:
     def learner(self) -> Learner:
         learner = self._new_learner()
         if self._sharded:
-            shard(learner.layout(), self.setup.device)
+            apply_fsdp(learner.layout(), self.setup.device)
         return learner
 
     def finished(self) -> Learner | None:
         """All ranks call it, and the leader gets a learner that holds the whole trained model."""
         ranks = self.setup.ranks
         if not self._sharded:
-            return self.learner if ranks.leads else None
+            return self.learner if ranks.is_main else None
         weights = on_leader(trained_weights(self.learner.module), ranks)
-        if not ranks.leads:
+        if not ranks.is_main:
             return None
         learner = self._new_learner(device=torch.device("cpu"))
         for name, tensor in trained_weights(learner.module).items():
@@ -84,7 +84,7 @@ class Assembly:
             plugins=job.folder,
         )
 
-    def score(self, folder: Place, weights: str | None = None) -> Metrics:
+    def score(self, folder: StorePath, weights: str | None = None) -> Metrics:
         self.learner.module.eval()
         scoring = Scoring(self.loader("held_out"), folder, weights)
         with torch.no_grad():
@@ -92,19 +92,19 @@ class Assembly:
         scoring.units.save(folder)
         return metrics
 
-    def fit(self, feed: Feed, folder: Place) -> int:
+    def fit(self, feed: Feed, folder: StorePath) -> int:
         return fit(self._job, self.setup, self.learner, feed, folder, self.score)
 
-    def planned(self) -> Planned:
+    def planned(self) -> ManifestFeed:
         """Also says what each source holds, and how often the steps will pass over it."""
         training = self._job.training
-        loader = self.loader("train", training.passes)
+        loader = self.loader("train", training.max_epochs)
         steps = training.steps or loader.steps
         assert steps is not None
         log.info("Training for %d steps on %s.", steps, self.setup.device.type)
-        for number, epochs in loader.plan.passes(steps).items():
+        for number, epochs in loader.plan.epochs_by_source(steps).items():
             each = self.setup.manifest.sources[number]
             log.info(
                 f"  {each.name}: {each.tokens:,} tokens, {each.trained_tokens:,} trained, {epochs:.3g} epochs"
             )
-        return Planned(loader, steps, self._job.execution.checkpoint_every)
+        return ManifestFeed(loader, steps, self._job.execution.checkpoint_every)

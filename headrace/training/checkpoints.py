@@ -12,14 +12,14 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 
-from headrace.errors import DamagedError
-from headrace.parallel.fsdp import own_part, whole
+from headrace.errors import CorruptFileError
+from headrace.parallel.fsdp import full_tensor, local_shard
 from headrace.parallel.ranks import Ranks
 from headrace.store.hashing import digest_file
-from headrace.store.paths import Place, matches, on_disk, remove_folder, writing_folder
+from headrace.store.paths import StorePath, local_folder, remove_folder, sorted_glob, write_folder
 from headrace.store.versions import check_format
 from headrace.training.feed import Feed
-from headrace.training.optimizer import Optimiser
+from headrace.training.optimizer import Optimizer
 
 log = logging.getLogger(__name__)
 
@@ -30,12 +30,12 @@ class Checkpoints:
     """All ranks call its methods."""
 
     def __init__(
-        self, folder: Place, module: torch.nn.Module, optimiser: Optimiser, feed: Feed, ranks: Ranks
+        self, folder: StorePath, module: torch.nn.Module, optimizer: Optimizer, feed: Feed, ranks: Ranks
     ) -> None:
-        self._folder, self._module, self._optimiser, self._feed, self._ranks = (
+        self._folder, self._module, self._optimizer, self._feed, self._ranks = (
             folder,
             module,
-            optimiser,
+            optimizer,
             feed,
             ranks,
         )
@@ -43,11 +43,11 @@ class Checkpoints:
     def save(self, step: int, seed: int, keep: int) -> None:
         """All randomness derives from `seed` and the step, so those two are the random state."""
         weights = on_leader(trained_weights(self._module), self._ranks)
-        moments = on_leader(self._optimiser.tensors(), self._ranks)
-        if not self._ranks.leads:
+        moments = on_leader(self._optimizer.tensors(), self._ranks)
+        if not self._ranks.is_main:
             return
         state = {"format": FORMAT, "step": step, "seed": seed, "loader": self._feed.state_dict()}
-        with writing_folder(self._folder / f"step-{step:08d}") as draft:
+        with write_folder(self._folder / f"step-{step:08d}") as draft:
             save_file(weights, draft / "weights.safetensors")
             save_file(moments, draft / "optimiser.safetensors")
             state["digests"] = {path.name: digest_file(path) for path in draft.iterdir()}
@@ -57,36 +57,36 @@ class Checkpoints:
 
     def restore(self) -> int:
         """Loads the newest checkpoint that is whole, and returns the steps that it had taken."""
-        newest = self._ranks.from_leader(self._newest() if self._ranks.leads else None)
+        newest = self._ranks.broadcast(self._newest() if self._ranks.is_main else None)
         if newest is None:
             return 0
-        folder, state = on_disk(self._folder / newest[0]), newest[1]
+        folder, state = local_folder(self._folder / newest[0]), newest[1]
         with safe_open(folder / "weights.safetensors", "pt") as file:
             for name, tensor in trained_weights(self._module).items():
-                tensor.copy_(own_part(file.get_tensor(name), tensor))
+                tensor.copy_(local_shard(file.get_tensor(name), tensor))
         with safe_open(folder / "optimiser.safetensors", "pt") as file:
-            self._optimiser.load_tensors((name, file.get_tensor(name)) for name in file.keys())  # noqa: SIM118
+            self._optimizer.load_tensors((name, file.get_tensor(name)) for name in file.keys())  # noqa: SIM118
         self._feed.load_state_dict(state["loader"])
         return int(state["step"])
 
     def _newest(self) -> tuple[str, dict[str, Any]] | None:
-        for leftover in set(matches(self._folder, "*")) - set(self._saved()):
+        for leftover in set(sorted_glob(self._folder, "*")) - set(self._saved()):
             remove_folder(leftover)
         for path in reversed(self._saved()):
             try:
-                folder = on_disk(path)
+                folder = local_folder(path)
                 state = json.loads((folder / "state.json").read_bytes())
                 check_format(str(path), state.get("format"), FORMAT)
                 if any(digest_file(folder / name) != expected for name, expected in state["digests"].items()):
                     raise ValueError("a file does not match its digest")
                 return path.name, state
-            except (FileNotFoundError, KeyError, ValueError, DamagedError) as error:
+            except (FileNotFoundError, KeyError, ValueError, CorruptFileError) as error:
                 log.warning("%s is damaged (%s), so the run goes on from before it.", path, error)
                 remove_folder(path)
         return None
 
-    def _saved(self) -> list[Place]:
-        return [path for path in matches(self._folder, "step-*") if path.exists()]
+    def _saved(self) -> list[StorePath]:
+        return [path for path in sorted_glob(self._folder, "step-*") if path.exists()]
 
 
 def trained_weights(module: torch.nn.Module) -> dict[str, torch.Tensor]:
@@ -98,5 +98,5 @@ def trained_weights(module: torch.nn.Module) -> dict[str, torch.Tensor]:
 
 def on_leader(tensors: Mapping[str, torch.Tensor], ranks: Ranks) -> dict[str, torch.Tensor]:
     """Whole, and in the leader's main memory. The other ranks get nothing."""
-    each = ((name, whole(tensors[name])) for name in sorted(tensors))
-    return {name: tensor.cpu().contiguous() for name, tensor in each if ranks.leads}
+    each = ((name, full_tensor(tensors[name])) for name in sorted(tensors))
+    return {name: tensor.cpu().contiguous() for name, tensor in each if ranks.is_main}

@@ -28,7 +28,7 @@ class Feed(ABC):
     def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
 
 
-class Planned(Feed):
+class ManifestFeed(Feed):
     """The steps of one manifest."""
 
     steps: int

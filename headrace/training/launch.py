@@ -40,7 +40,7 @@ def launch(job: Job, assignment: dict[str, Any] | None, node: int = 0) -> Any:
     faults: list[HeadraceError] = []
     printed: deque[str] = deque(maxlen=200)
     result = None
-    with _torchrun(job, assignment, node) as process, progress.Relayed() as bars:
+    with _torchrun(job, assignment, node) as process, progress.RemoteBars() as bars:
         for line in process.stdout or ():
             check_leases()
             if not line.startswith(MARK):

@@ -8,12 +8,12 @@ from contextlib import closing, nullcontext
 
 from headrace.errors import DivergedError
 from headrace.job import Job
-from headrace.parallel.fsdp import gathered
+from headrace.parallel.fsdp import unshard
 from headrace.plugin.learner import Learner, Metrics, Setup
-from headrace.store.paths import Place, write_file
+from headrace.store.paths import StorePath, write_file
 from headrace.training.checkpoints import Checkpoints
 from headrace.training.feed import Feed
-from headrace.training.optimizer import Optimiser, accumulate
+from headrace.training.optimizer import Optimizer, accumulate
 from headrace.training.tracking import Tracking
 
 log = logging.getLogger(__name__)
@@ -22,16 +22,21 @@ _NAMED = 10
 
 
 def fit(
-    job: Job, setup: Setup, learner: Learner, feed: Feed, folder: Place, score: Callable[[Place], Metrics]
+    job: Job,
+    setup: Setup,
+    learner: Learner,
+    feed: Feed,
+    folder: StorePath,
+    score: Callable[[StorePath], Metrics],
 ) -> int:
     """Takes the steps that the newest checkpoint in `folder` has not taken, and returns the number of all."""
     execution, steps, ranks = job.execution, feed.steps, setup.ranks
-    optimiser = Optimiser(learner.module, job.training, steps)
-    checkpoints = Checkpoints(folder / "checkpoints", learner.module, optimiser, feed, ranks)
+    optimizer = Optimizer(learner.module, job.training, steps)
+    checkpoints = Checkpoints(folder / "checkpoints", learner.module, optimizer, feed, ranks)
     done = checkpoints.restore()
     if done:
         log.info("Continuing after step %d%s.", done, f" of {steps}" if steps else "")
-    tracking = Tracking(job, setup, folder, done, steps) if ranks.leads else None
+    tracking = Tracking(job, setup, folder, done, steps) if ranks.is_main else None
     idle_since = time.monotonic()
 
     def save() -> None:
@@ -46,23 +51,23 @@ def fit(
         for batch in batches:
             started = time.monotonic()
             learner.module.train()
-            metrics = accumulate(learner, batch, job.seed, ranks) | optimiser.step(done)
+            metrics = accumulate(learner, batch, job.seed, ranks) | optimizer.step(done)
             done += 1
             if not math.isfinite(metrics["loss"] + metrics["grad_norm"]):
-                raise ranks.from_leader(
-                    _diverged(done, feed.origins(), folder) if ranks.leads else DivergedError()
+                raise ranks.broadcast(
+                    _diverged(done, feed.origins(), folder) if ranks.is_main else DivergedError()
                 )
             if tracking:
                 tracking.step(done, metrics, time.monotonic() - started, started - idle_since)
             if execution.eval_every and done % execution.eval_every == 0 and done != steps:
-                with gathered(learner.module):
+                with unshard(learner.module):
                     if tracking:
                         tracking.evaluation(done, score(folder / "evaluations" / f"step-{done:08d}"))
             idle_since = time.monotonic()
     return done
 
 
-def _diverged(step: int, origins: list[str], folder: Place) -> DivergedError:
+def _diverged(step: int, origins: list[str], folder: StorePath) -> DivergedError:
     listed = folder / "diverged.txt"
     write_file(listed, "".join(f"{origin}\n" for origin in origins).encode())
     more = f", and {len(origins) - _NAMED:,} more in {listed}" if len(origins) > _NAMED else ""

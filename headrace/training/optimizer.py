@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from headrace.parallel.fsdp import own_part, whole
+from headrace.parallel.fsdp import full_tensor, local_shard
 from headrace.parallel.ranks import Ranks
 from headrace.plans.seeds import derive_seed
 from headrace.plugin import Batch
@@ -43,7 +43,7 @@ def accumulate(learner: Learner, batch: Batch, seed: int, ranks: Ranks) -> dict[
     return ranks.sum_values({name: float(value) for name, value in sums.items()})
 
 
-class Optimiser:
+class Optimizer:
     def __init__(self, module: torch.nn.Module, training: Training, steps: int | None) -> None:
         self._training, self._steps = training, steps
         self._parameters = {name: p for name, p in module.named_parameters() if p.requires_grad}
@@ -63,7 +63,7 @@ class Optimiser:
             group["lr"] = rate
         self._adamw.step()
         self._adamw.zero_grad()
-        return {"lr": rate, "grad_norm": float(whole(norm))}
+        return {"lr": rate, "grad_norm": float(full_tensor(norm))}
 
     def tensors(self) -> dict[str, torch.Tensor]:
         """The state, keyed by parameter name, so that it does not depend on their order."""
@@ -77,4 +77,4 @@ class Optimiser:
         for path, value in tensors:
             name, _, key = path.rpartition("/")
             parameter = self._parameters[name]
-            self._adamw.state[parameter][key] = own_part(value, parameter)
+            self._adamw.state[parameter][key] = local_shard(value, parameter)

@@ -16,7 +16,7 @@ from headrace import progress
 from headrace.errors import JobError
 from headrace.job import Job
 from headrace.plugin.learner import Setup
-from headrace.store.paths import Place, copy_file, write_file
+from headrace.store.paths import StorePath, copy_file, write_file
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ _USUAL = ("loss", "lr", "grad_norm", "tokens", "computed_tokens")
 
 
 class Tracking:
-    def __init__(self, job: Job, setup: Setup, folder: Place, done: int, steps: int | None) -> None:
+    def __init__(self, job: Job, setup: Setup, folder: StorePath, done: int, steps: int | None) -> None:
         self._job, self._device, self._first, self._steps = job, setup.device, done, steps
         # An object cannot be appended to, so a remote store gets a copy with each checkpoint.
         local = setup.store.local / "runs" / folder.name if setup.store.remote else folder
@@ -88,7 +88,7 @@ class Tracking:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def _lines_through(file: Place, step: int) -> list[bytes]:
+def _lines_through(file: StorePath, step: int) -> list[bytes]:
     """Steps after the checkpoint are about to be taken again."""
     lines = file.read_bytes().splitlines(keepends=True) if file.exists() else []
     return [line for line in lines if line.endswith(b"\n") and json.loads(line)["step"] <= step]

@@ -23,8 +23,8 @@ def describe_processor(model: Model, store: Store, options: Mapping[str, Any]) -
         return None
     description = {"files": model.description_digest(), "options": dict(options)}
     key = digest_value("image token", description)
-    token = store.recall(key, str) or Processor(model, description).token
-    store.remember(key, token)
+    token = store.cache_get(key, str) or Processor(model, description).token
+    store.cache_put(key, token)
     return description | {"token": token}
 
 

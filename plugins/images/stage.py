@@ -21,9 +21,9 @@ from headrace.plugins.chat.rendering import RenderingSettings
 from headrace.plugins.images.fetching import fetch_images
 from headrace.plugins.images.pictures import Picture, store_picture
 from headrace.plugins.images.processor import Processor
-from headrace.shards.parts import Dropped, Item, Ledger, Listing, Part
-from headrace.steps.runner import Work
-from headrace.store.hashing import SIZE, digest, digest_value, fingerprint
+from headrace.shards.parts import DropEntry, Item, Listing, Part, RecordIndex
+from headrace.steps.runner import PartContext
+from headrace.store.hashing import DIGEST_SIZE, digest, digest_value, fingerprint
 from headrace.strings.urls import scheme
 from headrace.workspace import Workspace
 
@@ -50,7 +50,7 @@ class _Gallery:
         if not self._description:
             part = next(part for part in listing.parts if WITH_IMAGES in part.notes)
             first = next((item.record for item in self._items(part) if any(self._images(item))), 0)
-            origin = self._store.get_value(part.ledger, Ledger).origin(part.origins, first)
+            origin = self._store.get_value(part.record_index, RecordIndex).origin(part.origins, first)
             raise JobError(
                 f"{origin} has an image, and {workspace.job.model} takes none. "
                 "Name a model that does, or set `images: drop` to train without them."
@@ -60,36 +60,36 @@ class _Gallery:
     def resolved(self, part: Part) -> Part:
         store = self._store
         items = self._items(part)
-        ledger = store.get_value(part.ledger, Ledger)
+        record_index = store.get_value(part.record_index, RecordIndex)
         self._fetch(
             {i.source for item in items for i in self._images(item) if scheme(i.source) in ("http", "https")}
         )
-        identities, notes = bytearray(ledger.identities), Counter(part.notes)
+        identities, notes = bytearray(record_index.identities), Counter(part.notes)
         kept, drops = [], []
         for item in items:
-            file = part.origins[ledger.pieces[item.record]].file
+            file = part.origins[record_index.pieces[item.record]].file
             try:
                 pictures = [(image, self._picture(image.source, file)) for image in self._images(item)]
                 for image, picture in pictures:
                     image.source, image.text = picture.name, self._expansion(picture.size)
             except Invalid as why:
-                drops.append(Dropped(item.record, why.reason, why.detail, True))
+                drops.append(DropEntry(item.record, why.reason, why.detail, True))
                 continue
             notes["images shrunk to max_pixels"] += sum(picture.shrunk for _, picture in pictures)
             # Two records are duplicates if their images are, whatever those are called.
             identity = fingerprint(self._kind.identity(item.value))
-            identities[item.record * SIZE : (item.record + 1) * SIZE] = identity
+            identities[item.record * DIGEST_SIZE : (item.record + 1) * DIGEST_SIZE] = identity
             kept.append(item)
         return structs.replace(
             part,
             data=store.put_value(kept),
-            ledger=store.put_value(structs.replace(ledger, identities=bytes(identities))),
+            record_index=store.put_value(structs.replace(record_index, identities=bytes(identities))),
             drops=(*part.drops, store.put_value(drops)),
             notes=dict(+notes),
         )
 
     def _items(self, part: Part) -> list[Item[Any]]:
-        return Work(self._store, part).items(self._kind.record_type)
+        return PartContext(self._store, part).items(self._kind.record_type)
 
     def _images(self, item: Item[Any]) -> Iterator[Image]:
         for conversation in self._kind.conversations(item.value):
@@ -101,7 +101,7 @@ class _Gallery:
         def receive(url: str, found: bytes | Invalid) -> None:
             try:
                 picture = self._fetched[url] = self._stored(found)
-                self._store.remember(self._key(url), picture)
+                self._store.cache_put(self._key(url), picture)
             except Invalid as why:
                 self._fetched[url] = why
 
@@ -148,11 +148,11 @@ class _Gallery:
         picture = self._recalled(content)
         if picture is None:
             picture = store_picture(self._store, data, *self._limits)
-            self._store.remember(self._key(content), picture)
+            self._store.cache_put(self._key(content), picture)
         return picture
 
     def _recalled(self, name: str) -> Picture | None:
-        picture = self._store.recall(self._key(name), Picture)
+        picture = self._store.cache_get(self._key(name), Picture)
         return picture if picture and self._store.has(picture.name) else None
 
     def _key(self, name: str) -> str:
@@ -161,13 +161,13 @@ class _Gallery:
 
     def _expansion(self, size: tuple[int, int]) -> str:
         key = digest_value("expansion", self._description, size)
-        text = self._store.recall(key, str)
+        text = self._store.cache_get(key, str)
         if text is None:
             try:
                 text = self._processor.expansion(size)
             except ValueError as error:
                 raise Invalid("image refused by the processor", str(error)) from None
-            self._store.remember(key, text)
+            self._store.cache_put(key, text)
         return text
 
     @cached_property

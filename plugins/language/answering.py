@@ -6,7 +6,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
 
 from headrace.errors import JobError
-from headrace.models.loading import load_for_use
+from headrace.models.loading import load_model
 from headrace.plugin import Generation
 from headrace.plugins.images.pictures import open_picture
 
@@ -35,7 +35,7 @@ def answer(wanted: Generation, *, chat: bool) -> dict[str, Any]:
     if not inputs["input_ids"].numel():
         raise JobError("The prompt is empty, so there is nothing to continue.")
 
-    model = load_for_use(AutoModelForImageTextToText if sees else AutoModelForCausalLM, wanted.model)
+    model = load_model(AutoModelForImageTextToText if sees else AutoModelForCausalLM, wanted.model)
     sampling = (
         {"do_sample": True, "temperature": wanted.temperature} if wanted.temperature else {"do_sample": False}
     )

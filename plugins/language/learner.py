@@ -16,9 +16,9 @@ from torch.nn.functional import cross_entropy
 from headrace import progress
 from headrace.causal.attention import CannotPack
 from headrace.causal.forward import Forward, Output
-from headrace.causal.micro_batch import Samples, samples_of
-from headrace.models.loading import autocast, merge_lora, with_lora
-from headrace.parallel.fsdp import Layout
+from headrace.causal.micro_batch import MicroBatch, make_micro_batch
+from headrace.models.loading import apply_lora, autocast, merge_lora
+from headrace.parallel.fsdp import FsdpLayout
 from headrace.plans.plan import Row
 from headrace.plugin import Batch
 from headrace.plugin.learner import Learner, Metrics, Scoring, Setup, Term
@@ -44,7 +44,7 @@ class LanguageLearner(Learner):
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
         self._model, self._processor = open_model(setup)
-        self.module = with_lora(self._model, setup).to(setup.device)
+        self.module = apply_lora(self._model, setup).to(setup.device)
         default_rows = max(_MICRO_TOKENS[setup.device.type] // setup.manifest.capacity, 1)
         self._micro_rows = setup.execution.micro_rows or default_rows
         self._images_share: bool | None = None
@@ -68,15 +68,15 @@ class LanguageLearner(Learner):
                 yield from self._terms(samples, batch)
         for _ in range(fillers):
             ids = torch.arange(2, device=self._setup.device)
-            with self._forward.attention(filler := Samples(ids, ids, [2])):
+            with self._forward.attention(filler := MicroBatch(ids, ids, [2])):
                 with autocast(self._setup.device):
                     logits = self._forward(filler).values
                 yield Term(logits.sum() * 0)
 
-    def layout(self) -> Layout:
+    def layout(self) -> FsdpLayout:
         self._forward  # noqa: B018  (probes the model while it is whole)
         self._images_share = False  # that check would run passes on this rank alone
-        return Layout(self._model, self._model.get_decoder())
+        return FsdpLayout(self._model, self._model.get_decoder())
 
     def evaluate(self, scoring: Scoring) -> Metrics:
         names = [source.name for source in self._setup.manifest.sources]
@@ -130,17 +130,17 @@ class LanguageLearner(Learner):
         """A held-out batch, with the weights that evaluation gives its tokens."""
         return batch
 
-    def _weigh(self, samples: Samples, batch: Batch, log_chances: Callable[[], torch.Tensor]) -> Weighing:
+    def _weigh(self, samples: MicroBatch, batch: Batch, log_chances: Callable[[], torch.Tensor]) -> Weighing:
         """The loss's slope against each target's cross-entropy, and the metrics if that is not the loss."""
         return samples.weights[samples.targets] / batch["denominator"], None
 
-    def _samples(self, batch: Batch, rows: range) -> Iterator[Samples]:
-        samples = samples_of(batch, rows, self._setup.device, self.columns)
+    def _samples(self, batch: Batch, rows: range) -> Iterator[MicroBatch]:
+        samples = make_micro_batch(batch, rows, self._setup.device, self.columns)
         return (each for each in (self._forward.split(samples) if samples else []) if len(each.targets))
 
-    def _trees(self, batch: Batch) -> list[Samples]:
+    def _trees(self, batch: Batch) -> list[MicroBatch]:
         """This rank's samples of a step, with their prefixes shared. Nothing where that does not pay."""
-        samples = samples_of(batch, range(len(batch["lengths"])), self._setup.device, self.columns)
+        samples = make_micro_batch(batch, range(len(batch["lengths"])), self._setup.device, self.columns)
         if not (samples and self._forward.shares(samples)):
             return []
         image_id = self._processor.token_id if self._processor else None
@@ -155,10 +155,10 @@ class LanguageLearner(Learner):
         return trees if self._images_share or not with_images else []
 
     @torch.no_grad()
-    def _agrees_apart(self, tree: Samples) -> bool:
+    def _agrees_apart(self, tree: MicroBatch) -> bool:
         """Models place and mask an image's tokens in their own ways, so the first such tree is checked."""
 
-        def values(samples: Samples) -> torch.Tensor:
+        def values(samples: MicroBatch) -> torch.Tensor:
             with self._forward.attention(samples):
                 return self._outputs(samples)[0].values
 
@@ -182,7 +182,7 @@ class LanguageLearner(Learner):
         decode = load_encoder(self._setup.store, recipe["vocabulary"]).decode
         return map(decode, continuations(self._model, prompts, most, stops, self._image_inputs))
 
-    def _outputs(self, samples: Samples) -> tuple[Output, list[torch.Tensor]]:
+    def _outputs(self, samples: MicroBatch) -> tuple[Output, list[torch.Tensor]]:
         """The forward pass, and its values in chunks that are cut off from it."""
         device = self._setup.device
         if self._processor and (paths := samples.computed_images(self._processor.token_id)):
@@ -195,7 +195,7 @@ class LanguageLearner(Learner):
             each.detach().requires_grad_(each.requires_grad) for each in output.values.split(size)
         ]
 
-    def _losses(self, samples: Samples, chunks: list[torch.Tensor]) -> Iterator[torch.Tensor]:
+    def _losses(self, samples: MicroBatch, chunks: list[torch.Tensor]) -> Iterator[torch.Tensor]:
         labels = samples.input_ids[samples.targets].split(len(chunks[0]))
         for chunk, chunk_labels in zip(chunks, labels, strict=True):
             with autocast(self._setup.device):
@@ -205,10 +205,10 @@ class LanguageLearner(Learner):
             yield losses
 
     @torch.no_grad()
-    def _log_chances(self, samples: Samples, chunks: list[torch.Tensor]) -> torch.Tensor:
+    def _log_chances(self, samples: MicroBatch, chunks: list[torch.Tensor]) -> torch.Tensor:
         return -torch.cat(list(self._losses(samples, chunks)))
 
-    def _terms(self, samples: Samples, batch: Batch) -> Iterator[Term]:
+    def _terms(self, samples: MicroBatch, batch: Batch) -> Iterator[Term]:
         """Logits are by far the largest tensor, so each chunk of them is a term, freed before the next.
 
         The chunks' gradients gather at the head's input, and a last term carries them through the model.

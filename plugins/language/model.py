@@ -8,7 +8,7 @@ from typing import Any
 
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer, GenerationConfig
 
-from headrace.errors import JobError, OtherTokenizerError
+from headrace.errors import JobError, TokenizerMismatchError
 from headrace.models.loading import build_model
 from headrace.plugin.learner import Setup
 from headrace.plugins.images.processor import Processor
@@ -35,7 +35,7 @@ def check_tokenizer(setup: Setup, vocabulary: str) -> None:
     own = resolve_tokenizer(setup.model, setup.store, fast=False).vocabulary
     found, prepared = (load_vocabulary(setup.store, name) for name in (own, vocabulary))
     if (found.widths, found.added) != (prepared.widths, prepared.added):
-        raise OtherTokenizerError(
+        raise TokenizerMismatchError(
             f"{setup.model.name} has another tokenizer than the data was prepared with. "
             "To score it, make it the job's model with `--set model=...`."
         )

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from headrace.errors import Drop, JobError
 from headrace.plugin import Tokenized
-from headrace.shards.shard import from_numpy, narrowest, token_column
+from headrace.shards.shard import from_numpy, to_narrowest_dtype, token_column
 
 
 def ranges(starts: NDArray[Any], lengths: NDArray[Any]) -> NDArray[np.int64]:
@@ -58,7 +58,7 @@ class Sequences:
         trained = self.weights != 0
         plain = np.array_equal(self.weights, trained)
         columns = {
-            "input_ids": token_column(narrowest(self.ids), offsets),
+            "input_ids": token_column(to_narrowest_dtype(self.ids), offsets),
             "loss_weights": token_column(self.weights.astype(np.uint8 if plain else np.float32), offsets),
             "length": from_numpy(self.lengths.astype(np.uint32)),
             "targets": from_numpy(np.add.reduceat(trained, offsets[:-1], dtype=np.uint32)),

@@ -9,11 +9,11 @@ from pymongo import UpdateOne
 from pymongo.database import Database
 
 from headrace.plugin import Origin, Piece
-from headrace.plugin.queue import Lease, Queue, Waiting
+from headrace.plugin.queue import Lease, PendingRecord, Queue
 from headrace.plugins.mongo.connection import Connection
 from headrace.plugins.mongo.documents import Document, id_as_text, id_from_text, in_batches, pieces
 from headrace.plugins.mongo.settings import MongoSettings
-from headrace.store.paths import Place
+from headrace.store.paths import StorePath
 
 FORMAT = 1
 
@@ -31,14 +31,14 @@ class RecordQueue(Queue):
         self.settings, self._connection = settings, Connection(path, settings)
         self._do, self._split = self._connection.do, settings.split or "train"
 
-    def survey(self, limit: int, holder: str | None = None) -> list[Waiting]:
-        def read(database: Database[Any]) -> list[Waiting]:
+    def list_pending(self, limit: int, holder: str | None = None) -> list[PendingRecord]:
+        def read(database: Database[Any]) -> list[PendingRecord]:
             now, waiting = _now(database), []
             for record in database.Record.find(self._usable(limit), ["last_trained_step", "headrace"]):
                 last, lease = record.get("last_trained_step"), record.get("headrace") or {}
                 step = int(last) if isinstance(last, int | float) and last >= 0 else None
-                leased = "token" in lease and (lease["until"] > now or lease["holder"] == holder)
-                waiting.append(Waiting(id_as_text(record["_id"]), step, leased))
+                is_leased = "token" in lease and (lease["until"] > now or lease["holder"] == holder)
+                waiting.append(PendingRecord(id_as_text(record["_id"]), step, is_leased))
             return sorted(waiting, key=lambda each: each.id)
 
         return self._do(read)
@@ -101,21 +101,21 @@ class RecordQueue(Queue):
         if changes:
             self._do(lambda database: database.Record.bulk_write(changes, ordered=False))
 
-    def give_back(self, lease: Lease) -> None:
+    def requeue(self, lease: Lease) -> None:
         self._do(lambda database: database.Record.update_many(_held(lease), {"$unset": {"headrace": True}}))
 
     def release(self, holder: str, keep: Sequence[str]) -> None:
         held = {"headrace.holder": holder, "headrace.token": {"$nin": list(keep)}}
         self._do(lambda database: database.Record.update_many(held, {"$unset": {"headrace": True}}))
 
-    def enrol(self, holder: str) -> None:
+    def register_consumer(self, holder: str) -> None:
         self._do(
             lambda database: database.HeadraceRun.replace_one(
                 {"_id": holder}, {"format": FORMAT}, upsert=True
             )
         )
 
-    def knows(self, holder: str) -> bool:
+    def has_consumer(self, holder: str) -> bool:
         return self._do(lambda database: database.HeadraceRun.find_one({"_id": holder})) is not None
 
     def samplers(self) -> int | None:
@@ -124,7 +124,7 @@ class RecordQueue(Queue):
     def global_step(self) -> int:
         return self._counter("global_step") or 1
 
-    def publish(self, global_step: int, weights: Place | None) -> None:
+    def publish(self, global_step: int, weights: StorePath | None) -> None:
         """The weights go first, so a sampler that sees the step finds them."""
 
         def write(database: Database[Any]) -> None:

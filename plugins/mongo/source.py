@@ -38,7 +38,7 @@ class Mongo(Source):
             yield from self._collection(context.path)
             return
         with closing(self.queue(context)) as queue:
-            yield from queue.cut([each.id for each in queue.survey(self.settings.max_trained_count)])
+            yield from queue.cut([each.id for each in queue.list_pending(self.settings.max_trained_count)])
 
     @staticmethod
     def read(piece: Piece, notes: Notes) -> Iterator[tuple[int, object]]:

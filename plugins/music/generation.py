@@ -10,7 +10,7 @@ import torch
 from transformers import AutoTokenizer, DynamicCache
 
 from headrace.errors import JobError
-from headrace.models.loading import load_for_use
+from headrace.models.loading import load_model
 from headrace.plugin import Drop, Generation, Notes
 from headrace.plugins.music import encoding, vocabulary
 from headrace.plugins.music.midi import read_midi, write_midi
@@ -27,7 +27,7 @@ _WITHIN_A_NOTE = {Event.ANCHOR, Event.POSITION, Event.INSTRUMENT, Event.VELOCITY
 
 def generate(wanted: Generation) -> dict[str, Any]:
     given = _bars_of(wanted.given) if wanted.given else []
-    model: MusicModel = load_for_use(MusicModel, wanted.model)
+    model: MusicModel = load_model(MusicModel, wanted.model)
     ids = AutoTokenizer.from_pretrained(wanted.model.folder)(
         wanted.prompt, truncation=True, max_length=model.config.description_len
     )["input_ids"]

@@ -13,10 +13,10 @@ from torch.nn.functional import cross_entropy
 from transformers import AutoModel, AutoModelForTextEncoding, AutoTokenizer
 
 from headrace import progress
-from headrace.causal.micro_batch import Samples, samples_of
+from headrace.causal.micro_batch import MicroBatch, make_micro_batch
 from headrace.errors import JobError
-from headrace.models.loading import autocast, build_model, save_memory
-from headrace.parallel.fsdp import Layout
+from headrace.models.loading import autocast, build_model, enable_activation_checkpointing
+from headrace.parallel.fsdp import FsdpLayout
 from headrace.plans.seeds import permutation
 from headrace.plugin import Batch
 from headrace.plugin.learner import Learner, Metrics, Scoring, Setup, Term
@@ -55,7 +55,9 @@ class MusicLearner(Learner):
         yield Term(None, {"loss": 0.0})  # all that a filler batch gives
         device, runs = self._setup.device, [rows[n : n + self._micro_rows] for n in rows[:: self._micro_rows]]
         passes = [
-            (some, samples) for some in runs if (samples := samples_of(batch, some, device, ["channels"]))
+            (some, samples)
+            for some in runs
+            if (samples := make_micro_batch(batch, some, device, ["channels"]))
         ]
         fillers = self._setup.ranks.lacking(len(passes))
         for some, samples in passes:
@@ -66,12 +68,12 @@ class MusicLearner(Learner):
             channels = torch.zeros(2, len(CHANNELS), dtype=torch.long, device=device)
             yield Term(
                 self._losses(
-                    Samples(channels[:, 0], channels[:, 0], [2], {"channels": channels}), [[0]]
+                    MicroBatch(channels[:, 0], channels[:, 0], [2], {"channels": channels}), [[0]]
                 ).sum()
             )
 
-    def layout(self) -> Layout:
-        return Layout(self.module, whole=[self.module.text_encoder])
+    def layout(self) -> FsdpLayout:
+        return FsdpLayout(self.module, whole=[self.module.text_encoder])
 
     def evaluate(self, scoring: Scoring) -> Metrics:
         """`loss_shuffled` takes another example's description. If it is no higher, they are unused."""
@@ -86,7 +88,9 @@ class MusicLearner(Learner):
         with progress.bar("evaluate", len(batches), "step") as bar:
             for batch in batches:
                 for row, source in enumerate(batch["source"]):
-                    if samples := samples_of(batch, range(row, row + 1), self._setup.device, ["channels"]):
+                    if samples := make_micro_batch(
+                        batch, range(row, row + 1), self._setup.device, ["channels"]
+                    ):
                         own = batch["description_ids"][row]
                         shuffled = [others[tuple(ids)] for ids in own]
                         values = torch.stack(
@@ -122,7 +126,7 @@ class MusicLearner(Learner):
         self.module.save_pretrained(folder)
         AutoTokenizer.from_pretrained(self._setup.model.folder).save_pretrained(folder)
 
-    def _losses(self, samples: Samples, descriptions: Sequence[Sequence[int]]) -> torch.Tensor:
+    def _losses(self, samples: MicroBatch, descriptions: Sequence[Sequence[int]]) -> torch.Tensor:
         """For each token, its weighted loss."""
         with autocast(self._setup.device):
             logits = self.module(
@@ -143,7 +147,7 @@ def _model(decoder: Decoder | None, setup: Setup) -> Any:
     encoder = build_model(AutoModelForTextEncoding, setup)
     model = MusicModel(MusicConfig(encoder.config.to_dict(), **dict(decoder or Decoder())))
     model.text_encoder.load_state_dict(encoder.state_dict())
-    save_memory(model, setup)
+    enable_activation_checkpointing(model, setup)
     return model
 
 

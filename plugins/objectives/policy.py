@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, ClassVar, Literal
 
 from headrace.errors import JobError
 from headrace.plugin import Objective, Scorer
-from headrace.plugin.registry import Choice
+from headrace.plugin.registry import PluginRef
 from headrace.plugins.rollouts.settings import LossSettings, PolicySettings
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ class _Policy(Objective):
     @classmethod
     def scoring_inputs(cls, settings: LossSettings, folder: Path) -> object:
         try:
-            return settings.scorer and Choice[Scorer]("scorer", settings.scorer, folder).code
+            return settings.scorer and PluginRef[Scorer]("scorer", settings.scorer, folder).code
         except JobError as error:
             raise JobError(f"train.scorer: {error}") from None
 

@@ -7,7 +7,7 @@ from headrace.plugin import Notes
 from headrace.plugins.retrieval.contents import Contents
 from headrace.plugins.retrieval.records import text_key
 from headrace.shards.parts import Listing
-from headrace.steps.stage import Outcome, cached
+from headrace.steps.stage import StageOutput, run_cached
 from headrace.workspace import Workspace
 
 _OWN_GROUP_ONLY = "no_in_batch_neg"
@@ -29,10 +29,10 @@ def batches(workspace: Workspace, listing: Listing) -> Listing:
         values,
         options,
     )
-    return cached(workspace, listing, settings, lambda: _arrange(contents))
+    return run_cached(workspace, listing, settings, lambda: _arrange(contents))
 
 
-def _arrange(contents: Contents) -> Outcome:
+def _arrange(contents: Contents) -> StageOutput:
     settings, options, source = contents.settings, contents.options, contents.source
     training = set(map(id, contents.training))
     sizes = Counter(file for sample, file in contents.with_files() if id(sample) in training)
@@ -59,7 +59,7 @@ def _arrange(contents: Contents) -> Outcome:
             sample.batch_rows, sample.batch_divisor = rows, 2 if data_type.startswith("symmetric") else 1
             within = sample.bucket if settings.batching == "clustered" else file
             sample.bucket = _bucket(source.name, within, data_type, rows, sample.in_batch)
-    return Outcome(data=contents.save(), notes=dict(notes))
+    return StageOutput(data=contents.save(), notes=dict(notes))
 
 
 def _is_named_so(file: str) -> bool:

@@ -9,7 +9,7 @@ from headrace.models.resolve import Model, find_model
 from headrace.plans.seeds import permutation
 from headrace.plugins.retrieval.contents import Contents
 from headrace.shards.parts import Listing
-from headrace.steps.stage import Outcome, cached
+from headrace.steps.stage import StageOutput, run_cached
 from headrace.workspace import Workspace
 
 _ROUNDS = 25
@@ -21,13 +21,13 @@ def cluster(workspace: Workspace, listing: Listing) -> Listing:
     clusters = contents.settings.clusters
     model = find_model(clusters.model, contents.job.folder) if clusters.model else workspace.base_model
     settings = "cluster", model.identity, clusters.size, contents.job.seed, contents.share
-    return cached(workspace, listing, settings, lambda: _cluster(contents, model))
+    return run_cached(workspace, listing, settings, lambda: _cluster(contents, model))
 
 
-def _cluster(contents: Contents, model: Model) -> Outcome:
+def _cluster(contents: Contents, model: Model) -> StageOutput:
     samples, frozen = contents.training, contents.frozen(model)
     if not samples:
-        return Outcome()
+        return StageOutput()
     groups = [sample.group for sample in samples]
     queries = frozen.embed([group.query for group in groups], "query")
     passages = frozen.embed([(group.positives or [group.query])[0] for group in groups], "passage")
@@ -36,7 +36,7 @@ def _cluster(contents: Contents, model: Model) -> Outcome:
     members = spherical_k_means(pairs, count, contents.job.seed).tolist()
     for sample, member in zip(samples, members, strict=True):
         sample.bucket = member
-    return Outcome(data=contents.save(), notes={"clusters": len(set(members))})
+    return StageOutput(data=contents.save(), notes={"clusters": len(set(members))})
 
 
 def spherical_k_means(points: NDArray[Any], count: int, seed: int) -> NDArray[np.intp]:

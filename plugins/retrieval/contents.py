@@ -9,7 +9,7 @@ from headrace.models import Model
 from headrace.plugins.retrieval.corpus import Corpus
 from headrace.plugins.retrieval.records import Sample, text_key
 from headrace.plugins.retrieval.settings import RetrievalOptions, RetrievalSettings
-from headrace.shards.parts import Item, Ledger, Listing
+from headrace.shards.parts import Item, Listing, RecordIndex
 from headrace.workspace import Workspace
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ class Contents:
         self.source = self.job.sources[listing.source]
         self.settings = RetrievalSettings.model_validate(self.job.kinds[self.source.kind].values)
         self.options = RetrievalOptions.model_validate(self.source.options)
-        self.share = self.job.held_out_share(self.source)
+        self.share = self.job.held_out_fraction(self.source)
 
     @cached_property
     def parts(self) -> list[list[Item[Sample]]]:
@@ -41,7 +41,7 @@ class Contents:
 
     @cached_property
     def training(self) -> list[Sample]:
-        masks = (ledger.held_out(self.share) for ledger in self._ledgers)
+        masks = (record_index.held_out(self.share) for record_index in self._record_indexes)
         return [
             i.value
             for items, held in zip(self.parts, masks, strict=True)
@@ -50,8 +50,10 @@ class Contents:
         ]
 
     def with_files(self) -> Iterator[tuple[Sample, str]]:
-        for part, ledger, items in zip(self.listing.parts, self._ledgers, self.parts, strict=True):
-            yield from ((item.value, part.origins[ledger.pieces[item.record]].file) for item in items)
+        for part, record_index, items in zip(
+            self.listing.parts, self._record_indexes, self.parts, strict=True
+        ):
+            yield from ((item.value, part.origins[record_index.pieces[item.record]].file) for item in items)
 
     @cached_property
     def corpus(self) -> Corpus:
@@ -83,5 +85,5 @@ class Contents:
         return [self.store.put_value(items) for items in self.parts]
 
     @cached_property
-    def _ledgers(self) -> list[Ledger]:
-        return [self.store.get_value(part.ledger, Ledger) for part in self.listing.parts]
+    def _record_indexes(self) -> list[RecordIndex]:
+        return [self.store.get_value(part.record_index, RecordIndex) for part in self.listing.parts]

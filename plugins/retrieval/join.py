@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from headrace.store.spill import PARTITIONS, Spill, repeated
+from headrace.store.spill import PARTITIONS, Spill, find_repeated
 
 PARTITION_ROWS = 1 << 23
 
@@ -50,7 +50,7 @@ def _check_distinct(ids: pa.ChunkedArray, scratch: Path) -> None:
     hashes = Spill(scratch, np.dtype(np.uint64), lambda some: some % PARTITIONS, 8 * PARTITION_ROWS)
     for block in _blocks(ids):
         hashes.add(_hashes(block))
-    suspect = np.concatenate([repeated(some) for some in hashes.drain()])
+    suspect = np.concatenate([find_repeated(some) for some in hashes.drain()])
     first: dict[str, int] = {}
     start = 0
     for block in _blocks(ids) if len(suspect) else ():

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from sentence_transformers.sentence_transformer.modules import Normalize
 
-from headrace.errors import JobError, OtherTokenizerError
-from headrace.models.loading import merge_lora, save_memory, with_lora
+from headrace.errors import JobError, TokenizerMismatchError
+from headrace.models.loading import apply_lora, enable_activation_checkpointing, merge_lora
 from headrace.models.resolve import find_model
 from headrace.plans.seeds import derive_seed
 from headrace.plugin import Batch
@@ -44,8 +44,8 @@ class EmbeddingLearner(Learner):
         network.max_seq_length = max(recipe["seq_len"], recipe["query_len"])
         self.module = Embedder(network, recipe["pooling"], recipe["normalize"])
         self._check_tokenizer()
-        save_memory(network[0].auto_model, setup)
-        self._adapted = with_lora(network[0].auto_model, setup)
+        enable_activation_checkpointing(network[0].auto_model, setup)
+        self._adapted = apply_lora(network[0].auto_model, setup)
         self._guide = None
         if settings.guide:
             self._guide = Frozen(
@@ -139,7 +139,7 @@ class EmbeddingLearner(Learner):
             Tokenizer(self._setup.store, self._recipe).framed([(Frame(), _PROBE)], limit, exact=True)[0].ids
         )
         if not np.array_equal(ours, self.module.tokenize([_PROBE], "")[0].ids):
-            raise OtherTokenizerError(
+            raise TokenizerMismatchError(
                 f"{self._setup.model.name} tokenizes otherwise than the data was prepared: it has another "
                 "tokenizer than the job's model, or wraps its texts in a chat template."
             )

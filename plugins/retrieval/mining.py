@@ -12,7 +12,7 @@ from headrace.plugins.retrieval.contents import Contents
 from headrace.plugins.retrieval.records import text_key
 from headrace.plugins.retrieval.settings import Mining
 from headrace.shards.parts import Listing
-from headrace.steps.stage import Outcome, cached
+from headrace.steps.stage import StageOutput, run_cached
 from headrace.workspace import Workspace
 
 _EMBEDDED_AT_ONCE = 1 << 16
@@ -25,13 +25,13 @@ def mine(workspace: Workspace, listing: Listing) -> Listing:
     model = None if mining.model.lower() == "bm25" else find_model(mining.model, contents.job.folder)
     values = mining.model_dump(exclude={"model"})
     settings = "mine", model and model.identity, values, contents.job.seed, contents.share
-    return cached(workspace, listing, settings, lambda: _mine(contents, mining, model))
+    return run_cached(workspace, listing, settings, lambda: _mine(contents, mining, model))
 
 
-def _mine(contents: Contents, mining: Mining, model: Model | None) -> Outcome:
+def _mine(contents: Contents, mining: Mining, model: Model | None) -> StageOutput:
     samples = [sample for sample in contents.training if not sample.group.crop]
     if not samples:
-        return Outcome()
+        return StageOutput()
     own = (text for sample in samples for text in (*sample.group.positives, *sample.group.negatives))
     candidates = dict(contents.corpus.in_order()) or {text_key(text): text for text in own}
     candidates = {key: text for key, text in candidates.items() if text}
@@ -62,7 +62,7 @@ def _mine(contents: Contents, mining: Mining, model: Model | None) -> Outcome:
         sample.mined = [window[place] for place in sorted(chosen.tolist())]
         notes["negatives mined"] += len(chosen)
         notes["queries with fewer negatives in the rank window than `count`"] += len(chosen) < mining.count
-    return Outcome(data=contents.save(), notes=dict(notes))
+    return StageOutput(data=contents.save(), notes=dict(notes))
 
 
 def _by_model(

@@ -16,10 +16,10 @@ from headrace.plugins.retrieval.contents import Contents
 from headrace.plugins.retrieval.records import Frame, text_key
 from headrace.plugins.retrieval.texts import Text, Tokenizer
 from headrace.shards.parts import PART_BYTES, Listing, Part
-from headrace.shards.shard import Shard, from_numpy, narrowest, put_table, token_column
-from headrace.steps.runner import Work
-from headrace.steps.stage import Outcome, cached
-from headrace.steps.tokenize import SUSPECT, Tokenize, run_checked
+from headrace.shards.shard import Shard, from_numpy, put_table, to_narrowest_dtype, token_column
+from headrace.steps.runner import PartContext
+from headrace.steps.stage import StageOutput, run_cached
+from headrace.steps.tokenize import TOKENIZER_MISMATCH, Tokenize, run_with_fallback
 from headrace.store import Store
 from headrace.workspace import Workspace
 
@@ -31,34 +31,36 @@ def passages(workspace: Workspace, listing: Listing) -> Listing:
     recipe = workspace.recipes[contents.source.kind]
     needed = {key: recipe[key] for key in ("vocabulary", "fast", "lower_case", "seq_len")}
     step = _TokenizePassages(workspace.job.kinds[contents.source.kind], needed, {})
-    return cached(workspace, listing, ("passages", needed), lambda: _store(workspace, contents, step))
+    return run_cached(workspace, listing, ("passages", needed), lambda: _store(workspace, contents, step))
 
 
 @dataclass(frozen=True)
 class _TokenizePassages(Tokenize):
     name = "passages"
 
-    def build(self, work: Work) -> str:
-        entries = work.store.get_value(work.part.data, list[Entry])
+    def build(self, context: PartContext) -> str:
+        entries = context.store.get_value(context.part.data, list[Entry])
         framed = [(frame, text) for _, frame, text in entries]
-        encoded, cut = Tokenizer(work.store, self.recipe).framed(
+        encoded, cut = Tokenizer(context.store, self.recipe).framed(
             framed, self.recipe["seq_len"], exact=self.exact
         )
-        work.notes[SUSPECT] += encoded.suspect
+        context.notes[TOKENIZER_MISMATCH] += encoded.suspect
         columns = {
             "key": from_numpy(np.array([key for key, _, _ in entries], np.uint64)),
             "text": pa.array([text for _, text in framed], pa.large_string()),
-            "input_ids": token_column(narrowest(encoded.ids), encoded.offsets),
+            "input_ids": token_column(to_narrowest_dtype(encoded.ids), encoded.offsets),
             "length": from_numpy(np.diff(encoded.offsets).astype(np.uint32)),
             "truncated": from_numpy(cut.astype(np.uint8)),
         }
-        return put_table(work.store, pa.table(columns))
+        return put_table(context.store, pa.table(columns))
 
 
-def _store(workspace: Workspace, contents: Contents, step: _TokenizePassages) -> Outcome:
+def _store(workspace: Workspace, contents: Contents, step: _TokenizePassages) -> StageOutput:
     store = contents.store
     chunks = [Part([], store.put_value(chunk)) for chunk in _chunks(_entries(contents))]
-    names = [part.data for part in run_checked(workspace, step, contents.listing.with_parts(chunks)).parts]
+    names = [
+        part.data for part in run_with_fallback(workspace, step, contents.listing.with_parts(chunks)).parts
+    ]
     shards = [Shard(store, name) for name in names]
     columns = {
         name: np.concatenate([np.empty(0, kind), *(shard.column(name) for shard in shards)])
@@ -81,7 +83,7 @@ def _store(workspace: Workspace, contents: Contents, step: _TokenizePassages) ->
         "index": [put_table(store, index)],
         "positives": [put_table(store, positives)],
     }
-    return Outcome(notes=notes, tables=tables)
+    return StageOutput(notes=notes, tables=tables)
 
 
 def _entries(contents: Contents) -> Iterator[Entry]:

@@ -20,10 +20,10 @@ from headrace.plugins.retrieval.records import Group
 from headrace.plugins.retrieval.settings import RetrievalOptions
 from headrace.plugins.retrieval.tables import SCHEMA, Tabulate
 from headrace.plugins.sources import splits
-from headrace.shards.parts import Listing, Part, bundle
+from headrace.shards.parts import Listing, Part, bundle_pieces
 from headrace.shards.shard import Shard, put_table
 from headrace.steps.runner import run_step
-from headrace.steps.stage import Outcome, cached
+from headrace.steps.stage import StageOutput, run_cached
 from headrace.workspace import Workspace
 
 _HOLDOUT = "holdout"
@@ -40,7 +40,7 @@ def qrels(workspace: Workspace, listing: Listing) -> Listing:
     sides = _sides(source.name, present, options.eval_split, scored_only=source.role == "eval")
     tables = run_step(workspace, Tabulate(), listing)
     settings = "qrels", sides, options.min_grade, [part.origins for part in tables.parts]
-    return cached(
+    return run_cached(
         workspace, tables, settings, lambda: _Join(workspace, tables, sides, options.min_grade).run()
     )
 
@@ -69,7 +69,7 @@ class _Join:
         self._notes = Notes()
         self._found: dict[Place, list[Group | Fault]] = defaultdict(list)
 
-    def run(self) -> Outcome:
+    def run(self) -> StageOutput:
         for place, reason, detail in self._rows(self._with_role("fault")):
             self._found[place].append(Fault(reason, detail, True))
         # Stored first, the documents are mapped from disk and not held in memory.
@@ -96,9 +96,9 @@ class _Join:
             (self._parts[part].origins[piece], Piece(JOINED, msgspec.msgpack.encode(rows)))
             for (part, piece), rows in pieces.items()
         )
-        parts = [Part(origins, self._store.put_value(held)) for origins, held in bundle(encoded)]
+        parts = [Part(origins, self._store.put_value(held)) for origins, held in bundle_pieces(encoded)]
         self._notes["documents in the corpus"] = len(corpus)
-        return Outcome(parts=parts, notes=dict(self._notes), tables={"corpus": stored})
+        return StageOutput(parts=parts, notes=dict(self._notes), tables={"corpus": stored})
 
     def _queries(self) -> dict[str, tuple[Place, str]]:
         queries: dict[str, tuple[Place, str]] = {}

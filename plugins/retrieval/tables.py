@@ -12,7 +12,7 @@ from headrace.plugins.retrieval.records import text_key
 from headrace.plugins.sources import formats
 from headrace.plugins.sources.streams import ENCODING_HINT
 from headrace.shards.shard import put_table
-from headrace.steps.runner import Step, Work
+from headrace.steps.runner import PartContext, Step
 
 SCHEMA = pa.schema(
     {
@@ -41,9 +41,9 @@ class Tabulate(Step):
     def settings(self) -> object:
         return None
 
-    def build(self, work: Work) -> str:
+    def build(self, context: PartContext) -> str:
         rows = []
-        for number, piece in enumerate(work.store.get_value(work.part.data, list[Piece])):
+        for number, piece in enumerate(context.store.get_value(context.part.data, list[Piece])):
             role, _, form = piece.format.rpartition(" ")
             for place, (line, raw) in enumerate(_records(form, piece.data)):
                 try:
@@ -58,7 +58,7 @@ class Tabulate(Step):
                 except Invalid as why:
                     rows.append(("fault", number, line, why.reason, why.detail, 0, 0))
         columns = zip(*rows, strict=True) if rows else [()] * len(SCHEMA)
-        return put_table(work.store, pa.table(list(map(list, columns)), schema=SCHEMA))
+        return put_table(context.store, pa.table(list(map(list, columns)), schema=SCHEMA))
 
 
 def has_header(head: bytes) -> bool:

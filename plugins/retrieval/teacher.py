@@ -12,19 +12,19 @@ from headrace.plugins.retrieval.contents import Contents
 from headrace.plugins.retrieval.records import text_key
 from headrace.plugins.retrieval.vectors import VectorCache
 from headrace.shards.parts import Listing
-from headrace.steps.stage import Outcome, cached
+from headrace.steps.stage import StageOutput, run_cached
 from headrace.workspace import Workspace
 
 
 def teach(workspace: Workspace, listing: Listing) -> Listing:
     contents = Contents(workspace, listing)
     model = find_model(str(contents.options.teacher), contents.job.folder)
-    return cached(
+    return run_cached(
         workspace, listing, ("teach", model.identity, contents.share), lambda: _teach(contents, model)
     )
 
 
-def _teach(contents: Contents, model: Model) -> Outcome:
+def _teach(contents: Contents, model: Model) -> StageOutput:
     samples = [sample for sample in contents.training if not sample.group.crop]
     pairs = [
         (sample.group.query, text)
@@ -36,7 +36,7 @@ def _teach(contents: Contents, model: Model) -> Outcome:
         )
     ]
     if not pairs:
-        return Outcome()
+        return StageOutput()
     teacher = model, model.identity, contents.job.execution.device, contents.settings.trust_remote_code
 
     def compute(runs: list[list[int]]) -> Iterator[NDArray[Any]]:
@@ -57,7 +57,7 @@ def _teach(contents: Contents, model: Model) -> Outcome:
         "passages scored by the teacher": len(pairs),
         "groups whose own scores the teacher replaced": replaced,
     }
-    return Outcome(data=contents.save(), notes=notes)
+    return StageOutput(data=contents.save(), notes=notes)
 
 
 def _score(teacher: tuple[Model, str, str, bool], pairs: list[tuple[str, str]]) -> NDArray[Any]:

@@ -8,11 +8,11 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from headrace import progress
-from headrace.errors import DamagedError
+from headrace.errors import CorruptFileError
 from headrace.shards.shard import Shard, from_numpy, put_table, to_numpy, token_column
 from headrace.store import Store
 from headrace.store.hashing import digest_value
-from headrace.store.paths import matches, touch, write_file
+from headrace.store.paths import sorted_glob, touch, write_file
 
 _SAVE_EVERY = 1024
 
@@ -29,10 +29,10 @@ class VectorCache:
         touch(self._folder)
         self._segments: list[NDArray[np.float32]] = []
         self._places: dict[int, tuple[int, int]] = {}
-        for marker in matches(self._folder, "[!.]*"):
+        for marker in sorted_glob(self._folder, "[!.]*"):
             try:
                 self._add(marker.name)
-            except DamagedError:
+            except CorruptFileError:
                 marker.unlink(missing_ok=True)
 
     def get(self, keys: Sequence[int], compute: Compute, label: str) -> NDArray[np.float32]:

@@ -55,11 +55,11 @@ def select(settings: RolloutSettings, parts: Sequence[Candidates]) -> None:
     # A rollout that was dropped later, as for its length, was sampled all the same, so it counts in the mean.
     rewards: dict[bytes, list[float]] = defaultdict(list)
     for part in parts:
-        for record, reward in enumerate(part.ledger.scores):
+        for record, reward in enumerate(part.record_index.scores):
             if reward is not None and not (
                 record in part.dropped and part.dropped[record].reason == DUPLICATE
             ):
-                rewards[part.ledger.split_key(record)].append(reward)
+                rewards[part.record_index.split_key(record)].append(reward)
     baselines = defaultdict(lambda: Baseline([]), {group: Baseline(each) for group, each in rewards.items()})
     newest = max(
         (pc.max(pc.list_flatten(p.open_shard().table["steps"])).as_py() or 0 for p in parts), default=0
@@ -89,7 +89,7 @@ def _select_part(
     columns: dict[str, list[Any]] = {"advantages": [], "policy_steps": [], "rewards": []}
     drops: dict[int, Drop] = {}
     for number, (row, record) in enumerate(zip(rows, part.records.tolist(), strict=True)):
-        group = part.ledger.split_key(record)
+        group = part.record_index.split_key(record)
         baseline = baselines[group] if row.group_rewards is None else Baseline(row.group_rewards)
         shared = None if row.reward is None else baseline.advantage(row.reward, settings)
         now = newest if row.now is None else row.now

@@ -21,7 +21,7 @@ def collate(mine: Sequence[Row], step: Sequence[Row], *, packed: Collator) -> Ba
     replies = 0
     for number, row in enumerate(mine):
         first = 0
-        listed = (row.listed(name) for name in ("advantages", "policy_steps", "rewards"))
+        listed = (row.index_values(name) for name in ("advantages", "policy_steps", "rewards"))
         for (shard, index), length, *own in zip(row.samples, batch["lengths"][number], *listed, strict=True):
             sampled = shard.tokens("logprobs", index)
             logprobs[number, first : first + len(sampled)] = sampled
@@ -42,5 +42,9 @@ def collate(mine: Sequence[Row], step: Sequence[Row], *, packed: Collator) -> Ba
 
 
 def _replies_with(step: Sequence[Row], name: str) -> int:
-    pairs = (pair for row in step for pair in zip(row.listed("advantages"), row.listed(name), strict=True))
+    pairs = (
+        pair
+        for row in step
+        for pair in zip(row.index_values("advantages"), row.index_values(name), strict=True)
+    )
     return sum(int(np.isfinite(advantages + values).sum()) for advantages, values in pairs)

@@ -25,7 +25,7 @@ from headrace.plugins.rollouts.records import Episode, Reply, Thread, Trajectory
 from headrace.plugins.rollouts.sampled import with_sampled
 from headrace.plugins.rollouts.settings import RolloutOptions, RolloutSettings
 from headrace.shards.shard import token_column
-from headrace.tokenizer.token_bytes import load_spellings
+from headrace.tokenizer.token_bytes import load_token_bytes
 
 if TYPE_CHECKING:
     from headrace.manifest import Manifest, SourceEntry
@@ -104,7 +104,7 @@ class Rollouts(RenderingKind[Trajectory, Episode]):
         owners = np.repeat(np.arange(len(samples)), [len(sample.sequences) for sample in samples])
         replies: list[Reply | None] = [reply for sample in samples for reply in sample.replies or [None]]  # type: ignore[list-item]
         marked = locate(self.encoder, self.encode([each.text for each in masked], exact=exact), masked)
-        spellings = load_spellings(self.store, self.encoder.vocabulary.definition)
+        spellings = load_token_bytes(self.store, self.encoder.vocabulary.definition)
         marked, logprobs = with_sampled(marked, replies, spellings, notes)
         fitted = fit(marked, owners, self.capacity, self.options.overlong, notes)
         sequences = replace(fitted.sequences, images=with_images(fitted, masked))
@@ -125,7 +125,7 @@ class Rollouts(RenderingKind[Trajectory, Episode]):
 
     def show(self, source: SourceEntry, row: Row) -> View:
         view, ((shard, index),) = super().show(source, row), row.samples
-        (each,), reward = row.listed("advantages"), shard.value("reward", index)
+        (each,), reward = row.index_values("advantages"), shard.value("reward", index)
         shown = each[np.isfinite(each)].tolist()
         sampled = shard.tokens("logprobs", index)
         logprobs = (
@@ -142,7 +142,7 @@ class Rollouts(RenderingKind[Trajectory, Episode]):
     def trained(self, row: Row) -> NDArray[np.bool_]:
         trained, ((shard, index),) = super().trained(row), row.samples
         spans = shard.tokens("starts", index), shard.tokens("ends", index)
-        for advantage, start, end in zip(row.listed("advantages")[0], *spans, strict=True):
+        for advantage, start, end in zip(row.index_values("advantages")[0], *spans, strict=True):
             trained[start:end] &= np.isfinite(advantage)
         return trained
 

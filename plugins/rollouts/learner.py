@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from headrace.causal.micro_batch import Samples
+from headrace.causal.micro_batch import MicroBatch
 from headrace.plugin import Batch
 from headrace.plugin.learner import Metrics, Scoring, Setup
 from headrace.plugins.language.learner import LanguageLearner, Weighing
@@ -33,7 +33,7 @@ class PolicyLearner(LanguageLearner):
     def _scored(self, batch: Batch) -> Batch:
         return batch | {"loss_weights": batch["loss_weights"] * (batch["advantages"] > 0)}
 
-    def _weigh(self, samples: Samples, batch: Batch, log_chances: Callable[[], torch.Tensor]) -> Weighing:
+    def _weigh(self, samples: MicroBatch, batch: Batch, log_chances: Callable[[], torch.Tensor]) -> Weighing:
         """The loss is differentiated as a function of the logprobs, so it may span several chunks."""
         own = {name: values[samples.targets] for name, values in samples.columns.items()}
         ages = (batch.get("global_step", batch["step"] + 1) - own["policy_steps"]).nan_to_num(0).clamp(min=0)

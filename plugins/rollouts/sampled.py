@@ -12,7 +12,7 @@ from headrace.plugin import Notes
 from headrace.plugins.chat.fitting import Marked
 from headrace.plugins.rollouts.records import Reply
 from headrace.tokenizer.encoder import Encoded
-from headrace.tokenizer.token_bytes import Spellings
+from headrace.tokenizer.token_bytes import TokenBytes
 
 MISMATCH = "tokenizer mismatch: replies whose sampled ids are another tokenizer's, encoded anew without them"
 UNALIGNED = "sampled tokens whose logprobs cannot be aligned, not used"
@@ -26,7 +26,7 @@ class Aligned(NamedTuple):
 
 
 def with_sampled(
-    marked: Marked, replies: Sequence[Reply | None], spellings: Spellings, notes: Notes
+    marked: Marked, replies: Sequence[Reply | None], spellings: TokenBytes, notes: Notes
 ) -> tuple[Marked, NDArray[np.float32]]:
     """The new tokens, and a logprob or NaN for each."""
     ids, offsets = marked.encoded.ids, marked.encoded.offsets
@@ -52,7 +52,7 @@ def with_sampled(
     return moved, np.concatenate([*logprob_runs, np.full(len(ids) - copied, np.nan)]).astype(np.float32)
 
 
-def align(own: list[int], reply: Reply, spellings: Spellings, notes: Notes) -> Aligned:
+def align(own: list[int], reply: Reply, spellings: TokenBytes, notes: Notes) -> Aligned:
     """`own` is the tokenizer's encoding of the reply as the template renders it, through its stop token."""
     logprobs = reply.logprobs or [np.nan] * len(reply.ids or reply.pieces)
     if reply.ids:
@@ -67,7 +67,7 @@ def align(own: list[int], reply: Reply, spellings: Spellings, notes: Notes) -> A
     return Aligned(own, aligned)
 
 
-def _spliced(own: list[int], ids: list[int], logprobs: list[float], spellings: Spellings) -> Aligned | None:
+def _spliced(own: list[int], ids: list[int], logprobs: list[float], spellings: TokenBytes) -> Aligned | None:
     """The sampled ids as they are, if they spell the reply or a run of its tokens, such as its text."""
     if not spellings.knows(ids):
         return None

@@ -10,7 +10,7 @@ from headrace.errors import JobError
 from headrace.manifest import SourceEntry
 from headrace.plugin import Scorer
 from headrace.plugin.learner import Metrics, Scoring, Setup
-from headrace.plugin.registry import Choice
+from headrace.plugin.registry import PluginRef
 from headrace.plugins.language.generation import Prompt
 from headrace.plugins.rollouts.settings import LossSettings
 from headrace.shards.groups import OpenGroup
@@ -23,7 +23,7 @@ Generate = Callable[[Sequence[Prompt], int], Iterable[str]]
 
 
 def evaluate(setup: Setup, settings: LossSettings, generate: Generate, scoring: Scoring) -> Metrics:
-    choice: Choice[Scorer] = Choice("scorer", str(settings.scorer), setup.folder)
+    choice: PluginRef[Scorer] = PluginRef("scorer", str(settings.scorer), setup.folder)
     scorer, sources, lines = choice.plugin(), {}, list[dict[str, Any]]()
     for source in (source for source in setup.manifest.sources if source.held_out):
         prompts = dict(reversed(list(_prompts(setup.store, source))))  # each once, with its first record

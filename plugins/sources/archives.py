@@ -14,7 +14,7 @@ from headrace.plugins.sources.streams import File, open_bytes, too_large
 from headrace.store import Store
 from headrace.store.hashing import digest_file
 from headrace.store.local import touch
-from headrace.store.paths import locked, writing_folder
+from headrace.store.paths import hold_lock, write_folder
 
 SUFFIXES = (".zip", ".tar", ".tgz", ".tbz2", ".txz")
 
@@ -32,9 +32,9 @@ def is_archive(file: File) -> bool:
 
 def unpack(archive: File, store: Store, limit: int) -> Path:
     folder = store.local / "unpacked" / digest_file(archive.path)
-    with locked(folder.with_suffix(".lock")):
+    with hold_lock(folder.with_suffix(".lock")):
         if not touch(folder):
-            with writing_folder(folder) as draft:
+            with write_folder(folder) as draft:
                 try:
                     _extract(archive, draft, limit)
                 except (zipfile.BadZipFile, tarfile.TarError, zlib.error, RuntimeError) as error:

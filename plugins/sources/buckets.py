@@ -8,7 +8,7 @@ from headrace.errors import JobError
 from headrace.plugins.sources.streams import File, check_download
 from headrace.store import Store
 from headrace.store.hashing import digest_value
-from headrace.store.local import drafting_file, flocked, touch
+from headrace.store.local import atomic_write, file_lock, touch
 from headrace.store.remote.url import Url
 
 SCHEMES = ("s3", "gs", "gcs", "az", "abfs")
@@ -35,7 +35,7 @@ def copied(address: str, store: Store, limit: int) -> list[File]:
     for name, info in found.items():
         check_download(str(top / name), info.get("size") or 0, limit)
     files = folder / "files"
-    with flocked(folder / "lock"):
+    with file_lock(folder / "lock"):
         touch(folder)
         for old in [path for path in files.rglob("*") if path.is_file()]:
             if old.relative_to(files).as_posix() not in found:
@@ -63,7 +63,7 @@ def _refresh(url: Url, info: dict[str, object], copy: Path, versions: Path) -> N
     )
     if not (copy.exists() and record.exists() and record.read_text() == version):
         record.unlink(missing_ok=True)
-        with drafting_file(copy) as draft:
+        with atomic_write(copy) as draft:
             url.download(draft)
-        with drafting_file(record) as draft:
+        with atomic_write(record) as draft:
             draft.write_text(version)

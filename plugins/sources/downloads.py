@@ -21,7 +21,7 @@ from headrace.plugins.sources.settings import FileSettings
 from headrace.plugins.sources.streams import File, check_download
 from headrace.store import Store
 from headrace.store.hashing import digest_file, digest_value
-from headrace.store.paths import locked, touch, write_file
+from headrace.store.paths import hold_lock, touch, write_file
 from headrace.strings.urls import redact
 
 T = TypeVar("T")
@@ -74,7 +74,7 @@ def fetch(requests: Sequence[Request], store: Store, settings: FileSettings) -> 
         batch = downloads[start : start + 16 * _CONNECTIONS]
         with ExitStack() as locks:
             for folder in sorted(download.folder for download in batch):
-                locks.enter_context(locked(folder / "lock"))
+                locks.enter_context(hold_lock(folder / "lock"))
                 touch(folder)
             files += run_to_end(all_of(batch))
     return files

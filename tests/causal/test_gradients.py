@@ -8,7 +8,7 @@ import transformers
 from torch.nn.functional import cross_entropy
 
 from headrace.causal.forward import Forward
-from headrace.causal.micro_batch import Samples
+from headrace.causal.micro_batch import MicroBatch
 from headrace.training.optimizer import accumulate
 from tests import tiny
 from tests.support import chat, sums
@@ -48,14 +48,14 @@ def reference(folder, batch):
 
 
 def check_against_reference(job, tolerance=1e-4):
-    assembly = assembled(job.file, job.store, job.manifest())
-    batch = next(iter(assembly.loader("train")))
+    builder = assembled(job.file, job.store, job.manifest())
+    batch = next(iter(builder.loader("train")))
     assert max(map(len, batch["lengths"])) > 1
-    assembly.learner.module.train()
-    metrics = accumulate(assembly.learner, batch, 0, assembly.setup.ranks)
+    builder.learner.module.train()
+    metrics = accumulate(builder.learner, batch, 0, builder.setup.ranks)
     loss, gradients = reference(job.folder / "model", batch)
     assert metrics["loss"] == pytest.approx(loss, rel=tolerance)
-    for name, parameter in assembly.learner.module.named_parameters():
+    for name, parameter in builder.learner.module.named_parameters():
         assert (parameter.grad.cpu() - gradients[name]).norm() <= tolerance * gradients[name].norm() + 1e-6, (
             name
         )
@@ -94,7 +94,7 @@ def test_changing_one_sample_leaves_the_logits_of_the_next_unchanged(fresh, arch
     weights = torch.tensor([0, 0, 0, 0, 1, 1])
     with forward.attention():
         first, second = (
-            forward(Samples(torch.tensor([*a, 7, 8, 9]), weights, [3, 3])).values
+            forward(MicroBatch(torch.tensor([*a, 7, 8, 9]), weights, [3, 3])).values
             for a in ([1, 2, 3], [4, 5, 6])
         )
     assert forward.packs
@@ -104,10 +104,10 @@ def test_changing_one_sample_leaves_the_logits_of_the_next_unchanged(fresh, arch
 def test_a_mixture_of_experts_adds_its_router_loss(fresh, monkeypatch):
     monkeypatch.setattr("headrace.plugins.language.learner._LEAST_SAVING", {"cpu": 2, "cuda": 2})
     job = job_with(fresh, "mixtral", {"num_local_experts": 4, "router_aux_loss_coef": 0.5}, rows_per_step=1)
-    assembly = assembled(job.file, job.store, job.manifest())
-    batch = next(batch for batch in assembly.loader("train"))
-    assembly.learner.module.train()
-    metrics = accumulate(assembly.learner, batch, 0, assembly.setup.ranks)
+    builder = assembled(job.file, job.store, job.manifest())
+    batch = next(batch for batch in builder.loader("train"))
+    builder.learner.module.train()
+    metrics = accumulate(builder.learner, batch, 0, builder.setup.ranks)
 
     model = transformers.AutoModelForCausalLM.from_pretrained(job.folder / "model")
     inputs = {
@@ -117,9 +117,7 @@ def test_a_mixture_of_experts_adds_its_router_loss(fresh, monkeypatch):
     assert metrics["router_loss"] == pytest.approx(0.5 * expected.aux_loss.item(), rel=1e-4)
     without = reference(job.folder / "model", batch)[1]
     gate = next(name for name in without if "gate" in name and "proj" not in name)
-    assert not torch.allclose(
-        assembly.learner.module.get_parameter(gate).grad.cpu(), without[gate], atol=1e-4
-    )
+    assert not torch.allclose(builder.learner.module.get_parameter(gate).grad.cpu(), without[gate], atol=1e-4)
 
 
 def test_losses_are_divided_by_the_whole_step_on_any_number_of_ranks(fresh):
@@ -130,8 +128,8 @@ def test_losses_are_divided_by_the_whole_step_on_any_number_of_ranks(fresh):
     results = [json.loads((job.folder / f"out.{rank}").read_text()) for rank in range(3)]
     assert [each["known losses"] for each in results] == pytest.approx([2.5] * 3)
     assert results[0]["known losses alone"] == pytest.approx(2.5)
-    assembly = assembled(job.file, job.store, job.manifest())
-    loss, gradients = reference(job.folder / "model", next(iter(assembly.loader("train"))))
+    builder = assembled(job.file, job.store, job.manifest())
+    loss, gradients = reference(job.folder / "model", next(iter(builder.loader("train"))))
     for each in results:
         assert each["loss"] == pytest.approx(loss, rel=1e-5)
         assert each["norms"] == pytest.approx([float(g.norm()) for g in gradients.values()], rel=1e-4)

@@ -9,7 +9,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from headrace.causal.micro_batch import Samples
+from headrace.causal.micro_batch import MicroBatch
 from headrace.causal.prefix_tree import Tree, forest
 from headrace.causal.tree_attention import block_mask, by_node, flex
 from headrace.parallel.ranks import Ranks
@@ -25,9 +25,9 @@ SEQUENCES = st.lists(st.lists(st.integers(1, 3), min_size=2, max_size=9), min_si
 
 
 def learner_of(job):
-    assembly = assembled(job.file, job.store, job.manifest())
-    assembly.learner.module.train()
-    return assembly.learner, next(iter(assembly.loader("train")))
+    builder = assembled(job.file, job.store, job.manifest())
+    builder.learner.module.train()
+    return builder.learner, next(iter(builder.loader("train")))
 
 
 def both_ways(learner, batch):
@@ -102,7 +102,7 @@ def test_loss_and_gradient_with_sharing_equal_those_without(learner, sequences, 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 def test_the_mask_for_cuda_gives_what_the_calls_by_node_give(sequences):
     ids = torch.tensor([token for each in sequences for token in each]).repeat_interleave(9)
-    (merged,) = Samples(ids, ids * 0, [9 * len(each) for each in sequences]).merged(len(ids))
+    (merged,) = MicroBatch(ids, ids * 0, [9 * len(each) for each in sequences]).merged(len(ids))
     q, k, v = (torch.randn(1, heads, len(merged.tree.kept), 8) for heads in (4, 2, 2))
     expected = flex(q, k, v, block_mask(torch.from_numpy(merged.tree.reach)), 0.3)
     assert torch.allclose(by_node(q, k, v, merged.tree.nodes, 0.3), expected, atol=1e-5)

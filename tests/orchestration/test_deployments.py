@@ -199,7 +199,7 @@ def test_a_retry_after_the_training_failed_prepares_and_trains_again(
     options = {"job": str(fresh.file), "store": str(fresh.store), "workers": 1}
     options |= {"train_deployment": f"headrace-train/{unattended}"} if remote else {}
     with monkeypatch.context() as patch:
-        patch.setattr("headrace.training.optimizer.Optimiser.step", None)
+        patch.setattr("headrace.training.optimizer.Optimizer.step", None)
         failed = pipeline(**options, return_state=True)
     assert failed.is_failed()
     run = failed.state_details.flow_run_id

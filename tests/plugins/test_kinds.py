@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import headrace
-from headrace.plugin.registry import installed
+from headrace.plugin.registry import list_installed
 from tests.plugins.music.data import tunes
 from tests.plugins.retrieval.data import pairs
 from tests.plugins.rollouts.data import quiz
@@ -23,7 +23,7 @@ RECORDS = {
 }
 
 
-@pytest.fixture(params=installed("kind"))
+@pytest.fixture(params=list_installed("kind"))
 def job(request, fresh, bert, t5):
     fresh.model = {"retrieval": bert, "music": t5}.get(request.param, fresh.model)
     records = RECORDS[request.param]

@@ -12,7 +12,7 @@ from pydantic_core import to_json
 import headrace.plugin
 from headrace.cli.arguments import build_parser
 from headrace.cli.schema.keys import all_keys
-from headrace.plugin.registry import GROUPS, installed
+from headrace.plugin.registry import GROUPS, list_installed
 
 WHOLE = {
     "headrace": "JobError load",
@@ -100,7 +100,7 @@ def _flags():
 
 
 def _keys():
-    yield from (f"{group} {name}" for group in GROUPS for name in installed(group))
+    yield from (f"{group} {name}" for group in GROUPS for name in list_installed(group))
     for keys in all_keys():
         yield from _fields(f"key of {' '.join(keys.owner or ['the engine'])}: {keys.where}", keys.model)
 

@@ -9,8 +9,6 @@ from tests.plugins.sources.test_finding import zipped
 from tests.support import jsonl, sums
 from tests.training.test_runs import interrupt, uninterrupted, weights
 
-TRAIN = {"steps": 3, "rows_per_step": 2, "checkpoint_every": 1, "device": "cpu"}
-
 
 def size(store):
     return sum(path.lstat().st_size for path in store.rglob("*") if path.is_file())
@@ -66,7 +64,7 @@ def test_gc_is_safe_beside_a_job_that_reuses_what_nothing_else_needs(growing, mo
 
     def keep_sweeping():
         while not stop.is_set():
-            sweeps.append(gc.sweep(Store(job.store), 1, dry=False))
+            sweeps.append(gc.collect_garbage(Store(job.store), 1, dry=False))
 
     sweeper = threading.Thread(target=keep_sweeping)
     original = Store.has

@@ -14,11 +14,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import headrace
-from headrace.errors import BusyError, DamagedError
+from headrace.errors import BusyError, CorruptFileError
 from headrace.manifest import read_manifest
 from headrace.settings.sizes import parse_size
 from headrace.store import Store
-from headrace.store.paths import locked, on_disk, place, write_file, writing_folder
+from headrace.store.paths import hold_lock, local_folder, to_store_path, write_file, write_folder
 from headrace.store.remote import lease
 from headrace.store.remote.url import Url
 from tests.plugins.retrieval.data import pairs
@@ -72,9 +72,9 @@ def test_another_machine_streams_the_same_batches_through_a_small_cache_and_an_o
         command, capture_output=True, text=True, env=os.environ | {"HEADRACE_CACHE": f"{cache} 2"}
     )
     assert done.returncode == 0, done.stderr
-    assert (on_disk(place(json.loads(done.stdout)["model"])) / "model.safetensors").read_bytes() == weights(
-        local
-    )
+    assert (
+        local_folder(to_store_path(json.loads(done.stdout)["model"])) / "model.safetensors"
+    ).read_bytes() == weights(local)
     status = job.report("status")
     assert (status["training"], list(status["unreadable"])) == ("fail", ["data.jsonl"])
     assert len(status["runs"]) == 1
@@ -89,7 +89,7 @@ def test_ranks_that_are_killed_leave_no_lease(fresh, bucket):
     stopped = job.cli("run")
     assert "A rank has died" in stopped.err
     assert "3 is no multiple of the 2 ranks" in stopped.err
-    assert list(place(bucket).glob("active/*")) == []
+    assert list(to_store_path(bucket).glob("active/*")) == []
 
 
 def test_a_run_resumes_is_promoted_and_is_cleaned_up_in_the_store(fresh, s3, bucket, monkeypatch):
@@ -103,7 +103,9 @@ def test_a_run_resumes_is_promoted_and_is_cleaned_up_in_the_store(fresh, s3, buc
     resumed = job.cli("run", "--json")
     assert ("is damaged" in resumed.err, "Continuing after step 2" in resumed.err) == (True, True)
     first = json.loads(resumed.out)
-    assert (on_disk(place(first["current"])) / "model.safetensors").read_bytes() == weights(whole)
+    assert (local_folder(to_store_path(first["current"])) / "model.safetensors").read_bytes() == weights(
+        whole
+    )
     assert first["metrics"] == whole["metrics"]
     s3.read_only = True
     try:
@@ -115,7 +117,10 @@ def test_a_run_resumes_is_promoted_and_is_cleaned_up_in_the_store(fresh, s3, buc
         s3.read_only = False
 
     second = job.report("run", "--set", "seq_len=90", "--set", "gate={}", "--set", "train.start_from=current")
-    assert (second["promoted"], job.report("promote")["run"]) == (True, place(first["model"]).parent.name)
+    assert (second["promoted"], job.report("promote")["run"]) == (
+        True,
+        to_store_path(first["model"]).parent.name,
+    )
     job.prepare("--set", "seq_len=80")
     job.prepare()
     with Store.create(bucket).in_use():
@@ -136,7 +141,7 @@ def test_retrieval_reads_its_source_from_a_bucket_and_sees_it_change(search, s3,
     s3.files.pipe_file(f"{bucket}/raw/a.jsonl", (jsonl(pairs(21)) + "oops\n").encode())
     report = job.prepare()
     assert report["records"]["read"] == 22
-    assert json.loads(place(report["drops"]).read_bytes())["record"] == f"{bucket}/raw/a.jsonl:22"
+    assert json.loads(to_store_path(report["drops"]).read_bytes())["record"] == f"{bucket}/raw/a.jsonl:22"
     assert "There is no file at" in job.refusal("prepare", "--set", f"sources.0={bucket}/nothing")
 
 
@@ -150,30 +155,30 @@ def test_readers_of_one_machine_share_a_fetch_and_damage_is_never_read(s3, bucke
     assert s3.fetched[name] == 1
     copy.unlink()
     store.path(name).write_bytes(b"damaged there")
-    with pytest.raises(DamagedError, match="is removed"):
+    with pytest.raises(CorruptFileError, match="is removed"):
         store.get(name)
     assert not store.has(name)
 
 
 def test_a_folder_that_was_cut_short_does_not_count(bucket, monkeypatch):
-    folder, upload = place(bucket) / "model", Url.upload
+    folder, upload = to_store_path(bucket) / "model", Url.upload
     with monkeypatch.context() as patch:
         patch.setattr(Url, "upload", lambda url, file: upload(url, file) if url.name == "a" else 1 / 0)
-        with pytest.raises(ZeroDivisionError), writing_folder(folder) as draft:
+        with pytest.raises(ZeroDivisionError), write_folder(folder) as draft:
             [(draft / name).write_text(name) for name in "ab"]
     assert (list(folder.files()), folder.exists()) == (["a"], False)
-    with writing_folder(folder) as draft:
+    with write_folder(folder) as draft:
         (draft / "c").write_text("c")
-    assert [path.name for path in on_disk(folder).iterdir()] == ["c"]
+    assert [path.name for path in local_folder(folder).iterdir()] == ["c"]
 
 
 def test_a_lease_excludes_others_and_ends_with_its_holder(bucket, monkeypatch):
     monkeypatch.setattr(lease, "RENEW_SECONDS", 0.2)
     monkeypatch.setattr(lease, "SECONDS", 2)
-    lock, inside, overlaps = place(bucket) / "lock", threading.Lock(), []
+    lock, inside, overlaps = to_store_path(bucket) / "lock", threading.Lock(), []
 
     def contend(_):
-        with locked(lock):
+        with hold_lock(lock):
             overlaps.append(inside.locked())
             with inside:
                 time.sleep(0.05)
@@ -181,17 +186,17 @@ def test_a_lease_excludes_others_and_ends_with_its_holder(bucket, monkeypatch):
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(contend, range(8)))
     assert overlaps == [False] * 8
-    with locked(lock), pytest.raises(BusyError, match="taken"), locked(lock, if_busy="taken"):
+    with hold_lock(lock), pytest.raises(BusyError, match="taken"), hold_lock(lock, if_busy="taken"):
         pass
 
     (lock / "of a machine that vanished").write_bytes(b"")
     began = time.monotonic()
-    with locked(lock, if_busy="taken") as held:
+    with hold_lock(lock, if_busy="taken") as held:
         assert time.monotonic() - began > 1
         held.file.unlink()  # as a successor does
         time.sleep(0.6)
         with pytest.raises(BusyError, match="ran out"):
-            write_file(place(bucket) / "late", b"")
+            write_file(to_store_path(bucket) / "late", b"")
 
 
 def test_an_outage_is_told_once_and_so_is_its_end(tmp_path, monkeypatch, caplog):

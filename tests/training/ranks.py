@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from headrace.parallel.ranks import Ranks
-from headrace.training.builder import Assembly
+from headrace.training.builder import RunBuilder
 from headrace.training.optimizer import accumulate
 from headrace.workspace import open_workspace
 from tests.torchrun import end_rank
@@ -17,7 +17,7 @@ from tests.torchrun import end_rank
 
 def assembled(job, store, manifest):
     with open_workspace(job, store) as workspace:
-        return Assembly(workspace, Path(manifest), workspace.base_model, workspace.job.training)
+        return RunBuilder(workspace, Path(manifest), workspace.base_model, workspace.job.training)
 
 
 def known_losses(learner, rows, ranks):
@@ -39,9 +39,9 @@ def known_losses(learner, rows, ranks):
 
 def main(job, store, manifest, out):
     dist.init_process_group("gloo")
-    assembly = assembled(job, store, manifest)
-    learner, ranks = assembly.learner, assembly.setup.ranks
-    result = {"loss": accumulate(learner, next(iter(assembly.loader("train"))), 0, ranks)["loss"]}
+    builder = assembled(job, store, manifest)
+    learner, ranks = builder.learner, builder.setup.ranks
+    result = {"loss": accumulate(learner, next(iter(builder.loader("train"))), 0, ranks)["loss"]}
     result["norms"] = [float(p.grad.norm()) for p in learner.module.parameters()]
     rows = [[0, 1], [0, 2, 2, 2], []]
     result["known losses"] = known_losses(learner, [rows[ranks.rank]], ranks)

@@ -20,7 +20,7 @@ from tests.training.test_runs import logged, uninterrupted
 WATCHED = """
 import json, os, signal
 import psutil
-from headrace.plugin.registry import installed
+from headrace.plugin.registry import list_installed
 
 class Watched(installed("objective")["{objective}"].load()):
     @classmethod

@@ -17,8 +17,8 @@ import headrace
 from headrace import steps
 from headrace.models import Model
 from headrace.settings.job import Training
-from headrace.store.paths import locked
-from headrace.training.optimizer import Optimiser, learning_rate
+from headrace.store.paths import hold_lock
+from headrace.training.optimizer import Optimizer, learning_rate
 from tests import tiny
 from tests.support import sums
 
@@ -48,7 +48,7 @@ def logged(report):
 
 
 def interrupt(job, monkeypatch, at):
-    original = Optimiser.step
+    original = Optimizer.step
 
     def step(self, number):
         if number == at:
@@ -56,7 +56,7 @@ def interrupt(job, monkeypatch, at):
         return original(self, number)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Optimiser, "step", step)
+        patch.setattr(Optimizer, "step", step)
         assert job.cli("run").code == 130
 
 
@@ -132,10 +132,10 @@ def test_an_unfinished_run_finishes_on_its_own_data_before_new_data_is_read(fres
 def test_a_run_that_has_finished_or_is_running_is_not_started_again(fresh, monkeypatch):
     job = job_for(fresh)
     first = job.report("run")
-    monkeypatch.setattr(Optimiser, "step", None)
+    monkeypatch.setattr(Optimizer, "step", None)
     assert job.report("run") == first | {"parts": {"built": 0, "reused": 1}}
     shutil.rmtree(first["model"])
-    with locked(Path(first["model"]).with_name("lock")):
+    with hold_lock(Path(first["model"]).with_name("lock")):
         result = job.cli("run")
     assert result.code == 1
     assert "Another process is training this run" in result.err

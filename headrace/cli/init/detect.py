@@ -11,7 +11,7 @@ from typing import Any
 from headrace.errors import JobError
 from headrace.job.build import reader_for
 from headrace.plugin import Drop, Guess, Kind, Notes, Peek, Source, SourceContext
-from headrace.plugin.registry import Choice, loadable
+from headrace.plugin.registry import PluginRef, load_installed
 from headrace.plugins.fields import describe, keys_of
 from headrace.plugins.sources import formats, splits
 from headrace.plugins.sources.files import Files
@@ -41,9 +41,9 @@ class Found:
 class Survey:
     def __init__(self, folder: Path, store: Store, kind: str | None) -> None:
         self._folder, self._store, self._wanted = folder, store, kind
-        self.kinds: dict[str, type[Kind[Any, Any]]] = dict(loadable("kind"))
+        self.kinds: dict[str, type[Kind[Any, Any]]] = dict(load_installed("kind"))
         if kind:
-            wanted: type[Kind[Any, Any]] = Choice("kind", kind, folder).plugin
+            wanted: type[Kind[Any, Any]] = PluginRef("kind", kind, folder).plugin
             mixing = {name: each for name, each in self.kinds.items() if each.objective == wanted.objective}
             self.kinds = mixing | {kind: wanted}
         self.unread: list[str] = []
@@ -84,7 +84,7 @@ class Survey:
                 yield None
 
     def _open(self, path: str, preferred: str | None) -> tuple[Source, SourceContext]:
-        plugin: type[Source] = Choice("source", reader_for(path, preferred, ())).plugin
+        plugin: type[Source] = PluginRef("source", reader_for(path, preferred, ())).plugin
         return plugin(plugin.Settings()), SourceContext(path, self._folder, self._store, Notes())
 
     def _recognised(self, path: str, file: File, reader: Files) -> Found:

@@ -19,7 +19,7 @@ from headrace.manifest import read_manifest
 from headrace.parallel.pool import Pool, available_cores
 from headrace.plugin import Remedy
 from headrace.reports.results import Report, preparation_report
-from headrace.steps.select import Prepared
+from headrace.steps.select import PreparedData
 from headrace.store import Store
 from headrace.strings.escape import one_line_yaml
 from headrace.strings.urls import scheme
@@ -30,7 +30,7 @@ _UNBOUNDED = 1 << 18
 
 
 @dataclass(frozen=True)
-class Wishes:
+class InitOptions:
     kind: str | None
     model: str | None
     chat_template: str | None
@@ -38,7 +38,7 @@ class Wishes:
     workers: int | None
 
 
-def init(paths: Sequence[str], file: Path, wishes: Wishes) -> Report:
+def init(paths: Sequence[str], file: Path, wishes: InitOptions) -> Report:
     """A job that fails on its data is written all the same, since an edit of it is the cure."""
     file = file.absolute()
     if file.exists():
@@ -75,7 +75,7 @@ def init(paths: Sequence[str], file: Path, wishes: Wishes) -> Report:
     }
 
 
-def _keys(found: list[Found], survey: Survey, wishes: Wishes, folder: Path) -> dict[str, Any]:
+def _keys(found: list[Found], survey: Survey, wishes: InitOptions, folder: Path) -> dict[str, Any]:
     if not found:
         causes = "".join(f"\n  {each}" for each in survey.unread[:10])
         raise JobError(f"No kind knows this data. Write a job whose `fields` name its keys.{causes}")
@@ -118,7 +118,7 @@ class _Draft:
     def workspace(self) -> Workspace:
         return Workspace(build_job(self.keys, self.file, ()), self.store, self.pool)
 
-    def fitted(self, found: list[Found]) -> Prepared:
+    def fitted(self, found: list[Found]) -> PreparedData:
         cut = [number for number, each in enumerate(found) if each.guess.cuts]
         if cut:
             with _quiet():  # the last try gives the same warnings

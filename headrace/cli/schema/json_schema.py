@@ -6,7 +6,7 @@ from typing import Any
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, models_json_schema
 
 from headrace.cli.schema.keys import all_keys, meanings
-from headrace.plugin.registry import installed
+from headrace.plugin.registry import list_installed
 
 Schema = dict[str, Any]
 
@@ -48,7 +48,8 @@ def job_schema() -> Schema:
         return {
             "type": "object",
             "required": required,
-            "properties": known | {key: described | {"anyOf": [{"enum": [*installed(group)]}, _OWN_PLUGIN]}},
+            "properties": known
+            | {key: described | {"anyOf": [{"enum": [*list_installed(group)]}, _OWN_PLUGIN]}},
             "if": {"required": [key], "properties": {key: _OWN_PLUGIN}},
             "else": {"propertyNames": {"enum": [*known]}},
         }

@@ -9,7 +9,7 @@ from itertools import pairwise
 from textwrap import dedent
 from typing import Literal
 
-from headrace.plugin.registry import loadable
+from headrace.plugin.registry import load_installed
 from headrace.settings.base import Settings
 from headrace.settings.job import AugmentKeys, Execution, JobKeys, SourceKeys, Training
 
@@ -35,7 +35,7 @@ def all_keys() -> Iterator[Keys]:
         "objective": "train",
     }
     for group, where in places.items():
-        for name, plugin in loadable(group):
+        for name, plugin in load_installed(group):
             yield Keys(where, plugin.Settings, (group, name))
             if group == "kind":
                 yield Keys("both", plugin.Options, (group, name))

@@ -13,7 +13,7 @@ import pyarrow as pa
 from headrace.errors import JobError
 from headrace.settings.sizes import parse_size
 from headrace.store.hashing import digest
-from headrace.store.local import flocked, mapped, touch
+from headrace.store.local import file_lock, memory_map, touch
 
 _DEFAULT_SIZE = "20GB"
 
@@ -52,7 +52,7 @@ class Cache:
     def get(self, name: str, fetch: Callable[[], bytes]) -> pa.Buffer:
         """Of the processes that want an object at one time, one fetches it. A damaged copy is replaced."""
         if (data := self._verified(name)) is None:
-            with flocked(self.folder / "locks" / name[:3]):
+            with file_lock(self.folder / "locks" / name[:3]):
                 if (data := self._verified(name)) is None:
                     return self.add(name, fetch())
         return data
@@ -61,7 +61,7 @@ class Cache:
         if len(data) > self.limit:
             return pa.py_buffer(data)
         path, total = self.path(name), self.folder / "size"
-        with flocked(self.folder / "locks" / "size"):
+        with file_lock(self.folder / "locks" / "size"):
             size = self.limit
             with suppress(FileNotFoundError, ValueError):
                 size = int(total.read_bytes())
@@ -71,11 +71,11 @@ class Cache:
             path.parent.mkdir(exist_ok=True)
             draft = path.with_name(f".{uuid.uuid4().hex}")
             draft.write_bytes(data)
-            return mapped(draft.replace(path))
+            return memory_map(draft.replace(path))
 
     def _verified(self, name: str) -> pa.Buffer | None:
         with suppress(FileNotFoundError):
-            data = mapped(self.path(name))
+            data = memory_map(self.path(name))
             if digest(memoryview(data).cast("B")) == name:
                 touch(self.path(name))
                 return data

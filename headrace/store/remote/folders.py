@@ -9,9 +9,9 @@ from pathlib import Path
 
 import msgspec
 
-from headrace.errors import DamagedError
+from headrace.errors import CorruptFileError
 from headrace.store.hashing import digest, digest_file
-from headrace.store.local import drafting_folder, flocked, touch
+from headrace.store.local import atomic_folder, file_lock, touch
 from headrace.store.remote.cache import cache_folder
 from headrace.store.remote.lease import check_leases
 from headrace.store.remote.url import MARKER, Url
@@ -72,24 +72,24 @@ def local_copy(folder: Url) -> Path:
     folder = resolve(folder)
     digests = read_versioned(folder / MARKER, _Marker).digests
     copy = cache_folder() / "folders" / digest(msgspec.json.encode(digests))
-    with flocked(cache_folder() / "locks" / "folders"):
+    with file_lock(cache_folder() / "locks" / "folders"):
         if not touch(copy):
             for old in sorted(copy.parent.glob("*"), key=lambda path: path.stat().st_mtime)[: 1 - _KEPT]:
                 shutil.rmtree(old.rename(old.with_name(".old")))
-            with drafting_folder(copy) as draft:
+            with atomic_folder(copy) as draft:
                 _each(lambda name: _fetch(folder, name, draft, digests[name]), digests)
     return copy
 
 
 def _fetch(folder: Url, name: str, draft: Path, expected: str) -> None:
     if not (draft / name).resolve().is_relative_to(draft.resolve()):
-        raise DamagedError(f"{folder} lists the file {name}, which lies outside it.")
+        raise CorruptFileError(f"{folder} lists the file {name}, which lies outside it.")
     try:
         (folder / name).download(draft / name)
     except FileNotFoundError:
-        raise DamagedError(f"{folder / name} is missing.") from None
+        raise CorruptFileError(f"{folder / name} is missing.") from None
     if digest_file(draft / name) != expected:
-        raise DamagedError(f"{folder / name} does not match its digest.")
+        raise CorruptFileError(f"{folder / name} does not match its digest.")
 
 
 def _each(function: Callable[[str], None], names: Iterable[str]) -> None:

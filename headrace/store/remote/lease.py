@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from headrace.errors import BusyError, HeadraceError
-from headrace.store.local import flocked, is_flocked
+from headrace.store.local import file_lock, is_locked
 from headrace.store.remote.cache import cache_folder
 from headrace.store.remote.url import Url
 
@@ -39,7 +39,7 @@ class Lease:
             with suppress(FileNotFoundError):
                 renewed, local = other.modified(), cache_folder() / "leases" / other.name
                 # On this machine, it shows at once that a holder has died.
-                if self.file.modified() - renewed > SECONDS or (local.exists() and not is_flocked(local)):
+                if self.file.modified() - renewed > SECONDS or (local.exists() and not is_locked(local)):
                     other.unlink()
                     local.unlink(missing_ok=True)
                 else:
@@ -62,11 +62,11 @@ def check_leases() -> None:
 
 
 @contextmanager
-def leased(folder: Url, *, exclusive: bool = True, if_busy: str | None = None) -> Iterator[Lease]:
+def hold_lease(folder: Url, *, exclusive: bool = True, if_busy: str | None = None) -> Iterator[Lease]:
     lease, ended = Lease(folder), threading.Event()
     local = cache_folder() / "leases" / lease.file.name
     renewing = threading.Thread(target=lease.renew_until, args=(ended,), daemon=True)
-    with flocked(local):
+    with file_lock(local):
         _acquire(lease, if_busy) if exclusive else lease.write()
         renewing.start()
         try:

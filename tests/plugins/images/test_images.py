@@ -87,10 +87,10 @@ def test_the_ids_loss_and_gradient_are_those_of_the_models_processor(job):
     assert pictured["trained"] == [" Ann.<end_of_utterance>", " Bo.<end_of_utterance>"]
     assert processor.image_token_id not in plain["input_ids"]
 
-    assembly = assembled(job.file, job.store, job.manifest())
-    batch = next(iter(assembly.loader("train", 1)))
+    builder = assembled(job.file, job.store, job.manifest())
+    batch = next(iter(builder.loader("train", 1)))
     assert batch["lengths"][0] == [len(pictured["input_ids"]), len(plain["input_ids"])]
-    loss = accumulate(assembly.learner, batch, 0, Ranks())["loss"]
+    loss = accumulate(builder.learner, batch, 0, Ranks())["loss"]
     model = transformers.AutoModelForImageTextToText.from_pretrained(job.model)
     labels = batch["labels"][:1, : sum(batch["lengths"][0])].split(batch["lengths"][0], 1)
     alone = zip([inputs, {"input_ids": torch.tensor([plain["input_ids"]])}], labels, strict=True)
@@ -99,10 +99,10 @@ def test_the_ids_loss_and_gradient_are_those_of_the_models_processor(job):
         / batch["denominator"]
     )
     expected.backward()
-    found, wanted = gradient(assembly.learner.module), gradient(model)
+    found, wanted = gradient(builder.learner.module), gradient(model)
     assert loss == pytest.approx(expected.item(), rel=1e-5)
     assert (found - wanted).norm() < 1e-3 * wanted.norm()
-    assert assembly.learner._forward.packs
+    assert builder.learner._forward.packs
 
 
 def test_trimming_leaves_out_the_images_of_the_turns_that_it_cuts(job):

@@ -22,7 +22,7 @@ from headrace.plugin.queue import Lease
 from headrace.plugins.mongo.documents import id_as_text, id_from_text
 from headrace.plugins.mongo.queue import RecordQueue
 from headrace.plugins.mongo.settings import MongoSettings
-from headrace.training.optimizer import Optimiser
+from headrace.training.optimizer import Optimizer
 from tests.mongod import Mongod
 from tests.plugins.rollouts.data import quiz, rollout, write
 from tests.plugins.rollouts.test_files import TAU, tau_bench
@@ -53,14 +53,14 @@ def history(report):
 
 
 def during_step(monkeypatch, at, action):
-    original, done = Optimiser.step, []
+    original, done = Optimizer.step, []
 
     def step(self, number):
         if number == at and not done:
             done.append(action())
         return original(self, number)
 
-    monkeypatch.setattr(Optimiser, "step", step)
+    monkeypatch.setattr(Optimizer, "step", step)
 
 
 def test_tau_bench_as_calls_merges_back_and_gives_the_samples_of_the_file(project, mongod, database):
@@ -190,13 +190,16 @@ def test_nothing_is_acknowledged_before_its_checkpoint_and_only_set_rounds_are_a
     seen = []
 
     def look():
-        leased = {"headrace.token": {"$exists": True}}
+        is_leased = {"headrace.token": {"$exists": True}}
         deadline = time.monotonic() + 30
-        while database.Record.count_documents(leased) < 12 and time.monotonic() < deadline:
+        while database.Record.count_documents(is_leased) < 12 and time.monotonic() < deadline:
             time.sleep(0.05)
         time.sleep(0.3)
         seen.extend(
-            [database.Record.count_documents(leased), database.Record.count_documents({"trained_count": 1})]
+            [
+                database.Record.count_documents(is_leased),
+                database.Record.count_documents({"trained_count": 1}),
+            ]
         )
 
     during_step(monkeypatch, 3, look)  # in the second round
@@ -210,7 +213,7 @@ def test_two_consumers_never_hold_the_same_record(mongod, database):
     def consume(holder):
         taken, order = [], random.Random(holder)
         with closing(RecordQueue(f"{mongod.uri}/{database.name}", MongoSettings())) as queue:
-            while free := [each.id for each in queue.survey(1) if not each.leased]:
+            while free := [each.id for each in queue.list_pending(1) if not each.is_leased]:
                 wanted = Lease(
                     f"{holder} {len(taken)} {order.random()}", order.sample(free[:60], min(len(free), 40))
                 )
@@ -458,7 +461,7 @@ def test_a_run_never_takes_over_its_own_lease(mongod, database):
     with closing(RecordQueue(f"{mongod.uri}/{database.name}", MongoSettings())) as queue:
         queue.claim(Lease("first", ids), "a", 1, 0)
         database.Record.update_many({}, {"$set": {"headrace.until": datetime(2000, 1, 1)}})
-        assert [[each.leased for each in queue.survey(1, holder)] for holder in "ab"] == [
+        assert [[each.is_leased for each in queue.list_pending(1, holder)] for holder in "ab"] == [
             [True] * 2,
             [False] * 2,
         ]

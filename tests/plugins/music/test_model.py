@@ -20,7 +20,7 @@ TRAIN = {"decoder": DECODER, "steps": 3, "rows_per_step": 2, "device": "cpu"}
 
 
 @pytest.fixture
-def assembly(music):
+def builder(music):
     music.job(
         [tune(0, 3), tune(1, 5, descs=["A much longer description."]), tune(2, 4, accomps=[[note(0, 30)]])],
         seq_len=96,
@@ -29,8 +29,8 @@ def assembly(music):
     return assembled(music.file, music.store, music.manifest())
 
 
-def first_row(assembly):
-    batch, model = next(iter(assembly.loader("train", 1))), assembly.learner.module.eval()
+def first_row(builder):
+    batch, model = next(iter(builder.loader("train", 1))), builder.learner.module.eval()
     lengths = batch["lengths"][0]
     assert len(lengths) == 3
     return (
@@ -42,8 +42,8 @@ def first_row(assembly):
     )
 
 
-def test_a_packed_sample_sees_its_own_past_and_description_and_nothing_else(assembly):
-    _, model, channels, lengths, descriptions = first_row(assembly)
+def test_a_packed_sample_sees_its_own_past_and_description_and_nothing_else(builder):
+    _, model, channels, lengths, descriptions = first_row(builder)
     embedded = []
     model.embeddings.register_forward_hook(lambda _, __, output: embedded.append(output))
     place = lengths[0] + 5
@@ -54,8 +54,8 @@ def test_a_packed_sample_sees_its_own_past_and_description_and_nothing_else(asse
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])
-def test_the_loss_and_gradient_are_those_of_the_samples_alone(assembly, checkpointing):
-    batch, model, channels, lengths, descriptions = first_row(assembly)
+def test_the_loss_and_gradient_are_those_of_the_samples_alone(builder, checkpointing):
+    batch, model, channels, lengths, descriptions = first_row(builder)
     labels = batch["labels"][0, : sum(lengths)].split(lengths)
     expected = sum(
         torch.nn.functional.cross_entropy(model(own, [len(own)], [text])[:-1], wanted[1:], reduction="sum")
@@ -66,18 +66,18 @@ def test_the_loss_and_gradient_are_those_of_the_samples_alone(assembly, checkpoi
     if checkpointing:
         model.activation_checkpointing_enable({"use_reentrant": False})
     model.train()
-    assert accumulate(assembly.learner, batch, 0, Ranks())["loss"] == pytest.approx(expected.item(), rel=1e-5)
+    assert accumulate(builder.learner, batch, 0, Ranks())["loss"] == pytest.approx(expected.item(), rel=1e-5)
     assert (gradient(model) - wanted).norm() < 1e-4 * wanted.norm()
 
 
-def test_a_filler_batch_has_no_weight_and_gives_no_nan(music, assembly):
+def test_a_filler_batch_has_no_weight_and_gives_no_nan(music, builder):
     filler = list(headrace.load(music.manifest(), epochs=1, steps=2))[1]
     assert (filler["loss_weights"].sum() / filler["denominator"], filler["fill"]) == (0, 0)
-    assert accumulate(assembly.learner, filler, 0, Ranks())["loss"] == 0
+    assert accumulate(builder.learner, filler, 0, Ranks())["loss"] == 0
 
 
-def test_a_token_at_a_time_gives_the_logits_of_one_pass(assembly):
-    _, model, channels, lengths, descriptions = first_row(assembly)
+def test_a_token_at_a_time_gives_the_logits_of_one_pass(builder):
+    _, model, channels, lengths, descriptions = first_row(builder)
     own, past = channels[: lengths[0]], transformers.DynamicCache()
     stepwise = [model(each, [len(each)], descriptions[:1], past) for each in (own[:4], *own[4:].split(1))]
     assert torch.allclose(torch.cat(stepwise), model(own, lengths[:1], descriptions[:1]), atol=1e-5)

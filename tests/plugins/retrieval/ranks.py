@@ -19,10 +19,10 @@ def gradient(module):
 
 if __name__ == "__main__":
     dist.init_process_group("gloo")
-    assembly = assembled(*sys.argv[1:4])
+    builder = assembled(*sys.argv[1:4])
     result = {}
-    for batch in assembly.loader("train", 1):
-        loss = accumulate(assembly.learner, batch, 0, assembly.setup.ranks)["loss"]
-        result[str(batch["step"])] = torch.cat([torch.tensor([loss]), gradient(assembly.learner.module)])
+    for batch in builder.loader("train", 1):
+        loss = accumulate(builder.learner, batch, 0, builder.setup.ranks)["loss"]
+        result[str(batch["step"])] = torch.cat([torch.tensor([loss]), gradient(builder.learner.module)])
     save_file(result, f"{sys.argv[4]}.{dist.get_rank()}")
     end_rank()

@@ -28,8 +28,8 @@ ANSWERED[3] = pairs(4, 2)[3]
 def start(search, records, keys=None, **train):
     train = {"rows_per_step": 4, "temperature": TEMPERATURE, "device": "cpu"} | train
     search.job(records, group_size=3, train=train, **keys or {})
-    assembly = assembled(search.file, search.store, search.manifest())
-    return assembly.learner, next(iter(assembly.loader("train")))
+    builder = assembled(search.file, search.store, search.manifest())
+    return builder.learner, next(iter(builder.loader("train")))
 
 
 def step(learner, batch):
@@ -169,9 +169,9 @@ def test_two_ranks_share_their_negatives_also_when_one_has_no_rows(search):
     start(search, [*ANSWERED, pairs(5, 2)[4]], gradient_cache=True, guide=search.model)
     arguments = [search.file, search.store, search.manifest()]
     torchrun(2, "tests.plugins.retrieval.ranks", *arguments, search.folder / "out")
-    assembly = assembled(*arguments)
-    for batch in assembly.loader("train", 1):
-        loss, expected = step(assembly.learner, batch)
+    builder = assembled(*arguments)
+    for batch in builder.loader("train", 1):
+        loss, expected = step(builder.learner, batch)
         for rank in range(2):
             found = load_file(search.folder / f"out.{rank}")[str(batch["step"])]
             assert found[0].item() == pytest.approx(loss, rel=1e-4)

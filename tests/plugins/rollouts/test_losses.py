@@ -93,13 +93,13 @@ def test_the_loss_and_gradient_are_the_references(job, monkeypatch, objective, r
         seq_len=128,
         train=train,
     )
-    assembly = assembled(job.file, job.store, job.manifest())
-    metrics = accumulate(assembly.learner, next(iter(assembly.loader("train", 1))), 0, Ranks())
+    builder = assembled(job.file, job.store, job.manifest())
+    metrics = accumulate(builder.learner, next(iter(builder.loader("train", 1))), 0, Ranks())
     wanted = {"loss": expected.item(), "ratio": sum(ratios) / len(ratios), "age": 6 / 4, "reward": 3}
     if (objective, mask) == ("grpo", None):
         wanted["clipped"] = 7 / 13
     assert {name: metrics[name] for name in wanted} == pytest.approx(wanted, rel=1e-3, abs=1e-5)
-    found, expected = gradient(assembly.learner.module), gradient(model)
+    found, expected = gradient(builder.learner.module), gradient(model)
     assert (found - expected).norm() < 1e-3 * expected.norm()
 
 

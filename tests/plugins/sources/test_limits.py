@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from headrace.errors import Drop, JobError
 from headrace.job.file import load_job
 from headrace.plugin import Notes, Peek
-from headrace.plugin.registry import Choice, installed
+from headrace.plugin.registry import PluginRef, list_installed
 from headrace.plugins.sources import formats
 from headrace.plugins.sources.settings import FileSettings
 from headrace.plugins.sources.streams import File
@@ -186,10 +186,10 @@ def damaged(draw, value):
     return copy
 
 
-@pytest.mark.parametrize("name", installed("kind"))
+@pytest.mark.parametrize("name", list_installed("kind"))
 @given(st.lists(st.sampled_from(RECORDS).flatmap(damaged), min_size=5, max_size=5))
 def test_any_record_is_parsed_or_refused_with_a_reason(name, records):
-    kind = Choice("kind", name).plugin
+    kind = PluginRef("kind", name).plugin
     for raw in records:
         with suppress(Drop):
             assert isinstance(kind.identity(kind.parse(raw, kind.Options(), Notes())), bytes)
