@@ -11,8 +11,7 @@ import time
 from pathlib import Path
 
 from benchmarks.inputs import MODEL, distinct_lines, gsm8k
-from headrace import steps
-from headrace.flows import order
+from headrace.flows.prepare import prepare_job
 from headrace.job.file import load_job
 from headrace.manifest import read_manifest
 from headrace.parallel.pool import Pool, available_cores
@@ -31,7 +30,7 @@ def one_run(folder: Path, lines: list[str], pool: Pool) -> tuple[float, ...]:
         workspace = Workspace(load_job(folder / "job.yaml"), store, pool)
         workspace.recipes  # noqa: B018  (asking the hub for the model is start-up)
         start = time.perf_counter()
-        report = order.prepare(steps, workspace)
+        report = prepare_job(workspace)
         seconds, (source,) = time.perf_counter() - start, read_manifest(report["manifest"])[1].sources
         return seconds, [entry.origins[0].first for entry in source.shards[report["parts"]["reused"] :]]
 

@@ -13,7 +13,6 @@ from pathlib import Path
 
 import numpy as np
 
-from headrace import steps
 from headrace.job.file import load_job
 from headrace.parallel.pool import Pool
 from headrace.plugin import Notes
@@ -21,6 +20,9 @@ from headrace.plugins.music import encoding
 from headrace.plugins.music.files import MidiFile, example_of
 from headrace.plugins.music.records import merged, notes_of
 from headrace.store import Store
+from headrace.tasks.augment import augment
+from headrace.tasks.download import download
+from headrace.tasks.parse import parse
 from headrace.workspace import Workspace
 
 RUNS = 3
@@ -68,8 +70,8 @@ def augmentation_ratio(data: Path) -> float:
         for run, workers in np.ndindex(RUNS + 1, 2):
             store = Store.create(f"{folder}/{run}-{workers}")
             workspace = Workspace(load_job(f"{folder}/job.yaml"), store, pools[workers + 1])
-            records = steps.parse(workspace, steps.download(workspace, 0))
-            times[workers + 1].append(seconds(lambda w=workspace, r=records: steps.augment(w, r)))
+            records = parse(workspace, download(workspace, 0))
+            times[workers + 1].append(seconds(lambda w=workspace, r=records: augment(w, r)))
     pools[2].close()
     one, two = (statistics.median(each[1:]) for each in times.values())  # the first run is the start-up
     print(f"Augmentation: {one:.2f} s on one worker, {two:.2f} s on two. {one / two:.2f}x")

@@ -30,8 +30,7 @@ Side = Callable[[Path], Callable[[], Figures]]
 
 
 def headrace_side(folder: Path, chats: bool, seq_len: int, workers: int) -> Side:
-    from headrace import steps
-    from headrace.flows import order
+    from headrace.flows.prepare import prepare_job
     from headrace.job.file import load_job
     from headrace.manifest import read_manifest
     from headrace.parallel.pool import Pool
@@ -50,7 +49,7 @@ def headrace_side(folder: Path, chats: bool, seq_len: int, workers: int) -> Side
 
     def prepare(path: Path) -> Callable[[], Figures]:
         (folder / "job.yaml").write_text(json.dumps(job | {"sources": [str(path)]}))
-        return partial(described, order.prepare(steps, Workspace(load_job(folder / "job.yaml"), store, pool)))
+        return partial(described, prepare_job(Workspace(load_job(folder / "job.yaml"), store, pool)))
 
     return prepare
 

@@ -20,8 +20,7 @@ import psutil
 
 from benchmarks.comparing import RUNS, medians
 from benchmarks.inputs import MODEL, distinct_lines, gsm8k
-from headrace import steps
-from headrace.flows import order
+from headrace.flows.prepare import prepare_job
 from headrace.job.file import load_job
 from headrace.parallel.pool import Pool, available_cores
 from headrace.store import Store
@@ -44,10 +43,10 @@ def watch(peaks: dict[int, int]) -> None:
 def measure(job: Path, folder: str) -> dict[str, float]:
     store, peaks = Store.create(folder), {}
     with closing(Pool(available_cores())) as pool:
-        order.prepare(steps, Workspace(load_job(job, ["sources.0=warm"]), store, pool))
+        prepare_job(Workspace(load_job(job, ["sources.0=warm"]), store, pool))
         threading.Thread(target=watch, args=(peaks,), daemon=True).start()
         start = time.perf_counter()
-        report = order.prepare(steps, Workspace(load_job(job), store, pool))
+        report = prepare_job(Workspace(load_job(job), store, pool))
         figures = {"tokens": report["tokens"], "seconds": time.perf_counter() - start}
     figures["flow MB"] = peaks.pop(psutil.Process().pid) / 1e6
     figures["worker MB"] = max(peaks.values()) / 1e6

@@ -66,8 +66,7 @@ def trl_side(folder: Path, rows: int, count: int, packing: bool = True) -> Figur
 
 
 def headrace_side(folder: Path, rows: int, count: int) -> Figures:
-    from headrace import steps
-    from headrace.flows import order
+    from headrace.flows.prepare import prepare_data
     from headrace.runs.metrics import read_metrics, sum_metrics
     from headrace.training.builder import RunBuilder
     from headrace.workspace import open_workspace
@@ -77,7 +76,7 @@ def headrace_side(folder: Path, rows: int, count: int) -> Figures:
     job |= {"seq_len": SEQ_LEN, "sources": ["data.jsonl"], "train": train}
     (folder / "job.yaml").write_text(json.dumps(job))
     with open_workspace(folder / "job.yaml", folder / "store", workers=1) as workspace:
-        manifest = order.build(steps, workspace).manifest
+        manifest = prepare_data(workspace).manifest
         builder = RunBuilder(workspace, manifest, workspace.base_model, workspace.job.training)
         feed, _, run = builder.planned(), builder.learner, Path(tempfile.mkdtemp(dir=folder))
         start = time.perf_counter()

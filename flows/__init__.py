@@ -1,1 +1,4 @@
-"""The flows. `order` says what runs when, without Prefect; `pipeline` makes Prefect flows of that."""
+"""The order of the tasks. `prepare`, `train`, `evaluate` and `run` hold it, and do not import Prefect.
+
+`pipeline` wraps each of them in a Prefect flow. With `--direct`, the commands call them as they are.
+"""

@@ -1,4 +1,4 @@
-"""The Prefect flows. Their parameters are plain values, so that a deployment or the UI can give them."""
+"""The four Prefect flows. Their parameters are plain values, so that a deployment or the UI can set them."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -11,14 +11,23 @@ from prefect.runtime import flow_run
 from prefect.states import Cancelled
 from pydantic import Field
 
-from headrace import tasks
 from headrace.errors import JobError
-from headrace.flows import order
+from headrace.flows.evaluate import evaluate_job
+from headrace.flows.prepare import prepare_job
+from headrace.flows.run import run_job
+from headrace.flows.train import train_job
 from headrace.job.file import load_job
-from headrace.orchestration import artifacts, notifications, remote_training
+from headrace.orchestration.artifacts import publish_preparation, publish_training
 from headrace.orchestration.logs import send_logs_to_prefect
+from headrace.orchestration.notifications import notify, notify_on_failure
 from headrace.orchestration.ray import PrefectRayCluster
-from headrace.reports.results import Report
+from headrace.orchestration.remote_training import (
+    TrainingCancelled,
+    check_crash_loop,
+    run_training_deployment,
+)
+from headrace.reports.results import EvaluateResult, PrepareResult, TrainResult, load_train_result
+from headrace.runs.history import history_of
 from headrace.store.paths import StorePath, to_store_path
 from headrace.workspace import Workspace, open_workspace
 
@@ -41,48 +50,51 @@ Workers = Annotated[
 ]
 
 
-def _named(verb: str) -> Callable[[], str]:
+def _run_name(prefix: str) -> Callable[[], str]:
+    """Return a function that names a flow run after its job and its start time."""
+
     def name() -> str:
         parameters = flow_run.parameters
         job = Path(parameters["job"]).stem
-        with suppress(JobError):  # the flow itself reports that
+        with suppress(JobError):  # the flow itself reports a bad job file
             job = load_job(parameters["job"], parameters.get("overrides") or ()).name
-        return f"{verb}{job} {datetime.now():%Y-%m-%d %H:%M}"
+        return f"{prefix}{job} {datetime.now():%Y-%m-%d %H:%M}"
 
     return name
 
 
-@flow(name="headrace-prepare", flow_run_name=_named("prepare "), persist_result=False)
+@flow(name="headrace-prepare", flow_run_name=_run_name("prepare "), persist_result=False)
 def prepare(
     job: JobFile, store: StoreFolder = None, overrides: Overrides = (), workers: Workers = None
-) -> Report:
-    """Builds the job's shards and publishes their manifest."""
+) -> PrepareResult:
+    """Build the job's shards and publish their manifest."""
     send_logs_to_prefect()
     with open_workspace(job, store, overrides, workers, PrefectRayCluster) as workspace:
-        report = order.prepare(tasks, workspace)
-        artifacts.publish_preparation(workspace, report)
-        return report
+        result = prepare_job(workspace)
+        publish_preparation(workspace, result)
+        return result
 
 
-@flow(name="headrace-train", flow_run_name=_named("train "), persist_result=False)
+@flow(name="headrace-train", flow_run_name=_run_name("train "), persist_result=False)
 def train(
     job: JobFile,
     manifest: Annotated[str, Field(title="Manifest", description="The path that a preparation reported.")],
     store: StoreFolder = None,
     overrides: Overrides = (),
-) -> Report:
-    """Trains on a manifest, scores the result, and promotes it if it passes the gate."""
+) -> TrainResult:
+    """Train on a manifest, score the model, and promote it if it passes the gate."""
     send_logs_to_prefect()
     with open_workspace(job, store, overrides) as workspace:
-        known = {(each.run, each.judged) for each in workspace.history.runs()}
-        report = order.train(tasks, workspace, to_store_path(manifest))
-        artifacts.publish_training(workspace, report)
-        if not report["promoted"] and any((e.run, e.judged) not in known for e in workspace.history.runs()):
-            notifications.notify(workspace.job, "the new model is not promoted", report["verdict"])
-        return report
+        history = history_of(workspace)
+        earlier = history.decisions()
+        result = train_job(workspace, to_store_path(manifest))
+        publish_training(workspace, result)
+        if not result["promoted"] and history.decisions() - earlier:  # a refusal is announced only once
+            notify(workspace.job, "the new model is not promoted", result["verdict"])
+        return result
 
 
-@flow(name="headrace-pipeline", flow_run_name=_named(""), persist_result=False)
+@flow(name="headrace-pipeline", flow_run_name=_run_name(""), persist_result=False)
 def pipeline(
     job: JobFile,
     store: StoreFolder = None,
@@ -93,27 +105,28 @@ def pipeline(
         Field(title="Training deployment", description="As FLOW/NAME. Without it, this run trains."),
     ] = None,
 ) -> Any:
-    """Prepares the job's data, and then trains on it."""
+    """Prepare the job's data, and then train on it."""
     send_logs_to_prefect()
 
-    def trained(workspace: Workspace, manifest: StorePath) -> Report:
+    def prepare_subflow(_: Workspace) -> PrepareResult:
+        return prepare(job, store, overrides, workers)
+
+    def train_subflow(workspace: Workspace, manifest: StorePath) -> TrainResult:
         if train_deployment is None:
             return train(job, str(manifest), store, overrides)
         parameters = {"job": job, "manifest": str(manifest), "store": store, "overrides": list(overrides)}
-        remote_training.run_training_deployment(train_deployment, parameters)
-        return order.last_report(workspace)
+        run_training_deployment(train_deployment, parameters)
+        return load_train_result(history_of(workspace))
 
-    with open_workspace(job, store, overrides) as workspace, notifications.notify_on_failure(workspace.job):
-        remote_training.check_crash_loop()
+    with open_workspace(job, store, overrides) as workspace, notify_on_failure(workspace.job):
+        check_crash_loop()
         try:
-            return order.pipeline(
-                workspace, lambda: prepare(job, store, overrides, workers), lambda m: trained(workspace, m)
-            )
-        except remote_training.TrainingCancelled as cancelled:
+            return run_job(workspace, prepare_subflow, train_subflow)
+        except TrainingCancelled as cancelled:
             return Cancelled(message=str(cancelled))
 
 
-@flow(name="headrace-evaluate", flow_run_name=_named("evaluate "), persist_result=False)
+@flow(name="headrace-evaluate", flow_run_name=_run_name("evaluate "), persist_result=False)
 def evaluate(
     job: JobFile,
     model: Annotated[
@@ -122,8 +135,8 @@ def evaluate(
     store: StoreFolder = None,
     overrides: Overrides = (),
     workers: Workers = None,
-) -> Report:
-    """Scores a model on the job's held-out data."""
+) -> EvaluateResult:
+    """Score a model on the job's held-out data."""
     send_logs_to_prefect()
     with open_workspace(job, store, overrides, workers, PrefectRayCluster) as workspace:
-        return order.evaluate(tasks, workspace, model)
+        return evaluate_job(workspace, model)

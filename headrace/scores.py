@@ -1,17 +1,27 @@
 """The score of each held-out unit, such as a record or query, by which two models are compared."""
 
 import math
+from collections.abc import Mapping
+from typing import Any, TypedDict
 
 import msgspec
-import numpy as np
 
 from headrace.store.paths import StorePath, write_file
-from headrace.store.versions import Versioned, read_versioned
+from headrace.store.versions import Versioned
 
 FILE = "scores.json"
 
-_RESAMPLES = 2000
-_MOST_UNITS = 20_000
+Metrics = Mapping[str, Any]
+"""The metrics of one evaluation, as JSON values. Each built-in learner has a `TypedDict` for its own."""
+
+
+class RunMetrics(TypedDict):
+    """The held-out metrics of a run."""
+
+    before: Metrics
+    """Those of the model that it started from. Empty if garbage collection has freed that model."""
+    after: Metrics
+    """Those of the trained model."""
 
 
 class Scores(Versioned):
@@ -25,17 +35,3 @@ class Scores(Versioned):
 
     def save(self, folder: StorePath) -> None:
         write_file(folder / FILE, msgspec.json.encode(self))
-
-
-def compare(first: StorePath, second: StorePath, metric: str) -> tuple[float, float, tuple[float, float]]:
-    """The metric in two evaluations, and a paired 95% bootstrap interval of their difference."""
-    ours, theirs = (read_versioned(folder / FILE, Scores).units[metric] for folder in (first, second))
-    table = np.array([(ours[unit][0], theirs[unit][0], ours[unit][1]) for unit in sorted(ours)], float)
-    if len(table) > _MOST_UNITS:  # sums of interleaved units have the same spread, at a bounded cost
-        table = np.stack([np.bincount(np.arange(len(table)) % _MOST_UNITS, column) for column in table.T], 1)
-    random = np.random.default_rng(0)
-    sums = np.array([table[random.integers(len(table), size=len(table))].sum(0) for _ in range(_RESAMPLES)])
-    with np.errstate(invalid="ignore"):
-        low, high = np.quantile((sums[:, 0] - sums[:, 1]) / sums[:, 2], [0.025, 0.975]).tolist()
-    own, other, weight = table.sum(0).tolist()
-    return own / weight, other / weight, (low, high)

@@ -15,7 +15,7 @@ from headrace.causal.forward import Forward
 from headrace.causal.micro_batch import make_micro_batch
 from headrace.loader import load
 from headrace.manifest import read_manifest
-from headrace.plugin import Batch
+from headrace.plans.batch import Batch
 
 __all__ = ["Trainer"]
 

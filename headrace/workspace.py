@@ -1,8 +1,7 @@
-"""What every step works with: the job, the store and the pool."""
+"""The workspace: the job, the store and the pool that the tasks of one command share."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,58 +13,77 @@ from headrace.parallel.pool import Pool, available_cores
 from headrace.parallel.ray import RayCluster
 from headrace.plugin import Kind, Notes, Source, SourceContext
 from headrace.plugin.queue import Queue
-from headrace.runs.history import History
-from headrace.shards.parts import Listing
+from headrace.shards.parts import Listing, ListingRef
 from headrace.store.objects import Store, report_disk_full
+
+Recipes = dict[str, dict[str, Any]]
+"""The result of `Kind.resolve` for each of a job's kinds, by name."""
 
 
 class Workspace:
-    def __init__(self, job: Job, store: Store, pool: Pool) -> None:
+    """The first argument of every task. Pass `recipes` to use those in place of resolving the job's."""
+
+    def __init__(self, job: Job, store: Store, pool: Pool, recipes: Recipes | None = None) -> None:
         self.job = job
         self.store = store
         self.pool = pool
-        self.history = History.of(store, job.name)
-        self.used: set[str] = set()
-        """The objects that the steps have made or reused."""
-        self.missing: dict[str, int] | None = None
-        """While this is set, steps build nothing, and count here the parts that each lacks."""
+        self.used_objects: set[str] = set()
+        """The digests of what the steps have built or reused, which garbage collection must keep."""
+        self._recipes = recipes
 
-    @cached_property
-    def recipes(self) -> dict[str, dict[str, Any]]:
-        """Each kind's recipe. Resolved once, so that all steps of a run see the same tokenizer."""
-        kinds = self.job.kinds.items()
-        return {name: kind.plugin.resolve(self.job, kind.settings, self.store) for name, kind in kinds}
+    @property
+    def recipes(self) -> Recipes:
+        return self.resolve_recipes()
 
     @property
     def base_model(self) -> Model:
+        return self.resolve_model()
+
+    def resolve_recipes(self) -> Recipes:
+        """Resolve each kind's recipe, once, so that all tasks see the same tokenizer and template.
+
+        Raises `JobError` if one of those is at fault. It does not touch the sources.
+        """
+        if self._recipes is None:
+            self._recipes = {
+                name: kind.plugin.resolve(self.job, kind.settings, self.store)
+                for name, kind in self.job.kinds.items()
+            }
+        return self._recipes
+
+    def resolve_model(self) -> Model:
+        """Find the job's model, once. Raises `JobError` if there is none of that name."""
         return self.job.base_model
 
     def check(self) -> None:
-        """Raises for the faults that show at once: a missing file or model."""
+        """Raise `JobError` for the problems that show without reading any data: a missing file or model."""
         for reader, context in map(self.open_source, self.job.inputs):
             reader.check(context)
-        self.base_model  # noqa: B018  (finds it)
-
-    def reopened(self) -> "Workspace":
-        """One that has resolved nothing yet."""
-        return Workspace(self.job, self.store, self.pool)
+        self.resolve_model()
 
     def open_source(self, source: JobSource) -> tuple[Source, SourceContext]:
+        """Create the source plugin for an entry of `sources`, and the context to call it with."""
         reader = source.reader.plugin(source.reader.settings)
         return reader, SourceContext(source.path, self.job.folder, self.store, Notes())
 
     def kind(self, manifest: Manifest, name: str) -> Kind[Any, Any]:
-        """As that manifest's shards were made."""
+        """Create the named kind from the recipe in `manifest`, so it has the tokenizer of those shards."""
         plugin = self.job.kinds[name].plugin
         return plugin(manifest.recipes[name], plugin.Options(), self.store)
 
     def queue(self, source: JobSource) -> Queue:
+        """Create the queue of a source whose records are leased."""
         reader, context = self.open_source(source)
         return reader.queue(context)
 
-    def listing(self, name: str) -> tuple[Listing, JobSource]:
-        listing = self.store.get_value(name, Listing)
+    def listing(self, ref: ListingRef) -> tuple[Listing, JobSource]:
+        """Load a listing that an earlier task saved, and return it with its source."""
+        listing = self.store.get_value(ref, Listing)
         return listing, self.job.inputs[listing.source]
+
+    def save(self, listing: Listing) -> ListingRef:
+        """Store a listing, and return the reference that the next task takes."""
+        return ListingRef(self.store.put_value(listing))
 
 
 @contextmanager
@@ -78,7 +96,10 @@ def open_workspace(
     *,
     guarded: bool = True,
 ) -> Iterator[Workspace]:
-    """`guarded` keeps `gc` from freeing what is in use, and needs the right to write."""
+    """Load a job, open its store, and close its pool at the end.
+
+    `guarded` keeps garbage collection from freeing what is in use, and needs write access to the store.
+    """
     job = load_job(job_file, overrides)
     opened = Store.create(store or job.folder / ".headrace")
     pool = cluster(job.ray, workers, opened) if job.ray else Pool(workers or available_cores())

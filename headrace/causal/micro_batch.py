@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from headrace.causal.prefix_tree import Keys, Tree, forest
-from headrace.plugin import Batch
+from headrace.plans.batch import Batch
 from headrace.store.hashing import fingerprint
 
 

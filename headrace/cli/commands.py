@@ -11,17 +11,21 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, TextIO
 
-from headrace import steps
 from headrace.cli import generation, samples, summary, upkeep
+from headrace.cli.summary import Report
 from headrace.cli.trace import trace as find_trace
 from headrace.errors import HeadraceError, JobError
-from headrace.flows import order
+from headrace.flows.evaluate import evaluate_job
+from headrace.flows.prepare import prepare_job
+from headrace.flows.run import run_job
+from headrace.flows.train import train_job
 from headrace.job.file import load_job
 from headrace.models.resolve import find_model
 from headrace.plugin.registry import GROUPS, list_installed
-from headrace.reports.results import Report, preparation_report
+from headrace.reports.results import prepare_result
+from headrace.runs.run import UnfinishedRun, last_manifest
 from headrace.steps.select import PreparedData
-from headrace.store.paths import StorePath, to_store_path
+from headrace.store.paths import to_store_path
 from headrace.strings.escape import escape_control_chars
 from headrace.strings.urls import scheme
 from headrace.training.launch import launch
@@ -45,36 +49,29 @@ def inspect(arguments: Namespace, output: TextIO) -> None:
         arguments.workers = arguments.workers or 1
     with _workspace(arguments) as workspace:
         workspace.check()
-        workspace.recipes  # noqa: B018  (a fault in the template shows before any download)
+        workspace.resolve_recipes()  # an error in the template shows before any download
         found = samples.first(workspace, None if arguments.all else arguments.limit)
         found = samples.saved(found, arguments.write) if arguments.write else found
         (samples.write_json if arguments.json else samples.write_text)(found, output)
 
 
 def prepare(arguments: Namespace, output: TextIO) -> None:
-    _run(arguments, output, "prepare", lambda workspace: order.prepare(steps, workspace))
+    _run(arguments, output, "prepare", prepare_job)
 
 
 def run(arguments: Namespace, output: TextIO) -> None:
-    def direct(workspace: Workspace) -> Report:
-        def train(manifest: StorePath) -> Report:
-            workspace.pool.close()
-            return order.train(steps, workspace, manifest)
-
-        return order.pipeline(workspace, lambda: order.prepare(steps, workspace), train)
-
-    _run(arguments, output, "pipeline", direct)
+    _run(arguments, output, "pipeline", run_job)
 
 
 def train(arguments: Namespace, output: TextIO) -> None:
     with _workspace(arguments) as workspace:
-        manifest = to_store_path(arguments.manifest) if arguments.manifest else order.last_manifest(workspace)
-        prepared = preparation_report(PreparedData(manifest))
+        manifest = to_store_path(arguments.manifest) if arguments.manifest else last_manifest(workspace)
+        prepared = prepare_result(PreparedData(manifest))
     _run(
         arguments,
         output,
         "train",
-        lambda w: order.train(steps, w, manifest),
+        lambda w: train_job(w, manifest),
         prepared,
         manifest=str(manifest),
     )
@@ -99,9 +96,7 @@ def evaluate(arguments: Namespace, output: TextIO) -> None:
     model = arguments.model
     if model and not scheme(model):  # the flow may run in another folder
         model = find_model(model, Path.cwd()).location
-    _run(
-        arguments, output, "evaluate", lambda workspace: order.evaluate(steps, workspace, model), model=model
-    )
+    _run(arguments, output, "evaluate", lambda workspace: evaluate_job(workspace, model), model=model)
 
 
 def generate(arguments: Namespace, output: TextIO) -> None:
@@ -161,13 +156,13 @@ def _run(
     **parameters: Any,
 ) -> None:
     with _workspace(arguments) as workspace:
-        reads = not (prepared or (flow == "pipeline" and steps.unfinished(workspace)))
+        reads = not (prepared or (flow == "pipeline" and UnfinishedRun(workspace).manifest()))
         if reads:
             workspace.check()  # a fault in the job shows now, and not after a server has started
 
         def resolve() -> None:
             if reads:
-                workspace.recipes  # noqa: B018  (a fault in the template shows before any download)
+                workspace.resolve_recipes()  # an error in the template shows before any download
 
         if arguments.direct:
             if workspace.job.notify and flow == "pipeline":
@@ -188,5 +183,5 @@ def _run(
 
                 parameters |= {} if prepared else {"workers": arguments.workers}
                 report = getattr(pipeline, flow)(job, store=store, overrides=arguments.set, **parameters)
-    report = (prepared or {}) | report
+    report = {**(prepared or {}), **report}
     summary.show(arguments, output, report, lambda: summary.write_report(report, output))

@@ -8,6 +8,7 @@ from headrace.errors import JobError
 from headrace.models.resolve import find_model
 from headrace.plugin import Generation
 from headrace.plugin.registry import list_installed
+from headrace.runs.history import history_of
 from headrace.store.paths import resolve_link, to_store_path
 from headrace.strings.urls import scheme
 from headrace.workspace import open_workspace
@@ -22,7 +23,7 @@ def generate(arguments: Namespace) -> dict[str, Any]:
         with open_workspace(arguments.job, arguments.store, arguments.set, guarded=False) as workspace:
             job = workspace.job
             name, kinds = (
-                arguments.model or (workspace.history.current and workspace.history.link),
+                arguments.model or (history_of(workspace).current and history_of(workspace).link),
                 [job.kinds[job.kind].plugin],
             )
         if name is None:

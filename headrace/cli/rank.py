@@ -11,7 +11,7 @@ from pathlib import Path
 
 from headrace import progress
 from headrace.errors import HeadraceError
-from headrace.flows.order import build_round
+from headrace.flows.prepare import build_round
 from headrace.steps.fit import RankConfig, run_rank
 from headrace.training.launch import MARK, STORE_VARIABLE
 

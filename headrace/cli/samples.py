@@ -11,9 +11,8 @@ from typing import TextIO
 from rich.console import Console
 from rich.text import Text
 
-from headrace import steps
 from headrace.errors import JobError
-from headrace.flows import order
+from headrace.flows.prepare import prepare_data
 from headrace.manifest import Manifest, drops_file, read_manifest
 from headrace.reports.samples import Sample, iter_samples
 from headrace.shards.accounting import sum_accounts
@@ -33,7 +32,7 @@ def first(workspace: Workspace, limit: int | None) -> Iterable[Sample]:
     """Builds only as many parts as it takes to show `limit` samples."""
     max_parts = None if limit is None else 1
     while True:
-        prepared = order.build(steps, workspace, max_parts)
+        prepared = prepare_data(workspace, max_parts)
         manifest = read_manifest(prepared.manifest)[1]
         if prepared.incomplete is None or max_parts is None:
             _log_drops(manifest, prepared.manifest)

@@ -12,9 +12,10 @@ from typing import TextIO
 
 from prefect.settings import get_current_settings
 
+from headrace.cli import deployments
+from headrace.cli.deployments import Deployed
 from headrace.errors import HeadraceError, JobError
-from headrace.orchestration import deployments, server
-from headrace.orchestration.deployments import Deployed
+from headrace.orchestration import server
 from headrace.strings.urls import redact
 from headrace.workspace import open_workspace
 

@@ -1,51 +1,53 @@
 """What a run would do now, and why. It reads the sources, and builds nothing."""
 
 from collections import defaultdict
-from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import msgspec
 
-from headrace import steps
+from headrace.cli.summary import Report
 from headrace.errors import CorruptFileError, JobError
-from headrace.flows import order
-from headrace.reports.results import Report
-from headrace.runs.run import Run
+from headrace.flows.prepare import build_shards
+from headrace.runs.history import history_of
+from headrace.runs.run import Run, UnfinishedRun
 from headrace.runs.settings_diff import diff_settings, snapshot_settings
 from headrace.shards.parts import Listing, Piece
-from headrace.steps.runner import NotCachedError
+from headrace.steps.runner import dry_run
 from headrace.store import Store
 from headrace.store.hashing import digest
+from headrace.tasks.download import download
+from headrace.tasks.select import select
 from headrace.workspace import Workspace
 
 
 def status(workspace: Workspace) -> Report:
-    job, history = workspace.job, workspace.history
+    job, history = workspace.job, history_of(workspace)
     last, runs, settings = history.preparation(), history.runs(), snapshot_settings(workspace)
     sources, unreadable, shards = {}, {}, []
     for number, source in enumerate(job.inputs):
         try:
-            raw = steps.download(workspace, number)
+            raw = download(workspace, number)
         except JobError as error:  # a machine that only trains lacks the sources, and still has runs to list
             unreadable[source.name] = str(error)
             continue
-        listing, workspace.missing = workspace.listing(raw)[0], {}
-        with suppress(NotCachedError):
-            shards.append(order.to_shards(steps, workspace, raw))
+        listing, _ = workspace.listing(raw)
+        cached, would_build = dry_run(workspace, partial(build_shards, raw=raw))
+        if cached:
+            shards.append(cached)
         files = _changed_files(workspace.store, last.listings.get(source.name) if last else None, listing)
-        sources[source.name] = {"parts": len(listing.parts), "would_build": workspace.missing, "files": files}
-    workspace.missing = None
+        sources[source.name] = {"parts": len(listing.parts), "would_build": would_build, "files": files}
 
     changed = {each.role for each in job.inputs if sources.get(each.name, {}).get("would_build")}
     training = "start"
-    if steps.unfinished(workspace):
+    if UnfinishedRun(workspace).manifest():
         training = "continue"
     elif unreadable:
         training = "fail"
     elif runs and changed and "train" not in changed:
         training = "maybe"
     elif not (job.leased_source or changed):
-        run = Run.of(workspace, steps.select(workspace, shards).manifest, workspace.base_model, None)
+        run = Run.of(workspace, select(workspace, shards).manifest, workspace.base_model, None)
         training = "nothing" if run.model.exists() else "start"
     since_run = (
         diff_settings(runs[-1].settings, settings | {"the base model": workspace.base_model.identity})
@@ -65,11 +67,11 @@ def status(workspace: Workspace) -> Report:
 
 
 def _past(workspace: Workspace, run: Any) -> Report:
-    model, known = workspace.history.model(run.run), msgspec.to_builtins(run)
+    model, known = history_of(workspace).model(run.run), msgspec.to_builtins(run)
     shown = {key: known[key] for key in ("run", "time", "steps", "metrics", "promoted")}
     return shown | {
         "gate": known["verdict"],
-        "current": run.run == workspace.history.current,
+        "current": run.run == history_of(workspace).current,
         "model": str(model) if model.exists() else None,
     }
 

@@ -4,6 +4,7 @@ import json
 import shlex
 from argparse import Namespace
 from collections.abc import Callable, Mapping
+from datetime import timedelta
 from pathlib import Path
 from textwrap import indent
 from typing import Any, TextIO
@@ -12,10 +13,22 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from headrace.reports.results import Report, training_line
+from headrace.runs.metrics import TrainingTotals
 from headrace.strings.escape import escape_control_chars
 
+Report = Mapping[str, Any]
+
 _STEPS = 20
+
+
+def training_line(totals: TrainingTotals) -> str:
+    line = (
+        f"Trained on {totals['tokens']:,} tokens in {timedelta(seconds=round(totals['seconds']))}, "
+        f"of which {totals['data_wait']:.2%} was spent waiting for data."
+    )
+    if saved := totals["tokens"] - totals["computed_tokens"]:
+        line += f" Shared prefixes saved {saved / totals['tokens']:.0%} of the tokens from being computed."
+    return line
 
 
 def show(arguments: Namespace, output: TextIO, report: Report, for_people: Callable[[], None]) -> None:

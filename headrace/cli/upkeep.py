@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import TextIO
 
 from headrace.cli.status import status as find_status
-from headrace.cli.summary import new_table, plain_console, show
+from headrace.cli.summary import Report, new_table, plain_console, show
 from headrace.errors import JobError
 from headrace.job.file import load_job
-from headrace.reports.results import Report
 from headrace.runs.gc import collect_garbage
+from headrace.runs.history import history_of
 from headrace.store import Store
 from headrace.store.paths import hold_lock, to_store_path
 from headrace.strings.escape import escape_control_chars
@@ -69,7 +69,7 @@ def _write_status(report: Report, metrics: list[str], output: TextIO) -> None:
 
 def promote(arguments: Namespace, output: TextIO) -> None:
     with open_workspace(arguments.job, arguments.store, arguments.set) as workspace:
-        history = workspace.history
+        history = history_of(workspace)
         with hold_lock(history.folder / "promotion.lock"):
             run = history.find(arguments.run) if arguments.run else history.previous()
             if run is None:

@@ -1,7 +1,6 @@
 """Scores a model on a manifest's held-out data, once for each pair of them."""
 
 import json
-import logging
 from pathlib import Path
 from typing import Any
 
@@ -9,27 +8,23 @@ from headrace import scores
 from headrace.manifest import read_manifest
 from headrace.models.resolve import find_model
 from headrace.runs.run import UnfinishedRun
+from headrace.scores import Metrics
 from headrace.store.hashing import digest_value
 from headrace.store.paths import StorePath, touch, write_file
 from headrace.store.versions import check_format
 from headrace.workspace import Workspace
 
-log = logging.getLogger(__name__)
-
 FORMAT = 1
 
 
-def evaluate(workspace: Workspace, manifest: StorePath, model: str | None = None) -> dict[str, Any]:
-    """`model` is a folder or a hub name. The default is the job's own."""
-    if not read_manifest(manifest)[1].groups("held_out"):
-        log.warning(
-            "Nothing is held out, so there are no metrics. Raise `holdout`, or add a `role: eval` source."
-        )
-    folder = evaluate_cached(workspace, manifest, model)
+def read_evaluation(folder: StorePath) -> Metrics:
+    """Return an evaluation's metrics. If it saved details, such as replies, `files` names their folder."""
     record = json.loads((folder / "metrics.json").read_bytes())
     check_format(str(folder), record["format"], FORMAT)
-    details = any(path.name not in ("metrics.json", scores.FILE) for path in folder.glob("[!.]*"))
-    return {**record["metrics"], **({"files": str(folder)} if details else {})}
+    metrics: dict[str, Any] = record["metrics"]
+    if any(path.name not in ("metrics.json", scores.FILE) for path in folder.glob("[!.]*")):
+        metrics["files"] = str(folder)
+    return metrics
 
 
 def evaluate_cached(workspace: Workspace, manifest: StorePath, model: str | None) -> StorePath:
@@ -56,6 +51,6 @@ def evaluate_cached(workspace: Workspace, manifest: StorePath, model: str | None
 
         training = job.training.model_copy(update={"lora": None, "init": init})
         metrics = RunBuilder(workspace, manifest, chosen, training).score(folder, weights)
-        record = {"format": FORMAT, "model": chosen.name, "manifest": manifest.stem, "metrics": metrics}
+        record = {"format": FORMAT, "model": chosen.name, "manifest": manifest.stem, "metrics": dict(metrics)}
         write_file(folder / "metrics.json", json.dumps(record, indent=2).encode(), durable=True)
     return folder

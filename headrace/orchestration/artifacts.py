@@ -11,7 +11,7 @@ from prefect import artifacts
 
 from headrace.manifest import read_manifest
 from headrace.reports.page import run_curves, shorten
-from headrace.reports.results import Report
+from headrace.reports.results import PrepareResult, TrainResult
 from headrace.reports.samples import iter_samples
 from headrace.store.paths import to_store_path
 from headrace.strings.escape import code_block, inline_code
@@ -22,24 +22,24 @@ log = logging.getLogger(__name__)
 _SAMPLES = 2
 
 
-def publish_preparation(workspace: Workspace, report: Report) -> None:
+def publish_preparation(workspace: Workspace, result: PrepareResult) -> None:
     with _optional():
         lines = ["| Source | Read | Kept | Held out | Dropped | Tokens | Trained |", "|---" * 7 + "|"]
         notes = ""
-        for name, each in report["sources"].items():
+        for name, each in result["sources"].items():
             records = each["records"]
-            counts = *(records[key] for key in ("read", "kept", "held_out")), sum(records["dropped"].values())
+            counts = records["read"], records["kept"], records["held_out"], sum(records["dropped"].values())
             cells = (f"{n:,}" for n in (*counts, each["tokens"], each["trained_tokens"]))
             lines.append(f"| {inline_code(name)} | {' | '.join(cells)} |")
             found = {f"dropped: {reason}": n for reason, n in records["dropped"].items()} | each["notes"]
             notes += "".join(
                 [f"{name}\n" * bool(found), *(f"{n:>9,}  {what}\n" for what, n in found.items())]
             )
-        parts = "Parts: {built:,} built, {reused:,} reused.".format(**report["parts"])
+        parts = "Parts: {built:,} built, {reused:,} reused.".format(**result["parts"])
         text = "\n".join([*lines, "", parts, "", code_block(notes) if notes else ""])
         artifacts.create_markdown_artifact(text, _key(workspace, "records"), "The account of records")
 
-        manifest, text = read_manifest(report["manifest"])[1], "Trained tokens are ⟦in brackets⟧.\n\n"
+        manifest, text = read_manifest(result["manifest"])[1], "Trained tokens are ⟦in brackets⟧.\n\n"
         for source in manifest.sources[:20]:
             for sample in islice(iter_samples(workspace, manifest, [source]), _SAMPLES):
                 runs = (f"⟦{shorten(run)}⟧" if on else shorten(run) for run, on in sample.view.segments[:40])
@@ -49,13 +49,13 @@ def publish_preparation(workspace: Workspace, report: Report) -> None:
         )
 
 
-def publish_training(workspace: Workspace, report: Report) -> None:
+def publish_training(workspace: Workspace, result: TrainResult) -> None:
     with _optional():
-        curve = run_curves(to_store_path(report["model"]).parent, report["metrics"])["loss"]
+        curve = run_curves(to_store_path(result["model"]).parent, result["metrics"])["loss"]
         address = f"data:image/svg+xml;base64,{base64.b64encode(curve.encode()).decode()}"
         artifacts.create_image_artifact(address, _key(workspace, "loss"), "The training loss")
 
-        before, after = report["metrics"]["before"], report["metrics"]["after"]
+        before, after = result["metrics"]["before"], result["metrics"]["after"]
         rows = [
             f"| {name} | {before.get(name) or 0:.4f} | {x:.4f} |"
             for name, x in after.items()
@@ -63,7 +63,7 @@ def publish_training(workspace: Workspace, report: Report) -> None:
         ]
         table = ["| Held out | Before | After |", "|---|---|---|", *rows] if rows else []
         text = "\n".join(
-            [f"## {'Promoted' if report['promoted'] else 'Not promoted'}", "", report["verdict"], "", *table]
+            [f"## {'Promoted' if result['promoted'] else 'Not promoted'}", "", result["verdict"], "", *table]
         )
         artifacts.create_markdown_artifact(text, _key(workspace, "gate"), "The gate's verdict")
 

@@ -11,6 +11,7 @@ from prefect.cache_policies import NO_CACHE
 from prefect.context import TaskRunContext
 from prefect.settings import get_current_settings
 
+from headrace.orchestration.task_runs import escape_run_name
 from headrace.parallel.ray import Outcome, RayCluster, run_group
 
 
@@ -45,8 +46,9 @@ def _submit(name: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> C
     from prefect_ray.task_runners import RayTaskRunner
 
     TaskRunContext.__var__.set(None)  # type: ignore[arg-type]  # the step's parameters cannot travel
-    shown = name.replace("{", "{{").replace("}", "}}")
-    task = Task(_run, name="group", task_run_name=shown, cache_policy=NO_CACHE, persist_result=False)
+    task = Task(
+        _run, name="group", task_run_name=escape_run_name(name), cache_policy=NO_CACHE, persist_result=False
+    )
     with RayTaskRunner() as runner, remote_options(**options):  # it uses the cluster's connection
         future = runner.submit(task, {"group": _Group(arguments)})
     result: Callable[[], Outcome] = future.result

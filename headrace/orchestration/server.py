@@ -6,9 +6,10 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from uuid import UUID
 
 from prefect.client.orchestration import get_client
 from prefect.events.worker import EventsWorker
@@ -17,7 +18,7 @@ from prefect.logging.handlers import APILogWorker
 from prefect.settings import get_current_settings, temporary_settings
 
 from headrace.errors import HeadraceError, JobError
-from headrace.orchestration.task import finished_runs
+from headrace.orchestration.task_runs import collect_task_runs
 from headrace.store.paths import hold_lock
 from headrace.strings.urls import has_secret, redact
 
@@ -55,11 +56,11 @@ def prefect_server(meanwhile: Callable[[], None] = lambda: None) -> Iterator[Non
         yield
         return
     log.info("Starting a private Prefect server. --direct runs without one.")
-    with private_server(settings.home, meanwhile=meanwhile):
+    with private_server(settings.home, meanwhile=meanwhile), collect_task_runs() as task_runs:
         try:
             yield
         finally:
-            wait_until_recorded()
+            wait_until_recorded(task_runs)
 
 
 @contextmanager
@@ -164,20 +165,18 @@ def _health() -> Exception | None:
         return client.api_healthcheck()
 
 
-def wait_until_recorded() -> None:
+def wait_until_recorded(task_runs: Sequence[UUID] = ()) -> None:
     """Task runs reach the database as events, some seconds after they end."""
     APILogWorker.drain_all(timeout=_RECORD_SECONDS)
     EventsWorker.drain_all(timeout=_RECORD_SECONDS)
-    deadline = time.monotonic() + _RECORD_SECONDS
+    pending, deadline = list(task_runs), time.monotonic() + _RECORD_SECONDS
     with get_client(sync_client=True) as client:
-        while finished_runs and time.monotonic() < deadline:
+        while pending and time.monotonic() < deadline:
             with suppress(ObjectNotFound):
-                state = client.read_task_run(finished_runs[-1]).state
+                state = client.read_task_run(pending[-1]).state
                 if state and state.is_final():
-                    finished_runs.pop()
+                    pending.pop()
                     continue
             time.sleep(0.2)
-    if finished_runs:
-        log.warning(
-            "The Prefect server did not record %d task runs. The results are whole.", len(finished_runs)
-        )
+    if pending:
+        log.warning("The Prefect server did not record %d task runs. The results are whole.", len(pending))

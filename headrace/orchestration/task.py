@@ -1,69 +1,54 @@
-"""Wraps a step in a Prefect task. The store decides what is cached; Prefect retries and shows."""
+"""The `@task` decorator, which makes a function a Prefect task in a flow run and leaves it plain elsewhere.
 
-import logging
-import os
+`--direct`, `inspect`, `status`, `init` and the ranks therefore run the same functions as a scheduled flow,
+without the seconds that importing Prefect takes.
+"""
+
+import sys
 from collections.abc import Callable
 from functools import wraps
-from typing import Any, ParamSpec, TypeVar
-from uuid import UUID
+from typing import ParamSpec, TypeVar
 
-from prefect import Task
-from prefect.cache_policies import NO_CACHE
-from prefect.client.schemas.objects import State, TaskRun
-from prefect.context import TaskRunContext
-
-from headrace import progress
-from headrace.orchestration.progress import ProgressArtifacts
+from headrace.shards.parts import ListingRef
+from headrace.workspace import Workspace
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-log = logging.getLogger(__name__)
-
-RETRY_DELAYS = (2.0, 10.0, 60.0)
-
-finished_runs: list[UUID] = []
-"""The task runs that ended in this process. A private server stays up until it has recorded them."""
+Label = Callable[..., str]
+"""Computes a name from a task's arguments."""
 
 
-def as_task(step: Callable[P, T], named: Callable[..., tuple[str, str]]) -> Callable[P, T]:
-    """`named` takes the step's arguments, and gives the task's name and what this run works on."""
+def task(name: str | Label, *, subject: Label) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """Declare a retryable task. The UI shows each of its runs as "NAME SUBJECT".
 
-    @wraps(step)
-    def noted(*args: P.args, **kwargs: P.kwargs) -> T:
-        context = TaskRunContext.get()
-        assert context is not None
-        try:
-            with progress.watch_progress(ProgressArtifacts()):
-                return step(*args, **kwargs)
-        finally:
-            finished_runs.append(context.task_run.id)
+    A retry calls the function again from the start, so it must be idempotent. Prefect caches nothing: the
+    store decides what is built again. Inside another task the function is called directly, so the rounds
+    that `train` prepares do not become hundreds of task runs.
+    """
 
-    @wraps(step)
-    def run(*args: P.args, **kwargs: P.kwargs) -> T:
-        delays = _retry_delays()
-        name, subject = named(*args, **kwargs)
-        options: dict[str, Any] = {
-            "name": name,
-            "task_run_name": f"{name} {subject}".replace("{", "{{").replace("}", "}}"),
-            "retries": len(delays),
-            "retry_delay_seconds": delays,
-            "retry_condition_fn": _is_passing,
-        }
-        task: Callable[P, T] = Task(noted, cache_policy=NO_CACHE, persist_result=False, **options)
-        return task(*args, **kwargs)
+    def decorate(function: Callable[P, T]) -> Callable[P, T]:
+        @wraps(function)
+        def call(*args: P.args, **kwargs: P.kwargs) -> T:
+            if "prefect.context" not in sys.modules:  # then there can be no flow run
+                return function(*args, **kwargs)
+            from headrace.orchestration import task_runs
 
-    return run
+            if not task_runs.is_called_by_flow():
+                return function(*args, **kwargs)
+            task_name = name if isinstance(name, str) else name(*args, **kwargs)
+            return task_runs.create_task(function, task_name, subject(*args, **kwargs))(*args, **kwargs)
+
+        return call
+
+    return decorate
 
 
-def _retry_delays() -> list[float]:
-    given = os.environ.get("HEADRACE_RETRY_DELAYS")
-    return list(RETRY_DELAYS) if given is None else [float(each) for each in given.split(",") if each.strip()]
+def job_name(workspace: Workspace, *_: object) -> str:
+    """Return the subject of a task that works on the whole job."""
+    return workspace.job.name
 
 
-def _is_passing(_: Task[..., Any], run: TaskRun, state: State[Any]) -> bool:
-    error = state.data
-    passing = bool(getattr(error, "retry", True))
-    if passing:
-        log.warning("%s failed, and will be tried again: %s", run.name, str(error) or repr(error))
-    return passing
+def source_name(workspace: Workspace, parts: ListingRef, *_: object) -> str:
+    """Return the subject of a task that works on the parts of one source."""
+    return workspace.listing(parts)[1].name

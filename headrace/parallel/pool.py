@@ -21,6 +21,9 @@ T = TypeVar("T")
 
 Arguments = Sequence[tuple[Any, ...]]
 
+PRELOAD = [f"headrace.steps.{name}" for name in ("parse", "hash_words", "augment", "stage")]
+"""The modules that the fork server imports for all workers. `stage` brings `convert` and `tokenize`."""
+
 _GRACE_SECONDS = 2.0
 _STOP_SIGNALS = (signal.SIGUSR1, signal.SIGTERM, signal.SIGHUP)
 
@@ -48,7 +51,7 @@ class Pool:
             return
         if self._pool is None:
             # The flow's process has threads, so it must not fork. A fork server pays for the imports once.
-            multiprocessing.set_forkserver_preload(["__main__", "headrace.steps"])
+            multiprocessing.set_forkserver_preload(["__main__", *PRELOAD])
             self._pool = WorkerPool(
                 self.workers, start_method="forkserver", keep_alive=True, shared_objects=_WorkerStart()
             )

@@ -1,86 +1,123 @@
-"""What an objective gives the training loop: a model, and the losses of a batch."""
+"""The contract of a learner, which holds a model and computes its losses for the training loop."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic
 
 import torch
+from typing_extensions import TypeVar
 
 from headrace.errors import JobError
-from headrace.loader import Loader
 from headrace.manifest import Manifest
 from headrace.models import Model
+from headrace.models.loading import LoadOptions
 from headrace.parallel.fsdp import FsdpLayout
 from headrace.parallel.ranks import Ranks
-from headrace.plugin import Batch
-from headrace.scores import Scores
+from headrace.plans.loader import Loader
+from headrace.scores import Metrics, Scores
 from headrace.settings.job import Execution, Training
 from headrace.store import Store
 from headrace.store.paths import StorePath
 
-Metrics = dict[str, Any]
+BatchT = TypeVar("BatchT", default=Any)
 
 
 @dataclass(frozen=True)
 class Setup:
+    """What `Objective.learner` is given to build a learner from."""
+
     model: Model
+    """The model to load: the job's, the one that the run continues from, or the one to evaluate."""
     training: Training
-    """For scoring a model as it is, this has no `lora` and `init: pretrained`."""
+    """The keys under `train` that decide the result. For evaluation, `lora` is None."""
     execution: Execution
+    """The keys under `train` that only decide how the work is done, such as `micro_rows`."""
     manifest: Manifest
+    """The prepared data, with the recipes that it was tokenized by."""
     store: Store
+    """The store that holds the manifest's objects."""
     folder: Path
-    """The job file's, which relative paths start from."""
+    """The job file's folder, which relative paths start from."""
     device: torch.device
+    """The device to put the model on."""
     ranks: Ranks
+    """This process's rank, and the number of ranks."""
+
+
+def load_options(setup: Setup) -> LoadOptions:
+    """Return the options with which `headrace.models.loading` loads the model of `setup`."""
+    training, execution = setup.training, setup.execution
+    return LoadOptions(setup.device, training.init, training.lora, execution.activation_checkpointing)
 
 
 @dataclass(frozen=True)
 class Term:
-    """A term of the step's loss, already divided by the count of the whole step over all ranks."""
+    """One summand of a step's loss, such as that of a micro-batch.
+
+    Gradients are summed over terms and ranks, never averaged. So a term must already be divided by the
+    count of the whole step over all ranks, which the collator knows.
+    """
 
     loss: torch.Tensor | None
-    """What to differentiate, if anything."""
+    """The scalar to backpropagate, or None for a term that only reports metrics."""
     metrics: Mapping[str, float | torch.Tensor] = field(default_factory=dict)
-    """Summed over terms and ranks. `loss` and `tokens` are expected."""
+    """Detached values for the log, summed over terms and ranks. A step must report `loss` and `tokens`."""
 
 
 @dataclass(frozen=True)
 class Scoring:
+    """What `Learner.evaluate` is given: the held-out data, and the places for its detailed results."""
+
     held_out: Loader
+    """One ordered pass over the held-out batches. It is empty if nothing is held out."""
     folder: StorePath
-    """For files that go with the metrics, such as the score of each sample. It does not exist yet."""
+    """The folder for files that go with the metrics, such as generated replies. It does not exist yet."""
     weights: str | None
-    """Identifies the weights for caches, unless they are in training."""
+    """A digest of the weights, for cache keys, or None in the middle of training."""
     units: Scores = field(default_factory=Scores)
-    """The learner adds each held-out unit's score, so that a gate can compare two models."""
+    """Where the learner adds the score of each held-out record or query, for the gate's paired bootstrap."""
 
 
-class Learner(ABC):
+class Learner(ABC, Generic[BatchT]):
+    """Holds a model, and computes its losses and metrics.
+
+    A subclass sets `module`, and implements `terms`, `evaluate` and `save`. The engine does the rest: the
+    optimizer and its schedule, gradient clipping, seeding, checkpoints, and summing gradients over ranks.
+    tests/releases/points.py has a complete example.
+    """
+
     module: torch.nn.Module
-    """Holds everything that is trained."""
+    """Holds all parameters. Those that require a gradient are optimized and checkpointed."""
 
     @abstractmethod
-    def terms(self, batch: Batch) -> Iterator[Term]:
-        """The loop differentiates each term before it asks for the next, which bounds the memory.
+    def terms(self, batch: BatchT) -> Iterator[Term]:
+        """Yield the loss of one step as a sum of terms.
 
-        All ranks must run equally many passes through the model: see `Ranks.lacking`.
+        The loop backpropagates each term before it asks for the next, which bounds the memory. Under FSDP,
+        all ranks must run equally many passes through the model: see `Ranks.lacking`.
         """
 
     @abstractmethod
     def evaluate(self, scoring: Scoring) -> Metrics:
-        """Scores the model, on one rank. Without held-out data, the metrics are None."""
+        """Return the model's held-out metrics as JSON values, or None for each if nothing is held out.
+
+        It runs on one rank, in eval mode and without gradients. For each metric in `Objective.metrics`, it
+        must also add the score of each unit to `scoring.units`.
+        """
 
     @abstractmethod
     def save(self, folder: Path) -> None:
-        """Writes the finished model. It may use the model up."""
+        """Write the trained model to an empty folder, in a form that `Objective.learner` can load again.
 
-    def layout(self) -> FsdpLayout:
-        """How FSDP may divide the model."""
-        return FsdpLayout(self.module)
+        The learner is not used afterwards, so this may change the model, for instance to merge an adapter.
+        """
 
     def publish(self, folder: Path) -> None:
-        """Writes the weights as they are now, for samplers, and leaves the model as it is."""
+        """Write the current weights for samplers, without changing the model. Only `follow` needs this."""
         raise JobError("This objective cannot publish weights while it trains, so it cannot `follow`.")
+
+    def layout(self) -> FsdpLayout:
+        """Return how FSDP may shard the model. Built-in learners only."""
+        return FsdpLayout(self.module)

@@ -12,7 +12,12 @@ from types import ModuleType
 from typing import Any, Generic, TypeVar, cast
 
 from headrace.errors import JobError
-from headrace.plugin import Augmenter, Converter, Kind, Objective, Plugin, Scorer, Source
+from headrace.plugin.base import Plugin
+from headrace.plugin.kind import Kind
+from headrace.plugin.objective import Objective
+from headrace.plugin.scorer import Scorer
+from headrace.plugin.source import Source
+from headrace.plugin.transform import Augmenter, Converter
 from headrace.settings.base import Settings, suggest
 from headrace.store.hashing import digest
 

@@ -6,6 +6,7 @@ from itertools import chain
 
 from headrace.errors import CorruptFileError
 from headrace.plugin import Notes
+from headrace.runs.history import history_of
 from headrace.shards.parts import Listing, Piece
 from headrace.strings.urls import redact_values
 from headrace.workspace import Workspace
@@ -13,7 +14,7 @@ from headrace.workspace import Workspace
 
 def excerpts(workspace: Workspace, manifest: str, source: str, records: set[str]) -> dict[str, str]:
     """By origin. Only a job's last preparation keeps the raw parts, and only objects can be shown."""
-    last, found = workspace.history.preparation(), dict[str, str]()
+    last, found = history_of(workspace).preparation(), dict[str, str]()
     store, own = workspace.store, next((each for each in workspace.job.inputs if each.name == source), None)
     if not (records and own and last and last.manifest == manifest and source in last.listings):
         return found

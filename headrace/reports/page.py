@@ -17,7 +17,7 @@ from headrace.reports import charts
 from headrace.reports.excerpts import excerpts
 from headrace.reports.lineage import RunSegment, run_segments
 from headrace.reports.samples import Sample, iter_samples
-from headrace.runs.history import RunRecord
+from headrace.runs.history import RunRecord, history_of
 from headrace.runs.metrics import read_metrics
 from headrace.shards import accounting
 from headrace.shards.accounting import Account, DropLine
@@ -46,7 +46,7 @@ class _Source:
 
 def write_page(workspace: Workspace, record: RunRecord, outcome: Mapping[str, Any]) -> StorePath:
     """`outcome` is the run's report, as `--json` prints it."""
-    folder = workspace.history.model(record.run).parent
+    folder = history_of(workspace).model(record.run).parent
     parts = list(run_segments(workspace.store, record.run))
     before, after = record.metrics["before"], record.metrics["after"]
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)

@@ -1,41 +1,172 @@
-"""What a flow returns, and `--json` prints."""
+"""The results of the flows, which `--json` prints. They are plain dictionaries at run time."""
 
+import json
 from collections.abc import Sequence
-from datetime import timedelta
-from typing import Any
+from typing import NotRequired, TypedDict
 
 import msgspec
 
 from headrace.manifest import Manifest, SourceEntry, drops_file, read_manifest
 from headrace.runs.history import History, RunRecord
-from headrace.runs.metrics import sum_metrics
-from headrace.shards import accounting
-from headrace.shards.accounting import Account
+from headrace.runs.metrics import TrainingTotals, sum_metrics
+from headrace.scores import Metrics, RunMetrics
+from headrace.shards.accounting import Account, sum_accounts
+from headrace.steps.fit import TrainedModel
 from headrace.steps.select import PreparedData
-from headrace.steps.train import TrainedModel
+from headrace.store.paths import write_file
 
-Report = dict[str, Any]
+_LAST_RESULT = "report.json"
 
 
-def preparation_report(prepared: PreparedData) -> Report:
+class RecordCounts(TypedDict):
+    """The account of records: read = kept + held out + dropped."""
+
+    read: int
+    kept: int
+    held_out: int
+    dropped: dict[str, int]
+    """By reason."""
+
+
+class DataFigures(TypedDict):
+    """The size of one prepared source, or of all together. Samples and tokens are those of training."""
+
+    records: RecordCounts
+    samples: int
+    tokens: int
+    trained_tokens: int
+    fill: float | None
+    """The fraction of the packed rows that is not padding."""
+    notes: dict[str, int]
+
+
+class PartCounts(TypedDict):
+    built: int
+    reused: int
+
+
+class PrepareResult(DataFigures):
+    """The result of `headrace prepare`."""
+
+    manifest: str
+    parts: PartCounts
+    drops: str
+    """The path of the file that lists every dropped record."""
+    sources: dict[str, DataFigures]
+    excluded: dict[str, int]
+    """The number of records in each source with `role: exclude`."""
+
+
+class GateFigures(TypedDict):
+    """A `headrace.runs.history.GateResult` as JSON."""
+
+    metric: str
+    against: str
+    candidate: float | None
+    incumbent: float | None
+    gain: float | None
+    interval: list[float] | None
+    margin: float
+    passed: bool
+    obstacle: str | None
+
+
+class RoundFigures(TypedDict):
+    """The rounds that a run took from a queue, and the account of their records."""
+
+    count: int
+    records: RecordCounts
+    notes: dict[str, int]
+
+
+class TrainResult(TypedDict):
+    """The result of the training flow."""
+
+    model: str
+    steps: int
+    training: TrainingTotals
+    metrics: RunMetrics
+    promoted: bool
+    """Whether this run's model is the current one now."""
+    gate: GateFigures | None
+    verdict: str
+    """A sentence that says why the model is current or not."""
+    current: str | None
+    rounds: NotRequired[RoundFigures]
+    report: str | None
+    """The path of the HTML report, unless writing it failed."""
+
+
+class RunResult(PrepareResult, TrainResult):
+    """The result of `headrace run` and `headrace train`."""
+
+
+class EvaluateResult(TypedDict):
+    """The result of `headrace evaluate`."""
+
+    metrics: Metrics
+
+
+def prepare_result(prepared: PreparedData) -> PrepareResult:
+    """Summarise a published manifest."""
     manifest = read_manifest(prepared.manifest)[1]
     parts = sum(len(source.shards) for source in manifest.sources)
     return {
         "manifest": str(prepared.manifest),
-        **_figures(manifest, manifest.sources),
+        **_data_figures(manifest, manifest.sources),
         "parts": {"built": prepared.built, "reused": parts - prepared.built},
         "drops": str(drops_file(prepared.manifest)),
-        "sources": {source.name: _figures(manifest, [source]) for source in manifest.sources},
+        "sources": {source.name: _data_figures(manifest, [source]) for source in manifest.sources},
         "excluded": manifest.excluded,
     }
 
 
-def _figures(manifest: Manifest, sources: Sequence[SourceEntry]) -> Report:
-    account = accounting.sum_accounts(source.account for source in sources)
-    train = [group for source in sources for group in source.train]
+def train_result(
+    history: History, trained: TrainedModel, metrics: RunMetrics, record: RunRecord
+) -> TrainResult:
+    """Summarise a finished run. Its `report` is left for the caller to fill in."""
+    is_current = history.current == record.run
+    result: TrainResult = {
+        "model": str(trained.model),
+        "steps": trained.steps,
+        "training": sum_metrics(trained.model.parent),
+        "metrics": metrics,
+        "promoted": is_current,
+        "gate": msgspec.json.decode(msgspec.json.encode(record.verdict)),
+        "verdict": _explain_promotion(record, is_current),
+        "current": history.current and str(history.link),
+        "report": None,
+    }
+    if trained.rounds:
+        count, account = trained.rounds
+        result["rounds"] = {"count": count, "records": _record_counts(account), "notes": account.notes}
+    return result
+
+
+def save_train_result(history: History, result: TrainResult) -> None:
+    """Leave the result in the store, for a pipeline that had another machine do the training."""
+    write_file(history.folder / _LAST_RESULT, json.dumps(result).encode())
+
+
+def load_train_result(history: History) -> TrainResult:
+    """Read the result that the job's latest training flow saved."""
+    result: TrainResult = json.loads((history.folder / _LAST_RESULT).read_bytes())
+    return result
+
+
+def _explain_promotion(record: RunRecord, is_current: bool) -> str:
+    if is_current != record.promoted:
+        return f"`headrace promote` has chosen {'it' if is_current else 'another model since'}."
+    if record.verdict:
+        return f"The gate {'passed' if record.promoted else 'refused'} it: {record.verdict}."
+    return "No gate has compared it." if record.promoted else "Its scores are not finite."
+
+
+def _data_figures(manifest: Manifest, sources: Sequence[SourceEntry]) -> DataFigures:
+    account = sum_accounts(source.account for source in sources)
     return {
-        "records": _records(account),
-        "samples": sum(group.samples for group in train),
+        "records": _record_counts(account),
+        "samples": sum(group.samples for source in sources for group in source.train),
         "tokens": sum(source.tokens for source in sources),
         "trained_tokens": sum(source.trained_tokens for source in sources),
         "fill": manifest.fill(sources),
@@ -43,41 +174,10 @@ def _figures(manifest: Manifest, sources: Sequence[SourceEntry]) -> Report:
     }
 
 
-def training_report(history: History, trained: TrainedModel, metrics: Report, record: RunRecord) -> Report:
-    verdict = (
-        f"The gate {'passed' if record.promoted else 'refused'} it: {record.verdict}."
-        if record.verdict
-        else None
-    )
-    promoted = history.current == record.run
-    if promoted != record.promoted:
-        verdict = f"`headrace promote` has chosen {'it' if promoted else 'another model since'}."
-    report = {
-        "model": str(trained.model),
-        "steps": trained.steps,
-        "training": sum_metrics(trained.model.parent),
-        "metrics": metrics,
-        "promoted": promoted,
-        "gate": msgspec.json.decode(msgspec.json.encode(record.verdict)),
-        "verdict": verdict
-        or ("No gate has compared it." if record.promoted else "Its scores are not finite."),
-        "current": history.current and str(history.link),
+def _record_counts(account: Account) -> RecordCounts:
+    return {
+        "read": account.read,
+        "kept": account.kept,
+        "held_out": account.held_out,
+        "dropped": account.dropped,
     }
-    if trained.rounds:
-        count, account = trained.rounds
-        report["rounds"] = {"count": count, "records": _records(account), "notes": account.notes}
-    return report
-
-
-def training_line(totals: Report) -> str:
-    line = (
-        f"Trained on {totals['tokens']:,} tokens in {timedelta(seconds=round(totals['seconds']))}, "
-        f"of which {totals['data_wait']:.2%} was spent waiting for data."
-    )
-    if saved := totals["tokens"] - totals["computed_tokens"]:
-        line += f" Shared prefixes saved {saved / totals['tokens']:.0%} of the tokens from being computed."
-    return line
-
-
-def _records(account: Account) -> Report:
-    return {name: getattr(account, name) for name in ("read", "kept", "held_out", "dropped")}

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from headrace.job import Job
-from headrace.loader import Loader, load
+from headrace.loader import load
 from headrace.parallel.ranks import Ranks
-from headrace.plugin import Batch
+from headrace.plans.batch import Batch
+from headrace.plans.loader import Loader
 from headrace.training.feed import Feed
 
 SAVE, END = "save", "end"

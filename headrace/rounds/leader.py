@@ -13,7 +13,7 @@ from headrace.errors import LeaseLostError
 from headrace.job.job import JobSource
 from headrace.manifest import manifest_path
 from headrace.parallel.ranks import Ranks
-from headrace.plugin import Batch
+from headrace.plans.batch import Batch
 from headrace.plugin.queue import Queue
 from headrace.rounds.claims import Claims
 from headrace.rounds.follower import END, SAVE, Turn

@@ -11,19 +11,19 @@ from headrace.plugin.queue import Lease, Queue
 from headrace.rounds.journal import Round
 from headrace.shards import Shard
 from headrace.shards.accounting import MIN_INVALID_ALLOWED, Account, sum_accounts
-from headrace.shards.parts import Listing, Part, RecordIndex, bundle_pieces
+from headrace.shards.parts import Listing, ListingRef, Part, RecordIndex, bundle_pieces
 from headrace.store.paths import StorePath
 from headrace.workspace import Workspace
 
-BuildRound = Callable[[Workspace, str], StorePath]
+BuildRound = Callable[[Workspace, ListingRef], StorePath]
 """Takes a listing of raw parts through the steps, and returns its manifest."""
 
 
 class RoundPreparer:
     def __init__(self, workspace: Workspace, source: JobSource, queue: Queue, build: BuildRound) -> None:
         # One thread does this work, since training has the cores.
-        self._workspace = Workspace(replace(workspace.job, sources=(source,)), workspace.store, Pool(1))
-        self._workspace.recipes = workspace.recipes
+        job = replace(workspace.job, sources=(source,))
+        self._workspace = Workspace(job, workspace.store, Pool(1), workspace.recipes)
         self._source, self._queue, self._build = source, queue, build
 
     def round(self, number: int, lease: Lease) -> Round:
@@ -59,7 +59,7 @@ class RoundPreparer:
             Part(origins, store.put_value(held))
             for origins, held in bundle_pieces(self._queue.cut(lease.ids))
         ]
-        manifest = self._build(self._workspace, store.put_value(Listing(0, parts, {}, complete=True)))
+        manifest = self._build(self._workspace, self._workspace.save(Listing(0, parts, {}, complete=True)))
         (source,) = read_manifest(manifest)[1].sources
 
         # A record that reached a shard was converted, even if a filter then passed it over.

@@ -9,10 +9,13 @@ import msgspec
 from msgspec import Struct
 
 from headrace.errors import JobError
+from headrace.scores import RunMetrics
+from headrace.shards.parts import ListingRef
 from headrace.store import Store
 from headrace.store.hashing import digest
 from headrace.store.paths import StorePath, resolve_link, to_store_path, write_file, write_link
 from headrace.store.versions import Versioned, read_versioned
+from headrace.workspace import Workspace
 
 
 class GateResult(Struct):
@@ -44,7 +47,7 @@ class RunRecord(Versioned):
     steps: int
     manifest: str
     settings: dict[str, Any]
-    metrics: dict[str, Any]
+    metrics: RunMetrics
     judged: str
     """A digest of the gate and the held-out data. A run is judged once for each."""
     verdict: GateResult | None
@@ -57,7 +60,7 @@ class Preparation(Versioned):
     began: float
     """As the store's file system tells the time."""
     settings: dict[str, Any]
-    listings: dict[str, str]
+    listings: dict[str, ListingRef]
     """By source, its parts as they were read."""
     objects: list[str]
     """What the steps made on the way, which the next preparation reuses."""
@@ -122,6 +125,10 @@ class History:
             key=lambda r: r.time,
         )
 
+    def decisions(self) -> set[tuple[str, str]]:
+        """Return each finished run's id, with the digest of the gate and the data that it was judged by."""
+        return {(record.run, record.judged) for record in self.runs()}
+
     def find(self, name: str) -> str:
         """The finished run that is named by its or its model's folder, or by the start of its id."""
         wanted = name
@@ -147,3 +154,8 @@ class History:
 
     def _write(self, name: str, value: Versioned) -> None:
         write_file(self.folder / name, msgspec.json.encode(value), durable=True)
+
+
+def history_of(workspace: Workspace) -> History:
+    """Return the history of the workspace's job in its store."""
+    return History.of(workspace.store, workspace.job.name)

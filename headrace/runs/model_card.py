@@ -6,7 +6,7 @@ from typing import Any
 import yaml
 
 from headrace.manifest import read_manifest
-from headrace.runs.history import RunRecord
+from headrace.runs.history import RunRecord, history_of
 from headrace.store.hashing import digest_value
 from headrace.store.paths import StorePath, write_file
 from headrace.strings.escape import code_block
@@ -17,7 +17,7 @@ def write_model_card(
     workspace: Workspace, manifest: StorePath, record: RunRecord, run: Mapping[str, Any]
 ) -> None:
     """`run` is the content of its run.json."""
-    card = workspace.history.model(record.run) / "README.md"
+    card = history_of(workspace).model(record.run) / "README.md"
     if card.exists() and run["job"] != workspace.job.name:
         return  # two jobs have asked for the same run, and the card is the first one's
     job, sources = workspace.job, read_manifest(manifest)[1].sources
@@ -34,7 +34,9 @@ def write_model_card(
         "base_weights": run["weights"],
         "started_from": run.get("started_from") or job.model,
     }
-    metrics = {when: {k: v for k, v in each.items() if k != "files"} for when, each in record.metrics.items()}
+    metrics = {
+        when: {k: v for k, v in record.metrics[when].items() if k != "files"} for when in ("before", "after")
+    }
     sections = {
         "Job": job.raw_values,
         "Run": origin,

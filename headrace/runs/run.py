@@ -1,20 +1,24 @@
 """Runs: where one lives in the store, and which one a job has left unfinished."""
 
 import json
+import logging
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 from headrace.errors import JobError
 from headrace.job import Job
 from headrace.manifest import manifest_path, read_manifest
 from headrace.models.resolve import Model, find_model
 from headrace.plugin.registry import PluginRef
+from headrace.runs.history import history_of
 from headrace.store.hashing import digest_value
 from headrace.store.paths import StorePath, resolve_link, to_store_path, write_file
 from headrace.store.versions import check_format
 from headrace.strings.urls import redact, scheme
 from headrace.workspace import Workspace
+
+log = logging.getLogger(__name__)
 
 FORMAT = 1
 
@@ -145,6 +149,33 @@ class UnfinishedRun:
             self._folder
             / f"{digest_value(str(job.folder), _data(self._workspace), weights, run_settings(job))}.json"
         )
+
+
+def starting_run(workspace: Workspace, manifest: StorePath) -> str | None:
+    """The run whose model training starts from, or None for the job's own. A run settles that once."""
+    if workspace.job.training.start_from == "base":
+        return None
+    pending = UnfinishedRun(workspace)
+    base, current = pending.base_model(), history_of(workspace).current
+    if recorded := Run.of(workspace, manifest, base, pending.turn()).recorded():
+        return cast(str | None, recorded["started_from"])
+    its = Run(history_of(workspace).model(current).parent, {}).recorded() if current else None
+    # A new commit of the same hub model is no reason to give up what has been learnt.
+    if its and its["weights"] != base.identity and not (base.revision and its["model"] == base.name):
+        log.warning(
+            "The current model comes from other weights than %s, so this run starts from that.", base.name
+        )
+        return None
+    return current
+
+
+def last_manifest(workspace: Workspace) -> StorePath:
+    """Return the manifest of the job's unfinished run, or else that of its last preparation."""
+    if unfinished := UnfinishedRun(workspace).manifest():
+        return unfinished
+    if (last := history_of(workspace).preparation()) is None:
+        raise JobError(f"The job '{workspace.job.name}' has not been prepared in {workspace.store.root}.")
+    return manifest_path(workspace.store, last.manifest)
 
 
 def _job_of(run: StorePath) -> str:

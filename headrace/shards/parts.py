@@ -4,7 +4,7 @@ What is stored for a part depends on its own bytes alone. `Part.origins` ties it
 """
 
 from collections.abc import Iterable, Iterator
-from typing import Generic, Literal, TypeVar
+from typing import Generic, Literal, NewType, TypeVar
 
 import msgspec
 import numpy as np
@@ -131,6 +131,10 @@ class Listing(Struct, frozen=True):
 
     def with_parts(self, parts: list[Part]) -> "Listing":
         return msgspec.structs.replace(self, parts=parts)
+
+
+ListingRef = NewType("ListingRef", str)
+"""The digest of a stored `Listing`. Tasks pass these to each other, since a listing can be large."""
 
 
 def bundle_pieces(

@@ -10,18 +10,7 @@ from headrace.plans.seeds import derive_seed
 from headrace.plugin import Augmenter, Kind
 from headrace.plugin.registry import PluginRef
 from headrace.shards.parts import Item
-from headrace.steps.runner import PartContext, Step, run_step
-from headrace.workspace import Workspace
-
-
-def augment(workspace: Workspace, parts: str) -> str:
-    job = workspace.job
-    listing, source = workspace.listing(parts)
-    random = any(each.random for each in job.augment)
-    # The seed and the split stay out of the key unless they matter.
-    seed, share = (job.seed, job.held_out_fraction(source)) if random else (0, 0.0)
-    step = Augment(job.kinds[source.kind], job.augment, seed, share)
-    return workspace.store.put_value(run_step(workspace, step, listing))
+from headrace.steps.runner import PartContext, Step
 
 
 @dataclass(frozen=True)

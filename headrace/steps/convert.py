@@ -7,14 +7,7 @@ from headrace.errors import Drop
 from headrace.plugin import Kind
 from headrace.plugin.registry import PluginRef
 from headrace.shards.parts import Item
-from headrace.steps.runner import PartContext, Step, run_step
-from headrace.workspace import Workspace
-
-
-def convert(workspace: Workspace, parts: str) -> str:
-    listing, source = workspace.listing(parts)
-    step = Convert(workspace.job.kinds[source.kind], workspace.recipes[source.kind], source.options)
-    return workspace.store.put_value(run_step(workspace, step, listing))
+from headrace.steps.runner import PartContext, Step
 
 
 @dataclass(frozen=True)

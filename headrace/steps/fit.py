@@ -10,7 +10,9 @@ from headrace.job.job import JobSource
 from headrace.models.resolve import Model, find_model
 from headrace.rounds.journal import Journal
 from headrace.rounds.prepare import BuildRound
+from headrace.runs.history import history_of
 from headrace.runs.run import Run, run_settings
+from headrace.shards.accounting import Account
 from headrace.store.hashing import digest_value
 from headrace.store.paths import StorePath, to_store_path, write_folder
 from headrace.training.launch import launch
@@ -20,6 +22,14 @@ if TYPE_CHECKING:
     from headrace.training.builder import RunBuilder
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class TrainedModel:
+    model: StorePath
+    steps: int
+    rounds: tuple[int, Account] | None
+    """For a queue: how many there were, and the account of their records."""
 
 
 @dataclass(frozen=True)
@@ -79,7 +89,7 @@ def _fit(workspace: Workspace, manifest: StorePath, run: Run, base: Model, build
     training = job.training
     if start := run.description["started_from"]:
         log.info("Starting from the model of the run %s.", start)
-        base = find_model(str(workspace.history.model(start)), job.folder)
+        base = find_model(str(history_of(workspace).model(start)), job.folder)
         training = training.model_copy(update={"init": "pretrained", "lr": training.peak_lr})
     builder = RunBuilder(workspace, manifest, base, training)
     if source:

@@ -8,32 +8,12 @@ import numpy as np
 from headrace.dedup import boilerplate, decontaminate, minhash
 from headrace.dedup.word_hashes import WordHashes
 from headrace.errors import Drop, Invalid, JobError
-from headrace.parallel.threads import prefetch_map
 from headrace.plugin import Kind, Notes
 from headrace.plugin.registry import PluginRef
-from headrace.shards.parts import Part, RecordIndex
+from headrace.shards.parts import RecordIndex
 from headrace.steps.parse import Parse
-from headrace.steps.runner import PartContext, Step, run_step
+from headrace.steps.runner import PartContext, Step
 from headrace.store.hashing import fingerprint
-from headrace.workspace import Workspace
-
-
-def words(workspace: Workspace, parts: str) -> str:
-    """Takes a source's records, or the raw parts of one with `role: exclude`."""
-    job, store = workspace.job, workspace.store
-    listing, source = workspace.listing(parts)
-    excluded = source.role == "exclude"
-    first = HashExcludedWords.of(job, source) if excluded else HashWords(job.kinds[source.kind])
-    listing = run_step(workspace, first, listing)
-
-    def opened(part: Part) -> tuple[RecordIndex, WordHashes]:
-        return store.get_value(part.record_index, RecordIndex), WordHashes.load(store, part.word_hashes)
-
-    common = boilerplate.common(prefetch_map(opened, listing.parts, store.threads)).astype("<u8").tobytes()
-    step = MarkBoilerplate(
-        (first.name, first.version, first.settings()), common, signed=job.dedup == "near" and not excluded
-    )
-    return store.put_value(run_step(workspace, step, listing))
 
 
 @dataclass(frozen=True)

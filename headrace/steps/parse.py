@@ -10,17 +10,11 @@ from headrace.job.job import Job, JobSource
 from headrace.plugin import Converter, Kind, Source
 from headrace.plugin.registry import PluginRef
 from headrace.shards.parts import SPLITS, Item, Piece, RecordIndex
-from headrace.steps.runner import PartContext, Step, run_step
+from headrace.steps.runner import PartContext, Step
 from headrace.store import hashing
-from headrace.workspace import Workspace
 
 _NO_HASH = bytes(hashing.DIGEST_SIZE)
 _CONTAINERS = (dict, list)
-
-
-def parse(workspace: Workspace, parts: str) -> str:
-    listing, source = workspace.listing(parts)
-    return workspace.store.put_value(run_step(workspace, Parse.of(workspace.job, source), listing))
 
 
 @dataclass(frozen=True)

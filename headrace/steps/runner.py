@@ -22,7 +22,32 @@ T = TypeVar("T")
 
 
 class NotCachedError(Exception):
-    """While a workspace only looks: nothing more can be said of this source without building."""
+    """Ends a dry run at a stage whose result is not cached, since later steps depend on all of it."""
+
+
+class DryRun(Workspace):
+    """A workspace in which steps build nothing, and count the parts that they would have to build."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        super().__init__(workspace.job, workspace.store, workspace.pool, workspace.recipes)
+        self.would_build: dict[str, int] = {}
+        """By step, the parts for which it is the first step that is not cached."""
+
+    def count(self, step: str, parts: int) -> None:
+        if parts:
+            self.would_build[step] = parts
+
+
+def dry_run(workspace: Workspace, tasks: Callable[[Workspace], T]) -> tuple[T | None, dict[str, int]]:
+    """Call `tasks` without building anything. Return its result and `DryRun.would_build`.
+
+    The result covers only the cached parts, and is None if a stage ended the dry run.
+    """
+    dry = DryRun(workspace)
+    try:
+        return tasks(dry), dry.would_build
+    except NotCachedError:
+        return None, dry.would_build
 
 
 class CacheEntry(Struct):
@@ -106,8 +131,8 @@ def run_step(workspace: Workspace, step: Step, listing: Listing) -> Listing:
         key: found for key, found in zip(keys, store.map(partial(_recall, store), keys), strict=True) if found
     }
     missing = {key: part for key, part in zip(keys, listing.parts, strict=True) if key not in receipts}
-    if workspace.missing is not None:  # only the parts that are there go on to the next step
-        workspace.missing |= {step.name: len(missing)} if missing else {}
+    if isinstance(workspace, DryRun):  # only the cached parts go on to the next step
+        workspace.count(step.name, len(missing))
         there = (pair for pair in zip(keys, listing.parts, strict=True) if pair[0] in receipts)
         return listing.with_parts([_advance(part, receipts[key], False) for key, part in there])
 
@@ -120,7 +145,7 @@ def run_step(workspace: Workspace, step: Step, listing: Listing) -> Listing:
                 raise result
             receipts[key] = result
             bar.update()
-    workspace.used.update(name for each in receipts.values() for name in each.names)
+    workspace.used_objects.update(name for each in receipts.values() for name in each.names)
     parts = zip(keys, listing.parts, strict=True)
     return listing.with_parts([_advance(part, receipts[key], key in missing) for key, part in parts])
 

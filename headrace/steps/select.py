@@ -14,6 +14,7 @@ from headrace.dedup.passes import Deduplicator
 from headrace.manifest import Manifest, ShardEntry, SourceEntry
 from headrace.shards.candidates import Candidates
 from headrace.shards.groups import Grouper
+from headrace.shards.parts import Listing
 from headrace.steps.tally import Tally
 from headrace.store import Store
 from headrace.store.paths import StorePath
@@ -28,9 +29,9 @@ class PreparedData:
     """The first source of which only the leading parts were read."""
 
 
-def select(workspace: Workspace, parts: Sequence[str]) -> PreparedData:
+def select_samples(workspace: Workspace, listings: Sequence[Listing]) -> PreparedData:
+    """Deduplicate, split and group the tokenized parts of all sources, and publish the manifest."""
     job, store = workspace.job, workspace.store
-    listings = [workspace.listing(name)[0] for name in parts]
     plugin = job.kinds[job.kind].plugin
     kind = plugin(workspace.recipes[job.kind], plugin.Options(), store)
     store.scratch.mkdir(parents=True, exist_ok=True)

@@ -1,30 +1,75 @@
-"""Runs a kind's own stages, and gives them a cache."""
+"""Stages: a kind's own work on all parts of a source at once. This module exports all that a stage needs."""
 
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
 
 from msgspec import Struct, structs
 
-from headrace.plugin import Stage
-from headrace.shards.parts import Listing, Part
-from headrace.steps.runner import NotCachedError
+from headrace.shards.parts import Listing, ListingRef, Part
+from headrace.steps.runner import DryRun, NotCachedError, PartContext, Step, run_step
+from headrace.steps.tokenize import TOKENIZER_MISMATCH, Tokenize, run_with_fallback
 from headrace.store.hashing import digest_value
 from headrace.workspace import Workspace
 
+__all__ = [
+    "TOKENIZER_MISMATCH",
+    "HasStages",
+    "PartContext",
+    "Stage",
+    "StageOutput",
+    "Step",
+    "Tokenize",
+    "Workspace",
+    "run_cached",
+    "run_step",
+    "run_with_fallback",
+]
 
-def stages(workspace: Workspace, parts: str) -> list[Stage]:
+Position = Literal["parse", "augment", "tokenize"]
+"""The steps before which a stage can run."""
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A function that needs all parts of a source, such as mining hard negatives.
+
+    A stage before `parse` joins a source's tables into records, and runs in the `qrels` task. Any other runs
+    as a task of its own name.
+    """
+
+    name: str
+    before: Position
+    run: Callable[[Workspace, Listing], Listing]
+
+
+class HasStages:
+    """The mixin for a built-in kind that adds stages to the pipeline."""
+
+    @classmethod
+    def stages(cls, settings: Any, options: Any, listing: Listing) -> list[Stage]:
+        """Return the stages that a source needs, in order. It is asked anew at each `Position`."""
+        raise NotImplementedError
+
+
+def find_stages(workspace: Workspace, parts: ListingRef, before: Position) -> list[Stage]:
+    """Return the stages that the source's kind wants to run before the given step."""
     listing, source = workspace.listing(parts)
     kind = workspace.job.kinds[source.kind]
-    return kind.plugin.stages(kind.settings, kind.plugin.Options.model_validate(source.options), listing)
+    plugin, options = kind.plugin, kind.plugin.Options.model_validate(source.options)
+    stages = plugin.stages(kind.settings, options, listing) if issubclass(plugin, HasStages) else []
+    return [stage for stage in stages if stage.before == before]
 
 
-def stage(workspace: Workspace, parts: str, which: Stage) -> str:
-    listing = workspace.listing(parts)[0]
+def run_stage(workspace: Workspace, stage: Stage, parts: ListingRef) -> ListingRef:
+    """Run one stage on a source's parts. In a dry run, a stage that is not cached counts all of them."""
+    listing, _ = workspace.listing(parts)
     try:
-        return workspace.store.put_value(which.run(workspace, listing))
+        return workspace.save(stage.run(workspace, listing))
     except NotCachedError:
-        assert workspace.missing is not None
-        workspace.missing |= {which.name: len(listing.parts)} if listing.parts else {}
+        assert isinstance(workspace, DryRun)
+        workspace.count(stage.name, len(listing.parts))
         raise
 
 
@@ -50,11 +95,11 @@ def run_cached(
     )
     outcome = store.cache_get(key, StageOutput)
     if outcome is None or not all(map(store.has, _files(outcome))):
-        if workspace.missing is not None:
+        if isinstance(workspace, DryRun):
             raise NotCachedError
         outcome = build()
         store.cache_put(key, outcome)
-    workspace.used.update(_files(outcome))
+    workspace.used_objects.update(_files(outcome))
     parts = listing.parts if outcome.parts is None else outcome.parts
     if outcome.data is not None:
         parts = [structs.replace(part, data=data) for part, data in zip(parts, outcome.data, strict=True)]

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from headrace.errors import JobError
-from headrace.shards.parts import Listing, RowIndex
+from headrace.shards.parts import Listing, Part, RowIndex
 from headrace.shards.shard import from_numpy, put_table, to_numpy
 from headrace.steps.convert import KindStep
 from headrace.steps.runner import PartContext, run_step
@@ -19,16 +19,15 @@ log = logging.getLogger(__name__)
 TOKENIZER_MISMATCH = "parts on which the fast tokenizer disagreed with `tokenizers`"
 
 
-def tokenize(workspace: Workspace, parts: str) -> str:
-    listing, source = workspace.listing(parts)
-    step = Tokenize(workspace.job.kinds[source.kind], workspace.recipes[source.kind], source.options)
-    return workspace.store.put_value(run_with_fallback(workspace, step, listing))
+def has_tokenizer_mismatch(part: Part) -> bool:
+    """Return whether the fast tokenizer failed its check on this part. The stored note is the only record."""
+    return TOKENIZER_MISMATCH in part.notes
 
 
 def run_with_fallback(workspace: Workspace, step: "Tokenize", listing: Listing) -> Listing:
     source = workspace.job.sources[listing.source]
     done = run_step(workspace, step, listing)
-    if any(TOKENIZER_MISMATCH in part.notes for part in done.parts):
+    if any(map(has_tokenizer_mismatch, done.parts)):
         # The check is by sampling, so one difference puts the parts that passed in doubt too.
         log.warning(
             "%s: the fast tokenizer gave other ids than `tokenizers`, which is used instead.", source.name

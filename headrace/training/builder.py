@@ -6,14 +6,16 @@ from functools import cached_property
 
 import torch
 
-from headrace.loader import Loader, load
+from headrace.loader import load
 from headrace.manifest import Split, read_manifest
 from headrace.models import Model
-from headrace.models.loading import pick_device
+from headrace.models.precision import pick_device
 from headrace.parallel.fsdp import apply_fsdp
 from headrace.parallel.ranks import Ranks
+from headrace.plans.loader import Loader
 from headrace.plans.seeds import derive_seed
-from headrace.plugin.learner import Learner, Metrics, Scoring, Setup
+from headrace.plugin.learner import Learner, Scoring, Setup
+from headrace.scores import Metrics
 from headrace.settings.job import Training
 from headrace.store.paths import StorePath
 from headrace.training.checkpoints import on_leader, trained_weights

@@ -5,8 +5,8 @@ from collections.abc import Callable, Generator, Mapping
 from itertools import islice
 from typing import Any
 
-from headrace.loader import Loader
-from headrace.plugin import Batch
+from headrace.plans.batch import Batch
+from headrace.plans.loader import Loader
 
 
 class Feed(ABC):

@@ -9,7 +9,8 @@ from contextlib import closing, nullcontext
 from headrace.errors import DivergedError
 from headrace.job import Job
 from headrace.parallel.fsdp import unshard
-from headrace.plugin.learner import Learner, Metrics, Setup
+from headrace.plugin.learner import Learner, Setup
+from headrace.scores import Metrics
 from headrace.store.paths import StorePath, write_file
 from headrace.training.checkpoints import Checkpoints
 from headrace.training.feed import Feed

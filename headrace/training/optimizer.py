@@ -9,8 +9,8 @@ import torch
 
 from headrace.parallel.fsdp import full_tensor, local_shard
 from headrace.parallel.ranks import Ranks
+from headrace.plans.batch import Batch
 from headrace.plans.seeds import derive_seed
-from headrace.plugin import Batch
 from headrace.plugin.learner import Learner
 from headrace.settings.job import Training
 

@@ -13,7 +13,8 @@ from headrace.plugins.chat import layouts
 from headrace.plugins.chat.conversation import Conversation
 from headrace.plugins.chat.fitting import fit, locate, with_images
 from headrace.plugins.chat.masks import Masked
-from headrace.plugins.chat.rendering import RenderingKind, RenderingOptions, leave_out
+from headrace.plugins.chat.rendering import RenderingKind, leave_out
+from headrace.plugins.chat.settings import RenderingOptions
 from headrace.plugins.chat.validation import validate
 from headrace.plugins.fields import as_record, check_fields
 from headrace.plugins.guessing import likely_fields, parsed

@@ -9,69 +9,35 @@ from collections.abc import Sequence
 from datetime import date
 from functools import cached_property, lru_cache
 from importlib.resources import files
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import msgspec
-from pydantic import Field, JsonValue, PositiveInt
 
-from headrace import plugin
 from headrace.errors import JobError
 from headrace.models import Model
-from headrace.plugin import Guess, Invalid, Notes, Peek, Remedy, Stage
+from headrace.plugin import Guess, Invalid, Notes, Peek, Remedy
 from headrace.plugins.chat import placeholders
 from headrace.plugins.chat.conversation import WITH_IMAGES, Conversation
-from headrace.plugins.chat.fitting import Overlong
 from headrace.plugins.chat.masks import Masked, Masker
+from headrace.plugins.chat.settings import RenderingOptions, RenderingSettings
 from headrace.plugins.chat.template import Refusal, Template
 from headrace.plugins.chat.turns import Turns
 from headrace.plugins.guessing import SMALL_LANGUAGE_MODEL, unused_keys
-from headrace.plugins.language.kind import LanguageKind, LanguageSettings
+from headrace.plugins.language.kind import LanguageKind
 from headrace.settings.base import suggest
-from headrace.settings.sizes import Size
 from headrace.shards.parts import Listing
+from headrace.steps.stage import HasStages, Stage
 from headrace.store import Store
 from headrace.strings.decoding import decoded
 from headrace.tokenizer.vocabulary import load_vocabulary
 
 if TYPE_CHECKING:
-    from headrace.job import Job
+    from headrace.plugin.job_info import JobInfo
 
 RecordT = TypeVar("RecordT")
 SampleT = TypeVar("SampleT")
 
 _SMALL_VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
-
-
-class RenderingSettings(LanguageSettings):
-    chat_template: str | None = None
-    """A Jinja file. It is saved with the trained model. Default: the model's."""
-    chat_template_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
-    """Variables for the template, such as `{enable_thinking: false}`."""
-    template_date: date = date(2026, 1, 1)
-    """The date for templates that print today's."""
-    processor_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
-    """Settings for the model's processor. They are saved with the trained model."""
-    max_pixels: PositiveInt | None = None
-    """Larger images are shrunk to this area, and counted."""
-    max_image_bytes: Size = 20 << 20
-    """A larger file costs its record. So does an image of over 179 million pixels."""
-    image_hosts: list[str] = Field(default_factory=list)
-    """Hosts that may be fetched although they are not public."""
-
-
-class RenderingOptions(plugin.Settings):
-    fields: dict[str, str] = Field(default_factory=dict)
-    """Maps the names that the kind knows to your own keys, as in `{prompt: question, completion:
-    answers.text.0}`."""
-    overlong: Overlong = "trim"
-    """`trim` keeps the leading whole turns that fit, and drops the record if no reply does. `drop` and
-    `error` do as they say."""
-    reasoning: Literal["keep", "drop"] = "keep"
-    """`drop` removes reasoning fields, for a template that has no place for them."""
-    tool_list: Literal["keep", "drop"] = "keep"
-    """`drop` removes the list of tools, for a template that has no place for it."""
-    images: Literal["keep", "drop"] = "keep"
-    """`drop` trains without them."""
 
 
 def leave_out(conversation: Conversation, options: RenderingOptions, notes: Notes) -> None:
@@ -87,7 +53,7 @@ def leave_out(conversation: Conversation, options: RenderingOptions, notes: Note
         placeholders.remove(conversation.messages if options.images == "drop" else ())
 
 
-class RenderingKind(LanguageKind[RecordT, SampleT]):
+class RenderingKind(HasStages, LanguageKind[RecordT, SampleT]):
     Settings: ClassVar[type[RenderingSettings]] = RenderingSettings
     chats = True
 
@@ -125,7 +91,7 @@ class RenderingKind(LanguageKind[RecordT, SampleT]):
         return "\n".join(text for each in conversations for text in each.said())
 
     @classmethod
-    def resolve(cls, job: Job, settings: RenderingSettings, store: Store) -> dict[str, Any]:
+    def resolve(cls, job: JobInfo, settings: RenderingSettings, store: Store) -> dict[str, Any]:
         from headrace.plugins.images.processor import describe_processor  # pool workers do without Pillow
 
         recipe = super().resolve(job, settings, store)
@@ -147,7 +113,7 @@ class RenderingKind(LanguageKind[RecordT, SampleT]):
     def stages(cls, settings: Any, options: Any, listing: Listing) -> list[Stage]:
         if not any(WITH_IMAGES in part.notes for part in listing.parts):
             return []
-        from headrace.plugins.images.stage import images
+        from headrace.plugins.chat.images import images
 
         return [Stage("images", "augment", images)]
 
@@ -198,7 +164,7 @@ def _turns(store: Store, name: str, source: str, variables: str, today: str, ima
     return Turns(Template(source, known, date.fromisoformat(today), image_token), vocabulary)
 
 
-def _templates(job: Job, settings: RenderingSettings, stock: dict[str, str]) -> dict[str, str]:
+def _templates(job: JobInfo, settings: RenderingSettings, stock: dict[str, str]) -> dict[str, str]:
     templates: dict[str, str] = {name: stock[name] for name in ("default", "tool_use") if name in stock}
     if settings.chat_template:
         path = job.folder / settings.chat_template

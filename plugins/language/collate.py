@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from headrace.plans.batch import Batch
 from headrace.plans.plan import Row
-from headrace.plugin import Batch
 from headrace.shards.groups import OpenGroup
 from headrace.store import Store
 

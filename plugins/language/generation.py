@@ -8,7 +8,7 @@ import torch
 from transformers import GenerationConfig
 
 from headrace import progress
-from headrace.models.loading import autocast
+from headrace.models.precision import autocast
 
 _AT_ONCE = 16
 

@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from headrace import plugin
 from headrace.errors import JobError
 from headrace.models import Model
-from headrace.plugin import Collator, Generation, Invalid, Kind, Notes, View
+from headrace.plans.batch import Collator
+from headrace.plugin import Generation, Invalid, Kind, Notes, View
 from headrace.plugins.fields import check_found, plain_key, with_plain_keys
 from headrace.plugins.language.documents import Document
 from headrace.tokenizer.encoder import Encoded, Encoder, load_encoder
@@ -21,9 +22,9 @@ from headrace.tokenizer.resolve import resolve_tokenizer
 from headrace.tokenizer.vocabulary import ESCAPE, Escaper, load_vocabulary
 
 if TYPE_CHECKING:
-    from headrace.job import Job
     from headrace.manifest import Manifest, SourceEntry
     from headrace.plans.plan import Row
+    from headrace.plugin.job_info import JobInfo
     from headrace.shards.accounting import Account
     from headrace.store import Store
 
@@ -52,7 +53,7 @@ class LanguageKind(Kind[RecordT, SampleT]):
     """Whether a prompt is a user's message, and not the start of a text."""
 
     @classmethod
-    def resolve(cls, job: Job, settings: Any, store: Store) -> dict[str, Any]:
+    def resolve(cls, job: JobInfo, settings: Any, store: Store) -> dict[str, Any]:
         tokenizer = resolve_tokenizer(job.base_model, store, fast=settings.fast_tokenizer)
         context = load_vocabulary(store, tokenizer.vocabulary).context
         if job.seq_len and context and job.seq_len > context:

@@ -17,14 +17,16 @@ from headrace import progress
 from headrace.causal.attention import CannotPack
 from headrace.causal.forward import Forward, Output
 from headrace.causal.micro_batch import MicroBatch, make_micro_batch
-from headrace.models.loading import apply_lora, autocast, merge_lora
+from headrace.models.lora import apply_lora, merge_lora
+from headrace.models.precision import autocast
 from headrace.parallel.fsdp import FsdpLayout
+from headrace.plans.batch import Batch
 from headrace.plans.plan import Row
-from headrace.plugin import Batch
-from headrace.plugin.learner import Learner, Metrics, Scoring, Setup, Term
+from headrace.plugin.learner import Learner, Scoring, Setup, Term
 from headrace.plugins.images.pictures import open_picture
 from headrace.plugins.language.generation import Prompt, continuations
 from headrace.plugins.language.model import open_model, save_description
+from headrace.scores import Metrics
 from headrace.tokenizer.encoder import load_encoder
 from headrace.tokenizer.vocabulary import load_vocabulary
 
@@ -44,7 +46,7 @@ class LanguageLearner(Learner):
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
         self._model, self._processor = open_model(setup)
-        self.module = apply_lora(self._model, setup).to(setup.device)
+        self.module = apply_lora(self._model, setup.training.lora).to(setup.device)
         default_rows = max(_MICRO_TOKENS[setup.device.type] // setup.manifest.capacity, 1)
         self._micro_rows = setup.execution.micro_rows or default_rows
         self._images_share: bool | None = None

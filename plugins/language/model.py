@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Auto
 
 from headrace.errors import JobError, TokenizerMismatchError
 from headrace.models.loading import build_model
-from headrace.plugin.learner import Setup
+from headrace.plugin.learner import Setup, load_options
 from headrace.plugins.images.processor import Processor
 from headrace.tokenizer.resolve import resolve_tokenizer
 from headrace.tokenizer.vocabulary import Vocabulary, load_vocabulary
@@ -24,7 +24,9 @@ def open_model(setup: Setup) -> tuple[Any, Processor | None]:
     check_tokenizer(setup, recipes[setup.manifest.kind]["vocabulary"])
     described = next(filter(None, (recipe.get("processor") for recipe in recipes.values())), None)
     processor = Processor(setup.model, described) if described else None
-    model = build_model(AutoModelForImageTextToText if described else AutoModelForCausalLM, setup)
+    model = build_model(
+        AutoModelForImageTextToText if described else AutoModelForCausalLM, setup.model, load_options(setup)
+    )
     _make_room_for_added_tokens(model, setup)
     _repair_generation_config(model)
     return model, processor

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from headrace.plans.batch import Batch, Collator
 from headrace.plans.plan import Row
-from headrace.plugin import Batch, Collator
 from headrace.plugins.music.vocabulary import CHANNELS
 
 _TEXTS = {"ids": "id", "hashes": "hash", "descriptions": "description", "description_ids": "description_ids"}
 
 
 def collate(mine: Sequence[Row], step: Sequence[Row], *, packed: Collator) -> Batch:
-    batch = packed(mine, step)
+    batch = dict(packed(mine, step))
     del batch["images"]
     samples, seq_len = [row.samples for row in mine], batch["input_ids"].shape[1]
     channels = np.zeros((len(mine), seq_len, len(CHANNELS)), np.int64)

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 
 from headrace.errors import JobError
 from headrace.models import Model
-from headrace.plugin import Collator, Drop, Generation, Guess, Kind, Notes, Peek, Tokenized, View
+from headrace.plans.batch import Collator
+from headrace.plugin import Drop, Generation, Guess, Kind, Notes, Peek, Tokenized, View
 from headrace.plugins.fields import as_record, check_found
 from headrace.plugins.guessing import parsed
 from headrace.plugins.music import augmenters, encoding, layouts, rows, vocabulary
@@ -27,9 +28,9 @@ from headrace.tokenizer.encoder import load_encoder
 from headrace.tokenizer.resolve import resolve_tokenizer
 
 if TYPE_CHECKING:
-    from headrace.job import Job
     from headrace.manifest import Manifest, SourceEntry
     from headrace.plans.plan import Row
+    from headrace.plugin.job_info import JobInfo
     from headrace.shards.accounting import Account
     from headrace.shards.candidates import Candidates
     from headrace.store import Store
@@ -51,7 +52,7 @@ class Music(Kind[Example, Encoded]):
     source = "midi"
 
     @classmethod
-    def resolve(cls, job: Job, settings: MusicSettings, store: Store) -> dict[str, Any]:
+    def resolve(cls, job: JobInfo, settings: MusicSettings, store: Store) -> dict[str, Any]:
         require_symusic()
         if job.training.lora:
             raise JobError("train.lora: the decoder of music is small and trained whole. Remove `lora`.")

@@ -15,16 +15,18 @@ from transformers import AutoModel, AutoModelForTextEncoding, AutoTokenizer
 from headrace import progress
 from headrace.causal.micro_batch import MicroBatch, make_micro_batch
 from headrace.errors import JobError
-from headrace.models.loading import autocast, build_model, enable_activation_checkpointing
+from headrace.models.loading import build_model, enable_activation_checkpointing
+from headrace.models.precision import autocast
 from headrace.parallel.fsdp import FsdpLayout
+from headrace.plans.batch import Batch
 from headrace.plans.seeds import permutation
-from headrace.plugin import Batch
-from headrace.plugin.learner import Learner, Metrics, Scoring, Setup, Term
+from headrace.plugin.learner import Learner, Scoring, Setup, Term, load_options
 from headrace.plugins.language.learner import loss_scores
 from headrace.plugins.language.model import check_tokenizer
 from headrace.plugins.music.model import MusicConfig, MusicModel
 from headrace.plugins.music.settings import MODEL_TYPE, Decoder, NextEventSettings
 from headrace.plugins.music.vocabulary import CHANNELS
+from headrace.scores import Metrics
 from headrace.store.paths import write_file
 
 log = logging.getLogger(__name__)
@@ -120,7 +122,7 @@ class MusicLearner(Learner):
                 scoring.folder / "examples.jsonl", "".join(json.dumps(line) + "\n" for line in lines).encode()
             )
         each_source = {name: _scores([v for key, v in sums.items() if key[0] == name]) for name, _ in sums}
-        return _scores(list(sums.values())) | {"sources": each_source}
+        return dict(_scores(list(sums.values()))) | {"sources": each_source}
 
     def save(self, folder: Path) -> None:
         self.module.save_pretrained(folder)
@@ -141,16 +143,16 @@ def _model(decoder: Decoder | None, setup: Setup) -> Any:
     if setup.model.config.get("model_type") == MODEL_TYPE:
         if decoder and not dict(decoder).items() <= setup.model.config.items():
             log.warning("%s has a decoder already, so `train.decoder` is not used.", setup.model.name)
-        return build_model(AutoModel, setup)
+        return build_model(AutoModel, setup.model, load_options(setup))
     if setup.model.config.get("vision_config"):
         raise JobError(f"model: {setup.model.name} is no text encoder. Name one such as google-t5/t5-small.")
-    encoder = build_model(AutoModelForTextEncoding, setup)
+    encoder = build_model(AutoModelForTextEncoding, setup.model, load_options(setup))
     model = MusicModel(MusicConfig(encoder.config.to_dict(), **dict(decoder or Decoder())))
     model.text_encoder.load_state_dict(encoder.state_dict())
-    enable_activation_checkpointing(model, setup)
+    enable_activation_checkpointing(model, load_options(setup))
     return model
 
 
 def _scores(sums: list[list[float]]) -> Metrics:
     loss, shuffled, tokens = (sum(each[place] for each in sums) for place in range(3))
-    return loss_scores(loss, tokens) | {"loss_shuffled": shuffled / tokens if tokens else None}
+    return dict(loss_scores(loss, tokens)) | {"loss_shuffled": shuffled / tokens if tokens else None}

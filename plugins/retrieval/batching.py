@@ -7,8 +7,7 @@ from headrace.plugin import Notes
 from headrace.plugins.retrieval.contents import Contents
 from headrace.plugins.retrieval.records import text_key
 from headrace.shards.parts import Listing
-from headrace.steps.stage import StageOutput, run_cached
-from headrace.workspace import Workspace
+from headrace.steps.stage import StageOutput, Workspace, run_cached
 
 _OWN_GROUP_ONLY = "no_in_batch_neg"
 DROPPED = -1

@@ -9,8 +9,7 @@ from headrace.models.resolve import Model, find_model
 from headrace.plans.seeds import permutation
 from headrace.plugins.retrieval.contents import Contents
 from headrace.shards.parts import Listing
-from headrace.steps.stage import StageOutput, run_cached
-from headrace.workspace import Workspace
+from headrace.steps.stage import StageOutput, Workspace, run_cached
 
 _ROUNDS = 25
 _AT_ONCE = 4096

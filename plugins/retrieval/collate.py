@@ -6,8 +6,8 @@ from itertools import accumulate
 
 import torch
 
+from headrace.plans.batch import Batch
 from headrace.plans.plan import Row
-from headrace.plugin import Batch
 from headrace.plugins.retrieval.drawing import Drawer, Drawn
 from headrace.plugins.retrieval.records import text_key
 from headrace.plugins.retrieval.rows import read_row

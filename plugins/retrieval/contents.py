@@ -10,7 +10,7 @@ from headrace.plugins.retrieval.corpus import Corpus
 from headrace.plugins.retrieval.records import Sample, text_key
 from headrace.plugins.retrieval.settings import RetrievalOptions, RetrievalSettings
 from headrace.shards.parts import Item, Listing, RecordIndex
-from headrace.workspace import Workspace
+from headrace.steps.stage import Workspace
 
 if TYPE_CHECKING:
     from headrace.plugins.retrieval.frozen import Frozen

@@ -15,7 +15,7 @@ from sentence_transformers.sentence_transformer.modules import Normalize, Poolin
 
 from headrace.errors import JobError
 from headrace.models import Model
-from headrace.models.loading import autocast, uses_bf16
+from headrace.models.precision import autocast, uses_bf16
 from headrace.plugins.retrieval.texts import Text
 from headrace.plugins.retrieval.vectors import VectorCache
 from headrace.store import Store

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from headrace.models import Model
-from headrace.models.loading import pick_device
+from headrace.models.precision import pick_device
 from headrace.parallel.pool import Pool
 from headrace.plugins.retrieval.embedder import Embedder, load_network
 from headrace.plugins.retrieval.texts import Text, own_configuration

@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.errors import JobError
-from headrace.plugin import Collator, Guess, Invalid, Kind, Notes, Peek, Stage, Tokenized, View
+from headrace.plans.batch import Collator
+from headrace.plugin import Guess, Invalid, Kind, Notes, Peek, Tokenized, View
 from headrace.plugins.fields import as_record, check_found
 from headrace.plugins.guessing import likely_fields, likely_split, parsed, unused_keys
 from headrace.plugins.language.documents import Document
@@ -27,13 +28,14 @@ from headrace.plugins.retrieval.teacher import teach
 from headrace.plugins.retrieval.texts import Tokenizer, own_configuration
 from headrace.shards import Shard
 from headrace.shards.parts import Listing
+from headrace.steps.stage import HasStages, Stage
 from headrace.tokenizer.resolve import resolve_tokenizer
 from headrace.tokenizer.vocabulary import load_vocabulary
 
 if TYPE_CHECKING:
-    from headrace.job import Job
     from headrace.manifest import Manifest, SourceEntry, Split
     from headrace.plans.plan import Row
+    from headrace.plugin.job_info import JobInfo
     from headrace.shards.accounting import Account
     from headrace.store import Store
 
@@ -44,7 +46,7 @@ _QUERY_KEYS = ("query", "question", "anchor", "title")
 _PASSAGE_KEYS = ("passage", "context", "document", "answer")
 
 
-class Retrieval(Kind[Group | Document, Sample]):
+class Retrieval(HasStages, Kind[Group | Document, Sample]):
     """Queries with passages, or judged collections. Trains a text embedder."""
 
     Settings = RetrievalSettings
@@ -57,7 +59,7 @@ class Retrieval(Kind[Group | Document, Sample]):
     unit = "passages"
 
     @classmethod
-    def resolve(cls, job: Job, settings: RetrievalSettings, store: Store) -> dict[str, Any]:
+    def resolve(cls, job: JobInfo, settings: RetrievalSettings, store: Store) -> dict[str, Any]:
         model = job.base_model
         tokenizer = resolve_tokenizer(model, store, fast=settings.fast_tokenizer)
         vocabulary, own = load_vocabulary(store, tokenizer.vocabulary), own_configuration(model)

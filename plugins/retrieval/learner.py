@@ -11,11 +11,12 @@ import torch
 from sentence_transformers.sentence_transformer.modules import Normalize
 
 from headrace.errors import JobError, TokenizerMismatchError
-from headrace.models.loading import apply_lora, enable_activation_checkpointing, merge_lora
+from headrace.models.loading import enable_activation_checkpointing
+from headrace.models.lora import apply_lora, merge_lora
 from headrace.models.resolve import find_model
+from headrace.plans.batch import Batch
 from headrace.plans.seeds import derive_seed
-from headrace.plugin import Batch
-from headrace.plugin.learner import Learner, Metrics, Scoring, Setup, Term
+from headrace.plugin.learner import Learner, Scoring, Setup, Term, load_options
 from headrace.plugins.retrieval import scoring as scores
 from headrace.plugins.retrieval.embedder import Embedder, load_network
 from headrace.plugins.retrieval.frozen import Frozen
@@ -24,6 +25,7 @@ from headrace.plugins.retrieval.records import Frame
 from headrace.plugins.retrieval.rows import read_rows
 from headrace.plugins.retrieval.settings import ContrastiveSettings
 from headrace.plugins.retrieval.texts import Text, Tokenizer
+from headrace.scores import Metrics
 
 log = logging.getLogger(__name__)
 
@@ -44,8 +46,8 @@ class EmbeddingLearner(Learner):
         network.max_seq_length = max(recipe["seq_len"], recipe["query_len"])
         self.module = Embedder(network, recipe["pooling"], recipe["normalize"])
         self._check_tokenizer()
-        enable_activation_checkpointing(network[0].auto_model, setup)
-        self._adapted = apply_lora(network[0].auto_model, setup)
+        enable_activation_checkpointing(network[0].auto_model, load_options(setup))
+        self._adapted = apply_lora(network[0].auto_model, setup.training.lora)
         self._guide = None
         if settings.guide:
             self._guide = Frozen(

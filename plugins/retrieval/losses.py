@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from headrace.plugin import Batch
+from headrace.plans.batch import Batch
 from headrace.plugins.retrieval.settings import ContrastiveSettings
 
 _ANSWER_TEMPERATURE = 0.05

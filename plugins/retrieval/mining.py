@@ -12,8 +12,7 @@ from headrace.plugins.retrieval.contents import Contents
 from headrace.plugins.retrieval.records import text_key
 from headrace.plugins.retrieval.settings import Mining
 from headrace.shards.parts import Listing
-from headrace.steps.stage import StageOutput, run_cached
-from headrace.workspace import Workspace
+from headrace.steps.stage import StageOutput, Workspace, run_cached
 
 _EMBEDDED_AT_ONCE = 1 << 16
 

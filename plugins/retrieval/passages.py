@@ -17,11 +17,16 @@ from headrace.plugins.retrieval.records import Frame, text_key
 from headrace.plugins.retrieval.texts import Text, Tokenizer
 from headrace.shards.parts import PART_BYTES, Listing, Part
 from headrace.shards.shard import Shard, from_numpy, put_table, to_narrowest_dtype, token_column
-from headrace.steps.runner import PartContext
-from headrace.steps.stage import StageOutput, run_cached
-from headrace.steps.tokenize import TOKENIZER_MISMATCH, Tokenize, run_with_fallback
+from headrace.steps.stage import (
+    TOKENIZER_MISMATCH,
+    PartContext,
+    StageOutput,
+    Tokenize,
+    Workspace,
+    run_cached,
+    run_with_fallback,
+)
 from headrace.store import Store
-from headrace.workspace import Workspace
 
 Entry = tuple[int, Frame, str]
 

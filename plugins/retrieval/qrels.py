@@ -22,9 +22,7 @@ from headrace.plugins.retrieval.tables import SCHEMA, Tabulate
 from headrace.plugins.sources import splits
 from headrace.shards.parts import Listing, Part, bundle_pieces
 from headrace.shards.shard import Shard, put_table
-from headrace.steps.runner import run_step
-from headrace.steps.stage import StageOutput, run_cached
-from headrace.workspace import Workspace
+from headrace.steps.stage import StageOutput, Workspace, run_cached, run_step
 
 _HOLDOUT = "holdout"
 _DOCUMENT = ["id", "text", "key"]

@@ -12,7 +12,7 @@ from headrace.plugins.retrieval.records import text_key
 from headrace.plugins.sources import formats
 from headrace.plugins.sources.streams import ENCODING_HINT
 from headrace.shards.shard import put_table
-from headrace.steps.runner import PartContext, Step
+from headrace.steps.stage import PartContext, Step
 
 SCHEMA = pa.schema(
     {

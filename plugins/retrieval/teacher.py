@@ -12,8 +12,7 @@ from headrace.plugins.retrieval.contents import Contents
 from headrace.plugins.retrieval.records import text_key
 from headrace.plugins.retrieval.vectors import VectorCache
 from headrace.shards.parts import Listing
-from headrace.steps.stage import StageOutput, run_cached
-from headrace.workspace import Workspace
+from headrace.steps.stage import StageOutput, Workspace, run_cached
 
 
 def teach(workspace: Workspace, listing: Listing) -> Listing:
@@ -70,7 +69,7 @@ def _load(model: Model, identity: str, device: str, trust_remote_code: bool) -> 
     import torch
     from sentence_transformers import CrossEncoder
 
-    from headrace.models.loading import pick_device
+    from headrace.models.precision import pick_device
 
     model = model.here(identity)
     if (model.folder / "1_Pooling").exists():

@@ -6,15 +6,15 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from headrace.plans.batch import Batch, Collator
 from headrace.plans.plan import Row
-from headrace.plugin import Batch, Collator
 from headrace.plugins.language.collate import IGNORED
 
 COLUMNS = ("advantages", "logprobs", "policy_steps", "rewards", "reply_ids")
 
 
 def collate(mine: Sequence[Row], step: Sequence[Row], *, packed: Collator) -> Batch:
-    batch = packed(mine, step)
+    batch = dict(packed(mine, step))
     shape = batch["input_ids"].shape
     advantages, reply_ids = np.zeros(shape, np.float32), np.zeros(shape, np.int64)
     logprobs, policy_steps, rewards = np.full((3, *shape), np.nan, np.float32)

@@ -11,7 +11,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from headrace.plugin import Collator, Guess, Invalid, Notes, Peek, Tokenized, View
+from headrace.plans.batch import Collator
+from headrace.plugin import Guess, Invalid, Notes, Peek, Tokenized, View
 from headrace.plugins.chat.conversation import Conversation
 from headrace.plugins.chat.fitting import Fitted, Marked, fit, locate, with_images
 from headrace.plugins.chat.masks import Masked

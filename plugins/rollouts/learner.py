@@ -5,13 +5,14 @@ from collections.abc import Callable
 import torch
 
 from headrace.causal.micro_batch import MicroBatch
-from headrace.plugin import Batch
-from headrace.plugin.learner import Metrics, Scoring, Setup
+from headrace.plans.batch import Batch
+from headrace.plugin.learner import Scoring, Setup
 from headrace.plugins.language.learner import LanguageLearner, Weighing
 from headrace.plugins.rollouts import scoring as rewards
 from headrace.plugins.rollouts.collate import COLUMNS
 from headrace.plugins.rollouts.losses import Loss, Tokens
 from headrace.plugins.rollouts.settings import PolicySettings
+from headrace.scores import Metrics
 
 
 class PolicyLearner(LanguageLearner):
@@ -23,11 +24,11 @@ class PolicyLearner(LanguageLearner):
 
     def evaluate(self, scoring: Scoring) -> Metrics:
         """The policy loss is no measure of a model, so it is not among these."""
-        metrics = super().evaluate(scoring)
+        metrics = dict(super().evaluate(scoring))
         if self._settings.scorer:
             scored = rewards.evaluate(self._setup, self._settings, self._generate, scoring)
             sources = {name: each | scored["sources"][name] for name, each in metrics["sources"].items()}
-            metrics |= scored | {"sources": sources}
+            metrics |= dict(scored) | {"sources": sources}
         return metrics
 
     def _scored(self, batch: Batch) -> Batch:

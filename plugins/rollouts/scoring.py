@@ -9,10 +9,11 @@ from typing import Any
 from headrace.errors import JobError
 from headrace.manifest import SourceEntry
 from headrace.plugin import Scorer
-from headrace.plugin.learner import Metrics, Scoring, Setup
+from headrace.plugin.learner import Scoring, Setup
 from headrace.plugin.registry import PluginRef
 from headrace.plugins.language.generation import Prompt
 from headrace.plugins.rollouts.settings import LossSettings
+from headrace.scores import Metrics
 from headrace.shards.groups import OpenGroup
 from headrace.store import Store
 from headrace.store.paths import write_file

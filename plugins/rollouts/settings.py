@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
 from headrace.plugin import Settings
-from headrace.plugins.chat.rendering import RenderingOptions, RenderingSettings
+from headrace.plugins.chat.settings import RenderingOptions, RenderingSettings
 from headrace.plugins.fields import check_fields
 from headrace.plugins.rollouts.layouts import FIELDS
 

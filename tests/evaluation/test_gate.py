@@ -6,6 +6,7 @@ import pytest
 import yaml
 
 from headrace import scores
+from headrace.evaluation.bootstrap import compare
 from headrace.runs.history import History
 from tests import tiny
 from tests.support import sums
@@ -116,7 +117,7 @@ def test_the_interval_is_paired_and_as_wide_as_theory_says(tmp_path):
             units.add("m", str(number), value)
         units.save(tmp_path / name)
     expected = gains.mean() + np.array([-1.96, 1.96]) * gains.std() / 20
-    assert scores.compare(tmp_path / "a", tmp_path / "b", "m")[2] == pytest.approx(expected, abs=0.015)
+    assert compare(tmp_path / "a", tmp_path / "b", "m")[2] == pytest.approx(expected, abs=0.015)
 
 
 def test_going_back_skips_what_was_rejected_and_a_new_gate_does_not_undo_it(gated):

@@ -14,7 +14,7 @@ from prefect.client.orchestration import get_client
 from prefect.client.schemas.filters import LogFilter, TaskRunFilter
 
 from headrace.orchestration import server
-from headrace.orchestration.task import finished_runs
+from headrace.orchestration.task_runs import collect_task_runs
 from tests.plugins.retrieval.data import beir
 from tests.plugins.rollouts.data import quiz, write
 from tests.support import jsonl, sums
@@ -25,16 +25,16 @@ HOME = Path(os.environ["PREFECT_HOME"])
 @pytest.fixture
 def task_runs(prefect):
     """Returns the task runs since the test began, as the server recorded them."""
-    server.wait_until_recorded()
 
     def recorded():
-        ids = list(finished_runs)
-        server.wait_until_recorded()
+        server.wait_until_recorded(ids)
         with get_client(sync_client=True) as client:
             runs = client.read_task_runs(task_run_filter=TaskRunFilter(id={"any_": ids}))
+        ids.clear()
         return sorted(runs, key=lambda run: run.start_time)
 
-    return recorded
+    with collect_task_runs() as ids:
+        yield recorded
 
 
 def steps_of(runs):

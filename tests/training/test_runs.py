@@ -14,10 +14,10 @@ import transformers
 from safetensors.torch import load_file
 
 import headrace
-from headrace import steps
 from headrace.models import Model
 from headrace.settings.job import Training
 from headrace.store.paths import hold_lock
+from headrace.tasks.evaluate import evaluate
 from headrace.training.optimizer import Optimizer, learning_rate
 from tests import tiny
 from tests.support import sums
@@ -257,7 +257,7 @@ def test_an_unfinished_run_survives_a_fault_of_the_job_and_the_loss_of_its_sourc
 
 
 def test_a_run_is_unfinished_until_its_model_is_scored(fresh, monkeypatch):
-    job, evaluate = job_for(fresh), steps.evaluate
+    job = job_for(fresh)
 
     def stopping(workspace, manifest, model=None):
         if model:
@@ -265,7 +265,7 @@ def test_a_run_is_unfinished_until_its_model_is_scored(fresh, monkeypatch):
         return evaluate(workspace, manifest)
 
     with monkeypatch.context() as patch:
-        patch.setattr(steps, "evaluate", stopping)
+        patch.setattr("headrace.flows.train.evaluate", stopping)
         assert job.cli("run").code == 130
     job.write("data.jsonl", sums(50))
     assert job.report("run")["records"]["read"] == 40
@@ -279,7 +279,7 @@ def test_an_unfinished_run_keeps_the_hub_commit_that_it_began_on(fresh, monkeypa
     }
     whole = uninterrupted(job)
     monkeypatch.setattr(Model, "location", property(lambda self: str(self.folder)))
-    for module in ("job", "training.runs"):
+    for module in ("job.job", "runs.run"):
         monkeypatch.setattr(
             f"headrace.{module}.find_model",
             lambda name, folder, revision=None: Model(name, commits[revision or head], revision or head),

@@ -10,15 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from headrace import steps
 from headrace.cli.init.detect import Found, Survey
+from headrace.cli.summary import Report
 from headrace.errors import JobError
-from headrace.flows import order
+from headrace.flows.prepare import prepare_data
 from headrace.job.build import build_job
 from headrace.manifest import read_manifest
 from headrace.parallel.pool import Pool, available_cores
 from headrace.plugin import Remedy
-from headrace.reports.results import Report, preparation_report
+from headrace.reports.results import prepare_result
 from headrace.steps.select import PreparedData
 from headrace.store import Store
 from headrace.strings.escape import one_line_yaml
@@ -59,9 +59,9 @@ def init(paths: Sequence[str], file: Path, wishes: InitOptions) -> Report:
             for each in found
             if each.role == "eval"
         ]
-        draft.workspace().base_model  # noqa: B018  (a wrong name is no reason to write a job)
+        draft.workspace().resolve_model()  # a wrong name is no reason to write a job
         try:
-            report = preparation_report(draft.fitted(found))
+            report = prepare_result(draft.fitted(found))
         except JobError as error:
             draft.write()
             raise JobError(f"{file} is written, but needs an edit before it works: {error}") from None
@@ -123,7 +123,7 @@ class _Draft:
         if cut:
             with _quiet():  # the last try gives the same warnings
                 self._size_or_remedy(cut, next(filter(None, (each.guess.remedy for each in found)), None))
-        prepared = order.build(steps, self.workspace(), _PARTS)
+        prepared = prepare_data(self.workspace(), _PARTS)
         if prepared.incomplete is not None:
             self.remarks.append(f"Only the first {_PARTS} parts of each source were tried.")
         return prepared
@@ -156,9 +156,9 @@ class _Draft:
         """Tokenizes without a limit, and takes the least power of two that holds all, if the model can."""
         workspace = self.workspace()
         usual, context = workspace.recipes[workspace.job.kind]["seq_len"], workspace.base_model.context
-        for recipe in workspace.recipes.values():
-            recipe["seq_len"] = _UNBOUNDED
-        manifest = read_manifest(order.build(steps, workspace, _PARTS).manifest)[1]
+        unbounded = {name: recipe | {"seq_len": _UNBOUNDED} for name, recipe in workspace.recipes.items()}
+        workspace = Workspace(workspace.job, self.store, self.pool, unbounded)
+        manifest = read_manifest(prepare_data(workspace, _PARTS).manifest)[1]
         kind = workspace.kind(manifest, manifest.kind)
         counts = [kind.lengths(manifest.sources[number]) for number in sources]
         longest = max(map(len, counts)) - 1

@@ -17,15 +17,14 @@ from headrace import progress
 from headrace.errors import JobError
 from headrace.plugin import Invalid
 from headrace.plugins.chat.conversation import WITH_IMAGES, Image
-from headrace.plugins.chat.rendering import RenderingSettings
+from headrace.plugins.chat.settings import RenderingSettings
 from headrace.plugins.images.fetching import fetch_images
 from headrace.plugins.images.pictures import Picture, store_picture
 from headrace.plugins.images.processor import Processor
 from headrace.shards.parts import DropEntry, Item, Listing, Part, RecordIndex
-from headrace.steps.runner import PartContext
+from headrace.steps.stage import PartContext, Workspace
 from headrace.store.hashing import DIGEST_SIZE, digest, digest_value, fingerprint
 from headrace.strings.urls import scheme
-from headrace.workspace import Workspace
 
 
 def images(workspace: Workspace, listing: Listing) -> Listing:

@@ -1,0 +1,90 @@
+"""Preparation: download -> qrels -> parse -> augment -> convert -> tokenize -> select -> manifest."""
+
+import logging
+from functools import partial
+
+from headrace.errors import CorruptFileError
+from headrace.parallel.threads import run_in_background
+from headrace.reports.results import PrepareResult, prepare_result
+from headrace.runs.history import Preparation, history_of
+from headrace.runs.settings_diff import snapshot_settings
+from headrace.shards.parts import ListingRef
+from headrace.steps.select import PreparedData
+from headrace.steps.stage import Position, find_stages
+from headrace.store.paths import StorePath
+from headrace.tasks.augment import augment
+from headrace.tasks.convert import convert
+from headrace.tasks.download import download
+from headrace.tasks.hash_words import hash_words
+from headrace.tasks.parse import parse
+from headrace.tasks.qrels import needs_join, qrels
+from headrace.tasks.select import select
+from headrace.tasks.stage import stage
+from headrace.tasks.tokenize import tokenize
+from headrace.workspace import Workspace
+
+log = logging.getLogger(__name__)
+
+_MAX_CONCURRENT_DOWNLOADS = 8
+
+
+def prepare_job(workspace: Workspace) -> PrepareResult:
+    """Prepare all of a job's data, and return the figures that `headrace prepare` prints."""
+    return prepare_result(prepare_data(workspace))
+
+
+def prepare_data(workspace: Workspace, max_parts: int | None = None) -> PreparedData:
+    """Build a job's manifest, or with `max_parts` a preview of it. Corrupt cached files are built again."""
+    try:
+        return _build_manifest(workspace, max_parts)
+    except CorruptFileError:
+        log.warning("The store has damaged files. All are checked now, and the damaged ones built again.")
+        workspace.store.remove_corrupt()
+        # A new workspace resolves the recipes again, since the stored tokenizer may be among those files.
+        return _build_manifest(Workspace(workspace.job, workspace.store, workspace.pool), max_parts)
+
+
+def _build_manifest(workspace: Workspace, max_parts: int | None) -> PreparedData:
+    """Download every source, build its shards, and select. Downloads overlap with the building."""
+    sources = workspace.job.inputs
+    with workspace.store.in_use() as began:
+        calls = [partial(download, workspace, number, max_parts) for number in range(len(sources))]
+        downloads = run_in_background(calls, _MAX_CONCURRENT_DOWNLOADS)
+        prepared = select(workspace, [build_shards(workspace, raw.result()) for raw in downloads])
+    if max_parts is None:
+        listings = {source.name: raw.result() for source, raw in zip(sources, downloads, strict=True)}
+        settings, objects = snapshot_settings(workspace), sorted(workspace.used_objects)
+        history_of(workspace).record_preparation(
+            Preparation(prepared.manifest.stem, began, settings, listings, objects)
+        )
+    return prepared
+
+
+def build_shards(workspace: Workspace, raw: ListingRef) -> ListingRef:
+    """Take one source from its raw parts to its shards."""
+    _, source = workspace.listing(raw)
+    if source.role == "exclude":  # it is never trained on, so only its words are needed
+        return hash_words(workspace, raw)
+    if needs_join(workspace, raw):
+        raw = qrels(workspace, raw)
+    records = parse(workspace, raw)
+    if workspace.job.needs_word_hashes:
+        records = hash_words(workspace, records)
+    records = run_stages(workspace, records, before="augment")
+    if workspace.job.augment:
+        records = augment(workspace, records)
+    samples = convert(workspace, records)
+    samples = run_stages(workspace, samples, before="tokenize")
+    return tokenize(workspace, samples)
+
+
+def run_stages(workspace: Workspace, parts: ListingRef, *, before: Position) -> ListingRef:
+    """Run the stages that the source's kind adds at this position, such as fetching images."""
+    for which in find_stages(workspace, parts, before):
+        parts = stage(workspace, parts, which)
+    return parts
+
+
+def build_round(workspace: Workspace, raw: ListingRef) -> StorePath:
+    """Prepare the records of one round from a queue, inside the `train` task, and return their manifest."""
+    return select(workspace, [build_shards(workspace, raw)]).manifest

@@ -1,0 +1,35 @@
+"""The whole pipeline: prepare -> train."""
+
+import logging
+from collections.abc import Callable
+
+from headrace.flows.prepare import prepare_job
+from headrace.flows.train import train_job
+from headrace.reports.results import PrepareResult, RunResult, TrainResult, prepare_result
+from headrace.runs.history import history_of
+from headrace.runs.run import UnfinishedRun
+from headrace.steps.select import PreparedData
+from headrace.store.paths import StorePath, hold_lock, to_store_path
+from headrace.workspace import Workspace
+
+log = logging.getLogger(__name__)
+
+
+def run_job(
+    workspace: Workspace,
+    prepare: Callable[[Workspace], PrepareResult] = prepare_job,
+    train: Callable[[Workspace, StorePath], TrainResult] = train_job,
+) -> RunResult:
+    """Prepare the job's data and train on it. If the job has an unfinished run, finish that instead.
+
+    The Prefect pipeline passes functions that run the two phases as subflows.
+    """
+    busy = f"Another run of the job '{workspace.job.name}' is at work on this store. Wait for it, or stop it."
+    with hold_lock(history_of(workspace).folder / "lock", if_busy=busy):
+        if manifest := UnfinishedRun(workspace).manifest():
+            log.info("This job has an unfinished run. It is finished first, on the data that it began with.")
+            prepared = prepare_result(PreparedData(manifest))
+        else:
+            prepared = prepare(workspace)
+        workspace.pool.close()  # training needs the memory of the workers
+        return {**prepared, **train(workspace, to_store_path(prepared["manifest"]))}

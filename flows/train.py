@@ -1,0 +1,54 @@
+"""Training: evaluate -> train -> evaluate -> promote."""
+
+import logging
+
+from headrace.evaluation.gate import check_gate
+from headrace.flows.prepare import build_round
+from headrace.reports.page import write_page
+from headrace.reports.results import TrainResult, save_train_result, train_result
+from headrace.runs.history import RunRecord, history_of
+from headrace.runs.run import UnfinishedRun, starting_run
+from headrace.scores import Metrics, RunMetrics
+from headrace.store.paths import StorePath
+from headrace.tasks.evaluate import evaluate
+from headrace.tasks.promote import promote
+from headrace.tasks.train import train
+from headrace.workspace import Workspace
+
+log = logging.getLogger(__name__)
+
+
+def train_job(workspace: Workspace, manifest: StorePath) -> TrainResult:
+    """Train on a manifest, score the model before and after, and promote it if it passes the gate."""
+    history, start = history_of(workspace), starting_run(workspace, manifest)
+
+    before = _evaluate_start(workspace, manifest, start)
+    trained = train(workspace, manifest, start, build_round)
+    after = evaluate(workspace, manifest, str(trained.model))
+    metrics = RunMetrics(before=before, after=after)
+    record = promote(workspace, manifest, trained, metrics)
+
+    result = train_result(history, trained, metrics, record)
+    result["report"] = _write_report(workspace, record, result)
+    save_train_result(history, result)
+    UnfinishedRun(workspace).clear()  # only now may the job move on to newer data
+    return result
+
+
+def _evaluate_start(workspace: Workspace, manifest: StorePath, start: str | None) -> Metrics:
+    """Score the model that the run starts from, and fail before training if the gate could not decide."""
+    model = history_of(workspace).model(start) if start else None
+    if model and not model.exists():  # the run has finished before, and `gc` has freed its starting point
+        return {}
+    metrics = evaluate(workspace, manifest, str(model) if model else None)
+    check_gate(workspace, metrics)
+    return metrics
+
+
+def _write_report(workspace: Workspace, record: RunRecord, result: TrainResult) -> str | None:
+    """Write the HTML report, or warn. Failing here would leave the run unfinished, and block new data."""
+    try:
+        return str(write_page(workspace, record, result))
+    except Exception as error:
+        log.warning("The run's report was not written: %r", error)
+        return None

@@ -1,0 +1,53 @@
+"""The view of a job that a kind gets. `headrace.job.Job` satisfies it."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+from headrace.models import Model
+from headrace.settings.job import Role, Training
+
+
+class SourceInfo(Protocol):
+    """One entry of the job's `sources`."""
+
+    @property
+    def role(self) -> Role: ...
+
+    @property
+    def options(self) -> Mapping[str, Any]:
+        """The values of the kind's `Options` for this source."""
+
+
+class JobInfo(Protocol):
+    """What `Kind.resolve` may read of a job. Only built-in kinds may use the last three members."""
+
+    @property
+    def name(self) -> str:
+        """The job's `name`, or else its file's."""
+
+    @property
+    def folder(self) -> Path:
+        """The job file's folder, which relative paths start from."""
+
+    @property
+    def seed(self) -> int: ...
+
+    @property
+    def seq_len(self) -> int | None:
+        """The job's `seq_len`, or None if the kind is to choose."""
+
+    @property
+    def base_model(self) -> Model:
+        """The job's model, with its configuration and tokenizer on disk."""
+
+    @property
+    def model(self) -> str:
+        """The job's `model`, as written."""
+
+    @property
+    def training(self) -> Training: ...
+
+    @property
+    def sources(self) -> Sequence[SourceInfo]:
+        """The sources that are trained on or scored."""

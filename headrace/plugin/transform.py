@@ -1,0 +1,76 @@
+"""The contracts of converters, which reshape raw records, and augmenters, which change parsed ones."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from random import Random
+from typing import Any, ClassVar, Generic, TypeVar
+
+from headrace.plugin.base import InlinePlugin, Plugin
+
+RecordT = TypeVar("RecordT")
+
+
+class Converter(InlinePlugin, ABC):
+    """Turns a source's raw record into raw records in a layout that the kind knows.
+
+    A converter runs before parsing, so it sees every record, and deduplication and the held-out split see its
+    output. A source names it as `converter: NAME`, or as `converter: {use: NAME, key: value}` to set the keys
+    of its `Settings`. Values that differ from the defaults are part of the cache key.
+
+        class Titled(Converter):
+            class Settings(Settings):
+                separator: str = ": "
+
+            def convert(self, raw):
+                yield {"text": raw["title"] + self.settings.separator + raw["body"]}
+    """
+
+    @abstractmethod
+    def convert(self, raw: Any) -> Iterable[object]:
+        """Yield the records that replace `raw`. Each is counted on its own, with the origin of `raw`.
+
+        Raise `Drop`, or yield nothing, to leave the record out. A `LookupError`, `TypeError`, `ValueError` or
+        `AttributeError` is taken to mean that the record has another shape, and makes it invalid.
+        """
+
+
+class Augmenter(Plugin, ABC, Generic[RecordT]):
+    """Turns a parsed record into the records that replace it: variants of it, a cleaned copy, or none.
+
+    The augmenters under the job's `augment` run in order, after each record has been assigned to its split.
+    Held-out records skip every random augmenter, and an augmenter is random unless it says otherwise. A
+    filter must therefore set `random = False`, or held-out records pass through it unfiltered:
+
+        class DropShort(Augmenter):
+            record_type = Document
+            random = False
+
+            def augment(self, record, rng):
+                if len(record.text) < 20:
+                    raise Drop("too short")
+                yield record
+    """
+
+    record_type: ClassVar[type]
+    """The class of the records that it takes. Records of other classes pass by unchanged."""
+
+    random: ClassVar[bool] = True
+    """Whether it draws from `rng`. A random augmenter is applied to training records only, and may have
+    several `variants`. One that is not random is applied once to every record, held-out ones included."""
+
+    def __init__(self, settings: Any) -> None:
+        self.settings = settings
+
+    @classmethod
+    def draws(cls, settings: Any) -> bool:
+        """Return whether the augmenter is random under these settings. The default is `random`."""
+        return cls.random
+
+    @abstractmethod
+    def augment(self, record: RecordT, rng: Random) -> Iterable[RecordT]:
+        """Yield the records that replace `record`. Raise `Drop`, or yield nothing, to leave it out.
+
+        Take all randomness from `rng`. It is seeded by the job's seed, the record's content and the variant,
+        so the result is the same with any number of workers. Do not change `record` in place, since each
+        variant is made from the same object.
+        """

@@ -1,0 +1,19 @@
+"""The `augment` task: from records to augmented records."""
+
+from headrace.orchestration.task import source_name, task
+from headrace.shards.parts import ListingRef
+from headrace.steps.augment import Augment
+from headrace.steps.runner import run_step
+from headrace.workspace import Workspace
+
+
+@task("augment", subject=source_name)
+def augment(workspace: Workspace, records: ListingRef) -> ListingRef:
+    """Apply the job's augmenters to one source's records, reusing the parts that are cached."""
+    job = workspace.job
+    listing, source = workspace.listing(records)
+    # Only random augmenters depend on the seed and the split, so otherwise both stay out of the cache key.
+    is_random = any(augmentation.random for augmentation in job.augment)
+    seed, held_out_fraction = (job.seed, job.held_out_fraction(source)) if is_random else (0, 0.0)
+    step = Augment(job.kinds[source.kind], job.augment, seed, held_out_fraction)
+    return workspace.save(run_step(workspace, step, listing))

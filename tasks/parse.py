@@ -1,0 +1,14 @@
+"""The `parse` task: from raw parts to validated records."""
+
+from headrace.orchestration.task import source_name, task
+from headrace.shards.parts import ListingRef
+from headrace.steps.parse import Parse
+from headrace.steps.runner import run_step
+from headrace.workspace import Workspace
+
+
+@task("parse", subject=source_name)
+def parse(workspace: Workspace, raw: ListingRef) -> ListingRef:
+    """Read, convert and validate one source's raw records, reusing the parts that are cached."""
+    listing, source = workspace.listing(raw)
+    return workspace.save(run_step(workspace, Parse.of(workspace.job, source), listing))

@@ -1,0 +1,16 @@
+"""The task that runs a kind's own stage, such as `images` or `mine`."""
+
+from headrace.orchestration.task import source_name, task
+from headrace.shards.parts import ListingRef
+from headrace.steps.stage import Stage, run_stage
+from headrace.workspace import Workspace
+
+
+def _stage_name(workspace: Workspace, parts: ListingRef, which: Stage) -> str:
+    return which.name
+
+
+@task(_stage_name, subject=source_name)
+def stage(workspace: Workspace, parts: ListingRef, which: Stage) -> ListingRef:
+    """Run one stage on all parts of a source. The task takes the stage's name."""
+    return run_stage(workspace, which, parts)

@@ -1,0 +1,77 @@
+"""The `train` task: from a manifest or a queue to a trained model."""
+
+import logging
+from contextlib import closing
+
+from headrace.errors import CorruptFileError, DivergedError, JobError, LeaseLostError
+from headrace.job.job import JobSource
+from headrace.models import Model
+from headrace.orchestration.task import job_name, task
+from headrace.rounds.journal import Journal
+from headrace.rounds.prepare import BuildRound
+from headrace.runs.run import Run, UnfinishedRun
+from headrace.steps.fit import TrainedModel, fit_run
+from headrace.store.paths import StorePath, hold_lock, remove_folder, touch
+from headrace.workspace import Workspace
+
+log = logging.getLogger(__name__)
+
+
+@task("train", subject=job_name)
+def train(
+    workspace: Workspace, manifest: StorePath, start: str | None, build_round: BuildRound
+) -> TrainedModel:
+    """Train the job's model, resuming from the run's newest checkpoint. A finished run is not repeated.
+
+    `start` is the run whose model to start from, or None for the base model. `build_round` prepares the
+    records of each round, for a job that trains from a queue.
+    """
+    unfinished = UnfinishedRun(workspace)
+    base = unfinished.base_model()
+    run = Run.of(workspace, manifest, base, unfinished.turn())
+    run.description["started_from"] = start
+    busy = f"Another process is training this run ({run.folder}). Wait for it, or stop it."
+    with hold_lock(run.folder / "lock", if_busy=busy):
+        touch(run.folder)
+        if run.model.exists():
+            log.info("This run has finished before, so nothing is trained.")
+        else:
+            unfinished.set(manifest, base, run)
+            try:
+                run = _fit(workspace, manifest, run, base, build_round)
+            except (JobError, CorruptFileError) as error:
+                # If the fix may be other data, or the same data built again, the job must be free to prepare
+                # anew. After any other error it stays on this manifest, to keep its checkpoints.
+                if isinstance(error, DivergedError | CorruptFileError) or not run.has_checkpoint():
+                    unfinished.clear()
+                raise
+    rounds = Journal(run.folder).summary() if run.turn else None
+    return TrainedModel(run.model, run.recorded()["steps"], rounds)
+
+
+def _fit(workspace: Workspace, manifest: StorePath, run: Run, base: Model, build_round: BuildRound) -> Run:
+    """Take the run's steps, and return the run that holds the resulting model."""
+    run.record(workspace.job.training.steps)
+    while True:
+        try:
+            steps = fit_run(workspace, manifest, run, base, build_round)
+            break
+        except LeaseLostError as error:
+            log.warning("%s Training goes on from the checkpoint.", error)
+    source = workspace.job.leased_source
+    return _fall_back_to_previous(workspace, run, source) if source and not steps else run
+
+
+def _fall_back_to_previous(workspace: Workspace, run: Run, source: JobSource) -> Run:
+    """Discard a run whose queue gave nothing to train on, and return the run before it."""
+    dropped = ", ".join(f"{n:,} {reason}" for reason, n in Journal(run.folder).summary()[1].dropped.items())
+    remove_folder(run.folder / "rounds")  # so that the next attempt takes a new snapshot of the queue
+    (run.folder / "run.json").unlink()  # and starts from the model that is current by then
+    cause = f"every record was dropped ({dropped})" if dropped else "no record is eligible"
+    if run.previous is None:
+        raise JobError(f"{source.name}: {cause}, so there is nothing to train on.")
+    log.info("%s: %s, so the model of the last run stands.", source.name, cause)
+    with closing(workspace.queue(source)) as queue:
+        if queue.settings.follow:
+            queue.publish(queue.global_step(), run.previous.model)
+    return run.previous
