@@ -6,11 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from headrace.errors import JobError
 from headrace.job.job import Augmentation, Job, JobSource
 from headrace.plugin.registry import PluginRef, list_installed, load_installed
 from headrace.settings.base import Key, SettingError, check_keys, parse_settings, suggest
 from headrace.settings.job import AugmentKeys, Execution, Gate, JobKeys, SourceKeys, Training
+from headrace.settings.plugin_spec import PluginGroup
 from headrace.strings.urls import redact, redact_values, scheme
 
 
@@ -26,7 +26,7 @@ def build_job(values: Mapping[str, Any], file: Path, overrides: tuple[str, ...])
     sources = [_source(entry, ("sources", i), keys, values, kinds) for i, entry in enumerate(keys.sources)]
     training = parse_settings(Training, keys.train, ("train",))
     main, at = kinds[keys.kind], ("train", "objective")
-    objective = _choose("objective", training.objective or main.plugin.objective, folder, at)
+    objective = PluginRef[Any].find("objective", training.objective or main.plugin.objective, folder, at)
     if not objective.plugin.needs <= main.plugin.batch_keys:
         raise SettingError(at, f"{objective.name} cannot train the kind {main.name}.")
     execution = parse_settings(Execution, keys.train, ("train",))
@@ -80,29 +80,27 @@ def _gate(gate: Gate, objective: PluginRef[Any]) -> Gate:
     return gate.model_copy(update={"metric": metric})
 
 
-def _choose(group: str, name: object, folder: Path | None, at: Key) -> PluginRef[Any]:
-    choice: PluginRef[Any] = PluginRef(group, str(name), folder)
-    try:
-        choice.plugin  # noqa: B018  (imports it)
-    except JobError as error:
-        raise SettingError(at, str(error)) from None
-    return choice
-
-
-def _configure(choice: PluginRef[Any], values: Mapping[str, Any], at: Key) -> PluginRef[Any]:
-    return replace(choice, values=parse_settings(choice.plugin.Settings, values, at).model_dump(mode="json"))
+def _configure(ref: PluginRef[Any], values: Mapping[str, Any], at: Key) -> PluginRef[Any]:
+    """Give a plugin those of `values` that its `Settings` has."""
+    parsed = parse_settings(ref.plugin.Settings, values, at).model_dump(mode="json")
+    for key, field in ref.plugin.Settings.model_fields.items():
+        for group in (mark.name for mark in field.metadata if isinstance(mark, PluginGroup)):
+            # A bare name is imported only where it is used, so a machine that only prepares does without it.
+            if isinstance(parsed[key], dict):
+                parsed[key] = PluginRef.from_spec(group, parsed[key], ref.folder, (*at, key)).spec
+    return replace(ref, values=parsed)
 
 
 def _kinds(values: Mapping[str, Any], folder: Path) -> dict[str, PluginRef[Any]]:
     if values.get("kind") is None:
         raise SettingError(("kind",), f"this key is required. {suggest('', list_installed('kind'))}")
-    main = _choose("kind", values["kind"], folder, ("kind",))
+    main = PluginRef[Any].find("kind", str(values["kind"]), folder, ("kind",))
     kinds = {main.name: main}
     sources = values.get("sources")
     for index, entry in enumerate(sources if isinstance(sources, list) else []):
         if isinstance(entry, dict) and entry.get("kind") is not None:
             at = ("sources", index, "kind")
-            kind = _choose("kind", entry["kind"], folder, at)
+            kind = PluginRef[Any].find("kind", str(entry["kind"]), folder, at)
             if kind.plugin.objective != main.plugin.objective:
                 raise SettingError(at, f"{kind.name} and {main.name} are trained differently, so cannot mix.")
             kinds[kind.name] = kind
@@ -125,7 +123,7 @@ def _source(
         check_keys(values, [SourceKeys], at)
     keys = parse_settings(SourceKeys, values, at)
     kind = kinds[keys.kind or job.kind]
-    reader = _choose(
+    reader = PluginRef[Any].find(
         "source",
         keys.use or reader_for(keys.path, kind.plugin.source, (*at, "path")),
         kind.folder,
@@ -144,7 +142,7 @@ def _source(
         max_invalid=job.max_invalid if keys.max_invalid is None else keys.max_invalid,
         max_depth=keys.max_depth,
         reader=_configure(reader, values, at),
-        converter=_choose("converter", keys.converter, kind.folder, (*at, "converter"))
+        converter=PluginRef.from_spec("converter", keys.converter, kind.folder, (*at, "converter"))
         if keys.converter
         else None,
         kind=kind.name,
@@ -195,7 +193,7 @@ def _check_hygiene(keys: JobKeys, sources: Sequence[JobSource], kinds: Mapping[s
 def _augmentation(entry: object, at: Key, folder: Path) -> Augmentation:
     values = _entry(entry, "use", at)
     keys = parse_settings(AugmentKeys, values, at)
-    augmenter = _choose("augmenter", keys.use, folder, (*at, "use"))
+    augmenter = PluginRef[Any].find("augmenter", keys.use, folder, (*at, "use"))
     check_keys(values, [AugmentKeys, augmenter.plugin.Settings], at)
     augmentation = Augmentation(_configure(augmenter, values, at), keys.variants)
     if keys.variants > 1 and not augmentation.random:

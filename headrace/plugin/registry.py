@@ -1,10 +1,11 @@
 """Finds plugins: by entry point, or as `module:Class` from a file beside the job."""
 
 import importlib
+import inspect
 import logging
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
@@ -18,7 +19,8 @@ from headrace.plugin.objective import Objective
 from headrace.plugin.scorer import Scorer
 from headrace.plugin.source import Source
 from headrace.plugin.transform import Augmenter, Converter
-from headrace.settings.base import Settings, suggest
+from headrace.settings.base import Key, SettingError, Settings, check_keys, parse_settings, suggest
+from headrace.settings.plugin_spec import PluginSpec
 from headrace.store.hashing import digest
 
 log = logging.getLogger(__name__)
@@ -44,8 +46,46 @@ class PluginRef(Generic[P]):
     folder: Path | None = None
     values: dict[str, Any] = field(default_factory=dict)
 
+    @classmethod
+    def find(cls, group: str, name: str, folder: Path | None, at: Key) -> "PluginRef[P]":
+        """Import the named plugin, or raise a `SettingError` for the job key `at`."""
+        ref = cls(group, name, folder)
+        try:
+            ref.load()
+        except JobError as error:
+            raise SettingError(at, str(error)) from None
+        return ref
+
+    @classmethod
+    def from_spec(cls, group: str, spec: PluginSpec, folder: Path | None, at: Key) -> "PluginRef[P]":
+        """Import an `InlinePlugin` and validate its keys. `values` has only those that are not defaults."""
+        given = dict(spec) if isinstance(spec, dict) else {"use": spec}
+        ref = cls.find(group, given.pop("use"), folder, at)
+        check_keys(given, [ref.plugin.Settings], at)
+        values = parse_settings(ref.plugin.Settings, given, at).model_dump(mode="json", exclude_defaults=True)
+        if values and not _takes_settings(ref.plugin):
+            raise SettingError(
+                at,
+                f"{ref.name} cannot be given {', '.join(values)}, because its __init__ has no parameter "
+                "`settings`. Add one, and pass it to super().__init__.",
+            )
+        return replace(ref, values=values)
+
+    @property
+    def spec(self) -> PluginSpec:
+        """The shortest way to write this reference in a job."""
+        return {"use": self.name, **self.values} if self.values else self.name
+
+    def create(self) -> P:
+        """Instantiate an `InlinePlugin`. Its constructor may take no arguments, as in release 0.1.0."""
+        plugin: Any = self.plugin
+        return cast(P, plugin(settings=self.settings) if _takes_settings(plugin) else plugin())
+
     @property
     def plugin(self) -> type[P]:
+        return self.load()
+
+    def load(self) -> type[P]:
         found = _find(self.group, self.name, self._local)
         if not (isinstance(found, type) and issubclass(found, GROUPS[self.group])):
             raise JobError(f"'{self.name}' is not a subclass of headrace.plugin.{self.group.title()}.")
@@ -59,6 +99,11 @@ class PluginRef(Generic[P]):
     def code(self) -> tuple[str, int, str | None]:
         """Identifies the plugin's behaviour in a cache key. A file beside the job counts by its content."""
         return self.name, self.plugin.version, self._local and digest(self._local[1])
+
+    @property
+    def cache_key(self) -> object:
+        """`code` and `values`. Without values it is `code` alone, which keeps the keys of release 0.1.0."""
+        return (self.code, self.values) if self.values else self.code
 
     @cached_property
     def _local(self) -> tuple[Path, bytes] | None:
@@ -81,6 +126,10 @@ def load_installed(group: str, first: str | None = None) -> Iterator[tuple[str, 
             yield name, list_installed(group)[name].load()
         except Exception as error:
             log.warning("The %s '%s' cannot be imported: %s", group, name, error)
+
+
+def _takes_settings(plugin: type[Plugin]) -> bool:
+    return "settings" in inspect.signature(plugin).parameters
 
 
 def _find(group: str, name: str, local: tuple[Path, bytes] | None) -> object:

@@ -194,7 +194,7 @@ def _data(workspace: Workspace) -> object:
             s.kind,
             s.options,
             _chosen(s.reader),
-            s.converter and s.converter.code,
+            s.converter and _converter_key(s.converter),
         )
         for s in job.inputs
     ]
@@ -204,7 +204,13 @@ def _data(workspace: Workspace) -> object:
     return job.name, sources, augment, kinds, workspace.recipes, choices
 
 
-def _chosen(choice: PluginRef[Any]) -> object:
+def _converter_key(converter: PluginRef[Any]) -> object:
+    """Without settings it is the code alone, so that a run which release 0.1.0 began is still found."""
+    code, values = _chosen(converter)
+    return (code, values) if values else code
+
+
+def _chosen(choice: PluginRef[Any]) -> tuple[object, dict[str, Any]]:
     passing = choice.plugin.Settings.passing
     return choice.code, choice.settings.model_dump(mode="json", exclude_defaults=True, exclude=set(passing))
 

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, WithJsonSchema, model_validator
 
 from headrace.settings.base import Settings
+from headrace.settings.plugin_spec import PluginSpec
 
 Share = Annotated[float, Field(ge=0, lt=1)]
 Role = Literal["train", "eval", "exclude"]
@@ -155,8 +156,9 @@ class SourceKeys(Settings):
     """Its name in reports. Default: the path."""
     use: str | None = None
     """The source plugin. Default: by the path's scheme."""
-    converter: str | None = None
-    """A [plugin](plugins.md) that turns each raw record into records that the kind reads."""
+    converter: PluginSpec | None = None
+    """A [converter plugin](plugins.md) that turns each raw record into records that the kind reads: its name,
+    or a mapping with `use` and its own keys."""
     kind: str | None = None
     """Kinds mix if they are trained alike, as `chat` and `text` are. Default: the job's."""
     role: Role = "train"

@@ -33,7 +33,7 @@ class Parse(Step):
     def settings(self) -> object:
         return (
             self.reader.code,
-            self.converter and self.converter.code,
+            self.converter and self.converter.cache_key,
             self.kind.code,
             self.options,
             self.max_depth,
@@ -86,7 +86,7 @@ class Parse(Step):
         if self.converter is None:
             yield from records
             return
-        converter = self.converter.plugin()
+        converter = self.converter.create()
         made: list[object]
         for line, raw in records:
             try:

@@ -5,10 +5,8 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar, Literal
 
-from headrace.errors import JobError
-from headrace.plugin import Objective, Scorer
-from headrace.plugin.registry import PluginRef
-from headrace.plugins.rollouts.settings import LossSettings, PolicySettings
+from headrace.plugin import Objective
+from headrace.plugins.rollouts.settings import LossSettings, PolicySettings, find_scorer
 
 if TYPE_CHECKING:
     from headrace.plugin.learner import Learner, Setup
@@ -25,10 +23,7 @@ class _Policy(Objective):
 
     @classmethod
     def scoring_inputs(cls, settings: LossSettings, folder: Path) -> object:
-        try:
-            return settings.scorer and PluginRef[Scorer]("scorer", settings.scorer, folder).code
-        except JobError as error:
-            raise JobError(f"train.scorer: {error}") from None
+        return settings.scorer and find_scorer(settings.scorer, folder).cache_key
 
     @classmethod
     def learner(cls, settings: LossSettings, setup: Setup) -> Learner:

@@ -10,9 +10,8 @@ from headrace.errors import JobError
 from headrace.manifest import SourceEntry
 from headrace.plugin import Scorer
 from headrace.plugin.learner import Scoring, Setup
-from headrace.plugin.registry import PluginRef
 from headrace.plugins.language.generation import Prompt
-from headrace.plugins.rollouts.settings import LossSettings
+from headrace.plugins.rollouts.settings import LossSettings, find_scorer
 from headrace.scores import Metrics
 from headrace.shards.groups import OpenGroup
 from headrace.store import Store
@@ -24,8 +23,9 @@ Generate = Callable[[Sequence[Prompt], int], Iterable[str]]
 
 
 def evaluate(setup: Setup, settings: LossSettings, generate: Generate, scoring: Scoring) -> Metrics:
-    choice: PluginRef[Scorer] = PluginRef("scorer", str(settings.scorer), setup.folder)
-    scorer, sources, lines = choice.plugin(), {}, list[dict[str, Any]]()
+    assert settings.scorer
+    choice = find_scorer(settings.scorer, setup.folder)
+    scorer, sources, lines = choice.create(), {}, list[dict[str, Any]]()
     for source in (source for source in setup.manifest.sources if source.held_out):
         prompts = dict(reversed(list(_prompts(setup.store, source))))  # each once, with its first record
         rewards = []

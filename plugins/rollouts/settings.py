@@ -1,13 +1,16 @@
 """The rollouts keys of a job."""
 
+from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
-from headrace.plugin import Settings
+from headrace.plugin import Scorer, Settings
+from headrace.plugin.registry import PluginRef
 from headrace.plugins.chat.settings import RenderingOptions, RenderingSettings
 from headrace.plugins.fields import check_fields
 from headrace.plugins.rollouts.layouts import FIELDS
+from headrace.settings.plugin_spec import PluginGroup, PluginSpec
 
 
 class RolloutSettings(RenderingSettings):
@@ -40,8 +43,8 @@ class LossSettings(Settings):
 
     reduction: Literal["token", "sequence"] = "token"
     """The mean over the step's trained tokens. `sequence` takes the mean of each reply's mean."""
-    scorer: str | None = None
-    """A [scorer plugin](plugins.md) for evaluation."""
+    scorer: Annotated[PluginSpec | None, PluginGroup("scorer")] = None
+    """A [scorer plugin](plugins.md) for evaluation: its name, or a mapping with `use` and its own keys."""
     max_new_tokens: PositiveInt = 256
     """The longest reply that evaluation generates."""
 
@@ -59,3 +62,8 @@ class PolicySettings(LossSettings):
     ratio_mask: RatioMask | None = None
     """Masks tokens with A > 0 and r > 1 + 0.3 c d, or A < 0 and r < 1 - 0.2 c d, where 0.3 and 0.2 follow
     `clip_ratio`. `{}` takes the defaults."""
+
+
+def find_scorer(spec: PluginSpec, folder: Path) -> PluginRef[Scorer]:
+    """Import the plugin that `train.scorer` names, with its settings. `folder` is the job's."""
+    return PluginRef.from_spec("scorer", spec, folder, ("train", "scorer"))
