@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks.comparing import Line
 
-PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
+PAGE = Path(__file__).parent.parent / "docs" / "reference" / "performance.md"
 HEAD = "| Work | Peer | Headrace | Result | Target |\n|---|---|---|---|---|\n"
 
 
