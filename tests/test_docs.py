@@ -21,10 +21,18 @@ from headrace.job.file import load_job
 from tests.plugins.music.data import midi, track, tunes
 from tests.support import ROOT, SMOL, chat, sums
 
-PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md")), ROOT / "examples/README.md"]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md")), ROOT / "examples/README.md"]
 EXAMPLES = [path for path in sorted(ROOT.glob("examples/*/*.yaml")) if path.parent.name != "plugin"]
 SCHEMA = json.loads((ROOT / "docs/job.schema.json").read_text())
 QUICK = ["--direct", "--workers", "1", "--set", "train.steps=2", "--set", "seq_len=128"]
+NEED_A_SERVICE = ("scale-out", "train-from-mongodb")
+RUN_THEIR_FIRST_JOB = (
+    "fine-tune-on-chats-and-text",
+    "train-a-music-model",
+    "train-an-embedder",
+    "train-on-rollouts",
+)
+EARLIER_RUNS = {"free-disk-space": 1, "ship-only-better-models": 2}
 
 
 def blocks(page, language):
@@ -62,7 +70,9 @@ def home(fresh, monkeypatch):
     monkeypatch.chdir(fresh.folder)
     fresh.write("tickets/a.jsonl", sums(60))
     fresh.write("benchmark.jsonl", sums(1))
-    fresh.write("faq.csv", "question,answer\n" + "".join(f"Why {n}?,Because.\n" for n in range(20)))
+    fresh.write("faq.csv", "question,answer\n" + "".join(f"Why {n}?,Because {n}.\n" for n in range(20)))
+    fresh.write("notes.txt", "".join(f"Note {n}.\n\n" for n in range(20)))
+    fresh.write("pairs.txt", "".join(f"Why {n}?|Because.\n" for n in range(20)))
     scored = [
         {"traj": each["messages"], "task_id": n // 2, "reward": n % 2} for n, each in enumerate(sums(20))
     ]
@@ -72,6 +82,7 @@ def home(fresh, monkeypatch):
     )
     Image.new("RGB", (8, 8), "red").save(fresh.folder / "photos/a.png")
     fresh.write("chords.mid", midi(track("chords", 48)))
+    fresh.write("tunes/a.mid", midi(track("melody", 67), track("chords", 48)))
     fresh.write("tunes.jsonl", tunes(2))
     return fresh
 
@@ -90,20 +101,26 @@ def test_the_jobs_of_a_page_prepare(page, home, models, site):
         keys = yaml.safe_load(block.replace("https://example.org/manuals.zip", url))
         home.job(**{"sources": ["tickets"]} | keys)
         jsonschema.validate(yaml.safe_load(home.file.read_text()), SCHEMA)
-        assert home.prepare()["samples"]
+        if "mongodb" in block:  # tests/rollouts reads from a real server
+            assert load_job(home.file).sources
+        else:
+            assert home.prepare()["samples"]
 
 
 @pytest.mark.parametrize("page", list(filter(commands, PAGES)), ids=name)
 def test_the_commands_of_a_page_run(page, home, models, capsys):
     """Those that need a server or a cluster are only parsed here. tests/flows and tests/scale run them."""
     models(home.folder, "")
-    if page.stem == "music":
-        home.job(kind="music", model="google-t5/t5-small", sources=["tunes.jsonl"])
+    if page.stem in RUN_THEIR_FIRST_JOB:
+        home.file.write_text(blocks(page, "yaml")[0])
     elif commands(page)[0][0] != "init":
         home.job(sources=["tickets/*.jsonl"])
+    for seed in range(EARLIER_RUNS.get(page.stem, 0)):
+        assert main(["run", "job.yaml", "--set", f"seed={seed}", *QUICK]) == 0
+        capsys.readouterr()
     for command in commands(page):
         verb = parse(command).command
-        if verb not in ("serve", "deploy", "join") and page.stem not in ("scale", "mongodb"):
+        if verb not in ("serve", "deploy", "join") and page.stem not in NEED_A_SERVICE:
             flags = {"init": ["--workers", "1"], "generate": ["--max-tokens", "40"]}.get(verb, QUICK)
             assert main([*command, *flags]) == 0, capsys.readouterr().err
             assert capsys.readouterr().out
