@@ -1,4 +1,4 @@
-"""Runs the comparisons with peers, and writes their lines into the table in docs/performance.md.
+"""Runs the comparisons with peers, and writes their lines into the table in docs/reference/performance.md.
 
 python -m benchmarks.table DATA [prepare|loading|training [WORK...]]
 """

@@ -1,6 +1,6 @@
 """Headrace takes raw training data to a trained model.
 
-The public names here are `load` and `JobError`. docs/plugins.md lists the others.
+The public names here are `load` and `JobError`. docs/reference/plugins.md lists the others.
 Importing this package is cheap: pool workers do it, and they must not pay for torch.
 """
 

@@ -1,4 +1,4 @@
-"""A run's report: one HTML page that needs nothing else. docs/reports.md says what it shows."""
+"""A run's report: one HTML page that needs nothing else. docs/how-to/trace-a-run.md says what it shows."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence

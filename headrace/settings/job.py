@@ -50,7 +50,7 @@ class Training(Settings):
     init: Literal["pretrained", "random"] = "pretrained"
     """`random` needs only the model's configuration and tokenizer."""
     start_from: Literal["base", "current"] = "base"
-    """`current` goes on from the job's [current model](promotion.md)."""
+    """`current` goes on from the job's [current model](../how-to/ship-only-better-models.md)."""
     lora: Lora | None = None
     """Trains an adapter, and not the weights. `{}` takes the defaults."""
 
@@ -151,18 +151,18 @@ class Schedule(Settings):
 
 class SourceKeys(Settings):
     path: Annotated[str, Field(min_length=1)]
-    """What to read. [Sources](sources.md) has the forms."""
+    """What to read. [Sources](data/sources.md) has the forms."""
     name: str | None = None
     """Its name in reports. Default: the path."""
     use: str | None = None
     """The source plugin. Default: by the path's scheme."""
     converter: PluginSpec | None = None
-    """A [converter plugin](plugins.md) that turns each raw record into records that the kind reads: its name,
+    """A [converter plugin](../how-to/write-a-plugin.md) that turns each raw record into records that the kind reads: its name,
     or a mapping with `use` and its own keys."""
     kind: str | None = None
     """Kinds mix if they are trained alike, as `chat` and `text` are. Default: the job's."""
     role: Role = "train"
-    """`train`; `eval`, to score it whole in place of `holdout`; or [`exclude`](hygiene.md), to drop the
+    """`train`; `eval`, to score it whole in place of `holdout`; or [`exclude`](../how-to/remove-duplicates-and-test-data.md), to drop the
     records that overlap it."""
     weight: PositiveFloat | None = None
     """Its share of the tokens that are not padding. Give it on all training sources or on none."""
@@ -198,10 +198,10 @@ class JobKeys(Settings):
     holdout: Share = 0.02
     """The share of records to hold out; 0 for none."""
     dedup: Dedup | None = None
-    """`exact` keeps the first of equal records, across sources and layouts. [`near`](hygiene.md) also drops
+    """`exact` keeps the first of equal records, across sources and layouts. [`near`](../how-to/remove-duplicates-and-test-data.md) also drops
     those that are nearly equal. `none` keeps all. Default: `exact`; for rollouts, `none`."""
     decontaminate: bool = False
-    """Drops training records that [overlap](hygiene.md) held-out ones."""
+    """Drops training records that [overlap](../how-to/remove-duplicates-and-test-data.md) held-out ones."""
     shuffle: bool = True
     """false keeps source order."""
     max_invalid: Annotated[float, Field(ge=0, le=1)] = 0.01
@@ -209,10 +209,10 @@ class JobKeys(Settings):
     train: dict[str, Any] = Field(default_factory=dict)
     """How to [train](training.md)."""
     ray: Annotated[str, Field(min_length=1)] | None = None
-    """The address of a Ray cluster to prepare on. See [Scale](scale.md)."""
+    """The address of a Ray cluster to prepare on. See [Scale](../how-to/scale-out.md)."""
     gate: Gate | None = None
-    """What a model must beat to become current. See [the gate](promotion.md)."""
+    """What a model must beat to become current. See [the gate](../how-to/ship-only-better-models.md)."""
     schedule: Schedule | None = None
-    """When [`serve` and `deploy`](prefect.md) run it: a cron line, or a mapping."""
+    """When [`serve` and `deploy`](../how-to/run-on-a-schedule.md) run it: a cron line, or a mapping."""
     notify: Annotated[str, Field(pattern=r"^[\w-]+/[\w-]+$")] | None = None
     """A Prefect notification block, as `TYPE/NAME`, to tell of failures and refusals."""

@@ -1,4 +1,4 @@
-"""Shards: Arrow IPC files with one row for each sample. docs/formats.md lists the columns."""
+"""Shards: Arrow IPC files with one row for each sample. docs/reference/formats.md lists the columns."""
 
 from typing import Any
 

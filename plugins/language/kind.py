@@ -40,7 +40,7 @@ _NOT_PROSE |= {"tools", "available_tools", "functions"}
 
 class LanguageSettings(plugin.Settings):
     fast_tokenizer: bool = True
-    """false always uses `tokenizers`. See [Tokenizing](chat.md#tokenizing)."""
+    """false always uses `tokenizers`. See [Tokenizing](data/chat.md#tokenizing)."""
 
 
 class LanguageKind(Kind[RecordT, SampleT]):

@@ -1,4 +1,4 @@
-"""The event tokens, and the eight channels beside them. docs/music.md gives their order.
+"""The event tokens, and the eight channels beside them. docs/reference/data/music.md gives their order.
 
 Stored shards and models depend on these numbers, so a change needs a new `VERSION`.
 """

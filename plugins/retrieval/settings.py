@@ -47,7 +47,7 @@ class RetrievalSettings(Settings):
     query_len: Annotated[int, Field(ge=2)] | None = None
     """Tokens of a query or answer. Default: `seq_len`."""
     batching: Literal["mixed", "same_source", "clustered"] = "mixed"
-    """`mixed`, `same_source` or `clustered`. See [Batches](retrieval.md#batches)."""
+    """`mixed`, `same_source` or `clustered`. See [Batches](data/retrieval.md#batches)."""
     clusters: Clustering = Clustering()
     """For `batching: clustered`."""
     small_sources: SmallSources | None = None
@@ -61,7 +61,7 @@ class RetrievalSettings(Settings):
     trust_remote_code: bool = False
     """Lets models run their own code."""
     fast_tokenizer: bool = True
-    """false always uses `tokenizers`. See [Tokenizing](chat.md#tokenizing)."""
+    """false always uses `tokenizers`. See [Tokenizing](data/chat.md#tokenizing)."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

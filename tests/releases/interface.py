@@ -1,4 +1,4 @@
-"""Lists what programs may rely on, a fact to a line. docs/plugins.md says the same in words."""
+"""Lists what programs may rely on, a fact to a line. docs/reference/plugins.md says the same in words."""
 
 import argparse
 import dataclasses

@@ -1,4 +1,4 @@
-"""Writes docs/settings.md and docs/job.schema.json from the settings models: `make docs`."""
+"""Writes docs/reference/settings.md and docs/job.schema.json from the settings models: `make docs`."""
 
 import json
 import sys
@@ -29,7 +29,10 @@ a number of bytes, or is written as `500MB` or `2GiB`.
 
 
 def pages() -> dict[str, str]:
-    return {"settings.md": _settings(), "job.schema.json": json.dumps(job_schema(), indent=1) + "\n"}
+    return {
+        "reference/settings.md": _settings(),
+        "job.schema.json": json.dumps(job_schema(), indent=1) + "\n",
+    }
 
 
 def _settings() -> str:
