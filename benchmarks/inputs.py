@@ -1,4 +1,4 @@
-"""The inputs that benchmarks make from public data, which is laid out as docs/reference/performance.md says."""
+"""The inputs that benchmarks make from public data, laid out as docs/reference/performance.md says."""
 
 import gzip
 import json

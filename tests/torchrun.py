@@ -14,6 +14,6 @@ def torchrun(ranks, module, *arguments):
 
 
 def end_rank():
-    """Skips Python's shutdown, in which gloo may abort the process. docs/how-to/use-your-own-trainer.md has the cause."""
+    """Skips Python's shutdown, in which gloo may abort. See docs/how-to/use-your-own-trainer.md."""
     sys.stdout.flush()
     os._exit(0)

@@ -4,7 +4,6 @@ import json
 import logging
 import os
 import sys
-import threading
 import traceback
 from datetime import timedelta
 from pathlib import Path
@@ -20,7 +19,6 @@ _COLLECTIVE_TIMEOUT = timedelta(days=7)
 
 
 def main(job_file: str, assignment_file: str) -> int:
-    threading.Thread(target=lambda: (os.read(0, 1), os._exit(1)), daemon=True).start()
     import torch
     import torch.distributed as dist
 

@@ -16,23 +16,11 @@ from headrace.cli import deployments
 from headrace.cli.deployments import Deployed
 from headrace.errors import HeadraceError, JobError
 from headrace.orchestration import server
+from headrace.parallel.watchdog import watched_command
 from headrace.strings.urls import redact
 from headrace.workspace import open_workspace
 
 _STOP_SECONDS = 20
-
-# Prefect's runner, in a process group of its own, which it ends when its standard input closes.
-_RUNNER = f"""
-import os, signal, sys, threading, time
-def watch():
-    os.read(0, 1)
-    os.killpg(0, signal.SIGTERM)
-    time.sleep({_STOP_SECONDS})
-    os.killpg(0, signal.SIGKILL)
-threading.Thread(target=watch, daemon=True).start()
-from headrace.cli.serving import run_deployments
-run_deployments(sys.argv[1])
-"""
 
 
 def deploy(arguments: Namespace, output: TextIO) -> None:
@@ -82,23 +70,9 @@ def serve(arguments: Namespace, output: TextIO) -> None:
         _run(jobs, api)
 
 
-def run_deployments(described: str) -> None:
-    import asyncio
-
-    from prefect.runner import Runner
-
-    from headrace.job.file import load_job
-
-    runner = Runner("headrace")
-    for parameters in json.loads(described):
-        runner.add_deployment(
-            deployments.served(Deployed(load_job(parameters["job"], parameters["overrides"]), parameters))
-        )
-    asyncio.run(runner.start())
-
-
 def _run(jobs: list[Deployed], api: str) -> None:
-    command = [sys.executable, "-P", "-c", _RUNNER, json.dumps([each.parameters for each in jobs])]
+    command = watched_command("headrace.cli.runner", grace_seconds=_STOP_SECONDS, group=True)
+    command.append(json.dumps([each.parameters for each in jobs]))
     environment = os.environ | {"PREFECT_API_URL": api}
     runner = subprocess.Popen(
         command, env=environment, stdin=subprocess.PIPE, stdout=2, start_new_session=True

@@ -10,7 +10,7 @@ from headrace.errors import JobError
 from headrace.job.build import build_job
 from headrace.job.job import Job
 from headrace.settings.base import Key, SettingError
-from headrace.strings.decoding import decoded
+from headrace.strings.encoding import decode_text
 
 _SHORTHANDS: dict[str | int, str] = {"sources": "path", "augment": "use"}
 _MOST_BYTES, _MOST_LEVELS = 1 << 20, 50
@@ -24,7 +24,7 @@ def load_job(path: str | Path, overrides: Sequence[str] = ()) -> Job:
             data = file.read(_MOST_BYTES + 1)
         if len(data) > _MOST_BYTES:
             raise JobError(f"{path} is too large for a job file. Name the data under `sources` in one.")
-        text = decoded(data)
+        text = decode_text(data)
         root = yaml.compose(text, yaml.SafeLoader)
         _check_size(path, root)
         values = yaml.safe_load(text)

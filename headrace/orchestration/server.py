@@ -4,7 +4,6 @@ import logging
 import os
 import socket
 import subprocess
-import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -19,6 +18,7 @@ from prefect.settings import get_current_settings, temporary_settings
 
 from headrace.errors import HeadraceError, JobError
 from headrace.orchestration.task_runs import collect_task_runs
+from headrace.parallel.watchdog import watched_command
 from headrace.store.paths import hold_lock
 from headrace.strings.urls import has_secret, redact
 
@@ -27,19 +27,7 @@ log = logging.getLogger(__name__)
 _USUAL_PORT = 4200
 _START_SECONDS = 300
 _RECORD_SECONDS = 60
-
-# `prefect server start`, ended by the closing of its standard input, so it cannot outlive a killed command.
-_LAUNCHER = """
-import os, runpy, signal, sys, threading, time
-def watch():
-    os.read(0, 1)
-    os.kill(os.getpid(), signal.SIGTERM)
-    time.sleep(10)
-    os._exit(1)
-threading.Thread(target=watch, daemon=True).start()
-sys.argv[0] = "prefect"
-runpy.run_module("prefect", run_name="__main__")
-"""
+_STOP_SECONDS = 10
 
 
 @contextmanager
@@ -90,18 +78,8 @@ def private_server(
         "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
         "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(home / "headrace-ui"),
     }
-    command = [
-        sys.executable,
-        "-P",
-        "-c",
-        _LAUNCHER,
-        "server",
-        "start",
-        "--host",
-        "127.0.0.1",
-        "--port",
-        str(port),
-    ]
+    command = watched_command("prefect", grace_seconds=_STOP_SECONDS)
+    command += ["server", "start", "--host", "127.0.0.1", "--port", str(port)]
     log_file = home / "headrace-server.log"
     process = None
     try:

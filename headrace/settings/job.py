@@ -157,13 +157,13 @@ class SourceKeys(Settings):
     use: str | None = None
     """The source plugin. Default: by the path's scheme."""
     converter: PluginSpec | None = None
-    """A [converter plugin](../how-to/write-a-plugin.md) that turns each raw record into records that the kind reads: its name,
-    or a mapping with `use` and its own keys."""
+    """A [converter plugin](../how-to/write-a-plugin.md) that turns each raw record into records that the kind
+    reads: its name, or a mapping with `use` and its own keys."""
     kind: str | None = None
     """Kinds mix if they are trained alike, as `chat` and `text` are. Default: the job's."""
     role: Role = "train"
-    """`train`; `eval`, to score it whole in place of `holdout`; or [`exclude`](../how-to/remove-duplicates-and-test-data.md), to drop the
-    records that overlap it."""
+    """`train`; `eval`, to score it whole in place of `holdout`; or
+    [`exclude`](../how-to/remove-duplicates-and-test-data.md), to drop the records that overlap it."""
     weight: PositiveFloat | None = None
     """Its share of the tokens that are not padding. Give it on all training sources or on none."""
     max_invalid: Annotated[float, Field(ge=0, le=1)] | None = None
@@ -198,8 +198,9 @@ class JobKeys(Settings):
     holdout: Share = 0.02
     """The share of records to hold out; 0 for none."""
     dedup: Dedup | None = None
-    """`exact` keeps the first of equal records, across sources and layouts. [`near`](../how-to/remove-duplicates-and-test-data.md) also drops
-    those that are nearly equal. `none` keeps all. Default: `exact`; for rollouts, `none`."""
+    """`exact` keeps the first of equal records, across sources and layouts.
+    [`near`](../how-to/remove-duplicates-and-test-data.md) also drops those that are nearly equal. `none`
+    keeps all. Default: `exact`; for rollouts, `none`."""
     decontaminate: bool = False
     """Drops training records that [overlap](../how-to/remove-duplicates-and-test-data.md) held-out ones."""
     shuffle: bool = True

@@ -17,6 +17,7 @@ from headrace import errors, progress
 from headrace.errors import HeadraceError
 from headrace.job import Job
 from headrace.parallel.pool import available_cores
+from headrace.parallel.watchdog import watched_command
 from headrace.store.remote.lease import check_leases
 
 log = logging.getLogger(__name__)
@@ -25,13 +26,6 @@ MARK = "\x1eheadrace "
 _PROGRAM = "headrace.cli.rank"
 STORE_VARIABLE = "HEADRACE_RANKS_FILE"
 
-# torchrun must end with the process that started it, however that ends. Ranks watch the same pipe.
-_TORCHRUN = """
-import os, signal, threading
-threading.Thread(target=lambda: (os.read(0, 1), os.kill(os.getpid(), signal.SIGTERM)), daemon=True).start()
-from torch.distributed.run import main
-main()
-"""
 _CAUSE = re.compile(r"Signal \d+ \((?!SIGTERM)\w+\) received by PID \d+|\w+Error: .*")
 
 
@@ -83,9 +77,14 @@ def _torchrun(job: Job, assignment: dict[str, Any] | None, node: int) -> Iterato
             host, _, port = str(execution.leader).rpartition(":")
             meeting = [f"--node-rank={node}", f"--master-addr={host}", f"--master-port={port}"]
         Path(folder, "assignment.json").write_text(json.dumps(assignment))
-        command = [sys.executable, "-P", "-c", _TORCHRUN, *meeting, f"--log-dir={folder}"]
+        # The ranks inherit the standard input of torchrun, so all of them watch the same pipe.
+        command = [
+            *watched_command("torch.distributed.run", grace_seconds=None),
+            *meeting,
+            f"--log-dir={folder}",
+        ]
         command += [f"--nnodes={execution.nodes}", f"--nproc-per-node={execution.devices}", "--no-python"]
-        command += [sys.executable, "-P", "-m", _PROGRAM, str(job.file), f"{folder}/assignment.json"]
+        command += [*watched_command(_PROGRAM, grace_seconds=0), str(job.file), f"{folder}/assignment.json"]
         pipes: dict[str, Any] = {
             "stdin": subprocess.PIPE,
             "stdout": subprocess.PIPE,

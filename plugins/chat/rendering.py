@@ -28,7 +28,7 @@ from headrace.settings.base import suggest
 from headrace.shards.parts import Listing
 from headrace.steps.stage import HasStages, Stage
 from headrace.store import Store
-from headrace.strings.decoding import decoded
+from headrace.strings.encoding import decode_text
 from headrace.tokenizer.vocabulary import load_vocabulary
 
 if TYPE_CHECKING:
@@ -169,7 +169,7 @@ def _templates(job: JobInfo, settings: RenderingSettings, stock: dict[str, str])
     if settings.chat_template:
         path = job.folder / settings.chat_template
         try:
-            templates = {"default": decoded(path.expanduser().read_bytes())}
+            templates = {"default": decode_text(path.expanduser().read_bytes())}
         except (OSError, UnicodeDecodeError) as error:
             cause = getattr(error, "strerror", "it is not UTF-8")
             raise JobError(f"chat_template: cannot read {path}: {cause}.") from None

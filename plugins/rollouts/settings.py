@@ -44,7 +44,8 @@ class LossSettings(Settings):
     reduction: Literal["token", "sequence"] = "token"
     """The mean over the step's trained tokens. `sequence` takes the mean of each reply's mean."""
     scorer: Annotated[PluginSpec | None, PluginGroup("scorer")] = None
-    """A [scorer plugin](../how-to/write-a-plugin.md) for evaluation: its name, or a mapping with `use` and its own keys."""
+    """A [scorer plugin](../how-to/write-a-plugin.md) for evaluation: its name, or a mapping with `use` and
+    its own keys."""
     max_new_tokens: PositiveInt = 256
     """The longest reply that evaluation generates."""
 

@@ -19,7 +19,7 @@ from headrace.errors import JobError
 from headrace.plugin import Notes
 from headrace.plugins.sources.settings import FileSettings
 from headrace.shards.parts import PART_BYTES
-from headrace.strings.decoding import evident_encoding, is_windows_1252
+from headrace.strings.encoding import evident_encoding, is_windows_1252
 
 _COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zstd")
 

@@ -37,7 +37,7 @@ def is_windows_1252(data: bytes) -> bool:
     return odd < 0.2 * sum(map(len, runs)) and not any(byte in data for byte in b"\x81\x8d\x8f\x90\x9d")
 
 
-def decoded(data: bytes) -> str:
+def decode_text(data: bytes) -> str:
     """A small file's text. May raise `UnicodeDecodeError`."""
     encoding = evident_encoding(data) or ("cp1252" if is_windows_1252(data) else "utf-8")
     return data.decode(encoding).removeprefix("\ufeff").replace("\r\n", "\n")
