@@ -1,4 +1,4 @@
-"""Turns a job's raw keys into a `Job`, giving each plugin the keys that its settings model names."""
+"""Validates a job's raw keys and builds the `Job`, giving each plugin the keys that its `Settings` has."""
 
 import posixpath
 from collections.abc import Mapping, Sequence
@@ -15,34 +15,30 @@ from headrace.strings.urls import redact, redact_values, scheme
 
 
 def build_job(values: Mapping[str, Any], file: Path, overrides: tuple[str, ...]) -> Job:
+    """Build a job from the values of its file, or raise `SettingError` for the first bad key."""
     folder = file.parent
-    kinds = _kinds(values, folder)
+    kinds = _find_kinds(values, folder)
     plugins = [kind.plugin for kind in kinds.values()]
     check_keys(values, [JobKeys, *(p.Settings for p in plugins), *(p.Options for p in plugins)], ())
     keys = parse_settings(JobKeys, {key: value for key, value in values.items() if value is not None}, ())
     for plugin in plugins:
         parse_settings(plugin.Options, values, ())
 
-    sources = [_source(entry, ("sources", i), keys, values, kinds) for i, entry in enumerate(keys.sources)]
+    sources = [
+        _build_source(entry, ("sources", i), keys, values, kinds) for i, entry in enumerate(keys.sources)
+    ]
     training = parse_settings(Training, keys.train, ("train",))
-    main, at = kinds[keys.kind], ("train", "objective")
-    objective = PluginRef[Any].find("objective", training.objective or main.plugin.objective, folder, at)
-    if not objective.plugin.needs <= main.plugin.batch_keys:
-        raise SettingError(at, f"{objective.name} cannot train the kind {main.name}.")
+    main_kind = kinds[keys.kind]
+    at = ("train", "objective")
+    objective = PluginRef[Any].find("objective", training.objective or main_kind.plugin.objective, folder, at)
+    if not objective.plugin.needs <= main_kind.plugin.batch_keys:
+        raise SettingError(at, f"{objective.name} cannot train the kind {main_kind.name}.")
     execution = parse_settings(Execution, keys.train, ("train",))
-    follows = any(s.is_leased and s.reader.values["follow"] for s in sources)
-    if follows and execution.parallel == "fsdp":
-        raise SettingError(
-            ("train", "parallel"), "`follow` publishes whole weights each round, so it needs ddp."
-        )
-    if (training.epochs or 1) > 1 and follows:
-        raise SettingError(
-            ("train", "epochs"), "a queue that is followed has no epochs. Raise `max_trained_count`."
-        )
+    _check_queue(sources, training, execution)
     check_keys(keys.train, [Training, Execution, objective.plugin.Settings], ("train",))
     objective = _configure(objective, keys.train, ("train",))
-    named = _checked_together(sources)
-    _check_hygiene(keys, named, kinds)
+    named = _check_and_name_sources(sources)
+    _check_text_comparison(keys, named, kinds)
     return Job(
         name=keys.name or file.stem,
         file=file,
@@ -54,28 +50,31 @@ def build_job(values: Mapping[str, Any], file: Path, overrides: tuple[str, ...])
         seed=keys.seed,
         sources=tuple(source for source in named if source.role != "exclude"),
         excluded=tuple(source for source in named if source.role == "exclude"),
-        augment=tuple(_augmentation(entry, ("augment", i), folder) for i, entry in enumerate(keys.augment)),
+        augment=tuple(
+            _build_augmentation(entry, ("augment", i), folder) for i, entry in enumerate(keys.augment)
+        ),
         holdout=keys.holdout,
-        dedup=keys.dedup or main.plugin.dedup,
+        dedup=keys.dedup or main_kind.plugin.dedup,
         decontaminate=keys.decontaminate,
         shuffle=keys.shuffle,
         objective=objective,
         training=training.model_copy(update={"lr": training.lr or objective.plugin.lr}),
         execution=execution,
         ray=keys.ray,
-        gate=keys.gate and _gate(keys.gate, objective),
+        gate=keys.gate and _resolve_gate(keys.gate, objective),
         schedule=keys.schedule,
         notify=keys.notify,
         raw_values=redact_values(values),
     )
 
 
-def _gate(gate: Gate, objective: PluginRef[Any]) -> Gate:
-    known = objective.plugin.metrics(objective.settings)
-    metric = gate.metric or next(iter(known), "")
-    if metric not in known:
+def _resolve_gate(gate: Gate, objective: PluginRef[Any]) -> Gate:
+    """Return the gate with its metric filled in, after checking that the objective reports that metric."""
+    metrics = objective.plugin.metrics(objective.settings)
+    metric = gate.metric or next(iter(metrics), "")
+    if metric not in metrics:
         raise SettingError(
-            ("gate", "metric"), f"this job has no metric '{metric}' to compare. {suggest(metric, known)}"
+            ("gate", "metric"), f"this job has no metric '{metric}' to compare. {suggest(metric, metrics)}"
         )
     return gate.model_copy(update={"metric": metric})
 
@@ -91,23 +90,27 @@ def _configure(ref: PluginRef[Any], values: Mapping[str, Any], at: Key) -> Plugi
     return replace(ref, values=parsed)
 
 
-def _kinds(values: Mapping[str, Any], folder: Path) -> dict[str, PluginRef[Any]]:
+def _find_kinds(values: Mapping[str, Any], folder: Path) -> dict[str, PluginRef[Any]]:
+    """Find the job's kind, and every other kind that a source names."""
     if values.get("kind") is None:
         raise SettingError(("kind",), f"this key is required. {suggest('', list_installed('kind'))}")
-    main = PluginRef[Any].find("kind", str(values["kind"]), folder, ("kind",))
-    kinds = {main.name: main}
+    main_kind = PluginRef[Any].find("kind", str(values["kind"]), folder, ("kind",))
+    kinds = {main_kind.name: main_kind}
     sources = values.get("sources")
     for index, entry in enumerate(sources if isinstance(sources, list) else []):
         if isinstance(entry, dict) and entry.get("kind") is not None:
             at = ("sources", index, "kind")
             kind = PluginRef[Any].find("kind", str(entry["kind"]), folder, at)
-            if kind.plugin.objective != main.plugin.objective:
-                raise SettingError(at, f"{kind.name} and {main.name} are trained differently, so cannot mix.")
+            if kind.plugin.objective != main_kind.plugin.objective:
+                raise SettingError(
+                    at, f"{kind.name} and {main_kind.name} are trained differently, so cannot mix."
+                )
             kinds[kind.name] = kind
     return kinds
 
 
-def _entry(entry: object, shorthand: str, at: Key) -> dict[str, Any]:
+def _expand_shorthand(entry: object, shorthand: str, at: Key) -> dict[str, Any]:
+    """Return a list entry as a mapping. A bare string stands for `{shorthand: string}`."""
     if isinstance(entry, str):
         return {shorthand: entry}
     if not isinstance(entry, dict):
@@ -115,10 +118,11 @@ def _entry(entry: object, shorthand: str, at: Key) -> dict[str, Any]:
     return entry
 
 
-def _source(
+def _build_source(
     entry: object, at: Key, job: JobKeys, defaults: Mapping[str, Any], kinds: Mapping[str, PluginRef[Any]]
 ) -> JobSource:
-    values = _entry(entry, "path", at)
+    """Validate one entry of `sources`. `defaults` are the job's top-level values, for the kind's options."""
+    values = _expand_shorthand(entry, "path", at)
     if "path" not in values:
         check_keys(values, [SourceKeys], at)
     keys = parse_settings(SourceKeys, values, at)
@@ -151,14 +155,15 @@ def _source(
 
 
 def reader_for(path: str, preferred: str | None, at: Key) -> str:
-    """The kind's own source, or else the first that reads the scheme and serves any kind."""
+    """Return the source plugin for a path: the kind's `preferred` one, or else the first general one."""
     for name, source in load_installed("source", first=preferred):
         if scheme(path) in source.schemes and (name == preferred or source.general):
             return name
     raise SettingError(at, f"no installed source reads {scheme(path)}:// addresses.")
 
 
-def _checked_together(sources: list[JobSource]) -> tuple[JobSource, ...]:
+def _check_and_name_sources(sources: list[JobSource]) -> tuple[JobSource, ...]:
+    """Check the rules that span several sources, and make their names unique."""
     training = [source for source in sources if source.role == "train"]
     reads = [(posixpath.normpath(s.path), s.reader, s.converter, s.options) for s in sources]
     named: list[JobSource] = []
@@ -171,27 +176,51 @@ def _checked_together(sources: list[JobSource]) -> tuple[JobSource, ...]:
         if source.is_leased and len(training) > 1:
             raise SettingError(at, "is trained in rounds, so it must be the only training source.")
         # Reports are keyed by name, and two splits of one dataset have the same path.
-        taken = any(source.name == other.name for other in named)
-        named.append(replace(source, name=f"{source.name} ({index + 1})") if taken else source)
+        is_name_taken = any(source.name == other.name for other in named)
+        named.append(replace(source, name=f"{source.name} ({index + 1})") if is_name_taken else source)
     return tuple(named)
 
 
-def _check_hygiene(keys: JobKeys, sources: Sequence[JobSource], kinds: Mapping[str, PluginRef[Any]]) -> None:
-    asked: list[Key] = [
+def _check_queue(sources: Sequence[JobSource], training: Training, execution: Execution) -> None:
+    """Refuse the training keys that do not work with a queue that has `follow`."""
+    if not any(source.is_leased and source.reader.values["follow"] for source in sources):
+        return
+    if execution.parallel == "fsdp":
+        raise SettingError(
+            ("train", "parallel"), "`follow` publishes whole weights each round, so it needs ddp."
+        )
+    if (training.epochs or 1) > 1:
+        raise SettingError(
+            ("train", "epochs"), "a queue that is followed has no epochs. Raise `max_trained_count`."
+        )
+
+
+def _check_text_comparison(
+    keys: JobKeys, sources: Sequence[JobSource], kinds: Mapping[str, PluginRef[Any]]
+) -> None:
+    """Refuse `role: exclude`, `dedup: near` and `decontaminate` where the job's data cannot support them."""
+    requests: list[Key] = [
         ("sources", n, "role") for n, source in enumerate(sources) if source.role == "exclude"
     ]
-    if len(asked) == len(sources):
+    if len(requests) == len(sources):
         raise SettingError(("sources",), "all have `role: exclude`, so there is nothing to prepare.")
-    asked += [("dedup",)] * (keys.dedup == "near") + [("decontaminate",)] * keys.decontaminate
-    for at in asked[:1]:
-        for name in (name for name, kind in kinds.items() if not kind.plugin.has_prose):
-            raise SettingError(at, f"this compares what records say, which the kind {name} does not offer.")
-        if any(source.is_leased for source in sources):
-            raise SettingError(at, "this needs all records at once, and a queue is trained in rounds.")
+    if keys.dedup == "near":
+        requests.append(("dedup",))
+    if keys.decontaminate:
+        requests.append(("decontaminate",))
+    if not requests:
+        return
+    for name, kind in kinds.items():
+        if not kind.plugin.has_prose:
+            raise SettingError(
+                requests[0], f"this compares what records say, which the kind {name} does not offer."
+            )
+    if any(source.is_leased for source in sources):
+        raise SettingError(requests[0], "this needs all records at once, and a queue is trained in rounds.")
 
 
-def _augmentation(entry: object, at: Key, folder: Path) -> Augmentation:
-    values = _entry(entry, "use", at)
+def _build_augmentation(entry: object, at: Key, folder: Path) -> Augmentation:
+    values = _expand_shorthand(entry, "use", at)
     keys = parse_settings(AugmentKeys, values, at)
     augmenter = PluginRef[Any].find("augmenter", keys.use, folder, (*at, "use"))
     check_keys(values, [AugmentKeys, augmenter.plugin.Settings], at)

@@ -1,4 +1,4 @@
-"""Reads a job file: YAML, then `--set` overrides. Errors name the line."""
+"""Reads a job file and applies the `--set` overrides. An error names the line of the key at fault."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,16 +13,17 @@ from headrace.settings.base import Key, SettingError
 from headrace.strings.encoding import decode_text
 
 _SHORTHANDS: dict[str | int, str] = {"sources": "path", "augment": "use"}
-_MOST_BYTES, _MOST_LEVELS = 1 << 20, 50
-_YAML_FAULTS = (yaml.YAMLError, ValueError, LookupError, AttributeError, TypeError)  # as from `!!int x`
+_MAX_BYTES, _MAX_DEPTH = 1 << 20, 50
+_YAML_ERRORS = (yaml.YAMLError, ValueError, LookupError, AttributeError, TypeError)  # as from `!!int x`
 
 
 def load_job(path: str | Path, overrides: Sequence[str] = ()) -> Job:
+    """Read and validate a job file, or raise `JobError`. Each override has the form `key.path=value`."""
     path = Path(path)
     try:
         with path.open("rb") as file:
-            data = file.read(_MOST_BYTES + 1)
-        if len(data) > _MOST_BYTES:
+            data = file.read(_MAX_BYTES + 1)
+        if len(data) > _MAX_BYTES:
             raise JobError(f"{path} is too large for a job file. Name the data under `sources` in one.")
         text = decode_text(data)
         root = yaml.compose(text, yaml.SafeLoader)
@@ -35,41 +36,41 @@ def load_job(path: str | Path, overrides: Sequence[str] = ()) -> Job:
         raise JobError(f"{path}:{line}: not valid YAML: {error.problem}.") from None
     except RecursionError:
         raise JobError(f"{path} is nested too deeply for a job file.") from None
-    except _YAML_FAULTS as error:
+    except _YAML_ERRORS as error:
         raise JobError(f"{path}: not valid YAML: {str(error).splitlines()[0]}.") from None
     if not isinstance(values, dict):
         raise JobError(f"{path}: a job file is a mapping with the keys kind, model and sources.")
 
     assert root is not None
-    lines = _lines(path, root, ())
-    overridden = [_override(values, override) for override in overrides]
+    lines = _map_key_lines(path, root, ())
+    overridden = [_apply_override(values, override) for override in overrides]
     try:
         return build_job(values, path.absolute().parent.resolve() / path.name, tuple(overrides))
     except SettingError as error:
         if any(error.key[: len(key)] == key for key in overridden):
             raise JobError(f"--set {error}") from None
-        known = [error.key[:size] for size in range(len(error.key) + 1) if error.key[:size] in lines]
-        place = f"{path}:{lines[known[-1]]}" if known else path
-        raise JobError(f"{place}: {error}") from None
+        located_keys = [error.key[:size] for size in range(len(error.key) + 1) if error.key[:size] in lines]
+        location = f"{path}:{lines[located_keys[-1]]}" if located_keys else path
+        raise JobError(f"{location}: {error}") from None
 
 
 def _check_size(path: Path, root: yaml.Node | None) -> None:
-    """Aliases can make a few lines stand for endlessly many values."""
+    """Refuse a document that is too deep or too large once its aliases are expanded, as in a YAML bomb."""
     level, count = [root], 0
-    for _ in range(_MOST_LEVELS):
+    for _ in range(_MAX_DEPTH):
         lists = [node.value for node in level if isinstance(node, yaml.CollectionNode)]
-        if (count := count + sum(map(len, lists))) > _MOST_BYTES // 4:
+        if (count := count + sum(map(len, lists))) > _MAX_BYTES // 4:
             break
         level = [
-            each for items in lists for item in items for each in (item if type(item) is tuple else [item])
+            child for items in lists for item in items for child in (item if type(item) is tuple else [item])
         ]
         if not level:
             return
     raise JobError(f"{path} is nested too deeply for a job file, or its aliases stand for too many values.")
 
 
-def _lines(path: Path, node: yaml.Node, at: Key) -> dict[Key, int]:
-    """Maps each key to its line, and refuses a repeated key, of which YAML would keep the last."""
+def _map_key_lines(path: Path, node: yaml.Node, at: Key) -> dict[Key, int]:
+    """Map each key to its line, and refuse a repeated key, of which YAML would silently keep the last."""
     children: list[tuple[str | int, yaml.Node, yaml.Node]] = []
     if isinstance(node, yaml.MappingNode):
         children = [(str(key.value), key, value) for key, value in node.value]
@@ -82,34 +83,35 @@ def _lines(path: Path, node: yaml.Node, at: Key) -> dict[Key, int]:
             raise JobError(f"{path}:{line}: '{name}' is already set on line {lines[(*at, name)]}.")
         lines[(*at, name)] = line
         if child.start_mark.index > node.start_mark.index:  # an alias points backwards, perhaps at its parent
-            lines |= _lines(path, child, (*at, name))
+            lines |= _map_key_lines(path, child, (*at, name))
     return lines
 
 
-def _override(values: dict[str, Any], override: str) -> Key:
+def _apply_override(values: dict[str, Any], override: str) -> Key:
+    """Set one `key.path=value` in `values`, creating mappings on the way, and return the key."""
     dotted, equals, text = override.partition("=")
     if not (dotted and equals):
         raise JobError(f"--set {override}: write it as key.path=value.")
     try:
         value = yaml.safe_load(text)
-    except (*_YAML_FAULTS, RecursionError):
+    except (*_YAML_ERRORS, RecursionError):
         raise JobError(f"--set {override}: the value is not valid YAML.") from None
 
     names = dotted.replace("[", ".").replace("]", "").split(".")
     key: list[str | int] = []
-    holder: Any = values
+    container: Any = values
     for name in names:
-        if isinstance(holder, list) and name.isdecimal() and int(name) < len(holder):
+        if isinstance(container, list) and name.isdecimal() and int(name) < len(container):
             key.append(int(name))
-        elif isinstance(holder, dict):
+        elif isinstance(container, dict):
             key.append(name)
-            if holder.get(name) is None:
-                holder[name] = {}
+            if container.get(name) is None:
+                container[name] = {}
         else:
             raise JobError(f"--set {override}: {'.'.join(map(str, key))} has no item '{name}'.")
         if len(key) < len(names):
-            if len(key) == 2 and key[0] in _SHORTHANDS and isinstance(holder[key[-1]], str):
-                holder[key[-1]] = {_SHORTHANDS[key[0]]: holder[key[-1]]}
-            holder = holder[key[-1]]
-    holder[key[-1]] = value
+            if len(key) == 2 and key[0] in _SHORTHANDS and isinstance(container[key[-1]], str):
+                container[key[-1]] = {_SHORTHANDS[key[0]]: container[key[-1]]}
+            container = container[key[-1]]
+    container[key[-1]] = value
     return tuple(key)

@@ -1,4 +1,4 @@
-"""What a flow run shows in the UI beside its logs. Users' text stands only in code blocks."""
+"""The artifacts that a flow run shows in Prefect's UI. Users' text appears only as code."""
 
 import base64
 import logging
@@ -19,47 +19,34 @@ from headrace.workspace import Workspace
 
 log = logging.getLogger(__name__)
 
-_SAMPLES = 2
+_SAMPLES_PER_SOURCE = 2
+_MAX_SOURCES = 20
+_MAX_SEGMENTS = 40
 
 
 def publish_preparation(workspace: Workspace, result: PrepareResult) -> None:
-    with _optional():
-        lines = ["| Source | Read | Kept | Held out | Dropped | Tokens | Trained |", "|---" * 7 + "|"]
-        notes = ""
-        for name, each in result["sources"].items():
-            records = each["records"]
-            counts = records["read"], records["kept"], records["held_out"], sum(records["dropped"].values())
-            cells = (f"{n:,}" for n in (*counts, each["tokens"], each["trained_tokens"]))
-            lines.append(f"| {inline_code(name)} | {' | '.join(cells)} |")
-            found = {f"dropped: {reason}": n for reason, n in records["dropped"].items()} | each["notes"]
-            notes += "".join(
-                [f"{name}\n" * bool(found), *(f"{n:>9,}  {what}\n" for what, n in found.items())]
-            )
-        parts = "Parts: {built:,} built, {reused:,} reused.".format(**result["parts"])
-        text = "\n".join([*lines, "", parts, "", code_block(notes) if notes else ""])
-        artifacts.create_markdown_artifact(text, _key(workspace, "records"), "The account of records")
-
-        manifest, text = read_manifest(result["manifest"])[1], "Trained tokens are ⟦in brackets⟧.\n\n"
-        for source in manifest.sources[:20]:
-            for sample in islice(iter_samples(workspace, manifest, [source]), _SAMPLES):
-                runs = (f"⟦{shorten(run)}⟧" if on else shorten(run) for run, on in sample.view.segments[:40])
-                text += code_block(f"{sample.record}\n\n{''.join(runs)}") + "\n"
+    """Publish the account of records, and a few samples as the model sees them."""
+    with _warn_on_error():
+        records = _records_markdown(result)
+        artifacts.create_markdown_artifact(records, _key(workspace, "records"), "The account of records")
+        samples = _samples_markdown(workspace, result["manifest"])
         artifacts.create_markdown_artifact(
-            text, _key(workspace, "samples"), "Samples, as the model sees them"
+            samples, _key(workspace, "samples"), "Samples, as the model sees them"
         )
 
 
 def publish_training(workspace: Workspace, result: TrainResult) -> None:
-    with _optional():
+    """Publish the loss curve, and the gate's verdict with the held-out metrics."""
+    with _warn_on_error():
         curve = run_curves(to_store_path(result["model"]).parent, result["metrics"])["loss"]
-        address = f"data:image/svg+xml;base64,{base64.b64encode(curve.encode()).decode()}"
-        artifacts.create_image_artifact(address, _key(workspace, "loss"), "The training loss")
+        data_url = f"data:image/svg+xml;base64,{base64.b64encode(curve.encode()).decode()}"
+        artifacts.create_image_artifact(data_url, _key(workspace, "loss"), "The training loss")
 
         before, after = result["metrics"]["before"], result["metrics"]["after"]
         rows = [
-            f"| {name} | {before.get(name) or 0:.4f} | {x:.4f} |"
-            for name, x in after.items()
-            if isinstance(x, float)
+            f"| {name} | {before.get(name) or 0:.4f} | {value:.4f} |"
+            for name, value in after.items()
+            if isinstance(value, float)
         ]
         table = ["| Held out | Before | After |", "|---|---|---|", *rows] if rows else []
         text = "\n".join(
@@ -68,14 +55,41 @@ def publish_training(workspace: Workspace, result: TrainResult) -> None:
         artifacts.create_markdown_artifact(text, _key(workspace, "gate"), "The gate's verdict")
 
 
+def _records_markdown(result: PrepareResult) -> str:
+    table = ["| Source | Read | Kept | Held out | Dropped | Tokens | Trained |", "|---" * 7 + "|"]
+    notes = []
+    for name, source in result["sources"].items():
+        records = source["records"]
+        counts = records["read"], records["kept"], records["held_out"], sum(records["dropped"].values())
+        cells = (f"{count:,}" for count in (*counts, source["tokens"], source["trained_tokens"]))
+        table.append(f"| {inline_code(name)} | {' | '.join(cells)} |")
+        drops = {f"dropped: {reason}": count for reason, count in records["dropped"].items()}
+        if details := drops | source["notes"]:
+            notes += [name, *(f"{count:>9,}  {detail}" for detail, count in details.items())]
+    parts = "Parts: {built:,} built, {reused:,} reused.".format(**result["parts"])
+    return "\n".join([*table, "", parts, "", code_block("\n".join(notes)) if notes else ""])
+
+
+def _samples_markdown(workspace: Workspace, manifest_path: str) -> str:
+    _, manifest = read_manifest(manifest_path)
+    text = "Trained tokens are ⟦in brackets⟧.\n\n"
+    for source in manifest.sources[:_MAX_SOURCES]:
+        for sample in islice(iter_samples(workspace, manifest, [source]), _SAMPLES_PER_SOURCE):
+            segments = sample.view.segments[:_MAX_SEGMENTS]
+            spans = (f"⟦{shorten(span)}⟧" if is_trained else shorten(span) for span, is_trained in segments)
+            text += code_block(f"{sample.record}\n\n{''.join(spans)}") + "\n"
+    return text
+
+
 @contextmanager
-def _optional() -> Iterator[None]:
+def _warn_on_error() -> Iterator[None]:
+    """Turn an error into a warning, since no run should fail for want of an artifact."""
     try:
         yield
     except Exception as error:
         log.warning("An artifact was not saved, and the run goes on: %r", error)
 
 
-def _key(workspace: Workspace, what: str) -> str:
-    """Artifacts with one key form a series in the UI."""
-    return re.sub(r"[^a-z0-9]+", "-", f"{workspace.job.name} {what}".lower()).strip("-")
+def _key(workspace: Workspace, topic: str) -> str:
+    """Return an artifact's key. The UI shows artifacts with the same key as one series."""
+    return re.sub(r"[^a-z0-9]+", "-", f"{workspace.job.name} {topic}".lower()).strip("-")

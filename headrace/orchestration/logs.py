@@ -7,6 +7,7 @@ from prefect.logging.handlers import APILogHandler
 
 
 def send_logs_to_prefect() -> None:
+    """Attach Prefect's log handler to the `headrace` logger. Calling this again changes nothing."""
     logger = logging.getLogger("headrace")
     if logger.level == logging.NOTSET:
         logger.setLevel(logging.INFO)

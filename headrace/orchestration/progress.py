@@ -2,33 +2,37 @@
 
 import time
 from contextlib import suppress
+from typing import cast
 from uuid import UUID
 
 from prefect import artifacts
 
 from headrace.strings.escape import inline_code
 
-_SECONDS = 5
+_MIN_UPDATE_SECONDS = 5
 
 
 class ProgressArtifacts:
-    """A bar gets an artifact once it has taken a while, and training always does."""
+    """A watcher that mirrors a task's progress bars as artifacts.
+
+    Training always gets an artifact. Any other bar gets one only if it lasts for some seconds.
+    """
 
     def __init__(self) -> None:
-        self._last = time.monotonic()
-        self._shown: dict[str, UUID] = {}
+        self._last_update = time.monotonic()
+        self._artifacts: dict[str, UUID] = {}
 
-    def __call__(self, label: str, share: float) -> None:
-        closing = share >= 1 and label in self._shown
-        if not (
-            closing or time.monotonic() - self._last > _SECONDS or (label == "train" and not self._shown)
-        ):
+    def __call__(self, label: str, fraction: float) -> None:
+        is_ending = fraction >= 1 and label in self._artifacts
+        is_due = time.monotonic() - self._last_update > _MIN_UPDATE_SECONDS
+        is_first_step = label == "train" and not self._artifacts
+        if not (is_ending or is_due or is_first_step):
             return
-        self._last = time.monotonic()
-        with suppress(Exception):  # a server that is away must not stop the work
-            if label in self._shown:
-                artifacts.update_progress_artifact(self._shown[label], 100 * min(share, 1))
+        self._last_update = time.monotonic()
+        percent = 100 * min(fraction, 1)
+        with suppress(Exception):  # an unreachable server must not stop the work
+            if label in self._artifacts:
+                artifacts.update_progress_artifact(self._artifacts[label], percent)
             else:
-                self._shown[label] = artifacts.create_progress_artifact(
-                    100 * min(share, 1), description=inline_code(label)
-                )  # type: ignore[assignment]
+                created = artifacts.create_progress_artifact(percent, description=inline_code(label))
+                self._artifacts[label] = cast(UUID, created)

@@ -1,4 +1,4 @@
-"""Training as the run of another deployment, and a limit to the continuing of runs that crash."""
+"""Runs training as another deployment, such as one on a GPU pool, and limits restarts after crashes."""
 
 import logging
 from typing import Any
@@ -18,11 +18,11 @@ _MAX_CRASHES = 3
 
 
 class TrainingCancelled(BaseException):
-    """Not an `Exception`, since it is no failure to notify of."""
+    """Someone cancelled the training run. It is no `Exception`, so that no failure is announced."""
 
 
 def run_training_deployment(deployment: str, parameters: dict[str, Any]) -> None:
-    """Waits for the run. One that crashes is started again, and continues from its checkpoint."""
+    """Run the deployment and wait for it. A run that crashes is started again, and resumes."""
     for _ in range(_MAX_CRASHES):
         child = run_deployment(deployment, parameters=parameters, poll_interval=2)
         assert isinstance(child, FlowRun)
@@ -38,13 +38,17 @@ def run_training_deployment(deployment: str, parameters: dict[str, Any]) -> None
 
 
 def check_crash_loop() -> None:
-    """A crash starts a new run. This one fails if those before it all crashed, which ends that chain."""
+    """Fail this flow run if the automation started it and the runs before it all crashed.
+
+    The automation in deployments/automations.yaml starts a new run after each crash. A failure ends that
+    chain.
+    """
     context = FlowRunContext.get()
     run = context and context.flow_run
     if not (run and run.deployment_id and run.created_by and run.created_by.type == "AUTOMATION"):
         return
     with get_client(sync_client=True) as client:
-        before = client.read_flow_runs(
+        previous_runs = client.read_flow_runs(
             deployment_filter=DeploymentFilter(id=DeploymentFilterId(any_=[run.deployment_id])),
             flow_run_filter=FlowRunFilter.model_validate(
                 {"state": {"type": {"any_": ["COMPLETED", "FAILED", "CRASHED"]}}}
@@ -52,7 +56,10 @@ def check_crash_loop() -> None:
             sort=FlowRunSort.START_TIME_DESC,
             limit=_MAX_CRASHES,
         )
-    if sum(bool(each.state and each.state.is_crashed()) for each in before) == _MAX_CRASHES:
+    if (
+        sum(bool(previous.state and previous.state.is_crashed()) for previous in previous_runs)
+        == _MAX_CRASHES
+    ):
         raise HeadraceError(
             f"The last {_MAX_CRASHES} runs crashed, so this one stops. The next scheduled run tries again."
         )

@@ -1,4 +1,4 @@
-"""Finds the Prefect server for a command: the configured one, or else a private one."""
+"""Provides the Prefect server for a command: the configured one, or else a private one on loopback."""
 
 import logging
 import os
@@ -24,7 +24,7 @@ from headrace.strings.urls import has_secret, redact
 
 log = logging.getLogger(__name__)
 
-_USUAL_PORT = 4200
+_DEFAULT_PORT = 4200
 _START_SECONDS = 300
 _RECORD_SECONDS = 60
 _STOP_SECONDS = 10
@@ -32,12 +32,15 @@ _STOP_SECONDS = 10
 
 @contextmanager
 def prefect_server(meanwhile: Callable[[], None] = lambda: None) -> Iterator[None]:
-    """`meanwhile` is done first, while a private one starts."""
+    """Make sure that a Prefect server answers for the duration of the block.
+
+    `meanwhile` is called before the block, while a private server starts.
+    """
     settings = get_current_settings()
     if settings.api.url:
-        if fault := _health():
+        if error := _check_health():
             raise HeadraceError(
-                f"The Prefect server at {redact(settings.api.url)} does not answer ({fault}). "
+                f"The Prefect server at {redact(settings.api.url)} does not answer ({error}). "
                 "Start it, unset PREFECT_API_URL to get a private one, or pass --direct."
             )
         meanwhile()
@@ -55,15 +58,16 @@ def prefect_server(meanwhile: Callable[[], None] = lambda: None) -> Iterator[Non
 def private_server(
     home: Path, port: int | None = None, *, whole: bool = False, meanwhile: Callable[[], None] = lambda: None
 ) -> Iterator[str]:
-    """Runs a server on loopback, on the lasting database in `home`, and points this process at it.
+    """Run a server on loopback, point this process at it, and yield its API URL.
 
-    Only a `whole` one has the UI, schedules and automations, so that two servers never both act on them.
+    Its database in `home` outlives it. Only `headrace serve` asks for the UI, the scheduler and the
+    automations, so that two servers on one database never both act on a schedule.
     """
-    if port and _listens(port):
+    if port and _is_listening(port):
         raise HeadraceError(
             f"The port {port} is taken. Choose another, or set PREFECT_API_URL to use that server."
         )
-    port = port or (_USUAL_PORT if whole and not _listens(_USUAL_PORT) else free_port())
+    port = port or (_DEFAULT_PORT if whole and not _is_listening(_DEFAULT_PORT) else free_port())
     url = f"http://127.0.0.1:{port}/api"
     database, memo = home / "headrace.db", home / "headrace-memo.toml"
     environment = os.environ | {
@@ -85,8 +89,8 @@ def private_server(
     try:
         with temporary_settings({"api.url": url}):
             with hold_lock(home / "headrace.lock"), log_file.open("w") as output:  # one migration at a time
-                new = not database.exists()
-                # In its own session, Ctrl-C does not reach it before the run's end is recorded.
+                is_new_database = not database.exists()
+                # In a session of its own, the server survives Ctrl-C until it has recorded the run's end.
                 process = subprocess.Popen(
                     command,
                     env=environment,
@@ -99,7 +103,7 @@ def private_server(
                     meanwhile()
                     _wait_until_up(process, port, log_file)
                 except BaseException:
-                    if new:  # its tables may be half made, and it holds nothing yet
+                    if is_new_database:  # its tables may be half made, and it holds nothing yet
                         process.kill()
                         process.wait()
                         for path in (*home.glob(f"{database.name}*"), memo):
@@ -113,13 +117,14 @@ def private_server(
 
 def _wait_until_up(process: "subprocess.Popen[bytes]", port: int, log_file: Path) -> None:
     deadline = time.monotonic() + _START_SECONDS
-    while not _listens(port) or _health():
+    while not _is_listening(port) or _check_health():
         if process.poll() is not None or time.monotonic() > deadline:
             raise HeadraceError(f"The private Prefect server did not start. See {log_file}.")
         time.sleep(0.1)
 
 
 def refuse_passwords(overrides: list[str]) -> None:
+    """Raise `JobError` if an override holds a secret, since Prefect stores flow parameters in plain text."""
     if any(map(has_secret, overrides)):
         raise JobError(
             "--set: Prefect stores these values in plain text, and one holds a secret. Put the address in "
@@ -128,23 +133,29 @@ def refuse_passwords(overrides: list[str]) -> None:
 
 
 def free_port() -> int:
+    """Return a loopback port that is free now."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return int(probe.getsockname()[1])
 
 
-def _listens(port: int) -> bool:
+def _is_listening(port: int) -> bool:
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
-def _health() -> Exception | None:
+def _check_health() -> Exception | None:
+    """Return the error with which the configured server fails its health check, if it does."""
     with get_client(sync_client=True) as client:
         return client.api_healthcheck()
 
 
 def wait_until_recorded(task_runs: Sequence[UUID] = ()) -> None:
-    """Task runs reach the database as events, some seconds after they end."""
+    """Flush logs and events, and wait until the server has recorded the end of these task runs.
+
+    Task runs reach the database as events, some seconds after they end, and would be lost if it stopped
+    first.
+    """
     APILogWorker.drain_all(timeout=_RECORD_SECONDS)
     EventsWorker.drain_all(timeout=_RECORD_SECONDS)
     pending, deadline = list(task_runs), time.monotonic() + _RECORD_SECONDS
@@ -157,4 +168,8 @@ def wait_until_recorded(task_runs: Sequence[UUID] = ()) -> None:
                     continue
             time.sleep(0.2)
     if pending:
-        log.warning("The Prefect server did not record %d task runs. The results are whole.", len(pending))
+        log.warning(
+            "The Prefect server did not record %d task runs, so the UI will not show them. "
+            "The job's results are complete.",
+            len(pending),
+        )

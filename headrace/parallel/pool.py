@@ -1,4 +1,7 @@
-"""The `mpire` pool that all steps of a run share."""
+"""The `mpire` process pool that all steps of a command share.
+
+This is the only module that uses mpire's private attributes, which it needs to survive a killed worker.
+"""
 
 import gc
 import multiprocessing
@@ -20,6 +23,7 @@ from headrace.parallel import worker_logs
 T = TypeVar("T")
 
 Arguments = Sequence[tuple[Any, ...]]
+"""The positional arguments of each call."""
 
 PRELOAD = [f"headrace.steps.{name}" for name in ("parse", "hash_words", "augment", "stage")]
 """The modules that the fork server imports for all workers. `stage` brings `convert` and `tokenize`."""
@@ -29,11 +33,15 @@ _STOP_SIGNALS = (signal.SIGUSR1, signal.SIGTERM, signal.SIGHUP)
 
 
 def available_cores() -> int:
+    """Return the number of cores that this process may run on."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class Pool:
-    """Starts on first use, so a run that builds nothing pays nothing. One worker means this process."""
+    """A pool of worker processes. With one worker, calls run in this process.
+
+    The workers start on first use, so a command that builds nothing pays nothing for them.
+    """
 
     def __init__(self, workers: int) -> None:
         self.workers = workers
@@ -42,21 +50,24 @@ class Pool:
     def map(
         self, function: Callable[..., T], arguments: Arguments, label: str = "", *, model: bool = False
     ) -> Iterator[T]:
-        """Yields results in order. If a worker raises or dies, this raises, and the next call starts anew.
+        """Call `function` with each tuple of arguments, and yield the results in order.
 
-        A function that runs a `model` uses all cores by itself, so a machine runs one call at a time.
+        If a worker raises or dies, this raises, and the next call starts new workers. Pass `model` for a
+        function that runs a model: it uses all cores by itself, so a machine runs one such call at a time.
         """
         if self.workers == 1 or model or not arguments:
-            yield from (function(*each) for each in arguments)
+            yield from (function(*call) for call in arguments)
             return
         if self._pool is None:
             # The flow's process has threads, so it must not fork. A fork server pays for the imports once.
             multiprocessing.set_forkserver_preload(["__main__", *PRELOAD])
             self._pool = WorkerPool(
-                self.workers, start_method="forkserver", keep_alive=True, shared_objects=_WorkerStart()
+                self.workers, start_method="forkserver", keep_alive=True, shared_objects=_WorkerInitializer()
             )
         try:
-            for result, lines in _watched(self._pool, [(function, *each) for each in arguments]):
+            for result, lines in _imap_with_liveness_check(
+                self._pool, [(function, *call) for call in arguments]
+            ):
                 worker_logs.replay_logs(lines)
                 yield result
         except BaseException:
@@ -64,13 +75,14 @@ class Pool:
             raise
 
     def close(self) -> None:
+        """Stop the workers. Those that mpire cannot stop within a grace period are killed."""
         if self._pool is not None:
             pool, self._pool = self._pool, None
             workers, queues = list(filter(None, pool._workers)), list(pool._worker_comms._task_queues)
-            ending = threading.Thread(target=pool.terminate, daemon=True)
-            if not _has_lost_a_worker(pool):
-                ending.start()
-                ending.join(_GRACE_SECONDS)
+            terminator = threading.Thread(target=pool.terminate, daemon=True)
+            if not _has_dead_worker(pool):
+                terminator.start()
+                terminator.join(_GRACE_SECONDS)
             for queue in queues:
                 queue.cancel_join_thread()
             for worker in workers:
@@ -78,8 +90,12 @@ class Pool:
                     worker.kill()
 
 
-def _watched(pool: WorkerPool, calls: Arguments) -> Iterator[Any]:
-    """A worker can be killed while it holds one of mpire's locks. mpire then hangs, so it gets a thread."""
+def _imap_with_liveness_check(pool: WorkerPool, calls: Arguments) -> Iterator[Any]:
+    """Yield the results of `pool.imap`, and raise if a worker dies.
+
+    mpire hangs if a worker is killed while it holds one of mpire's locks, so `imap` runs on a thread that can
+    be abandoned.
+    """
     results: SimpleQueue[Any] = SimpleQueue()
 
     def collect() -> None:
@@ -91,14 +107,14 @@ def _watched(pool: WorkerPool, calls: Arguments) -> Iterator[Any]:
             results.put(error)
 
     threading.Thread(target=collect, daemon=True).start()
-    lost = False
+    saw_dead_worker = False
     while True:
         try:
             result = results.get(timeout=_GRACE_SECONDS)
         except Empty:
-            if lost:
+            if saw_dead_worker:
                 raise RuntimeError("A pool worker died unexpectedly") from None
-            lost = _has_lost_a_worker(pool)  # mpire's own report, which says more, may be on its way
+            saw_dead_worker = _has_dead_worker(pool)  # mpire's own report, which says more, may be on its way
             continue
         if isinstance(result, BaseException):
             raise result
@@ -107,22 +123,26 @@ def _watched(pool: WorkerPool, calls: Arguments) -> Iterator[Any]:
         yield result
 
 
-def _has_lost_a_worker(pool: WorkerPool) -> bool:
+def _has_dead_worker(pool: WorkerPool) -> bool:
     with suppress(ValueError):  # one has not started, or mpire has closed it
         return bool(wait([worker.sentinel for worker in pool._workers if worker], 0))
     return False
 
 
-class _WorkerStart:
-    """Runs `_start_worker` on arrival. mpire's own hook waits for a task, which an idle worker never gets."""
+class _WorkerInitializer:
+    """Calls `_initialize_worker` when a worker unpickles it.
+
+    mpire's own `worker_init` runs only before the first task, which an idle worker never gets.
+    """
 
     def __reduce__(self) -> tuple[Callable[[], bool], tuple[()]]:
-        return _start_worker, ()
+        return _initialize_worker, ()
 
 
-def _call(_started: bool, function: Callable[..., T], *arguments: Any) -> tuple[T, list[worker_logs.Line]]:
+def _call(_started: bool, function: Callable[..., T], *arguments: Any) -> tuple[T, list[worker_logs.LogLine]]:
+    """Run one call in a worker, and return its result with the captured logs."""
     try:
-        with worker_logs.capture_logs() as lines, _stops_pass_through():
+        with worker_logs.capture_logs() as lines, _protect_stop_signals():
             result = function(*arguments)
     except Exception as error:
         for _, text in lines[-20:]:
@@ -131,40 +151,44 @@ def _call(_started: bool, function: Callable[..., T], *arguments: Any) -> tuple[
     return result, lines
 
 
-class _Stop(BaseException):
-    """Carries an exception past every `except Exception`."""
+class _StopWorker(BaseException):
+    """Carries mpire's request to stop past every `except Exception`."""
 
 
 @contextmanager
-def _stops_pass_through() -> Iterator[None]:
-    """mpire stops a worker with an ordinary exception, which a step could store as a record's fault."""
+def _protect_stop_signals() -> Iterator[None]:
+    """Keep a step from catching the exception by which mpire stops a worker.
+
+    It is an ordinary `Exception`, which a step could otherwise cache as the reason why a record is invalid.
+    """
     handlers: dict[int, Any] = {number: signal.getsignal(number) for number in _STOP_SIGNALS}
 
     def handle(number: int, frame: FrameType | None) -> None:
         try:
             handlers[number](number, frame)
         except Exception as error:
-            raise _Stop(error) from None
+            raise _StopWorker(error) from None
 
     try:
         for number in handlers:
             signal.signal(number, handle)
         yield
-    except _Stop as stop:
+    except _StopWorker as stop:
         raise stop.args[0] from None
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)
 
 
-def _start_worker() -> bool:
+def _initialize_worker() -> bool:
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # the pool already has a process on each core
-    gc.set_threshold(100_000)  # a part's records all live until it ends, so looking at them sooner is waste
+    gc.set_threshold(100_000)  # a part's records all live until it ends, so collecting sooner frees nothing
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     return True
 
 
 def _exit_with_parent() -> None:
+    """End this worker when the process that owns the pool ends, even if that was killed."""
     while (parent := multiprocessing.parent_process()) is None:  # the worker is still starting
         time.sleep(0.01)
     parent.join()

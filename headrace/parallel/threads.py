@@ -1,4 +1,4 @@
-"""Work on threads, a bounded way ahead of its reader."""
+"""Runs I/O on threads, ahead of the code that needs its results."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 def prefetch_map(function: Callable[[S], T], items: Iterable[S], threads: int) -> Iterator[T]:
-    """As `map`, in order."""
+    """Yield `function(item)` for each item in order, computing up to `threads` results ahead."""
     with ThreadPoolExecutor(threads) as pool:
         pending: deque[Future[T]] = deque()
         for item in items:

@@ -1,20 +1,20 @@
-"""Carries what a pool worker logs or prints to the process that started it, and so to the UI."""
+"""Carries what a pool worker logs or prints to the process that started it, and from there to the UI."""
 
 import io
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 
-Line = tuple[int, str]
-"""(level, text)"""
+LogLine = tuple[int, str]
+"""A log level and a message."""
 
 log = logging.getLogger(__name__)
 
-_MOST_LINES = 200
+_MAX_LINES = 200
 
 
-class _Keeper(logging.Handler):
-    def __init__(self, lines: list[Line]) -> None:
+class _ListHandler(logging.Handler):
+    def __init__(self, lines: list[LogLine]) -> None:
         super().__init__()
         self._lines = lines
 
@@ -23,24 +23,26 @@ class _Keeper(logging.Handler):
 
 
 @contextmanager
-def capture_logs() -> Iterator[list[Line]]:
-    """For one part. Libraries' lines count from warnings up."""
-    lines: list[Line] = []
-    keeper, printed = _Keeper(lines), io.StringIO()
+def capture_logs() -> Iterator[list[LogLine]]:
+    """Yield a list that holds, once the block ends, what was logged or printed in it.
+
+    Headrace's own lines are captured from INFO up, and those of other libraries from WARNING up.
+    """
+    lines: list[LogLine] = []
+    handler, printed = _ListHandler(lines), io.StringIO()
     logging.getLogger("headrace").setLevel(logging.INFO)
-    logging.getLogger().addHandler(keeper)
+    logging.getLogger().addHandler(handler)
     try:
         with redirect_stdout(printed):
             yield lines
     finally:
-        logging.getLogger().removeHandler(keeper)
+        logging.getLogger().removeHandler(handler)
         lines += [(logging.INFO, line) for line in printed.getvalue().splitlines()]
-        if len(lines) > _MOST_LINES:
-            lines[_MOST_LINES:] = [
-                (logging.INFO, f"and {len(lines) - _MOST_LINES:,} more lines for this part")
-            ]
+        if len(lines) > _MAX_LINES:
+            lines[_MAX_LINES:] = [(logging.INFO, f"and {len(lines) - _MAX_LINES:,} more lines for this part")]
 
 
-def replay_logs(lines: list[Line]) -> None:
+def replay_logs(lines: list[LogLine]) -> None:
+    """Log, in this process, the lines that a worker captured."""
     for level, text in lines:
         log.log(level, "%s", text)

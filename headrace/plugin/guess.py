@@ -1,4 +1,4 @@
-"""What `headrace init` shows a kind, and what the kind makes of it."""
+"""The argument and the result of `Kind.recognise`, by which `headrace init` drafts a job."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,35 +7,53 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Peek:
-    """The first raw records of a file. Or, of a whole path, only the marks that the kind's own source set."""
+    """What `headrace init` shows a kind: the first records of a file, or the marks of a whole path."""
 
     name: str
+    """The file's name, or the path as it was given."""
     records: Sequence[object] = ()
+    """Up to 200 raw records from the start of the file. It is empty if `marks` is set."""
     marks: frozenset[str] = frozenset()
+    """The `SourceContext.marks` that the kind's own source plugin set when it read the path."""
 
 
 @dataclass(frozen=True)
 class Remedy:
-    """What to try if the job fails as it is: a key, which names a file to write beside the job."""
+    """A fix that `init` tries if the drafted job fails with an error that mentions `key`.
+
+    It writes a file beside the job, and sets `key` to that file's name.
+    """
 
     key: str
+    """The top-level job key to set."""
     file: str
+    """The name of the file to write. An existing file is left as it is."""
     content: str
+    """The file's text."""
     remark: str
+    """A sentence that tells the user what was done."""
 
 
 @dataclass(frozen=True)
 class Guess:
+    """A kind's proposal for how to train on a file."""
+
     certainty: int
-    """The highest wins: 0 if it is only possible, 1 for plain text, 2 for chats, and more for rarer keys."""
+    """How sure the kind is. The highest wins: 0 means possible, 1 plain text, 2 chats, and more means rarer
+    keys."""
     model: str
-    """A small one to begin with."""
+    """The hub name of a small model to start with."""
     source: Mapping[str, Any] = field(default_factory=dict)
+    """Keys to add to the file's entry in `sources`, such as `fields`."""
     job: Mapping[str, Any] = field(default_factory=dict)
-    """Keys for the source, and for the top of the job."""
+    """Keys to add at the top of the job."""
     cuts: bool = False
-    """Whether what is longer than the recipe's `seq_len` is lost, and not continued in another sample."""
+    """Whether what exceeds the recipe's `seq_len` is truncated, and not continued in another sample. If so,
+    `init` measures the data to choose `seq_len`."""
     remedy: Remedy | None = None
+    """What to try if that measurement fails."""
     remark: str = ""
+    """A sentence for `init` to print about the file."""
     demands: int = 0
-    """Of a kind's guesses for several files, the model of the highest serves all."""
+    """How much the data asks of the model, such as vision. Among equally certain guesses, the model of the
+    highest is used for all files."""

@@ -12,7 +12,8 @@ class SourceInfo(Protocol):
     """One entry of the job's `sources`."""
 
     @property
-    def role(self) -> Role: ...
+    def role(self) -> Role:
+        """Whether the source is trained on or only scored."""
 
     @property
     def options(self) -> Mapping[str, Any]:
@@ -31,7 +32,8 @@ class JobInfo(Protocol):
         """The job file's folder, which relative paths start from."""
 
     @property
-    def seed(self) -> int: ...
+    def seed(self) -> int:
+        """The job's `seed`."""
 
     @property
     def seq_len(self) -> int | None:
@@ -46,7 +48,8 @@ class JobInfo(Protocol):
         """The job's `model`, as written."""
 
     @property
-    def training(self) -> Training: ...
+    def training(self) -> Training:
+        """The keys under `train` that decide the result."""
 
     @property
     def sources(self) -> Sequence[SourceInfo]:

@@ -1,4 +1,4 @@
-"""Queues: sources whose records are leased, trained in rounds, and then acknowledged."""
+"""The contract of a queue: a source whose records are leased, trained in rounds, and then acknowledged."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,26 +13,28 @@ from headrace.store.paths import StorePath
 
 
 class RoundSettings(Settings):
+    """The keys that every queue has."""
+
     round_size: PositiveInt = 256
-    """Records in a round."""
+    """The number of records in a round."""
     rounds_ahead: NonNegativeInt = 1
-    """Rounds that are prepared while one trains."""
+    """How many rounds are prepared while one is being trained."""
     round_wait: NonNegativeFloat = 30
-    """Seconds to wait for a full round while samplers run."""
+    """How many seconds to wait for a full round while samplers are running."""
     follow: bool = False
-    """Waits for samplers. Without it, `train.epochs` passes are made over the records that were eligible at
-    the start."""
+    """Keeps training as samplers add records, until they have all ended. Without it, the run makes
+    `train.epochs` passes over the records that were eligible at its start."""
     max_trained_count: PositiveInt = 1
-    """How often each record is trained, in each epoch."""
+    """How many times each record is trained in each epoch."""
     retrained_interval: NonNegativeInt = 1
-    """The steps that a record rests in between. If nothing else is left to take those steps, the rest is cut
-    short."""
+    """How many steps must pass before a record is trained again. If no other records are left to fill them,
+    the wait is cut short."""
     lease_seconds: PositiveFloat = 300
-    """How long the records of a trainer that has died stay leased."""
+    """How many seconds the records of a trainer that has died stay leased."""
 
 
 class PendingRecord(NamedTuple):
-    """A record that has yet to be trained as often as it should."""
+    """A record that has not yet been trained as many times as it should be."""
 
     id: str
     last_step: int | None
@@ -42,68 +44,81 @@ class PendingRecord(NamedTuple):
 
 @dataclass(frozen=True)
 class Lease:
+    """A claim on some records, which no other trainer may take until it ends or expires."""
+
     token: str
     ids: list[str]
 
 
 class Queue(ABC):
-    """Making one connects to nothing. Each method may be repeated, and called from several threads."""
+    """A store of records that trainers lease. Only built-in plugins may implement it.
+
+    A trainer claims records, trains on them, saves a checkpoint, and only then acknowledges them. So that it
+    can recover from a crash at any point, every method must be idempotent. Methods are called from several
+    threads, and the constructor must not connect. A `holder` is the id of one run.
+    """
 
     settings: RoundSettings
 
     @abstractmethod
     def list_pending(self, limit: int, holder: str | None = None) -> list[PendingRecord]:
-        """The usable records that have been trained fewer than `limit` times, in a fixed order.
+        """Return the eligible records that have been trained fewer than `limit` times, in a fixed order.
 
-        The holder's own leases count, here and in `claim`, even once they have run out.
+        The holder's own leases count as held even after they have expired, here and in `claim`.
         """
 
     @abstractmethod
     def claim(self, wanted: Lease, holder: str, limit: int, rested: int) -> Lease:
-        """Leases those that are still free, below `limit`, and last trained no later than step `rested`."""
+        """Lease those of the wanted records that are still available, and return the lease that was granted.
+
+        A record is available if it is not leased, has been trained fewer than `limit` times, and was last
+        trained no later than step `rested`.
+        """
 
     @abstractmethod
     def cut(self, ids: Sequence[str]) -> Iterator[tuple[Origin, Piece]]:
-        """The records, with origins that hold their ids."""
+        """Yield the records as `Source.cut` would, with their ids in `Origin.ids`."""
 
     @abstractmethod
     def renew(self, lease: Lease) -> bool:
-        """Whether all of its records are still held."""
+        """Extend a lease, and return whether it still holds all of its records."""
 
     @abstractmethod
     def acknowledge(self, lease: Lease, step: int) -> None:
-        """Counts one training of each record, and ends the lease."""
+        """Count each record as trained once more, at the global step `step`, and end the lease."""
 
     @abstractmethod
     def fail(self, token: str, reasons: Mapping[str, str]) -> None:
-        """Takes records out of the lease and out of the queue, each with its reason."""
+        """Remove records from the lease and from the queue. `reasons` maps their ids to the causes."""
 
     @abstractmethod
     def requeue(self, lease: Lease) -> None:
-        """Ends the lease, and counts nothing."""
+        """End the lease without counting its records as trained."""
 
     @abstractmethod
     def release(self, holder: str, keep: Sequence[str]) -> None:
-        """Ends the holder's leases, except for those with a token in `keep`."""
+        """End all of the holder's leases, except those whose token is in `keep`."""
 
     @abstractmethod
     def register_consumer(self, holder: str) -> None:
-        """Leaves a mark, by which a run knows the queue again at any address."""
+        """Record the holder in the queue, so that a resumed run can recognise the queue at any address."""
 
     @abstractmethod
-    def has_consumer(self, holder: str) -> bool: ...
+    def has_consumer(self, holder: str) -> bool:
+        """Return whether `register_consumer` has recorded the holder here."""
 
     @abstractmethod
     def samplers(self) -> int | None:
-        """How many are at work, or None if none has ever reported."""
+        """Return how many samplers are running, or None if none has ever reported."""
 
     @abstractmethod
     def global_step(self) -> int:
-        """The completed steps, plus 1."""
+        """Return the number of completed steps over all runs, plus 1."""
 
     @abstractmethod
     def publish(self, global_step: int, weights: StorePath | None) -> None:
-        """The step never goes back."""
+        """Tell the samplers the global step, which never decreases, and where the newest weights are."""
 
     @abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Disconnect, and interrupt any call that is waiting out an outage."""

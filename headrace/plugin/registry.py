@@ -39,12 +39,16 @@ GROUPS: dict[str, type[Plugin]] = {
 
 @dataclass(frozen=True)
 class PluginRef(Generic[P]):
-    """A plugin and its settings, as plain values, so that it can travel to another process."""
+    """A reference to a plugin with its settings, in plain values, so that it can be sent to a worker."""
 
     group: str
+    """The type of plugin: a key of `GROUPS`."""
     name: str
+    """An entry point's name, or `module:Class`."""
     folder: Path | None = None
+    """The job's folder, in which `module` is looked for first."""
     values: dict[str, Any] = field(default_factory=dict)
+    """The values of the plugin's `Settings`, as JSON."""
 
     @classmethod
     def find(cls, group: str, name: str, folder: Path | None, at: Key) -> "PluginRef[P]":
@@ -59,10 +63,10 @@ class PluginRef(Generic[P]):
     @classmethod
     def from_spec(cls, group: str, spec: PluginSpec, folder: Path | None, at: Key) -> "PluginRef[P]":
         """Import an `InlinePlugin` and validate its keys. `values` has only those that are not defaults."""
-        given = dict(spec) if isinstance(spec, dict) else {"use": spec}
-        ref = cls.find(group, given.pop("use"), folder, at)
-        check_keys(given, [ref.plugin.Settings], at)
-        values = parse_settings(ref.plugin.Settings, given, at).model_dump(mode="json", exclude_defaults=True)
+        keys = dict(spec) if isinstance(spec, dict) else {"use": spec}
+        ref = cls.find(group, keys.pop("use"), folder, at)
+        check_keys(keys, [ref.plugin.Settings], at)
+        values = parse_settings(ref.plugin.Settings, keys, at).model_dump(mode="json", exclude_defaults=True)
         if values and not _takes_settings(ref.plugin):
             raise SettingError(
                 at,
@@ -77,7 +81,7 @@ class PluginRef(Generic[P]):
         return {"use": self.name, **self.values} if self.values else self.name
 
     def create(self) -> P:
-        """Instantiate an `InlinePlugin`. Its constructor may take no arguments, as in release 0.1.0."""
+        """Instantiate an `InlinePlugin`, with its settings if its constructor takes them."""
         plugin: Any = self.plugin
         return cast(P, plugin(settings=self.settings) if _takes_settings(plugin) else plugin())
 
@@ -86,10 +90,11 @@ class PluginRef(Generic[P]):
         return self.load()
 
     def load(self) -> type[P]:
-        found = _find(self.group, self.name, self._local)
-        if not (isinstance(found, type) and issubclass(found, GROUPS[self.group])):
+        """Import the plugin and return its class, or raise `JobError`."""
+        plugin_class = _import_plugin(self.group, self.name, self._local_file)
+        if not (isinstance(plugin_class, type) and issubclass(plugin_class, GROUPS[self.group])):
             raise JobError(f"'{self.name}' is not a subclass of headrace.plugin.{self.group.title()}.")
-        return cast(type[P], found)
+        return cast(type[P], plugin_class)
 
     @property
     def settings(self) -> Settings:
@@ -97,17 +102,17 @@ class PluginRef(Generic[P]):
 
     @property
     def code(self) -> tuple[str, int, str | None]:
-        """Identifies the plugin's behaviour in a cache key. A file beside the job counts by its content."""
-        return self.name, self.plugin.version, self._local and digest(self._local[1])
+        """Identifies the plugin's behaviour in cache keys. A file beside the job counts by its content."""
+        return self.name, self.plugin.version, self._local_file and digest(self._local_file[1])
 
     @property
     def cache_key(self) -> object:
-        """`code` and `values`. Without values it is `code` alone, which keeps the keys of release 0.1.0."""
+        """`code` and `values`, or `code` alone if there are none, so that defaults leave a key unchanged."""
         return (self.code, self.values) if self.values else self.code
 
     @cached_property
-    def _local(self) -> tuple[Path, bytes] | None:
-        """A file beside the job is read once. Its text travels with the choice to other machines."""
+    def _local_file(self) -> tuple[Path, bytes] | None:
+        """The path and content of a file beside the job. It is read once, and sent to other machines."""
         if self.folder is None or ":" not in self.name:
             return None
         file = self.folder / f"{self.name.partition(':')[0].replace('.', '/')}.py"
@@ -116,11 +121,12 @@ class PluginRef(Generic[P]):
 
 @cache
 def list_installed(group: str) -> dict[str, EntryPoint]:
-    return {point.name: point for point in sorted(entry_points(group=f"headrace.{group}s"))}
+    """Return the entry points of one type of plugin, by name, without importing them."""
+    return {entry_point.name: entry_point for entry_point in sorted(entry_points(group=f"headrace.{group}s"))}
 
 
 def load_installed(group: str, first: str | None = None) -> Iterator[tuple[str, Any]]:
-    """The installed plugins, for a search among them. One broken package must not stop that."""
+    """Import and yield the installed plugins of one type. One that fails is skipped with a warning."""
     for name in sorted(list_installed(group), key=lambda name: name != first):
         try:
             yield name, list_installed(group)[name].load()
@@ -132,14 +138,14 @@ def _takes_settings(plugin: type[Plugin]) -> bool:
     return "settings" in inspect.signature(plugin).parameters
 
 
-def _find(group: str, name: str, local: tuple[Path, bytes] | None) -> object:
+def _import_plugin(group: str, name: str, local: tuple[Path, bytes] | None) -> object:
     if name in list_installed(group):
         return list_installed(group)[name].load()
     module_name, _, class_name = name.partition(":")
     if not class_name:
         raise JobError(f"no {group} is named '{name}'. {suggest(name, list_installed(group))}")
     try:
-        module = _run_file(*local) if local else importlib.import_module(module_name)
+        module = _import_file(*local) if local else importlib.import_module(module_name)
     except Exception as error:
         where = local[0] if local else f"'{module_name}', which is not a file beside the job"
         raise JobError(f"cannot import {where}: {type(error).__name__}: {error}") from None
@@ -149,7 +155,8 @@ def _find(group: str, name: str, local: tuple[Path, bytes] | None) -> object:
 
 
 @cache
-def _run_file(file: Path, text: bytes) -> ModuleType:
+def _import_file(file: Path, text: bytes) -> ModuleType:
+    """Execute a file beside the job as a module, once for each version of its content."""
     # Compiled from source: Python's bytecode cache goes by size and time, and can miss an edit.
     # Under this name, the file's logger is one of Headrace's own, whose lines reach the UI.
     module = ModuleType(f"headrace.local_{digest(bytes(file) + text)}")
