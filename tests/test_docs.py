@@ -5,6 +5,7 @@ import json
 import re
 import shlex
 import shutil
+import subprocess
 import zipfile
 from pathlib import Path
 
@@ -22,6 +23,8 @@ from tests.plugins.music.data import midi, track, tunes
 from tests.support import ROOT, SMOL, chat, sums
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md")), ROOT / "examples/README.md"]
+TUTORIAL = ROOT / "docs/tutorial.md"
+TOPICS = [page for page in PAGES if page != TUTORIAL]
 EXAMPLES = [path for path in sorted(ROOT.glob("examples/*/*.yaml")) if path.parent.name != "plugin"]
 SCHEMA = json.loads((ROOT / "docs/job.schema.json").read_text())
 QUICK = ["--direct", "--workers", "1", "--set", "train.steps=2", "--set", "seq_len=128"]
@@ -87,7 +90,7 @@ def home(fresh, monkeypatch):
     return fresh
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "yaml")], ids=name)
+@pytest.mark.parametrize("page", [page for page in TOPICS if blocks(page, "yaml")], ids=name)
 def test_the_jobs_of_a_page_prepare(page, home, models, site):
     models(home.folder, page.read_text())
     archive = io.BytesIO()
@@ -101,15 +104,15 @@ def test_the_jobs_of_a_page_prepare(page, home, models, site):
         keys = yaml.safe_load(block.replace("https://example.org/manuals.zip", url))
         home.job(**{"sources": ["tickets"]} | keys)
         jsonschema.validate(yaml.safe_load(home.file.read_text()), SCHEMA)
-        if "mongodb" in block:  # tests/rollouts reads from a real server
+        if "mongodb" in block:  # tests/plugins/mongo reads from a real server
             assert load_job(home.file).sources
         else:
             assert home.prepare()["samples"]
 
 
-@pytest.mark.parametrize("page", list(filter(commands, PAGES)), ids=name)
+@pytest.mark.parametrize("page", list(filter(commands, TOPICS)), ids=name)
 def test_the_commands_of_a_page_run(page, home, models, capsys):
-    """Those that need a server or a cluster are only parsed here. tests/flows and tests/scale run them."""
+    """Those that need a server or a cluster are only parsed here. The tests of those parts run them."""
     models(home.folder, "")
     if page.stem in RUN_THEIR_FIRST_JOB:
         home.file.write_text(blocks(page, "yaml")[0])
@@ -124,6 +127,43 @@ def test_the_commands_of_a_page_run(page, home, models, capsys):
             flags = {"init": ["--workers", "1"], "generate": ["--max-tokens", "40"]}.get(verb, QUICK)
             assert main([*command, *flags]) == 0, capsys.readouterr().err
             assert capsys.readouterr().out
+
+
+def test_the_tutorial_gives_the_counts_that_it_shows(tmp_path, smol, monkeypatch, capsys):
+    """A tiny model with the real tokenizer stands in, so the data's figures hold and the losses do not."""
+    shutil.copytree(ROOT / "examples/tutorial", tmp_path / "examples/tutorial")
+    (tmp_path / "faq-bot" / SMOL).parent.mkdir(parents=True)
+    (tmp_path / "faq-bot" / SMOL).symlink_to(smol)
+    monkeypatch.chdir(tmp_path)
+    printed, compared = "", 0
+    for language, block in re.findall(r"```(\w+)\n(.*?)```", TUTORIAL.read_text(), re.DOTALL):
+        if language == "yaml":
+            Path("job.yaml").write_text(block)
+        elif language == "text":
+            for line in re.findall(r"^(?:Of \d+ records| data  |data: |  new: |⟦).*", block, re.MULTILINE):
+                assert line.strip() in printed
+                compared += 1
+        else:
+            printed = "".join(follow(shlex.split(line), monkeypatch, capsys) for line in block.splitlines())
+    assert compared == 5
+    assert load_job("job.yaml").schedule.cron
+
+
+def follow(command, monkeypatch, capsys):
+    """Runs one line of the tutorial, and returns what it prints."""
+    match command:
+        case ["cd", folder]:
+            monkeypatch.chdir(folder)
+        case ["headrace", "serve", *_]:
+            assert parse(command[1:]).command == "serve"
+        case ["headrace", verb, *arguments]:
+            flags = {"run": QUICK[:3], "generate": ["--max-tokens", "4"]}.get(verb, QUICK[1:3])
+            if verb == "run":  # so that a tiny model passes the gate, in little time
+                flags += ["--set", "train.epochs=1", "--set", "gate.margin=-100"]
+            assert main([verb, *arguments, *flags]) == 0, capsys.readouterr().err
+        case _:
+            subprocess.run(command, check=True)
+    return capsys.readouterr().out
 
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=name)

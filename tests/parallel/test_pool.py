@@ -4,6 +4,7 @@ import signal
 import time
 from contextlib import closing
 
+import psutil
 import pytest
 
 from headrace.parallel.pool import Pool
@@ -39,3 +40,14 @@ def test_a_worker_that_is_killed_inside_one_of_mpires_locks_does_not_hang_the_po
         with pytest.raises(RuntimeError, match="died unexpectedly"):
             list(pool.map(die_holding_a_lock, [()]))
         assert list(pool.map(abs, [(-1,), (2,)])) == [1, 2]
+
+
+def test_closing_ends_the_workers_through_mpires_private_attributes():
+    pool = Pool(2)
+    pids = set(pool.map(os.getpid, [()] * 4))
+    workers = list(pool._pool._workers)
+    assert pids <= {worker.pid for worker in workers}
+    assert len(pool._pool._worker_comms._task_queues) == 2
+    processes = [psutil.Process(worker.pid) for worker in workers]
+    pool.close()
+    assert psutil.wait_procs(processes, timeout=60)[1] == []
