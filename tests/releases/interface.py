@@ -36,7 +36,7 @@ IN_PART = {
     "headrace.trainer.Trainer": "__init__",
     "headrace.plugins.text.kind.Text": "parse",
     "headrace.plugins.music.model.MusicModel": "",
-    "headrace.plans.loader.Loader": "load_state_dict seek state_dict steps",
+    "headrace.loader.Loader": "load_state_dict seek state_dict steps",
     "headrace.job.Job": "base_model folder name seed seq_len",
     "headrace.models.Model": "config folder name with_weights",
     "headrace.store.Store": "get put",
