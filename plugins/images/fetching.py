@@ -1,4 +1,8 @@
-"""Fetches the images that records name by URL. Records are untrusted, so only public hosts are asked."""
+"""Downloads the images that records name by URL.
+
+Records are untrusted, so only public addresses and trusted hosts are contacted. This guards against
+server-side request forgery.
+"""
 
 import asyncio
 import ipaddress
@@ -6,6 +10,7 @@ import socket
 from collections.abc import Callable, Collection, Iterable
 
 import aiohttp
+import tenacity
 from aiohttp.abc import ResolveResult
 from yarl import URL
 
@@ -15,106 +20,135 @@ from headrace.strings.urls import redact
 
 TIMEOUT_SECONDS = 15.0
 RETRY_DELAYS = (0.5, 1.0, 2.0, 4.0)
+"""The seconds to wait before each retry."""
 
-_AT_ONCE = 16
-_REDIRECTS = 5
+_MAX_CONCURRENT_REQUESTS = 16
+_MAX_REDIRECTS = 5
 
 
 def fetch_images(
     urls: Iterable[str],
     hosts: Collection[str],
     max_bytes: int,
-    receive: Callable[[str, bytes | Invalid], None],
+    on_result: Callable[[str, bytes | Invalid], None],
 ) -> None:
-    """`hosts` may be private. `receive` runs on a thread, as each image arrives, so few are in memory."""
-    allowed, waiting = {host.lower() for host in hosts}, iter(urls)
+    """Download the URLs concurrently, and call `on_result` with each one's bytes or its error.
 
-    async def work(session: aiohttp.ClientSession) -> None:
-        for url in waiting:
-            found: bytes | Invalid
+    `hosts` are trusted even if their addresses are not public. `on_result` runs on a thread as each download
+    ends, so few images are in memory at once. A download stops once it has more than `max_bytes`, and the
+    caller must reject it by its length.
+    """
+    trusted_hosts = {host.lower() for host in hosts}
+    pending_urls = iter(urls)
+
+    async def fetch_pending(session: aiohttp.ClientSession) -> None:
+        for url in pending_urls:
+            result: bytes | Invalid
             try:
-                found = await _with_retries(session, url, allowed, max_bytes)
-            except Invalid as why:
-                found = Invalid(why.reason, f"{redact(url)[:200]}: {why.detail}")
-            await asyncio.to_thread(receive, url, found)
+                result = await _get_with_retries(session, url, trusted_hosts, max_bytes)
+            except Invalid as error:
+                result = Invalid(error.reason, f"{redact(url)[:200]}: {error.detail}")
+            await asyncio.to_thread(on_result, url, result)
 
-    async def everything() -> None:
-        # No proxy is taken from the environment, since a proxy would resolve names past the guard.
+    async def fetch_all() -> None:
+        # No proxy is taken from the environment, since a proxy would resolve names without the address check.
         async with aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(resolver=_Guard(allowed)), cookie_jar=aiohttp.DummyCookieJar()
+            connector=aiohttp.TCPConnector(resolver=_PublicResolver(trusted_hosts)),
+            cookie_jar=aiohttp.DummyCookieJar(),
         ) as session:
-            await asyncio.gather(*(work(session) for _ in range(_AT_ONCE)))
+            await asyncio.gather(*(fetch_pending(session) for _ in range(_MAX_CONCURRENT_REQUESTS)))
 
-    run_to_end(everything())
+    run_to_end(fetch_all())
 
 
-class _Guard(aiohttp.ThreadedResolver):
-    """The addresses that it checks are those that are connected to, so a name cannot change in between."""
+class _PublicResolver(aiohttp.ThreadedResolver):
+    """A DNS resolver that refuses addresses that are not public, except for trusted hosts.
 
-    def __init__(self, allowed: set[str]) -> None:
+    The connection uses the very addresses that were checked, so DNS rebinding cannot get around it.
+    """
+
+    def __init__(self, trusted_hosts: set[str]) -> None:
         super().__init__()
-        self._allowed = allowed
+        self._trusted_hosts = trusted_hosts
 
     async def resolve(
         self, host: str, port: int = 0, family: socket.AddressFamily = socket.AF_INET
     ) -> list[ResolveResult]:
-        found = await super().resolve(host, port, family)
-        for each in found if host.lower() not in self._allowed else ():
-            check_public(each["host"])
-        return found
+        addresses = await super().resolve(host, port, family)
+        if host.lower() not in self._trusted_hosts:
+            for address in addresses:
+                check_public(address["host"])
+        return addresses
 
 
 def check_public(address: str) -> None:
+    """Raise `Invalid` unless an IP address is public. An IPv4 address wrapped in IPv6 is checked as IPv4."""
     try:
-        parsed = ipaddress.ip_address(address)
-        parsed = getattr(parsed, "ipv4_mapped", None) or getattr(parsed, "sixtofour", None) or parsed
-        public = parsed.is_global and not (parsed.is_multicast or parsed.is_reserved)
+        ip = ipaddress.ip_address(address)
+        ip = getattr(ip, "ipv4_mapped", None) or getattr(ip, "sixtofour", None) or ip
+        is_public = ip.is_global and not (ip.is_multicast or ip.is_reserved)
     except ValueError:  # such as 127.1, which the system would still connect to
-        public = False
-    if not public:
+        is_public = False
+    if not is_public:
         raise Invalid("image host refused", f"{address} is not public; `image_hosts` lists hosts to trust")
 
 
-class _Passing(Exception):
-    """An answer that may be another next time."""
+class _TransientError(Exception):
+    """An HTTP status that a retry may fix: 408, 429 or 5xx."""
 
 
-async def _with_retries(session: aiohttp.ClientSession, url: str, allowed: set[str], max_bytes: int) -> bytes:
-    delays = iter(RETRY_DELAYS)
-    while True:
+_RETRYABLE_ERRORS = (_TransientError, aiohttp.ClientError, TimeoutError)
+
+
+async def _get_with_retries(
+    session: aiohttp.ClientSession, url: str, trusted_hosts: set[str], max_bytes: int
+) -> bytes:
+    """Fetch one URL, with a retry after each of `RETRY_DELAYS` for transient errors, or raise `Invalid`."""
+
+    async def attempt() -> bytes:
         try:
             async with asyncio.timeout(TIMEOUT_SECONDS):
-                return await _get(session, URL(url), allowed, max_bytes)
-        except ValueError:
+                return await _get(session, URL(url), trusted_hosts, max_bytes)
+        except ValueError:  # caught before the retry, since aiohttp's InvalidURL is a ClientError too
             raise Invalid("image cannot be fetched", "it is not a valid URL") from None
-        except (_Passing, aiohttp.ClientError, TimeoutError) as error:
-            if (delay := next(delays, None)) is None:
-                # aiohttp's messages can hold the whole URL, secrets included.
-                cause = error if isinstance(error, _Passing) else type(error).__name__
-                raise Invalid("image cannot be fetched", f"{cause}, {len(RETRY_DELAYS) + 1} times") from None
-        await asyncio.sleep(delay)
+
+    max_attempts = len(RETRY_DELAYS) + 1
+    # Concurrent requests cannot share this object, as it keeps its state by thread and not by task.
+    retrying = tenacity.AsyncRetrying(
+        retry=tenacity.retry_if_exception_type(_RETRYABLE_ERRORS),
+        wait=tenacity.wait_chain(*map(tenacity.wait_fixed, RETRY_DELAYS)),
+        stop=tenacity.stop_after_attempt(max_attempts),
+        reraise=True,
+    )
+    try:
+        return await retrying(attempt)
+    except _RETRYABLE_ERRORS as error:
+        # aiohttp's messages can hold the whole URL, secrets included.
+        cause = error if isinstance(error, _TransientError) else type(error).__name__
+        raise Invalid("image cannot be fetched", f"{cause}, {max_attempts} times") from None
 
 
-async def _get(session: aiohttp.ClientSession, url: URL, allowed: set[str], max_bytes: int) -> bytes:
-    for _ in range(_REDIRECTS + 1):
+async def _get(session: aiohttp.ClientSession, url: URL, trusted_hosts: set[str], max_bytes: int) -> bytes:
+    """Make one attempt. Redirects are followed here, so that the host of each one is checked."""
+    for _ in range(_MAX_REDIRECTS + 1):
         host = url.raw_host or ""
         if url.scheme not in ("http", "https") or not host:
             raise ValueError
-        if host not in allowed and (":" in host or host.replace(".", "").isdigit()):
-            check_public(host)  # an address never reaches the resolver
+        if host not in trusted_hosts and (":" in host or host.replace(".", "").isdigit()):
+            check_public(host)  # a literal IP address never reaches the resolver
         async with session.get(url, allow_redirects=False) as response:
             if response.status in (301, 302, 303, 307, 308) and "Location" in response.headers:
                 url = url.join(URL(response.headers["Location"]))
                 continue
-            answer = f"the server answered {response.status}"
+            detail = f"the server answered {response.status}"
             if response.status >= 500 or response.status in (408, 429):
-                raise _Passing(answer)
+                raise _TransientError(detail)
             if response.status != 200:
-                raise Invalid("image cannot be fetched", answer)
+                raise Invalid("image cannot be fetched", detail)
             data = bytearray()
-            async for block in response.content.iter_chunked(1 << 16):
-                data += block
+            async for chunk in response.content.iter_chunked(1 << 16):
+                data += chunk
                 if len(data) > max_bytes:
                     break
             return bytes(data)
-    raise Invalid("image cannot be fetched", f"more than {_REDIRECTS} redirects")
+    raise Invalid("image cannot be fetched", f"more than {_MAX_REDIRECTS} redirects")

@@ -1,3 +1,4 @@
+import asyncio
 import base64
 import io
 import json
@@ -205,9 +206,24 @@ def fetched(url, *hosts):
     ("faults", "tries", "arrives"),
     [([503, 429, 408, "short"], 5, True), ([500] * 6, 5, False), ([403], 1, False)],
 )
-def test_passing_faults_get_five_tries_and_others_one(job, site, faults, tries, arrives):
+def test_transient_errors_get_five_tries_and_others_one(job, site, faults, tries, arrives):
     site.faults = faults
     assert (fetched(site.add("/a", b"bytes"), "127.0.0.1") == b"bytes", len(site.log)) == (arrives, tries)
+
+
+def test_retries_back_off_and_the_error_names_the_last_status(site, monkeypatch):
+    delays, results, sleep = [], {}, asyncio.sleep
+    monkeypatch.setattr(asyncio, "sleep", lambda seconds: delays.append(seconds) or sleep(0))
+    site.faults = [500, 500, 500, 500, 503]
+    url = site.add("/a", b"bytes")
+    fetching.fetch_images([url], ["127.0.0.1"], 9, results.__setitem__)
+    assert [delay for delay in delays if delay] == [0.5, 1, 2, 4]
+    assert results[url].detail == f"{url}: the server answered 503, 5 times"
+
+
+def test_a_redirect_to_an_invalid_url_is_not_retried(job, site):
+    site.faults, site.headers = [302], {"Location": site.url.replace("http", "ftp")}
+    assert (fetched(site.add("/a", b"bytes"), "127.0.0.1"), len(site.log)) == ("image cannot be fetched", 1)
 
 
 def test_a_silent_server_times_out_and_images_are_fetched_at_the_same_time(job, site, monkeypatch):
