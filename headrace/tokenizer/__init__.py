@@ -1,1 +1,1 @@
-"""Tokenizers: resolved once with `transformers`, then used from the store without it."""
+"""Tokenizers. Each is loaded once with `transformers` and stored, so that workers need not import that."""

@@ -1,6 +1,11 @@
-"""Encodes batches of texts with the fastest library that gives the ids of `tokenizers`."""
+"""Encodes batches of texts with the fast `tokie` library, wherever it gives the same ids as `tokenizers`.
+
+`tokenizers` is called the reference here. Agreement is checked by sampling: once on a fixed set of edge
+cases, and then on a few texts of every batch.
+"""
 
 import json
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -16,9 +21,9 @@ from headrace.tokenizer.vocabulary import ESCAPE, Vocabulary, load_vocabulary
 
 FAST_LIBRARY = "tokie"
 
-_CHECKED_TEXTS = 8
-_CHECKED_CHARACTERS = 1500
-_AWKWARD = [
+_MAX_CHECKED_TEXTS = 8
+_MAX_CHECKED_CHARS = 1500
+_EDGE_CASES = [
     "",
     " ",
     "a\r\n\r\nb",
@@ -37,43 +42,54 @@ _AWKWARD = [
 
 @dataclass(frozen=True)
 class Encoded:
-    ids: NDArray[np.uint32]
-    """All texts' ids, joined."""
-    offsets: NDArray[np.int64]
-    """Text i has ids[offsets[i] : offsets[i + 1]]."""
-    suspect: bool = False
-    """The fast library disagreed with `tokenizers` on a sample of the texts."""
+    """The token ids of a batch of texts, without padding."""
 
-    def of(self, text: int) -> NDArray[np.uint32]:
-        return self.ids[self.offsets[text] : self.offsets[text + 1]]
+    ids: NDArray[np.uint32]
+    """The ids of all texts, concatenated. Shape `[tokens]`."""
+    offsets: NDArray[np.int64]
+    """Text i has `ids[offsets[i] : offsets[i + 1]]`. Shape `[texts + 1]`."""
+    suspect: bool = False
+    """Whether the fast library failed or disagreed with the reference. `ids` are then the reference's."""
+
+    def of(self, index: int) -> NDArray[np.uint32]:
+        """Return the ids of one text."""
+        return self.ids[self.offsets[index] : self.offsets[index + 1]]
 
 
 class Encoder:
-    """Adds no tokens of its own, and encodes spellings that an `Escaper` marked as ordinary text."""
+    """Encodes and decodes with a stored tokenizer.
+
+    No BOS, EOS or padding is added. A special token that `Escaper` has escaped is encoded as ordinary text.
+    """
 
     def __init__(self, store: Store, vocabulary: Vocabulary) -> None:
         self._store = store
         self.vocabulary = vocabulary
 
     def encode(self, texts: Sequence[str], *, fast: bool) -> Encoded:
+        """Encode the texts with the reference, or if `fast` is set, with the fast library and a spot check.
+
+        If the check fails, the whole batch is encoded again with the reference. Texts that hold an escape
+        always are, since only the reference can remove escapes.
+        """
         if not fast:
-            return _joined([self._reference_ids(text) for text in texts])
-        escaped = [number for number, text in enumerate(texts) if ESCAPE[0] in text]
+            return _concatenate([self._encode_reference(text) for text in texts])
+        escaped_indices = [index for index, text in enumerate(texts) if ESCAPE[0] in text]
         try:
             encoded = self._encode_fast(texts)
-            agrees = self._agrees(texts, encoded)
+            is_correct = self._spot_check(texts, encoded)
         except BaseException as error:
-            if not _is_library_fault(error):
+            if not _is_library_error(error):
                 raise
-            agrees = False
-        if not agrees:
+            is_correct = False
+        if not is_correct:
             exact = self.encode(texts, fast=False)
             return Encoded(exact.ids, exact.offsets, suspect=True)
-        if escaped:
-            each = np.split(encoded.ids, encoded.offsets[1:-1])
-            for number in escaped:
-                each[number] = self._reference_ids(texts[number])
-            return _joined(each)
+        if escaped_indices:
+            id_arrays = np.split(encoded.ids, encoded.offsets[1:-1])
+            for index in escaped_indices:
+                id_arrays[index] = self._encode_reference(texts[index])
+            return _concatenate(id_arrays)
         return encoded
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -82,39 +98,49 @@ class Encoder:
     def token_spans(
         self, texts: Sequence[str], encoded: Encoded, spans: NDArray[np.int64]
     ) -> NDArray[np.int64]:
-        """Maps spans [n, (text, first character, end)] to the tokens that overlap them, [n, (first, end)].
+        """Map character spans to the spans of the tokens that overlap them.
 
-        Token numbers count through `encoded.ids`. The tokens' widths place them without a loop. Where the
-        widths do not add up to the text (it was normalised, or escaped), the reference's offsets do.
+        `spans` has shape `[spans, 3]`, with rows of (text index, start, end) in ascending order. The result
+        has shape `[spans, 2]`, with rows of (start, end) that index `encoded.ids`.
+
+        1. Convert the spans from characters to UTF-8 bytes.
+        2. Sum the tokens' lengths in bytes, which gives every token's position without an offset mapping,
+           and find the spans among these by binary search.
+        3. Use the reference's offset mapping instead for a text whose tokens do not add up to its length,
+           because it was normalised or escaped, or in which a span ends inside a token.
         """
-        owners = spans[:, 0]
+        text_indices = spans[:, 0]
         bounds = spans[:, 1:].copy()
-        sizes = np.array([len(text) for text in texts], np.int64)
-        firsts = np.searchsorted(owners, np.arange(len(texts) + 1)).tolist()
-        for number, text in enumerate(texts):
+        byte_lengths = np.array([len(text) for text in texts], np.int64)
+        first_spans = np.searchsorted(text_indices, np.arange(len(texts) + 1)).tolist()
+        for index, text in enumerate(texts):
             if not text.isascii():
-                mine = bounds[firsts[number] : firsts[number + 1]]
-                mine.flat[:], sizes[number] = _in_bytes(text, mine.ravel().tolist())
+                text_bounds = bounds[first_spans[index] : first_spans[index + 1]]
+                byte_offsets, byte_length = _to_byte_offsets(text, text_bounds.ravel().tolist())
+                text_bounds.flat[:] = byte_offsets
+                byte_lengths[index] = byte_length
 
-        edges = np.zeros(len(encoded.ids) + 1, np.int64)
-        np.cumsum(self._widths[encoded.ids], out=edges[1:])
-        starts = edges[encoded.offsets]
-        bounds += starts[owners, None]
-        first = np.searchsorted(edges, bounds[:, 0], side="right") - 1
-        end = np.minimum(np.searchsorted(edges, bounds[:, 1]), len(encoded.ids))
-        found = np.stack([first, end], axis=1)
+        token_edges = np.zeros(len(encoded.ids) + 1, np.int64)
+        np.cumsum(self._widths[encoded.ids], out=token_edges[1:])
+        text_edges = token_edges[encoded.offsets]
+        bounds += text_edges[text_indices, None]
+        first = np.searchsorted(token_edges, bounds[:, 0], side="right") - 1
+        end = np.minimum(np.searchsorted(token_edges, bounds[:, 1]), len(encoded.ids))
+        token_spans = np.stack([first, end], axis=1)
 
-        unsure = (np.diff(starts) != sizes)[owners] | (edges[end] != bounds[:, 1])
-        for number in np.unique(owners[unsure]).tolist():
-            rows = slice(firsts[number], firsts[number + 1])
-            found[rows] = encoded.offsets[number] + self._spans_by_offsets(texts[number], spans[rows, 1:])
-        return found
+        has_wrong_length = np.diff(text_edges) != byte_lengths
+        needs_offsets = has_wrong_length[text_indices] | (token_edges[end] != bounds[:, 1])
+        for index in np.unique(text_indices[needs_offsets]).tolist():
+            rows = slice(first_spans[index], first_spans[index + 1])
+            token_spans[rows] = encoded.offsets[index] + self._spans_by_offsets(texts[index], spans[rows, 1:])
+        return token_spans
 
     def _spans_by_offsets(self, text: str, spans: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Map one text's character spans to token spans by its offset mapping. Both are `[spans, 2]`."""
         encoding = self._reference_for(text).encode(text, add_special_tokens=False)
         offsets = np.array(encoding.offsets, np.int64).reshape(-1, 2)
         first = np.searchsorted(offsets[:, 1], spans[:, 0], side="right")
-        # A marker that swallows the whitespace after it can reach into a span, but is no part of it.
+        # An added token that absorbs the whitespace after it can reach into a span, but is not part of it.
         first += (offsets[first, 0] < spans[:, 0]) & np.isin(np.array(encoding.ids)[first], self._added_ids)
         return np.stack([first, np.searchsorted(offsets[:, 0], spans[:, 1])], axis=1)
 
@@ -122,27 +148,36 @@ class Encoder:
         ids, lengths = self._fast.encode_batch_flat(list(texts), add_special_tokens=False)
         return Encoded(ids, np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)]))
 
-    def _agrees(self, texts: Sequence[str], encoded: Encoded) -> bool:
-        """Compares evenly spaced texts, half of them not ASCII, which is where libraries differ."""
-        plain = [number for number, text in enumerate(texts) if ESCAPE[0] not in text]
-        unusual = [number for number in plain if not texts[number].isascii()]
-        half = _CHECKED_TEXTS // 2
-        for number in {n for pool in (plain, unusual) for n in pool[:: max(-(-len(pool) // half), 1)]}:
-            text, ids = texts[number], encoded.of(number)
-            if len(text) > _CHECKED_CHARACTERS:
-                start = (len(text) - _CHECKED_CHARACTERS) // 2
-                text = text[start : start + _CHECKED_CHARACTERS]
+    def _spot_check(self, texts: Sequence[str], encoded: Encoded) -> bool:
+        """Return whether the fast library agrees with the reference on a few evenly spaced texts.
+
+        Half are taken from the texts that are not ASCII, since that is where libraries differ. Of a long
+        text, only the middle is compared.
+        """
+        unescaped = [index for index, text in enumerate(texts) if ESCAPE[0] not in text]
+        non_ascii = [index for index in unescaped if not texts[index].isascii()]
+        checked_indices: set[int] = set()
+        for pool in (unescaped, non_ascii):
+            stride = max(math.ceil(len(pool) / (_MAX_CHECKED_TEXTS // 2)), 1)
+            checked_indices.update(pool[::stride])
+        for index in checked_indices:
+            text = texts[index]
+            ids = encoded.of(index)
+            if len(text) > _MAX_CHECKED_CHARS:
+                start = (len(text) - _MAX_CHECKED_CHARS) // 2
+                text = text[start : start + _MAX_CHECKED_CHARS]
                 ids = self._encode_fast([text]).ids
-            if not np.array_equal(ids, self._reference_ids(text)):
+            if not np.array_equal(ids, self._encode_reference(text)):
                 return False
         return True
 
-    def _reference_ids(self, text: str) -> NDArray[np.uint32]:
+    def _encode_reference(self, text: str) -> NDArray[np.uint32]:
         encoding = self._reference_for(text).encode_batch_fast([text], add_special_tokens=False)[0]
         return np.array(encoding.ids, np.uint32)
 
     def _reference_for(self, text: str) -> Any:
-        return self._unescaping if ESCAPE in text else self._reference
+        """Return the reference tokenizer, in the variant that removes escapes if the text has any."""
+        return self._unescaping_reference if ESCAPE in text else self._reference
 
     @cached_property
     def _definition(self) -> bytes:
@@ -153,14 +188,15 @@ class Encoder:
         return Tokenizer.from_buffer(self._definition)
 
     @cached_property
-    def _unescaping(self) -> Any:
+    def _unescaping_reference(self) -> Any:
         """The reference, with a normaliser that removes escapes after special tokens have been matched."""
         definition = json.loads(self._definition)
-        remove = {"type": "Replace", "pattern": {"String": ESCAPE}, "content": ""}
-        normalizers = [remove, *filter(None, [definition["normalizer"]])]
+        remove_escapes = {"type": "Replace", "pattern": {"String": ESCAPE}, "content": ""}
+        normalizers = [remove_escapes, *filter(None, [definition["normalizer"]])]
         definition["normalizer"] = {"type": "Sequence", "normalizers": normalizers}
         reserved = set(self.vocabulary.reserved)
         for token in definition["added_tokens"]:
+            # A token that is matched after normalising would be found again once its escape is gone.
             token["normalized"] &= token["content"] not in reserved
         return Tokenizer.from_str(json.dumps(definition))
 
@@ -179,33 +215,37 @@ class Encoder:
 
 
 @lru_cache(maxsize=4)
-def load_encoder(store: Store, vocabulary: str) -> Encoder:
-    return Encoder(store, load_vocabulary(store, vocabulary))
+def load_encoder(store: Store, vocabulary_digest: str) -> Encoder:
+    """Return the encoder of a stored `Vocabulary`. It is cached, since loading a tokenizer is slow."""
+    return Encoder(store, load_vocabulary(store, vocabulary_digest))
 
 
 def fast_library_agrees(store: Store, vocabulary: Vocabulary) -> bool:
-    """Whether the fast library loads this tokenizer and gives its ids on a fixed set of awkward strings."""
+    """Return whether the fast library loads this tokenizer, and matches the reference on the edge cases."""
     encoder = Encoder(store, vocabulary)
-    texts = _AWKWARD + [f"a{token}b {token} c\n{token}\n{token}{token}" for token in vocabulary.added]
-    fast, exact = encoder.encode(texts, fast=True), encoder.encode(texts, fast=False)
+    texts = _EDGE_CASES + [f"a{token}b {token} c\n{token}\n{token}{token}" for token in vocabulary.added]
+    fast = encoder.encode(texts, fast=True)
+    exact = encoder.encode(texts, fast=False)
     return not fast.suspect and np.array_equal(fast.ids, exact.ids)
 
 
-def _is_library_fault(error: BaseException) -> bool:
-    # A panic in Rust arrives as a BaseException that cannot be imported.
+def _is_library_error(error: BaseException) -> bool:
+    """Return whether an exception is a failure of the fast library, as opposed to an interrupt, say."""
+    # Names are compared because a Rust panic arrives as a BaseException whose class cannot be imported.
     return type(error).__name__ in ("PanicException", "TokieError", "ValueError", "RuntimeError")
 
 
-def _joined(each: Sequence[NDArray[np.uint32]]) -> Encoded:
-    offsets = np.cumsum([0, *map(len, each)], dtype=np.int64)
-    return Encoded(np.concatenate([np.empty(0, np.uint32), *each]), offsets)
+def _concatenate(id_arrays: Sequence[NDArray[np.uint32]]) -> Encoded:
+    offsets = np.cumsum([0, *map(len, id_arrays)], dtype=np.int64)
+    return Encoded(np.concatenate([np.empty(0, np.uint32), *id_arrays]), offsets)
 
 
-def _in_bytes(text: str, places: list[int]) -> tuple[list[int], int]:
-    """Rising character positions as byte positions, and the text's size in bytes."""
-    total, previous, positions = 0, 0, []
-    for place in [*places, len(text)]:
-        total += len(text[previous:place].encode())
-        positions.append(total)
-        previous = place
-    return positions[:-1], total
+def _to_byte_offsets(text: str, char_offsets: list[int]) -> tuple[list[int], int]:
+    """Convert ascending character offsets to UTF-8 byte offsets. Also return the text's length in bytes."""
+    total = previous = 0
+    byte_offsets = []
+    for offset in [*char_offsets, len(text)]:
+        total += len(text[previous:offset].encode())
+        byte_offsets.append(total)
+        previous = offset
+    return byte_offsets[:-1], total

@@ -1,4 +1,4 @@
-"""Loads a model's tokenizer with `transformers`, once for each content, and puts it in the store."""
+"""Loads a model's tokenizer with `transformers` and puts it in the store. The result is cached by content."""
 
 import json
 import logging
@@ -13,45 +13,54 @@ from headrace.models import Model
 from headrace.store import Store
 from headrace.store.hashing import digest_value
 from headrace.tokenizer.encoder import FAST_LIBRARY, fast_library_agrees
-from headrace.tokenizer.token_bytes import spell
+from headrace.tokenizer.token_bytes import map_ids_to_bytes
 from headrace.tokenizer.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
 
-_VERSION = 1
+_CACHE_VERSION = 1
 
 
 class TokenizerRef(Struct, frozen=True):
-    """A tokenizer in a recipe."""
+    """What a recipe holds about a tokenizer."""
 
     vocabulary: str
+    """The digest of the stored `Vocabulary`."""
     fast: str | None
-    """The name and version of the fast library, or None where it is off or gives other ids."""
+    """The name and version of the fast library, or None if it is turned off or gives other ids."""
 
 
-class _Resolved(Struct):
+class _CacheEntry(Struct):
+    """The cached result of loading a tokenizer."""
+
     files: list[str]
+    """The digests of the objects that must still be in the store for the entry to be valid."""
     vocabulary: str
     fast_agrees: bool
 
 
 def resolve_tokenizer(model: Model, store: Store, *, fast: bool) -> TokenizerRef:
+    """Store the model's tokenizer, and return a reference to it. `fast` allows the fast library.
+
+    `transformers` is imported only if the model's files or the libraries' versions are new to this store.
+    """
     libraries = {name: version(name) for name in ("transformers", "tokenizers", FAST_LIBRARY)}
-    key = digest_value("tokenizer", _VERSION, model.description_digest(), libraries)
-    resolved = store.cache_get(key, _Resolved)
-    if resolved is None or not all(store.has(name) for name in resolved.files):
-        vocabulary = _describe(model, store)
-        name = store.put_value(vocabulary)
-        files = [name, vocabulary.definition, vocabulary.widths]
-        resolved = _Resolved(files, name, fast_library_agrees(store, vocabulary))
-        store.cache_put(key, resolved)
-    if fast and not resolved.fast_agrees:
+    key = digest_value("tokenizer", _CACHE_VERSION, model.description_digest(), libraries)
+    entry = store.cache_get(key, _CacheEntry)
+    if entry is None or not all(map(store.has, entry.files)):
+        vocabulary = _build_vocabulary(model, store)
+        vocabulary_digest = store.put_value(vocabulary)
+        files = [vocabulary_digest, vocabulary.definition, vocabulary.widths]
+        entry = _CacheEntry(files, vocabulary_digest, fast_library_agrees(store, vocabulary))
+        store.cache_put(key, entry)
+    if fast and not entry.fast_agrees:
         log.info("%s cannot reproduce the ids of %s, so `tokenizers` is used.", FAST_LIBRARY, model.name)
     library = f"{FAST_LIBRARY} {libraries[FAST_LIBRARY]}"
-    return TokenizerRef(resolved.vocabulary, library if fast and resolved.fast_agrees else None)
+    return TokenizerRef(entry.vocabulary, library if fast and entry.fast_agrees else None)
 
 
-def _describe(model: Model, store: Store) -> Vocabulary:
+def _build_vocabulary(model: Model, store: Store) -> Vocabulary:
+    """Load the tokenizer with `transformers`, store its definition, and collect what the kinds need."""
     from transformers import AutoTokenizer
 
     try:
@@ -66,36 +75,47 @@ def _describe(model: Model, store: Store) -> Vocabulary:
         raise JobError(f"model: {model.name} has no tokenizer files.")
     definition.update(post_processor=None, truncation=None, padding=None)
 
-    config, generation = model.config, model.json("generation_config.json")
+    config = model.config
+    generation_config = model.json("generation_config.json")
     config = {**config, **(config.get("text_config") or {})}
-    declared = generation.get("eos_token_id", config.get("eos_token_id"))
-    stop_ids = {tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])}
-    stops = sorted(token for token, number in added.items() if number in stop_ids)
+    declared_eos = generation_config.get("eos_token_id", config.get("eos_token_id"))
+    stop_ids = {tokenizer.eos_token_id, *(declared_eos if isinstance(declared_eos, list) else [declared_eos])}
+    stops = sorted(token for token, token_id in added.items() if token_id in stop_ids)
     special = {token["content"] for token in definition["added_tokens"] if token["special"]}
 
+    # Encode one letter, to see which special tokens the tokenizer puts before and after a text.
     probe = tokenizer("a", return_special_tokens_mask=True)
-    inner = [place for place, mark in enumerate(probe["special_tokens_mask"]) if not mark] or [0]
+    text_positions = [
+        index for index, is_special in enumerate(probe["special_tokens_mask"]) if not is_special
+    ] or [0]
     templates = tokenizer.chat_template or model.json("chat_template.json").get("chat_template") or {}
-    pads = (tokenizer.pad_token_id, tokenizer.eos_token_id, 0)
+    pad_ids = (tokenizer.pad_token_id, tokenizer.eos_token_id, 0)
     return Vocabulary(
         definition=store.put(json.dumps(definition).encode()),
-        widths=store.put(_widths(definition, tokens, added)),
+        widths=store.put(_pack_token_lengths(definition, tokens, added)),
         added=added,
         reserved=sorted(special.union(stops)),
         stops=stops,
-        named={k: v for k, v in sorted(tokenizer.special_tokens_map.items()) if isinstance(v, str)},
-        prefix=probe["input_ids"][: inner[0]],
-        suffix=probe["input_ids"][inner[-1] + 1 :],
+        special_tokens_map={
+            name: token
+            for name, token in sorted(tokenizer.special_tokens_map.items())
+            if isinstance(token, str)
+        },
+        prefix=probe["input_ids"][: text_positions[0]],
+        suffix=probe["input_ids"][text_positions[-1] + 1 :],
         eos=tokenizer.eos_token_id,
-        pad=next(number for number in pads if number is not None),
+        pad=next(token_id for token_id in pad_ids if token_id is not None),
         templates=templates if isinstance(templates, dict) else {"default": templates},
         context=model.context,
     )
 
 
-def _widths(definition: dict[str, Any], tokens: dict[str, int], added: dict[str, int]) -> bytes:
-    """How many bytes of text each token stands for. The encoder checks these against every text."""
+def _pack_token_lengths(definition: dict[str, Any], tokens: dict[str, int], added: dict[str, int]) -> bytes:
+    """Return each token's length in bytes, as uint16 by id.
+
+    The lengths may be wrong for an unusual tokenizer, so the encoder checks their sum against every text.
+    """
     widths = np.zeros(max(tokens.values()) + 1, "<u2")
-    for number, spelling in spell(definition, tokens, added).items():
-        widths[number] = len(spelling)
+    for token_id, token_bytes in map_ids_to_bytes(definition, tokens, added).items():
+        widths[token_id] = len(token_bytes)
     return widths.tobytes()

@@ -1,4 +1,4 @@
-"""The bytes that each token stands for. Decoding cannot give them, as a token may hold half a character."""
+"""Maps tokens to the bytes that they stand for. `decode` cannot, as a token may hold part of a character."""
 
 import json
 from collections.abc import Sequence
@@ -8,53 +8,67 @@ from headrace.store import Store
 
 # Byte-level BPE writes a byte that is not printable as the next free character from 256 on.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-_HIDDEN = {256 + n: byte for n, byte in enumerate(sorted(set(range(256)).difference(_PRINTABLE)))}
+_UNPRINTABLE_BYTES = {256 + n: byte for n, byte in enumerate(sorted(set(range(256)).difference(_PRINTABLE)))}
 
 
-def spell(definition: dict[str, object], tokens: dict[str, int], added: dict[str, int]) -> dict[int, bytes]:
-    byte_level = '"ByteLevel"' in json.dumps([definition["pre_tokenizer"], definition["decoder"]])
-    spelled = {}
-    for token, number in tokens.items():
+def map_ids_to_bytes(
+    definition: dict[str, object], tokens: dict[str, int], added: dict[str, int]
+) -> dict[int, bytes]:
+    """Return each token's bytes by id. `definition` is the content of a `tokenizer.json`.
+
+    Handles added tokens, byte-level BPE, and SentencePiece's byte fallback (`<0x0A>`) and space mark.
+    """
+    is_byte_level = '"ByteLevel"' in json.dumps([definition["pre_tokenizer"], definition["decoder"]])
+    bytes_by_id = {}
+    for token, token_id in tokens.items():
         if token in added:
-            spelled[number] = token.encode()
-        elif byte_level:
-            spelled[number] = token.translate(_HIDDEN).encode("latin-1", "replace")
+            bytes_by_id[token_id] = token.encode()
+        elif is_byte_level:
+            bytes_by_id[token_id] = token.translate(_UNPRINTABLE_BYTES).encode("latin-1", "replace")
         elif len(token) == 6 and token.startswith("<0x") and token.endswith(">"):
-            spelled[number] = bytes.fromhex(token[3:5])
+            bytes_by_id[token_id] = bytes.fromhex(token[3:5])
         else:
-            spelled[number] = token.replace("\u2581", " ").encode()
-    return spelled
+            bytes_by_id[token_id] = token.replace("\u2581", " ").encode()
+    return bytes_by_id
 
 
 class TokenBytes:
-    def __init__(self, store: Store, definition: str) -> None:
-        self._store, self._definition = store, definition
+    """A two-way map between a stored tokenizer's ids and their bytes, which is loaded on first use."""
+
+    def __init__(self, store: Store, definition_digest: str) -> None:
+        self._store = store
+        self._definition_digest = definition_digest
 
     def knows(self, ids: Sequence[int]) -> bool:
-        return all(map(self._bytes.__contains__, ids))
+        """Return whether every id is in the vocabulary."""
+        return all(map(self._bytes_by_id.__contains__, ids))
 
     def of(self, ids: Sequence[int]) -> list[bytes]:
-        return list(map(self._bytes.__getitem__, ids))
+        """Return the bytes of each token."""
+        return list(map(self._bytes_by_id.__getitem__, ids))
 
     def ids_of(self, pieces: Sequence[bytes]) -> list[int] | None:
-        """None unless each piece is one token."""
-        known = all(map(self._ids.__contains__, pieces))
-        return list(map(self._ids.__getitem__, pieces)) if known else None
+        """Return the id of each piece, or None unless every piece is exactly one token."""
+        if not all(map(self._ids_by_bytes.__contains__, pieces)):
+            return None
+        return list(map(self._ids_by_bytes.__getitem__, pieces))
 
     @cached_property
-    def _bytes(self) -> dict[int, bytes]:
-        definition = json.loads(bytes(self._store.get(self._definition)))
-        listed = definition["model"]["vocab"]
-        tokens = listed if isinstance(listed, dict) else {token: n for n, (token, _) in enumerate(listed)}
+    def _bytes_by_id(self) -> dict[int, bytes]:
+        definition = json.loads(bytes(self._store.get(self._definition_digest)))
+        vocab = definition["model"]["vocab"]
+        # A Unigram model lists [token, score] pairs in the order of their ids.
+        tokens = vocab if isinstance(vocab, dict) else {token: n for n, (token, _) in enumerate(vocab)}
         added = {token["content"]: token["id"] for token in definition["added_tokens"]}
-        return spell(definition, tokens | added, added)
+        return map_ids_to_bytes(definition, tokens | added, added)
 
     @cached_property
-    def _ids(self) -> dict[bytes, int]:
-        # Byte fallbacks have the lowest ids, so a character's own token takes their place.
-        return {piece: number for number, piece in sorted(self._bytes.items())}
+    def _ids_by_bytes(self) -> dict[bytes, int]:
+        # Byte fallbacks have the lowest ids, so a character's own token overwrites them.
+        return {piece: token_id for token_id, piece in sorted(self._bytes_by_id.items())}
 
 
 @lru_cache(maxsize=2)
-def load_token_bytes(store: Store, definition: str) -> TokenBytes:
-    return TokenBytes(store, definition)
+def load_token_bytes(store: Store, definition_digest: str) -> TokenBytes:
+    """Return the map for a `Vocabulary.definition`. It is cached, so that a worker's parts share it."""
+    return TokenBytes(store, definition_digest)

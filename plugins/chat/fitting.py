@@ -1,4 +1,4 @@
-"""Finds the replies among a rendered conversation's tokens, and fits it into `seq_len`."""
+"""Maps the replies' character spans to tokens, and truncates sequences to `seq_len` at the end of a reply."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -13,72 +13,101 @@ from headrace.plugins.language.sequences import Sequences, ranges
 from headrace.tokenizer.encoder import Encoded, Encoder
 
 Overlong = Literal["trim", "drop", "error"]
+"""What to do with a conversation whose replies do not all end within `seq_len`."""
 
 
 @dataclass(frozen=True)
 class Marked:
-    """Sequences and their replies. Reply i is encoded.ids[starts[i] : ends[i]], of sequence owners[i]."""
+    """Tokenized sequences, and the token span of each reply in them. The arrays have shape `[replies]`."""
 
     encoded: Encoded
     owners: NDArray[np.int64]
+    """The index of each reply's sequence, in ascending order."""
     starts: NDArray[np.int64]
     ends: NDArray[np.int64]
+    """Reply i is `encoded.ids[starts[i] : ends[i]]`."""
     weights: NDArray[np.float32]
+    """Each reply's loss weight."""
 
 
 @dataclass(frozen=True)
 class Fitted:
+    """The result of truncation. Each sequence that is left becomes a row of the shard."""
+
     sequences: Sequences
     drops: dict[int, Drop | JobError]
+    """By sample index, why a sample has no row."""
     rows: NDArray[np.intp]
-    """Which of the given sequences are left."""
+    """For each row, the index of the input sequence that it came from."""
     replies: NDArray[np.intp]
-    """For each of those, how many of its replies are: always the leading ones."""
+    """For each row, how many replies it keeps. These are always the leading ones."""
 
 
 def locate(encoder: Encoder, encoded: Encoded, masked: list[Masked]) -> Marked:
-    spans = [(n, a, b) for n, each in enumerate(masked) for a, b, _ in each.spans]
-    characters = np.array(spans, np.int64).reshape(-1, 3)
-    weights = np.array([weight for each in masked for _, _, weight in each.spans], np.float32)
-    owners = characters[:, 0]
-    starts, ends = encoder.token_spans([each.text for each in masked], encoded, characters).T
-    return Marked(encoded, owners, np.maximum(starts, encoded.offsets[owners] + 1), ends, weights)
+    """Convert the replies' character spans to token spans. `encoded` holds the texts of `masked`."""
+    spans = [(index, start, end) for index, sequence in enumerate(masked) for start, end, _ in sequence.spans]
+    char_spans = np.array(spans, np.int64).reshape(-1, 3)
+    weights = np.array([weight for sequence in masked for _, _, weight in sequence.spans], np.float32)
+    sequence_indices = char_spans[:, 0]
+    starts, ends = encoder.token_spans([sequence.text for sequence in masked], encoded, char_spans).T
+    starts = np.maximum(starts, encoded.offsets[sequence_indices] + 1)  # nothing predicts a first token
+    return Marked(encoded, sequence_indices, starts, ends, weights)
 
 
 def fit(marked: Marked, samples: NDArray[np.int64], seq_len: int, overlong: Overlong, notes: Notes) -> Fitted:
-    """`samples` says which conversation each sequence belongs to. A reply is kept whole or not at all."""
-    encoded, owners, starts, ends = marked.encoded, marked.owners, marked.starts, marked.ends
-    firsts, lengths = encoded.offsets[:-1], np.diff(encoded.offsets)
-    needs = ends - firsts[owners]
-    fits = needs <= seq_len
-    cut = np.unique(samples[owners[~fits]])
-    if overlong != "trim":
-        fits &= ~np.isin(samples[owners], cut)
-    fitting = np.zeros(len(samples), np.int64)
-    np.maximum.at(fitting, owners[fits], needs[fits])
-    lengths = np.where((lengths <= seq_len) & (fitting > 0), lengths, fitting)
+    """Truncate the sequences to `seq_len`, and give each token its loss weight.
 
-    lost = np.setdiff1d(cut, samples[lengths > 0])
-    notes["conversations trimmed to the turns that fit seq_len"] += len(cut) - len(lost)
-    notes["replies lost to that trimming"] += int((~fits & ~np.isin(samples[owners], lost)).sum())
+    `samples`, of shape `[sequences]` and ascending, holds the sample that each sequence belongs to. A reply
+    is never cut: a sequence that is too long ends after its last reply that fits, and is removed if none
+    does. Unless `overlong` is "trim", one reply that does not fit removes all sequences of its sample.
+    """
+    encoded = marked.encoded
+    sequence_starts = encoded.offsets[:-1]
+    reply_sequences = marked.owners
+    reply_samples = samples[reply_sequences]
+
+    reply_ends = marked.ends - sequence_starts[reply_sequences]  # [replies], counted within the sequence
+    is_kept = reply_ends <= seq_len
+    overlong_samples = np.unique(reply_samples[~is_kept])
+    if overlong != "trim":
+        is_kept &= ~np.isin(reply_samples, overlong_samples)
+    last_kept_ends = np.zeros(len(samples), np.int64)  # [sequences], 0 where no reply is kept
+    np.maximum.at(last_kept_ends, reply_sequences[is_kept], reply_ends[is_kept])
+    full_lengths = np.diff(encoded.offsets)
+    lengths = np.where((full_lengths <= seq_len) & (last_kept_ends > 0), full_lengths, last_kept_ends)
+
+    dropped_samples = np.setdiff1d(overlong_samples, samples[lengths > 0])
+    notes["conversations trimmed to the turns that fit seq_len"] += len(overlong_samples) - len(
+        dropped_samples
+    )
+    notes["replies lost to that trimming"] += int((~is_kept & ~np.isin(reply_samples, dropped_samples)).sum())
     drops: dict[int, Drop | JobError] = {}
-    for sample in lost.tolist():
-        mine = needs[slice(*np.searchsorted(owners, np.searchsorted(samples, [sample, sample + 1])))]
-        what, size = ("its first reply", mine.min()) if overlong == "trim" else ("it", mine.max())
-        cause = f"{what} ends at token {size}, and seq_len is {seq_len}"
-        error = JobError(f"{cause}. Raise `seq_len`, or set `overlong` to trim or drop.")
-        drops[sample] = error if overlong == "error" else Drop("too long", cause)
+    for sample in dropped_samples.tolist():
+        first, end = np.searchsorted(reply_samples, [sample, sample + 1])
+        drops[sample] = _too_long_error(reply_ends[first:end], seq_len, overlong)
 
     weights = np.zeros(len(encoded.ids), np.float32)
-    sizes = (ends - starts)[fits]
-    weights[ranges(starts[fits], sizes)] = np.repeat(marked.weights[fits], sizes)
-    sequences, rows = Sequences(encoded.ids, weights, lengths, samples), np.flatnonzero(lengths)
+    reply_lengths = (marked.ends - marked.starts)[is_kept]
+    weights[ranges(marked.starts[is_kept], reply_lengths)] = np.repeat(marked.weights[is_kept], reply_lengths)
+    sequences = Sequences(encoded.ids, weights, lengths, samples)
+    rows = np.flatnonzero(lengths)
     if int(lengths.sum()) != len(encoded.ids):
-        sequences = sequences.take(firsts[rows], lengths[rows], samples[rows])
-    return Fitted(sequences, drops, rows, np.bincount(owners[fits], minlength=len(samples))[rows])
+        sequences = sequences.take(sequence_starts[rows], lengths[rows], samples[rows])
+    return Fitted(sequences, drops, rows, np.bincount(reply_sequences[is_kept], minlength=len(samples))[rows])
 
 
 def with_images(fitted: Fitted, masked: list[Masked]) -> list[list[str]]:
-    """For each row, the images that stand before its last reply."""
-    left = zip(fitted.rows.tolist(), fitted.replies.tolist(), strict=True)
-    return [masked[row].images[replies - 1] if masked[row].images else [] for row, replies in left]
+    """Return, for each row, the digests of the images that come before the end of its last kept reply."""
+    rows = zip(fitted.rows.tolist(), fitted.replies.tolist(), strict=True)
+    return [masked[row].images[reply_count - 1] if masked[row].images else [] for row, reply_count in rows]
+
+
+def _too_long_error(reply_ends: NDArray[np.int64], seq_len: int, overlong: Overlong) -> Drop | JobError:
+    """Return the drop, or with `overlong: error` the error, for a sample with these reply ends."""
+    if overlong == "trim":
+        cause = f"its first reply ends at token {reply_ends.min()}, and seq_len is {seq_len}"
+    else:
+        cause = f"it ends at token {reply_ends.max()}, and seq_len is {seq_len}"
+    if overlong == "error":
+        return JobError(f"{cause}. Raise `seq_len`, or set `overlong` to trim or drop.")
+    return Drop("too long", cause)

@@ -1,4 +1,4 @@
-"""Compiles a chat template in a sandbox that behaves as the one of `transformers` does."""
+"""Compiles a chat template in a Jinja sandbox that behaves like the one in `transformers`."""
 
 import json
 import re
@@ -14,12 +14,12 @@ from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
-_LOOP_NUMBERS = frozenset({"index", "index0", "first", "last", "length"})
-_MARKUP = re.compile(r"[^\w\s]")
+_SAFE_LOOP_ATTRIBUTES = frozenset({"index", "index0", "first", "last", "length"})
+_PUNCTUATION = re.compile(r"[^\w\s]")
 
 
 class _GenerationTag(Extension):
-    """Lets templates that mark replies compile. The marks are not needed."""
+    """Accepts `{% generation %}` blocks and renders their content. Masking does not use the tags."""
 
     tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
 
@@ -29,29 +29,49 @@ class _GenerationTag(Extension):
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
+    """Jinja's immutable sandbox, with shortcuts for the attribute lookups that templates make most."""
+
     def getattr(self, obj: Any, attribute: str) -> Any:
         # Jinja finds `message.role` by catching an AttributeError, which is much of a rendering's time.
         if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
-        if type(obj) is LoopContext and attribute in _LOOP_NUMBERS:  # the sandbox is slow to find them safe
+        if type(obj) is LoopContext and attribute in _SAFE_LOOP_ATTRIBUTES:  # skips the slow safety check
             return getattr(obj, attribute)
         return super().getattr(obj, attribute)
 
 
 def compile_template(source: str, today: date, variables: Mapping[str, Any]) -> Callable[..., str]:
-    """The function that renders it. `Template.render` would copy and list the globals each time."""
-    sandbox = _sandbox()
+    """Return a function that renders the template with `variables` and its own keyword arguments.
+
+    The template's `strftime_now` formats `today`. The function bypasses `jinja2.Template.render`, which would
+    copy and list the globals on every call.
+    """
+    sandbox = _create_sandbox()
     template = sandbox.from_string(source)
-    moment = datetime(today.year, today.month, today.day)
-    known = {**sandbox.globals, "raise_exception": _refuse, "strftime_now": moment.strftime, **variables}
+    midnight = datetime(today.year, today.month, today.day)
+    shared_variables = {
+        **sandbox.globals,
+        "raise_exception": _raise_exception,
+        "strftime_now": midnight.strftime,
+        **variables,
+    }
     template.globals = {}
-    return lambda **own: "".join(template.root_render_func(template.new_context(known | own, shared=True)))
+
+    def render(**call_variables: Any) -> str:
+        context = template.new_context(shared_variables | call_variables, shared=True)
+        return "".join(template.root_render_func(context))
+
+    return render
 
 
-def sought_strings(source: str) -> list[str]:
-    """The markup that a template looks for in its data, such as `</think>`."""
+def find_markup(source: str) -> list[str]:
+    """Return the strings that a template may look for in its data, such as `</think>`.
+
+    These are the short string constants with punctuation that it compares, assigns or passes as arguments.
+    """
     operands: list[nodes.Node] = []
-    for node in _sandbox().parse(source).find_all((nodes.Compare, nodes.Call, nodes.Filter, nodes.Assign)):
+    tree = _create_sandbox().parse(source)
+    for node in tree.find_all((nodes.Compare, nodes.Call, nodes.Filter, nodes.Assign)):
         if isinstance(node, nodes.Compare):
             operands += [node.expr, *(operand.expr for operand in node.ops)]
         elif isinstance(node, nodes.Assign):
@@ -61,10 +81,10 @@ def sought_strings(source: str) -> list[str]:
     strings = {
         node.value for node in operands if isinstance(node, nodes.Const) and isinstance(node.value, str)
     }
-    return sorted(string for string in strings if 2 < len(string) < 40 and _MARKUP.search(string))
+    return sorted(string for string in strings if 2 < len(string) < 40 and _PUNCTUATION.search(string))
 
 
-def _sandbox() -> _Sandbox:
+def _create_sandbox() -> _Sandbox:
     sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
     sandbox.filters["tojson"] = _tojson
     return sandbox
@@ -77,10 +97,11 @@ def _tojson(
     separators: Any = None,
     sort_keys: bool = False,
 ) -> str:
+    """Encode JSON as `transformers` does. Jinja's own filter escapes HTML characters and sorts the keys."""
     return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )
 
 
-def _refuse(message: str) -> NoReturn:
+def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)

@@ -1,4 +1,4 @@
-"""The chat kind."""
+"""The `chat` kind: parses, renders and tokenizes conversations for supervised fine-tuning."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -37,26 +37,33 @@ _REPLY_KEYS = ("completion", "answer", "response", "output", "reply", "solution"
 
 
 class ChatOptions(RenderingOptions):
+    """The keys that each chat source may set."""
+
     only_last: bool = False
-    """Trains only the last reply. With it, `augment: [turn_prefixes]` adds a shorter conversation for each
-    earlier reply."""
+    """Whether to train only on the last reply of each conversation. `augment: [turn_prefixes]` then adds a
+    shorter conversation for each earlier reply."""
 
     @field_validator("fields")
     @classmethod
-    def _known(cls, fields: dict[str, str]) -> dict[str, str]:
+    def _check_fields(cls, fields: dict[str, str]) -> dict[str, str]:
         return check_fields(fields, layouts.FIELDS)
 
 
-class Rendered(msgspec.Struct, tag=True, array_like=True, gc=False):
+class RenderedChat(msgspec.Struct, tag="Rendered", array_like=True, gc=False):
+    """The sample of one conversation. It has several sequences if the template rewrites history."""
+
     sequences: list[Masked]
 
 
-class Chat(RenderingKind[Conversation | Document, Rendered | Document]):
-    """Conversations, with tools, reasoning and images. What the assistant would generate is trained."""
+class Chat(RenderingKind[Conversation | Document, RenderedChat | Document]):
+    """Conversations, with tools, reasoning and images. Trains on what the assistant would generate.
+
+    A source may also hold plain documents, which are trained as in the `text` kind.
+    """
 
     Options = ChatOptions
     record_type = Conversation | Document
-    sample_type = Rendered | Document
+    sample_type = RenderedChat | Document
 
     @classmethod
     def parse(cls, raw: object, options: ChatOptions, notes: Notes) -> Conversation | Document:
@@ -69,6 +76,7 @@ class Chat(RenderingKind[Conversation | Document, Rendered | Document]):
 
     @classmethod
     def recognise(cls, peek: Peek) -> Guess | None:
+        """Try the records as they are, and then with the usual names for a prompt and a completion."""
         for fields in ({}, likely_fields(peek, prompt=_PROMPT_KEYS, completion=_REPLY_KEYS)):
             if guess := cls.guess(2, peek, parsed(cls, peek, fields=fields), fields):
                 return guess
@@ -82,28 +90,38 @@ class Chat(RenderingKind[Conversation | Document, Rendered | Document]):
     def prose(cls, record: Conversation | Document, notes: Notes) -> str:
         return record.text if isinstance(record, Document) else super().prose(record, notes)
 
-    def convert(self, record: Conversation | Document, notes: Notes) -> list[Rendered | Document]:
+    def convert(self, record: Conversation | Document, notes: Notes) -> list[RenderedChat | Document]:
         if isinstance(record, Document):
             return [self.escaped(record, notes)]
         if not record.replies():
             raise Invalid("nothing to train on", "an augmenter left no reply")
-        return [Rendered(self.render(record, notes))]
+        return [RenderedChat(self.render(record, notes))]
 
-    def tokenize(self, samples: list[Rendered | Document], notes: Notes, *, exact: bool) -> Tokenized:
+    def tokenize(self, samples: list[RenderedChat | Document], notes: Notes, *, exact: bool) -> Tokenized:
+        """Tokenize conversations and documents separately, and merge their rows in the order of `samples`."""
         groups: list[Sequences] = []
         drops: dict[int, Drop | JobError] = {}
-        suspect = False
-        chats = [(n, each) for n, s in enumerate(samples) if isinstance(s, Rendered) for each in s.sequences]
+        is_suspect = False
+        chats = [
+            (index, sequence)
+            for index, sample in enumerate(samples)
+            if isinstance(sample, RenderedChat)
+            for sequence in sample.sequences
+        ]
         if chats:
-            owners, masked = np.array([n for n, _ in chats], np.int64), [each for _, each in chats]
-            encoded = self.encode([each.text for each in masked], exact=exact)
+            sample_indices = np.array([index for index, _ in chats], np.int64)
+            masked = [sequence for _, sequence in chats]
+            encoded = self.encode([sequence.text for sequence in masked], exact=exact)
             marked = locate(self.encoder, encoded, masked)
-            fitted = fit(marked, owners, self.capacity, self.options.overlong, notes)
+            fitted = fit(marked, sample_indices, self.capacity, self.options.overlong, notes)
             groups.append(replace(fitted.sequences, images=with_images(fitted, masked)))
-            drops, suspect = fitted.drops, encoded.suspect
-        documents = {n: sample.text for n, sample in enumerate(samples) if isinstance(sample, Document)}
-        if documents or not chats:
+            drops = fitted.drops
+            is_suspect = encoded.suspect
+        documents = {
+            index: sample.text for index, sample in enumerate(samples) if isinstance(sample, Document)
+        }
+        if documents or not chats:  # merging needs at least one group, even an empty one
             encoded = self.encode(list(documents.values()), exact=exact)
             groups.append(frame(encoded, list(documents), self.encoder.vocabulary, self.capacity, notes))
-            suspect |= encoded.suspect
-        return Sequences.merge(groups).tokenized(drops, suspect)
+            is_suspect |= encoded.suspect
+        return Sequences.merge(groups).tokenized(drops, is_suspect)

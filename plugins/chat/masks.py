@@ -1,8 +1,24 @@
-"""Turns a conversation into texts with their trained spans.
+"""Computes the loss mask of a conversation: its rendered text, and the character span of each trained reply.
 
-The rule takes two renderings for each reply, which is quadratic. So the conversation is rendered once, and
-its replies are found by what opens and stops them. The rule then confirms the first reply that stands in each
-kind of surroundings, and takes over for every conversation with surroundings in which the two differed.
+A reply's span is exactly what the model would generate at inference, through its stop token, and the text
+before it is exactly the prompt that the model would get. This needs no `{% generation %}` tags and no list of
+known templates. The algorithm, in order:
+
+1. Probe the template, once. `ChatTemplate` learns the message format that it expects. `ReplyFinder` learns
+   its stop tokens, and its reply header, which is the text between a user's message and a reply.
+2. Describe each reply's context by what templates branch on: the roles and features of the messages around
+   it, whether there are tools, and so on. This is its context key.
+3. The first time that a key occurs, check that the template omits nothing in that context (`omissions.py`).
+4. Try the fast path. Render the conversation once, and take each reply from its header to the next stop
+   token. The first reply with each key is compared with the result of step 5, and the outcome is remembered.
+5. If that differed for any key of the conversation, or the fast path does not apply, use the reference path.
+   For each reply, render its history with the generation prompt, and again with the reply. The span is what
+   the second text adds, through the stop token (`ReplyFinder.find_last`). This defines the right answer, but
+   its cost is quadratic in the number of turns.
+6. Merge the replies into sequences. A reply joins the previous one's sequence if its text continues that
+   sequence. If the template rewrites history, as Qwen3's does by dropping old reasoning, it starts a new one.
+
+The tokenize step later turns the character spans into a loss weight for each token.
 """
 
 from collections.abc import Hashable, Iterator, Sequence
@@ -12,98 +28,139 @@ from msgspec import Struct
 
 from headrace.plugins.chat import omissions
 from headrace.plugins.chat.conversation import Conversation, Message
-from headrace.plugins.chat.template import Refusal
-from headrace.plugins.chat.turns import Turn, Turns
-from headrace.tokenizer.vocabulary import any_of
+from headrace.plugins.chat.reply_finder import ReplyFinder, ReplySpan
+from headrace.plugins.chat.template import RenderError
+from headrace.tokenizer.vocabulary import compile_literals
 
-_Shape = tuple[Hashable, ...]
-_role = attrgetter("role")
+_Features = tuple[Hashable, ...]
+"""A message's role, whether it has text, reasoning and images, its calls (0, 1 or more), and its markup.
+
+A plain tuple, because one is built for every message of the data.
+"""
+
+_get_role = attrgetter("role")
 
 
 class Masked(Struct, array_like=True, gc=False):
+    """One training sequence as text, with the spans that the loss covers."""
+
     text: str
     spans: list[tuple[int, int, float]]
-    """(first character, end, weight) of each trained reply."""
+    """(start, end, loss weight) of each trained reply, in characters."""
     images: list[list[str]] = []
-    """For each reply, the images before it. Or nothing."""
+    """For each span, the digests of the images before its end. Empty if the conversation has no images."""
 
 
 class Masker:
-    """It learns as it goes, so each part gets a new one: a part's output must depend on that part alone."""
+    """Computes loss masks, and remembers in which contexts the fast path is right.
 
-    def __init__(self, turns: Turns) -> None:
-        self.turns = turns
-        self._sought = any_of(turns.template.sought)
-        self._numbers: dict[Hashable, int] = {}
-        """A number for each kind of surroundings."""
-        self._by_shape: dict[Hashable, list[int]] = {}
-        self._agrees: dict[int, bool] = {}
+    Each part needs a new instance, because a part's output must depend on that part alone.
+    """
 
-    def mask(self, conversation: Conversation, data: str) -> list[Masked]:
-        """`data` holds every string of the conversation."""
-        messages, tools, replies = conversation.messages, conversation.tools, conversation.replies()
-        if not replies:
-            prompt = self.turns.template.render(messages, tools, prompt=True)
-            return [Masked(prompt, [(0, len(prompt), 0.0)])]
-        shapes = self._shapes(messages[: replies[-1] + 1], data)
-        keys = self._by_shape.get(shape := (shapes, bool(tools), *replies))
-        if keys is None:
-            keys = []
-            for place, surroundings in zip(replies, _surroundings(shapes, replies, bool(tools)), strict=True):
-                if surroundings not in self.turns.complete:
-                    omissions.check_structure(self.turns, messages[: place + 1], tools)
-                    self.turns.complete.add(surroundings)
-                keys.append(self._numbers.setdefault(surroundings, len(self._numbers)))
-            self._by_shape[shape] = keys
-        turns = self._at_once(conversation, replies, keys)
-        return _joined(conversation, replies, turns) if turns else self.by_the_rule(conversation)
+    def __init__(self, finder: ReplyFinder) -> None:
+        self.finder = finder
+        self._markup_pattern = compile_literals(finder.template.markup)
+        self._context_ids: dict[Hashable, int] = {}
+        """A number for each context key, which is quicker to hash."""
+        self._context_ids_by_structure: dict[Hashable, list[int]] = {}
+        """By the structure of a whole conversation, the context id of each of its trained replies."""
+        self._is_fast_path_right: dict[int, bool] = {}
+        """By context id, whether the fast path agreed with the reference path."""
 
-    def by_the_rule(self, conversation: Conversation) -> list[Masked]:
+    def mask(self, conversation: Conversation, all_text: str) -> list[Masked]:
+        """Return the conversation's sequences, which together have one span for each trained reply.
+
+        `all_text` is every string of the conversation, joined. A conversation without a trained reply gives
+        its generation prompt, as one span of weight 0. Raises `RenderError` if the template rejects the
+        conversation, and `JobError` if it omits part of it.
+        """
         replies = conversation.replies()
-        turns = [self.turns.last(conversation.messages[: place + 1], conversation.tools) for place in replies]
-        return _joined(conversation, replies, turns)
+        if not replies:
+            prompt = self.finder.template.render(
+                conversation.messages, conversation.tools, add_generation_prompt=True
+            )
+            return [Masked(prompt, [(0, len(prompt), 0.0)])]
+        context_ids = self._identify_contexts(conversation, replies, all_text)
+        spans = self._find_spans_fast(conversation, replies, context_ids)
+        if spans is None:
+            return self.mask_reference(conversation)
+        return _merge_into_sequences(conversation, replies, spans)
 
-    def _at_once(self, conversation: Conversation, replies: list[int], keys: list[int]) -> list[Turn]:
-        opening = self.turns.opening
-        if opening is None or False in map(self._agrees.get, keys):
-            return []
+    def mask_reference(self, conversation: Conversation) -> list[Masked]:
+        """Compute the mask by the reference path (step 5), with two renderings for each reply."""
+        replies = conversation.replies()
+        spans = [
+            self.finder.find_last(conversation.messages[: index + 1], conversation.tools) for index in replies
+        ]
+        return _merge_into_sequences(conversation, replies, spans)
+
+    def _identify_contexts(self, conversation: Conversation, replies: list[int], all_text: str) -> list[int]:
+        """Return each reply's context id, and check new contexts for omissions (steps 2 and 3)."""
+        messages, tools = conversation.messages, conversation.tools
+        features = self._extract_features(messages[: replies[-1] + 1], all_text)
+        structure = (features, bool(tools), *replies)
+        context_ids = self._context_ids_by_structure.get(structure)
+        if context_ids is None:
+            context_ids = []
+            for index, key in zip(replies, _context_keys(features, replies, bool(tools)), strict=True):
+                if key not in self.finder.checked_contexts:
+                    omissions.check_structure(self.finder, messages[: index + 1], tools)
+                    self.finder.checked_contexts.add(key)
+                context_ids.append(self._context_ids.setdefault(key, len(self._context_ids)))
+            self._context_ids_by_structure[structure] = context_ids
+        return context_ids
+
+    def _find_spans_fast(
+        self, conversation: Conversation, replies: list[int], context_ids: list[int]
+    ) -> list[ReplySpan] | None:
+        """Find all replies in one rendering (step 4). Return None if the reference path is needed."""
+        header = self.finder.reply_header
+        if header is None or False in map(self._is_fast_path_right.get, context_ids):
+            return None
         messages = conversation.messages[: replies[-1] + 1]
-        if "system" in map(_role, messages[1:]):
-            return []  # templates lift these to the top, which changes the context of replies far before them
-        text = self.turns.finished(messages, conversation.tools)
-        starts, start = {}, 0
-        for place, message in enumerate(messages):
-            if message.role == "assistant" and place:
-                start = text.find(opening, start)
-                if start < 0:
-                    return []
-                starts[place] = start = start + len(opening)
-        if opening in text[start:-1]:  # some templates always end on a generation prompt
-            return []
+        if "system" in map(_get_role, messages[1:]):
+            return None  # templates move these to the top, which changes the context of much earlier replies
+        text = self.finder.render_through_reply(messages, conversation.tools)
+        starts = {}
+        position = 0
+        for index, message in enumerate(messages):
+            if message.role == "assistant" and index > 0:
+                position = text.find(header, position)
+                if position < 0:
+                    return None
+                position += len(header)
+                starts[index] = position
+        # A further header means that one was miscounted, unless it ends the text: some templates always end
+        # on a generation prompt.
+        if header in text[position:-1]:
+            return None
 
-        turns = []
-        for place, key in zip(replies, keys, strict=True):
-            stop = self.turns.stop.search(text, starts[place])
+        spans = []
+        for index, context_id in zip(replies, context_ids, strict=True):
+            stop = self.finder.stop_pattern.search(text, starts[index])
             if stop is None:
-                return []
-            turns.append(Turn(text, starts[place], stop.end()))
-            if key not in self._agrees:
-                self._agrees[key] = self._confirmed(turns[-1], messages[: place + 1], conversation.tools)
-                if not self._agrees[key]:
-                    return []
-        return turns
+                return None
+            span = ReplySpan(text, starts[index], stop.end())
+            if context_id not in self._is_fast_path_right:
+                is_right = self._matches_reference(span, messages[: index + 1], conversation.tools)
+                self._is_fast_path_right[context_id] = is_right
+                if not is_right:
+                    return None
+            spans.append(span)
+        return spans
 
-    def _confirmed(self, turn: Turn, messages: Sequence[Message], tools: str) -> bool:
+    def _matches_reference(self, span: ReplySpan, messages: Sequence[Message], tools: str) -> bool:
+        """Return whether the reference path gives the last message the same span, after the same prompt."""
         try:
-            text, start, end = self.turns.last(messages, tools)
-        except Refusal:
+            text, start, end = self.finder.find_last(messages, tools)
+        except RenderError:
             return False
-        return (start, end) == (turn.start, turn.end) and turn.text.startswith(text[:end])
+        return (start, end) == (span.start, span.end) and span.text.startswith(text[:end])
 
-    def _shapes(self, messages: Sequence[Message], data: str) -> tuple[_Shape, ...]:
-        """Of each message, all that templates are seen to branch on."""
-        # On long texts, several plain searches are far quicker than one for a pattern.
-        sought = any(map(data.__contains__, self.turns.template.sought)) and self._sought
+    def _extract_features(self, messages: Sequence[Message], all_text: str) -> tuple[_Features, ...]:
+        """Return, for each message, everything that templates are known to branch on."""
+        # On long texts, several substring searches are far quicker than one search for a pattern.
+        has_markup = any(map(all_text.__contains__, self.finder.template.markup))
         return tuple(
             [
                 (
@@ -112,39 +169,56 @@ class Masker:
                     bool(message.reasoning),
                     bool(message.images),
                     min(len(message.calls), 2) if message.calls else 0,
-                    sought and frozenset(sought.findall(message.content)),
+                    has_markup and frozenset(self._markup_pattern.findall(message.content)),
                 )
                 for message in messages
             ]
         )
 
 
-def _surroundings(shapes: tuple[_Shape, ...], replies: list[int], tools: bool) -> Iterator[Hashable]:
-    last_question = max((n for n, shape in enumerate(shapes) if shape[0] == "user"), default=-1)
-    history, seen = frozenset[_Shape](), 0
-    for place in replies:
-        # Besides its neighbours: the kinds of message in its history that templates drop or move.
-        for number, shape in enumerate(shapes[seen:place], seen):
-            if shape not in history and (any(shape[2:]) or (number and shape[0] == "system")):
-                history |= {shape}
-        seen = place
-        yield tools, shapes[0], history, shapes[max(place - 1, 0) : place + 2], place < last_question
+def _context_keys(features: tuple[_Features, ...], replies: list[int], has_tools: bool) -> Iterator[Hashable]:
+    """Yield each reply's context key (step 2). A template is assumed to treat equal keys alike.
+
+    A key holds whether there are tools, the first message, the set of unusual messages in the history, the
+    reply with its two neighbours, and whether a user's message follows later. Unusual messages are those that
+    templates drop or move: any with reasoning, images, calls or markup, and a late system message.
+    """
+    last_user_index = max(
+        (index for index, message in enumerate(features) if message[0] == "user"), default=-1
+    )
+    unusual = frozenset[_Features]()
+    previous_reply = 0
+    for reply in replies:
+        for index, message in enumerate(features[previous_reply:reply], previous_reply):
+            if message not in unusual and (any(message[2:]) or (index > 0 and message[0] == "system")):
+                unusual |= {message}
+        previous_reply = reply
+        yield (
+            has_tools,
+            features[0],
+            unusual,
+            features[max(reply - 1, 0) : reply + 2],
+            reply < last_user_index,
+        )
 
 
-def _joined(conversation: Conversation, replies: list[int], turns: list[Turn]) -> list[Masked]:
-    """Turns share a sequence for as long as each one's text continues the one before."""
+def _merge_into_sequences(
+    conversation: Conversation, replies: list[int], spans: list[ReplySpan]
+) -> list[Masked]:
+    """Put replies into one sequence for as long as each one's text continues the one before (step 6)."""
     sequences: list[Masked] = []
-    for place, (text, start, end) in zip(replies, turns, strict=True):
-        reply = conversation.messages[place]
+    for index, (text, start, end) in zip(replies, spans, strict=True):
+        reply = conversation.messages[index]
         omissions.check_reply(reply, text[start:end])
-        last = sequences[-1] if sequences else None
+        sequence = sequences[-1] if sequences else None
         if (
-            last
-            and last.spans[-1][1] <= start
-            and (text is last.text or text.startswith(last.text[: last.spans[-1][1]]))
+            sequence
+            and sequence.spans[-1][1] <= start
+            and (text is sequence.text or text.startswith(sequence.text[: sequence.spans[-1][1]]))
         ):
-            last.text = text
+            sequence.text = text
         else:
-            sequences.append(last := Masked(text, []))
-        last.spans.append((start, end, reply.weight))
+            sequence = Masked(text, [])
+            sequences.append(sequence)
+        sequence.spans.append((start, end, reply.weight))
     return sequences

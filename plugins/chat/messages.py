@@ -1,4 +1,4 @@
-"""Reads a list of messages, in OpenAI's, Mistral's or ShareGPT's form."""
+"""Parses a list of messages in OpenAI's, Mistral's or ShareGPT's format."""
 
 from typing import Any
 
@@ -6,81 +6,87 @@ import msgspec
 
 from headrace.plugin import Invalid, Notes
 from headrace.plugins.chat.conversation import IMAGE, Call, Image, Message, Role
-from headrace.plugins.chat.placeholders import source_of
+from headrace.plugins.chat.placeholders import parse_image_source
 from headrace.plugins.chat.tools import from_json, parse_calls
 from headrace.plugins.fields import describe, flag_of, keys_of, plain_key, text_of, with_plain_keys
 
-_CALLING_ROLES = ("function_call", "tool_call")
+_TOOL_CALL_ROLES = ("function_call", "tool_call")
 _ROLES: dict[str, Role] = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "model", *_CALLING_ROLES), "assistant"),
+    **dict.fromkeys(("assistant", "gpt", "model", *_TOOL_CALL_ROLES), "assistant"),
     **dict.fromkeys(("tool", "function", "observation", "ipython"), "tool"),
 }
-_PLAIN_ROLES = {name: role for name, role in _ROLES.items() if name not in _CALLING_ROLES}
+_PLAIN_ROLES = {name: role for name, role in _ROLES.items() if name not in _TOOL_CALL_ROLES}
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
-_TRAINED_KEYS = ("train", "training", "loss")
-_IMAGE_PARTS = ("image", "image_url", "input_image")
-_TEXT_PARTS = ("text", "input_text", "output_text")
+_TRAIN_FLAG_KEYS = ("train", "training", "loss")
+_IMAGE_PART_TYPES = ("image", "image_url", "input_image")
+_TEXT_PART_TYPES = ("text", "input_text", "output_text")
 
 
 def parse_messages(value: Any, key: str, notes: Notes) -> list[Message]:
+    """Parse a list of messages, or its JSON text. `key` names the record's key in errors."""
     if type(value) is list:
-        try:  # most have only a usual role and a text
-            plain = [
+        # A fast path for messages with only a known role and a text. `+ ""` raises for any other content.
+        try:
+            messages = [
                 Message(_PLAIN_ROLES[raw["role"]], raw["content"] + "") for raw in value if len(raw) == 2
             ]
         except (KeyError, TypeError):
-            plain = []
-        if len(plain) == len(value):
-            return plain
+            messages = []
+        if len(messages) == len(value):
+            return messages
     return [message for message, _ in read_messages(value, key, notes)]
 
 
 def read_messages(value: Any, key: str, notes: Notes) -> list[tuple[Message, dict[str, Any]]]:
-    """Each message, with the object that it was read from."""
-    listed = from_json(value, "messages are not JSON", f"`{key}`")
-    if not isinstance(listed, list):
-        raise Invalid("messages are not a list", f"`{key}` is {describe(listed)}")
+    """Parse messages as `parse_messages` does, and return each with the raw object that it came from.
+
+    ShareGPT writes the text and the calls of one reply as two messages, which are merged here.
+    """
+    raw_messages = from_json(value, "messages are not JSON", f"`{key}`")
+    if not isinstance(raw_messages, list):
+        raise Invalid("messages are not a list", f"`{key}` is {describe(raw_messages)}")
     messages: list[tuple[Message, dict[str, Any]]] = []
-    for number, raw in enumerate(listed, 1):
+    for number, raw in enumerate(raw_messages, 1):
         raw = with_plain_keys(raw) if isinstance(raw, dict) else raw
-        message, only_calls = _message(raw, f"message {number}", notes)
-        if only_calls and messages and messages[-1][0].role == "assistant":
+        message, has_call_role = _parse_message(raw, f"message {number}", notes)
+        if has_call_role and messages and messages[-1][0].role == "assistant":
             if message.weight != messages[-1][0].weight:
                 raise Invalid(
                     "bad weight", f"messages {number - 1} and {number} are one reply, with two weights"
                 )
-            messages[-1][0].calls += message.calls  # ShareGPT writes one turn's text and calls apart
+            messages[-1][0].calls += message.calls
         else:
             messages.append((message, raw))
     return messages
 
 
-def _message(raw: Any, where: str, notes: Notes) -> tuple[Message, bool]:
+def _parse_message(raw: Any, where: str, notes: Notes) -> tuple[Message, bool]:
+    """Return the message, and whether its raw role is one whose content is tool calls."""
     if not isinstance(raw, dict):
         raise Invalid("message is not an object", f"{where} is {describe(raw)}")
-    given = raw.get("role") or raw.get("from")
-    name = plain_key(given) if isinstance(given, str) else ""
-    if name not in _ROLES:
+    raw_role = raw.get("role") or raw.get("from")
+    role = plain_key(raw_role) if isinstance(raw_role, str) else ""
+    if role not in _ROLES:
         raise Invalid(
-            "unknown role", f"{where} has the role {given!r}" if given else f"{where}: {keys_of(raw)}"
+            "unknown role", f"{where} has the role {raw_role!r}" if raw_role else f"{where}: {keys_of(raw)}"
         )
     content = raw["content"] if "content" in raw else raw.get("value")
-    if len(raw) == 2 and isinstance(content, str) and name not in _CALLING_ROLES:
-        return Message(_ROLES[name], content), False
+    if len(raw) == 2 and isinstance(content, str) and role not in _TOOL_CALL_ROLES:
+        return Message(_ROLES[role], content), False
 
     if raw.get("audio"):
         raise Invalid("unsupported content", f"{where} has audio")
-    message = Message(_ROLES[name], weight=_weight(raw.get("weight"), where))
-    if any(raw.get(key) == 0 or flag_of(raw.get(key)) is False for key in _TRAINED_KEYS):
+    message = Message(_ROLES[role], weight=_parse_weight(raw.get("weight"), where))
+    if any(raw.get(key) == 0 or flag_of(raw.get(key)) is False for key in _TRAIN_FLAG_KEYS):
         message.weight = 0.0
-    if name in _CALLING_ROLES:
+    if role in _TOOL_CALL_ROLES:
         message.calls = parse_calls(content, where, notes)
     elif message.role == "tool" and _is_structured(content):
-        message.content = _as_json(content)
+        message.content = _to_json(content)
     elif isinstance(content, list):
-        _add_parts(message, content, where, notes)
+        _add_content_parts(message, content, where, notes)
     else:
         message.content = text_of(raw.get("refusal") if content is None else content, f"{where}'s content")
     message.name = text_of(raw.get("name"), f"{where}'s name")
@@ -91,48 +97,53 @@ def _message(raw: Any, where: str, notes: Notes) -> tuple[Message, bool]:
     if calls := raw.get("tool_calls") or raw.get("function_call"):
         message.calls += parse_calls(calls, where, notes)
     if message.role != "assistant" and (message.calls or message.reasoning):
-        raise Invalid("calls or reasoning outside a reply", f"{where} has the role {given!r}")
-    return message, name in _CALLING_ROLES
+        raise Invalid("calls or reasoning outside a reply", f"{where} has the role {raw_role!r}")
+    return message, role in _TOOL_CALL_ROLES
 
 
 def _is_structured(content: Any) -> bool:
-    """Whether a tool's result is data, and not text or a list of typed parts."""
+    """Return whether a tool's result is structured data, as opposed to text or a list of content parts."""
     if isinstance(content, list):
-        kinds = (*_TEXT_PARTS, *_IMAGE_PARTS)
+        part_types = (*_TEXT_PART_TYPES, *_IMAGE_PART_TYPES)
         return not content or not all(
-            isinstance(part, dict) and part.get("type") in kinds for part in content
+            isinstance(part, dict) and part.get("type") in part_types for part in content
         )
     return isinstance(content, dict | bool)
 
 
-def _as_json(content: Any) -> str:
+def _to_json(content: Any) -> str:
+    """Return JSON on one line, with a space after each comma and colon."""
     return msgspec.json.format(msgspec.json.encode(content), indent=0).decode()
 
 
-def _add_parts(message: Message, parts: list[Any], where: str, notes: Notes) -> None:
+def _add_content_parts(message: Message, parts: list[Any], where: str, notes: Notes) -> None:
+    """Add a list of content parts (text, reasoning, images and tool calls) to `message`."""
     calls: list[Call] = []
     for part in parts:
         part = {"text": part} if isinstance(part, str) else part
         part = with_plain_keys(part) if isinstance(part, dict) else part
         if not isinstance(part, dict):
             raise Invalid("unsupported content", f"{where} has a part that is {describe(part)}")
-        kind = str(part.get("type", "text"))
-        value = next((part[key] for key in ("text", "value", kind) if part.get(key) is not None), None)
-        if kind in (*_TEXT_PARTS, "refusal") and value is not None:
+        part_type = str(part.get("type", "text"))
+        value = next((part[key] for key in ("text", "value", part_type) if part.get(key) is not None), None)
+        if part_type in (*_TEXT_PART_TYPES, "refusal") and value is not None:
             message.content += text_of(value, f"a part of {where}")
-        elif kind in _REASONING_KEYS and value is not None:
+        elif part_type in _REASONING_KEYS and value is not None:
             message.reasoning += text_of(value, f"a part of {where}")
-        elif kind in _IMAGE_PARTS and message.role != "assistant":
+        elif part_type in _IMAGE_PART_TYPES and message.role != "assistant":
             message.content += IMAGE
-            message.images += (Image(source_of(part)),)
-        elif kind == "tool_call":
+            message.images += (Image(parse_image_source(part)),)
+        elif part_type == "tool_call":
             calls += parse_calls(value or part, where, notes)
         else:
-            raise Invalid("unsupported content", f"{where} has a part of type {kind!r} that holds no text")
+            raise Invalid(
+                "unsupported content", f"{where} has a part of type {part_type!r} that holds no text"
+            )
     message.calls = tuple(calls)
 
 
-def _weight(value: Any, where: str) -> float:
+def _parse_weight(value: Any, where: str) -> float:
+    """Return a message's loss weight, which is 1 by default. A table's cell may hold it as text."""
     if value is None:
         return 1.0
     if isinstance(value, str) and value.strip().replace(".", "", 1).isdecimal():

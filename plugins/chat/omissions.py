@@ -1,4 +1,7 @@
-"""Finds what a template leaves out without saying so. Training on the rest would teach the wrong thing."""
+"""Detects a chat template that silently omits part of the data, such as tool calls or reasoning.
+
+Training on the rest would teach the wrong thing, so an omission ends the job.
+"""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -7,65 +10,79 @@ from typing import NoReturn
 
 from headrace.errors import JobError
 from headrace.plugins.chat.conversation import Call, Message
-from headrace.plugins.chat.template import Refusal, probe_tools
-from headrace.plugins.chat.turns import Turns
+from headrace.plugins.chat.probes import probe_tools
+from headrace.plugins.chat.reply_finder import ReplyFinder
+from headrace.plugins.chat.template import RenderError
 from headrace.tokenizer.vocabulary import ESCAPE
 
 _TAG = re.compile(r"<[^<>\s]*>")
 _WORD = re.compile(r"[a-zA-Z0-9]+|[^\W\x00-\x7f]+")
 
 
-def check_structure(turns: Turns, messages: Sequence[Message], tools: str) -> None:
-    """Renders the last reply of a conversation of the same shape, with a marker for each string."""
-    marked = [_marked(place, message) for place, message in enumerate(messages)]
-    with suppress(Refusal):  # a template that inspects content can refuse a marker
-        text, start, end = turns.last(marked, probe_tools("Qz0tool") if tools else "")
-        context, target = text[:start], text[start:end]
-        for marker, what in _markers(marked[-1], replying=True):
-            if marker not in target:
-                _fail(what)
-        if tools and "Qz0tool" not in context:
-            _fail("the list of tools (`tool_list: drop` trains without it)")
-        for message in marked[:-1]:
-            for marker, what in _markers(message, replying=False):
-                if marker in target:
-                    raise JobError(f"chat_template: it puts {what} inside a later reply.")
-                if marker not in context:
-                    _fail(what)
+def check_structure(finder: ReplyFinder, messages: Sequence[Message], tools: str) -> None:
+    """Raise `JobError` if the template omits or misplaces part of a conversation that ends on a reply.
+
+    The conversation is rendered with a unique sentinel in place of each text. The last reply's sentinels must
+    appear in its span, and all others in the prompt before it.
+    """
+    probes = [_replace_with_sentinels(index, message) for index, message in enumerate(messages)]
+    with suppress(RenderError):  # a template that inspects content may reject a sentinel
+        text, start, end = finder.find_last(probes, probe_tools("Qz0tool") if tools else "")
+        prompt, target = text[:start], text[start:end]
+        for sentinel, description in _required_sentinels(probes[-1], is_target=True):
+            if sentinel not in target:
+                _raise_omission(description)
+        if tools and "Qz0tool" not in prompt:
+            _raise_omission("the list of tools (`tool_list: drop` trains without it)")
+        for message in probes[:-1]:
+            for sentinel, description in _required_sentinels(message, is_target=False):
+                if sentinel in target:
+                    raise JobError(f"chat_template: it puts {description} inside a later reply.")
+                if sentinel not in prompt:
+                    _raise_omission(description)
 
 
 def check_reply(reply: Message, target: str) -> None:
-    """A template may trim, quote or tag a reply's text, but every word must be there, in order."""
+    """Raise `JobError` unless `target`, the reply as rendered, has every word of its content in order.
+
+    Only words are compared, because a template may trim, quote or tag the text.
+    """
     if reply.content.strip() in target:
         return
-    place = 0
+    position = 0
     target = target.replace(ESCAPE, "")
     for word in _WORD.findall(_TAG.sub(" ", reply.content.replace(ESCAPE, ""))):
-        place = target.find(word, place)
-        if place < 0:
-            _fail(f"part of a reply's text (from {word!r} on)")
+        position = target.find(word, position)
+        if position < 0:
+            _raise_omission(f"part of a reply's text (from {word!r} on)")
 
 
-def _marked(place: int, message: Message) -> Message:
+def _replace_with_sentinels(index: int, message: Message) -> Message:
+    """Return a copy without images, with a sentinel as its text, its reasoning and each call's argument."""
     calls = [
-        Call(call.name, f'{{"Qz0key":"Qz{place}call{number}z"}}', call.id)
-        for number, call in enumerate(message.calls)
+        Call(call.name, f'{{"Qz0key":"Qz{index}call{call_index}z"}}', call.id)
+        for call_index, call in enumerate(message.calls)
     ]
-    content, reasoning = message.content.strip() and f"Qz{place}textz", message.reasoning and f"Qz{place}whyz"
+    content = f"Qz{index}textz" if message.content.strip() else ""
+    reasoning = f"Qz{index}whyz" if message.reasoning else ""
     return Message(message.role, content, reasoning, tuple(calls), message.call_id, message.name)
 
 
-def _markers(message: Message, *, replying: bool) -> Iterator[tuple[str, str]]:
-    """What must show. From the history, a template may drop reasoning, and the text beside a call."""
-    for number, call in enumerate(message.calls):
-        yield call.arguments.split('"')[3], "a message's second call" if number else "tool calls"
+def _required_sentinels(message: Message, *, is_target: bool) -> Iterator[tuple[str, str]]:
+    """Yield each sentinel of a message that must be rendered, with its description for an error.
+
+    From the history, a template may drop reasoning, and the text beside a call.
+    """
+    for call_index, call in enumerate(message.calls):
+        argument_value = call.arguments.split('"')[3]
+        yield argument_value, "a message's second call" if call_index else "tool calls"
     if message.content and not message.calls:
         yield message.content, f"a {message.role} message"
-    if replying and message.content and message.calls:
+    if is_target and message.content and message.calls:
         yield message.content, "the text of a reply that also has calls"
-    if replying and message.reasoning:
+    if is_target and message.reasoning:
         yield message.reasoning, "reasoning (`reasoning: drop` trains without it)"
 
 
-def _fail(what: str) -> NoReturn:
-    raise JobError(f"the chat template leaves out {what}. Set `chat_template` to one that renders it.")
+def _raise_omission(description: str) -> NoReturn:
+    raise JobError(f"the chat template leaves out {description}. Set `chat_template` to one that renders it.")

@@ -1,4 +1,8 @@
-"""Puts images at their places: in messages when a record is read, and in its text once that is rendered."""
+"""Image placeholders: pairs them with a record's images, and expands them in the rendered text.
+
+An image is first an `<image>` or a content part in the raw record, then an `IMAGE` in `Message.content`, then
+one image token in the template's output, and finally the run of tokens that the processor makes of that one.
+"""
 
 import base64
 from bisect import bisect_left
@@ -11,15 +15,24 @@ from headrace.plugin import Invalid
 from headrace.plugins.chat.conversation import IMAGE, Conversation, Image, Message
 from headrace.plugins.chat.masks import Masked
 from headrace.plugins.fields import describe
+from headrace.shards.parts import Part
 
 PLACEHOLDER = "<image>"
 
+WITH_IMAGES = "conversations with images"
+"""The note that parsing adds for a conversation that keeps its images. `has_images` reads it from parts."""
 
-def source_of(value: Any) -> str:
-    """A URL, data URI or path, from any of the forms in which records name an image."""
+
+def has_images(part: Part) -> bool:
+    """Return whether a parsed part needs the `images` stage. Its notes tell, so no record is read."""
+    return WITH_IMAGES in part.notes
+
+
+def parse_image_source(value: Any) -> str:
+    """Return the URL, data URI or path in a string, bytes or an object. An object without one gives ""."""
     if isinstance(value, dict):
         value = next(filter(None, map(value.get, ("url", "image_url", "image", "bytes", "path"))), "")
-        return source_of(value)
+        return parse_image_source(value)
     if isinstance(value, bytes):
         return f"data:;base64,{base64.b64encode(value).decode()}"
     if not isinstance(value, str):
@@ -27,11 +40,14 @@ def source_of(value: Any) -> str:
     return value
 
 
-def attach(messages: list[Message], listed: Any) -> None:
-    """Gives a record's `images`, in order, to its placeholders and to the image parts that name none."""
-    sources = (
-        [source_of(each) for each in (listed if isinstance(listed, list) else [listed])] if listed else []
-    )
+def attach(messages: list[Message], raw_images: Any) -> None:
+    """Assign a record's `images`, in order, to its `<image>` placeholders and its empty image parts.
+
+    The messages are changed in place. If the record lists no images, `<image>` stays ordinary text.
+    """
+    sources = []
+    if raw_images:
+        sources = list(map(parse_image_source, raw_images if isinstance(raw_images, list) else [raw_images]))
     for message in messages:
         if message.images and message.content.count(IMAGE) != len(message.images):
             raise Invalid("reserved characters", f"the text holds the noncharacter {IMAGE!a}")
@@ -40,39 +56,46 @@ def attach(messages: list[Message], listed: Any) -> None:
                 raise Invalid("unsupported content", f"a message has both image parts and {PLACEHOLDER}")
             message.images = tuple(Image("") for _ in range(message.content.count(PLACEHOLDER)))
             message.content = message.content.replace(PLACEHOLDER, IMAGE)
-    waiting = [image for message in messages for image in message.images if not image.source]
-    if len(waiting) != len(sources) or not all(sources):
-        detail = f"it has {len(waiting)} placeholders, and `images` names {sum(map(bool, sources))}"
+    unassigned = [image for message in messages for image in message.images if not image.source]
+    if len(unassigned) != len(sources) or not all(sources):
+        detail = f"it has {len(unassigned)} placeholders, and `images` names {sum(map(bool, sources))}"
         raise Invalid("images do not match placeholders", detail)
-    for image, source in zip(waiting, sources, strict=True):
+    for image, source in zip(unassigned, sources, strict=True):
         image.source = source
 
 
-def remove(messages: Iterable[Message]) -> None:
+def remove_images(messages: Iterable[Message]) -> None:
+    """Remove the images and their markers from the messages, in place."""
     for message in messages:
         if message.images:
-            message.content, message.images = message.content.replace(IMAGE, ""), ()
+            message.content = message.content.replace(IMAGE, "")
+            message.images = ()
 
 
-def expand(sequences: list[Masked], conversation: Conversation, token: str) -> None:
-    """Replaces each image's token with the text that the processor makes of it."""
-    images = [image for message in conversation.messages for image in message.images]
+def expand_image_tokens(sequences: list[Masked], conversation: Conversation, token: str) -> None:
+    """Replace each image token with its `Image.text`, shift the spans to match, and list each span's images.
+
+    The sequences are changed in place. Raises `JobError` unless the template wrote one token for each image.
+    """
+    all_images = [image for message in conversation.messages for image in message.images]
+    # Without a reply, the only span is the prompt, which follows all messages.
     replies = iter(conversation.replies() or [len(conversation.messages)])
     for sequence in sequences:
-        last = [next(replies) for _ in sequence.spans][-1]
-        shown = images[: sum(len(message.images) for message in conversation.messages[:last])]
-        first, *rests = sequence.text.split(token)
-        if len(rests) != len(shown):
+        last_reply = [next(replies) for _ in sequence.spans][-1]
+        images = all_images[: sum(len(message.images) for message in conversation.messages[:last_reply])]
+        head, *tails = sequence.text.split(token)
+        if len(tails) != len(images):
             raise JobError(
-                f"the chat template shows {len(rests)} of {len(shown)} images. "
+                f"the chat template shows {len(tails)} of {len(images)} images. "
                 "Set `chat_template` to one that renders them all."
             )
-        places = list(accumulate((len(token) + len(rest) for rest in rests), initial=len(first)))[:-1]
-        growth = list(accumulate((len(image.text) - len(token) for image in shown), initial=0))
-        before = [bisect_left(places, end) for _, end, _ in sequence.spans]
-        sequence.text = first + "".join(i.text + rest for i, rest in zip(shown, rests, strict=True))
+        token_starts = list(accumulate((len(token) + len(tail) for tail in tails), initial=len(head)))[:-1]
+        # Text that follows n images moves by shifts[n] characters.
+        shifts = list(accumulate((len(image.text) - len(token) for image in images), initial=0))
+        image_counts = [bisect_left(token_starts, end) for _, end, _ in sequence.spans]
+        sequence.text = head + "".join(image.text + tail for image, tail in zip(images, tails, strict=True))
         sequence.spans = [
-            (start + growth[bisect_left(places, start)], end + growth[count], weight)
-            for (start, end, weight), count in zip(sequence.spans, before, strict=True)
+            (start + shifts[bisect_left(token_starts, start)], end + shifts[count], weight)
+            for (start, end, weight), count in zip(sequence.spans, image_counts, strict=True)
         ]
-        sequence.images = [[image.source for image in shown[:count]] for count in before]
+        sequence.images = [[image.source for image in images[:count]] for count in image_counts]

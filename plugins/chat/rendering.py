@@ -1,4 +1,4 @@
-"""The base of kinds whose records hold conversations: their settings, template and images."""
+"""The base class of the kinds that render conversations with a chat template: chat and rollouts."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ from headrace.errors import JobError
 from headrace.models import Model
 from headrace.plugin import Guess, Invalid, Notes, Peek, Remedy
 from headrace.plugins.chat import placeholders
-from headrace.plugins.chat.conversation import WITH_IMAGES, Conversation
+from headrace.plugins.chat.conversation import Conversation
 from headrace.plugins.chat.masks import Masked, Masker
+from headrace.plugins.chat.reply_finder import ReplyFinder
 from headrace.plugins.chat.settings import RenderingOptions, RenderingSettings
-from headrace.plugins.chat.template import Refusal, Template
-from headrace.plugins.chat.turns import Turns
+from headrace.plugins.chat.template import ChatTemplate, RenderError
 from headrace.plugins.guessing import SMALL_LANGUAGE_MODEL, unused_keys
 from headrace.plugins.language.kind import LanguageKind
 from headrace.settings.base import suggest
@@ -41,43 +41,54 @@ _SMALL_VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
 def leave_out(conversation: Conversation, options: RenderingOptions, notes: Notes) -> None:
-    """Removes what the options say to train without."""
-    for message in conversation.messages if options.reasoning == "drop" else ():
-        notes["replies whose reasoning was dropped"] += bool(message.reasoning)
-        message.reasoning = ""
+    """Remove the reasoning, tools and images that the options drop, in place, and note images that stay."""
+    if options.reasoning == "drop":
+        for message in conversation.messages:
+            notes["replies whose reasoning was dropped"] += bool(message.reasoning)
+            message.reasoning = ""
     if options.tool_list == "drop" and conversation.tools:
         notes["conversations whose list of tools was dropped"] += 1
         conversation.tools = ""
     if conversation.has_images():
-        notes[WITH_IMAGES if options.images == "keep" else "conversations whose images were dropped"] += 1
-        placeholders.remove(conversation.messages if options.images == "drop" else ())
+        if options.images == "keep":
+            notes[placeholders.WITH_IMAGES] += 1
+        else:
+            notes["conversations whose images were dropped"] += 1
+            placeholders.remove_images(conversation.messages)
 
 
 class RenderingKind(HasStages, LanguageKind[RecordT, SampleT]):
+    """A kind whose records hold conversations. Provides the chat template, loss masks and the `images` stage.
+
+    A subclass implements `conversations`, applies the source's options to each conversation in `parse`, and
+    calls `render` in `convert`.
+    """
+
     Settings: ClassVar[type[RenderingSettings]] = RenderingSettings
     chats = True
 
     @classmethod
     @abstractmethod
-    def conversations(cls, record: RecordT) -> Sequence[Conversation]: ...
+    def conversations(cls, record: RecordT) -> Sequence[Conversation]:
+        """Return the conversations in a record. They must not be copies, as the `images` stage edits them."""
 
     @classmethod
     def guess(
         cls, certainty: int, peek: Peek, records: list[RecordT], fields: dict[str, str]
     ) -> Guess | None:
-        """For `recognise`, if the records hold a conversation."""
-        conversations = [each for record in records for each in cls.conversations(record)]
+        """Return the result of `recognise` for records parsed with `fields`, or None if they hold no chat."""
+        conversations = [conversation for record in records for conversation in cls.conversations(record)]
         if not conversations:
             return None
-        images = any(each.has_images() for each in conversations)
+        has_images = any(conversation.has_images() for conversation in conversations)
         template = (files(__package__) / "chatml.jinja").read_text("utf-8")
         remark = "The model has no chat template that shows all of this data, so the job brings its own."
         return Guess(
             certainty,
-            _SMALL_VISION_MODEL if images else SMALL_LANGUAGE_MODEL,
+            _SMALL_VISION_MODEL if has_images else SMALL_LANGUAGE_MODEL,
             {"fields": fields} if fields else {},
             cuts=True,
-            demands=images,
+            demands=has_images,
             remedy=Remedy("chat_template", "chatml.jinja", template, remark),
             remark=unused_keys(peek, fields) if "prompt" in fields else "",
         )
@@ -85,87 +96,117 @@ class RenderingKind(HasStages, LanguageKind[RecordT, SampleT]):
     @classmethod
     def prose(cls, record: RecordT, notes: Notes) -> str:
         conversations = cls.conversations(record)
-        if any(each.has_images() for each in conversations):  # equal words may be about other pictures
+        # The same words may be about different images.
+        if any(conversation.has_images() for conversation in conversations):
             notes["records with images, not compared by their words"] += 1
             return ""
-        return "\n".join(text for each in conversations for text in each.said())
+        return "\n".join(text for conversation in conversations for text in conversation.said())
 
     @classmethod
     def resolve(cls, job: JobInfo, settings: RenderingSettings, store: Store) -> dict[str, Any]:
-        from headrace.plugins.images.processor import describe_processor  # pool workers do without Pillow
+        """Add the chat templates, their stop tokens and the image processor to the recipe.
+
+        The templates' turn markers become reserved tokens, so that data cannot forge a turn.
+        """
+        from headrace.plugins.images.processor import describe_processor  # keeps Pillow out of pool workers
 
         recipe = super().resolve(job, settings, store)
         vocabulary = load_vocabulary(store, recipe["vocabulary"])
         recipe |= {
-            "templates": _templates(job, settings, vocabulary.templates),
+            "templates": _select_templates(job, settings, vocabulary.templates),
             "variables": json.dumps(settings.chat_template_kwargs),  # as text, so the order of keys counts
             "date": settings.template_date.isoformat(),
             "processor": describe_processor(job.base_model, store, settings.processor_kwargs),
         }
-        turns = [each.turns for each in cls(recipe, cls.Options(), store)._maskers.values()]
-        reserved = sorted(set(vocabulary.reserved).union(*(each.markers() for each in turns)))
+        finders = [masker.finder for masker in cls(recipe, cls.Options(), store)._maskers.values()]
+        reserved = sorted(set(vocabulary.reserved).union(*(finder.find_turn_markers() for finder in finders)))
         return recipe | {
-            "stops": sorted({stop for each in turns for stop in each.stops}),
+            "stops": sorted({stop for finder in finders for stop in finder.stop_tokens}),
             "vocabulary": store.put_value(msgspec.structs.replace(vocabulary, reserved=reserved)),
         }
 
     @classmethod
     def stages(cls, settings: Any, options: Any, listing: Listing) -> list[Stage]:
-        if not any(WITH_IMAGES in part.notes for part in listing.parts):
+        if not any(map(placeholders.has_images, listing.parts)):
             return []
-        from headrace.plugins.chat.images import images
+        from headrace.plugins.chat.image_stage import resolve_images  # imports Pillow and aiohttp
 
-        return [Stage("images", "augment", images)]
+        return [Stage("images", "augment", resolve_images)]
 
     @classmethod
     def generates(cls, model: Model) -> bool:
-        stated = any(
+        has_template = any(
             model.json(name).get("chat_template") for name in ("tokenizer_config.json", "chat_template.json")
         )
-        return super().generates(model) and (stated or (model.folder / "chat_template.jinja").exists())
+        return super().generates(model) and (has_template or (model.folder / "chat_template.jinja").exists())
 
     def render(self, conversation: Conversation, notes: Notes) -> list[Masked]:
-        """Its texts, with a span for each of its `replies`. With none, its prompt is one weightless span."""
-        data = "\0".join(conversation.strings())
-        if self.needs_escaping(data, notes):
+        """Apply the chat template, and return the sequences, with one span for each trained reply.
+
+        Special tokens in the data are escaped first, and image tokens are expanded last. A conversation
+        without a trained reply gives its generation prompt, as one span of weight 0.
+        """
+        all_text = "\0".join(conversation.strings())
+        if self.needs_escaping(all_text, notes):
             conversation = conversation.map_strings(self.escaper)
         masker = (
             self._maskers.get("tool_use" if conversation.tools else "default") or self._maskers["default"]
         )
         try:
-            sequences = masker.mask(conversation, data)
-        except Refusal as refusal:
-            raise Invalid("refused by the chat template", str(refusal)) from None
-        if remapped := masker.turns.template.remapped_ids(conversation.messages):
-            notes["call ids remapped for the template"] += remapped
+            sequences = masker.mask(conversation, all_text)
+        except RenderError as error:
+            raise Invalid("refused by the chat template", str(error)) from None
+        if remapped_count := masker.finder.template.count_remapped_ids(conversation.messages):
+            notes["call ids remapped for the template"] += remapped_count
         if len(sequences) > 1:
             notes["extra sequences, where the template rewrites history"] += len(sequences) - 1
         if self._image_token and conversation.has_images():
-            placeholders.expand(sequences, conversation, self._image_token)
+            placeholders.expand_image_tokens(sequences, conversation, self._image_token)
         return sequences
 
     @cached_property
     def _image_token(self) -> str:
+        """The processor's image token, or "" if the model takes no images."""
         return str(self.recipe["processor"]["token"]) if self.recipe["processor"] else ""
 
     @cached_property
     def _maskers(self) -> dict[str, Masker]:
-        vocabulary, variables, today = map(self.recipe.__getitem__, ("vocabulary", "variables", "date"))
-        return {
-            name: Masker(_turns(self.store, vocabulary, source, variables, today, self._image_token))
-            for name, source in self.recipe["templates"].items()
-        }
+        """A masker for each chat template, by the template's name."""
+        recipe = self.recipe
+        maskers = {}
+        for name, source in recipe["templates"].items():
+            finder = _load_reply_finder(
+                self.store,
+                recipe["vocabulary"],
+                source,
+                recipe["variables"],
+                recipe["date"],
+                self._image_token,
+            )
+            maskers[name] = Masker(finder)
+        return maskers
 
 
 @lru_cache(maxsize=8)
-def _turns(store: Store, name: str, source: str, variables: str, today: str, image_token: str) -> Turns:
-    vocabulary = load_vocabulary(store, name)
-    known = {**vocabulary.named, **json.loads(variables)}
-    return Turns(Template(source, known, date.fromisoformat(today), image_token), vocabulary)
+def _load_reply_finder(
+    store: Store, vocabulary_digest: str, source: str, variables_json: str, today: str, image_token: str
+) -> ReplyFinder:
+    """Compile and probe a chat template. The result is cached, so that a worker's parts share it."""
+    vocabulary = load_vocabulary(store, vocabulary_digest)
+    variables = {**vocabulary.special_tokens_map, **json.loads(variables_json)}
+    return ReplyFinder(ChatTemplate(source, variables, date.fromisoformat(today), image_token), vocabulary)
 
 
-def _templates(job: JobInfo, settings: RenderingSettings, stock: dict[str, str]) -> dict[str, str]:
-    templates: dict[str, str] = {name: stock[name] for name in ("default", "tool_use") if name in stock}
+def _select_templates(
+    job: JobInfo, settings: RenderingSettings, model_templates: dict[str, str]
+) -> dict[str, str]:
+    """Return the job's chat template, or else the model's `default` and `tool_use` templates, by name.
+
+    Raises `JobError` if there is none, or if none of them mentions one of the `chat_template_kwargs`.
+    """
+    templates: dict[str, str] = {
+        name: model_templates[name] for name in ("default", "tool_use") if name in model_templates
+    }
     if settings.chat_template:
         path = job.folder / settings.chat_template
         try:

@@ -1,4 +1,4 @@
-"""The job keys of the kinds whose records hold conversations."""
+"""The job keys that the chat and rollouts kinds share."""
 
 from datetime import date
 from typing import Literal
@@ -12,32 +12,36 @@ from headrace.settings.sizes import Size
 
 
 class RenderingSettings(LanguageSettings):
+    """The keys for the chat template and for images, which apply to the whole job."""
+
     chat_template: str | None = None
-    """A Jinja file. It is saved with the trained model. Default: the model's."""
+    """The path of a Jinja chat template, which is saved with the trained model. Default: the model's."""
     chat_template_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
-    """Variables for the template, such as `{enable_thinking: false}`."""
+    """Variables to pass to the chat template, such as `{enable_thinking: false}`."""
     template_date: date = date(2026, 1, 1)
-    """The date for templates that print today's."""
+    """The date that a chat template gets as today's, so that its output is the same on every day."""
     processor_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
-    """Settings for the model's processor. They are saved with the trained model."""
+    """Keyword arguments for the model's image processor. They are saved with the trained model."""
     max_pixels: PositiveInt | None = None
-    """Larger images are shrunk to this area, and counted."""
+    """An image with more pixels than this is shrunk to this area, and counted in the summary."""
     max_image_bytes: Size = 20 << 20
-    """A larger file costs its record. So does an image of over 179 million pixels."""
+    """A record is invalid if one of its image files is larger than this, or has over 179 million pixels."""
     image_hosts: list[str] = Field(default_factory=list)
-    """Hosts that may be fetched although they are not public."""
+    """Hosts from which images may be fetched although their addresses are not public."""
 
 
 class RenderingOptions(plugin.Settings):
+    """The keys for reading conversations, which each source may set."""
+
     fields: dict[str, str] = Field(default_factory=dict)
     """Maps the names that the kind knows to your own keys, as in `{prompt: question, completion:
     answers.text.0}`."""
     overlong: Overlong = "trim"
-    """`trim` keeps the leading whole turns that fit, and drops the record if no reply does. `drop` and
-    `error` do as they say."""
+    """What to do with a conversation that is longer than `seq_len`. `trim` keeps the leading turns that fit,
+    and drops the record if no reply does. `drop` drops the record, and `error` ends the job."""
     reasoning: Literal["keep", "drop"] = "keep"
-    """`drop` removes reasoning fields, for a template that has no place for them."""
+    """`drop` removes the replies' reasoning fields, for a chat template that cannot render them."""
     tool_list: Literal["keep", "drop"] = "keep"
-    """`drop` removes the list of tools, for a template that has no place for it."""
+    """`drop` removes the list of tools, for a chat template that cannot render it."""
     images: Literal["keep", "drop"] = "keep"
-    """`drop` trains without them."""
+    """`drop` removes the images from conversations, and trains on their text alone."""

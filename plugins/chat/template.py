@@ -1,6 +1,6 @@
-"""Renders conversations, giving a template its messages in the form that it expects.
+"""Renders conversations with a chat template, passing the messages in the format that the template expects.
 
-That form is found by trying, so there is no list of known templates.
+Templates disagree on that format. It is detected by rendering probes, so there is no list of known templates.
 """
 
 import json
@@ -17,44 +17,46 @@ import msgspec
 
 from headrace.errors import JobError
 from headrace.plugins.chat.conversation import IMAGE, Call, Image, Message
-from headrace.plugins.chat.jinja import compile_template, sought_strings
+from headrace.plugins.chat.jinja import compile_template, find_markup
+from headrace.plugins.chat.probes import ANSWER, CALL, QUESTION, RESULT, probe_tools
 from headrace.store.hashing import digest
 from headrace.tokenizer.vocabulary import ESCAPE
 
-_NoContent = Literal["absent", "null", "empty"]
+_MissingContent = Literal["absent", "null", "empty"]
 
-_NINE_CHARACTERS = re.compile(r"[a-zA-Z0-9]{9}")
-_ASCII_ESCAPE = json.dumps(ESCAPE)[1:-1]
+_NINE_CHARACTER_ID = re.compile(r"[a-zA-Z0-9]{9}")
 
-QUESTION = Message("user", "Qz0question")
-ANSWER = Message("assistant", "Qz0answer")
-CALL = Message("assistant", calls=(Call("Qz0function", '{"Qz0key":"Qz0value"}', "Qz0callid"),))
-RESULT = Message("tool", "Qz0result", call_id="Qz0callid", name="Qz0function")
+_ESCAPE_IN_JSON = json.dumps(ESCAPE)[1:-1]
+"""What `tojson(ensure_ascii=True)` makes of `ESCAPE`. The encoder would not recognise it in that form."""
 
-
-def probe_tools(name: str = "Qz0function") -> str:
-    key = {"type": "string", "description": "A value."}
-    parameters = {"type": "object", "properties": {"Qz0key": key}, "required": ["Qz0key"]}
-    function = {"name": name, "description": "A function.", "parameters": parameters}
-    return json.dumps([{"type": "function", "function": function}])
+_SIGNS_OF_WRONG_FORMAT = ("{'Qz0key", '\\"Qz0key', "'Qz0answer'", "None")
+"""What a probe shows if the template printed a Python value, or encoded JSON twice."""
 
 
-class Refusal(Exception):
-    """The template raised on a conversation."""
+class RenderError(Exception):
+    """The chat template raised an exception on a conversation."""
 
 
 @dataclass(frozen=True)
-class _Form:
-    parts: bool = False
-    no_content: _NoContent = "empty"
-    arguments_as_text: bool = False
-    nine_character_ids: bool = False
+class _MessageFormat:
+    """The way in which a template wants its messages."""
+
+    has_content_parts: bool = False
+    """Whether `content` is a list of typed parts instead of a string."""
+    missing_content: _MissingContent = "empty"
+    """What `content` is in a reply that has only tool calls."""
+    needs_json_arguments: bool = False
+    """Whether a call's arguments are JSON text instead of a dictionary."""
+    needs_nine_character_ids: bool = False
+    """Whether a call's id must be nine letters or digits, as in Mistral's templates."""
     reasoning_key: str = "reasoning_content"
     image_token: str | None = None
-    """What stands for an image in the text, for a template that takes no image parts."""
+    """The token to write into the text for each image, if the template takes no image parts."""
 
 
-class Template:
+class ChatTemplate:
+    """A compiled Jinja chat template. `image_token` is the processor's, or empty for a text-only model."""
+
     def __init__(self, source: str, variables: Mapping[str, Any], today: date, image_token: str = "") -> None:
         try:
             self._compiled = compile_template(source, today, {"documents": None, **variables})
@@ -63,114 +65,141 @@ class Template:
                 f"chat_template: line {error.lineno} is not valid Jinja: {error.message}"
             ) from None
         self._image_token = image_token
-        self.sought = sought_strings(source)
+        self.markup = find_markup(source)
+        """The strings that the template may look for in messages, such as `</think>`."""
 
-    def render(self, messages: Sequence[Message], tools: str, *, prompt: bool = False) -> str:
-        """`prompt` adds the generation prompt."""
-        return self._render(self._form, messages, tools, prompt)
+    def render(self, messages: Sequence[Message], tools: str, *, add_generation_prompt: bool = False) -> str:
+        """Return the text, as `apply_chat_template(tokenize=False)` does, or raise `RenderError`."""
+        return self._render(self._format, messages, tools, add_generation_prompt)
 
-    def remapped_ids(self, messages: Sequence[Message]) -> int:
-        if not self._form.nine_character_ids:
+    def count_remapped_ids(self, messages: Sequence[Message]) -> int:
+        """Return how many calls get another id in `render`, because the template demands nine characters."""
+        if not self._format.needs_nine_character_ids:
             return 0
-        return sum(_nine(call.id) != call.id for message in messages for call in message.calls)
+        return sum(_to_nine_characters(call.id) != call.id for message in messages for call in message.calls)
 
-    def _render(self, form: _Form, messages: Sequence[Message], tools: str, prompt: bool) -> str:
-        listed = [_as_dict(form, message) for message in messages]
+    def _render(
+        self, fmt: _MessageFormat, messages: Sequence[Message], tools: str, add_generation_prompt: bool
+    ) -> str:
+        dicts = [_format_message(fmt, message) for message in messages]
         try:
-            text = self._compiled(messages=listed, tools=_tools(tools), add_generation_prompt=prompt)
-        except MemoryError:  # it says nothing of the record
+            text = self._compiled(
+                messages=dicts, tools=_decode_tools(tools), add_generation_prompt=add_generation_prompt
+            )
+        except MemoryError:  # not the record's fault, so it must not be dropped for it
             raise
         except Exception as error:
-            raise Refusal(str(error) or type(error).__name__) from None
-        return text.replace(_ASCII_ESCAPE, ESCAPE)
+            raise RenderError(str(error) or type(error).__name__) from None
+        return text.replace(_ESCAPE_IN_JSON, ESCAPE)
 
     @cached_property
-    def _form(self) -> _Form:
-        plain = [_Form(), _Form(parts=True)]
-        form = self._first(plain, [QUESTION, ANSWER], "", [QUESTION.content, ANSWER.content]) or plain[0]
+    def _format(self) -> _MessageFormat:
+        """The template's message format, detected one aspect at a time.
+
+        Where no candidate works, the default stays. `omissions.py` reports it if the data needs that aspect.
+        """
+        # Content as a string, or as parts.
+        candidates = [_MessageFormat(), _MessageFormat(has_content_parts=True)]
+        expected = [QUESTION.content, ANSWER.content]
+        fmt = self._find_format(candidates, [QUESTION, ANSWER], "", expected) or candidates[0]
+
+        # Images as parts, or as tokens in the text.
         if self._image_token:
-            pictured = Message("user", IMAGE + QUESTION.content, images=(Image(""),))
-            shown = self._first([form], [pictured, ANSWER], "", [self._image_token])
-            form = shown or replace(form, image_token=self._image_token)
+            with_image = Message("user", IMAGE + QUESTION.content, images=(Image(""),))
+            if not self._find_format([fmt], [with_image, ANSWER], "", [self._image_token]):
+                fmt = replace(fmt, image_token=self._image_token)
 
-        calling = [
-            replace(form, no_content=content, arguments_as_text=text)
-            for text, content in product((False, True), get_args(_NoContent))
+        # Tool calls. Of the formats that show a call, prefer one that also shows its result.
+        tools = probe_tools()
+        candidates = [
+            replace(fmt, missing_content=missing_content, needs_json_arguments=as_json)
+            for as_json, missing_content in product((False, True), get_args(_MissingContent))
         ]
-        tools, arguments = probe_tools(), ["Qz0key", "Qz0value"]
-        calling = [each for each in calling if self._first([each], [QUESTION, CALL], tools, arguments)]
-        answered = [QUESTION, CALL, RESULT, ANSWER]
-        form = self._first(calling, answered, tools, [RESULT.content]) or next(iter(calling), form)
+        candidates = [
+            candidate
+            for candidate in candidates
+            if self._find_format([candidate], [QUESTION, CALL], tools, ["Qz0key", "Qz0value"])
+        ]
+        if candidates:
+            with_result = [QUESTION, CALL, RESULT, ANSWER]
+            fmt = self._find_format(candidates, with_result, tools, [RESULT.content]) or candidates[0]
 
-        short = Message("assistant", calls=(Call("Qz0function", "{}", "call_7"),))
-        ids = [form, replace(form, nine_character_ids=True)]
-        form = self._first(ids, [QUESTION, short], tools, []) or form
+        # Call ids of any length, or of nine characters.
+        with_short_id = Message("assistant", calls=(Call("Qz0function", "{}", "call_7"),))
+        candidates = [fmt, replace(fmt, needs_nine_character_ids=True)]
+        fmt = self._find_format(candidates, [QUESTION, with_short_id], tools, []) or fmt
 
-        keys = [replace(form, reasoning_key=key) for key in ("reasoning_content", "thinking", "reasoning")]
-        for reply in (ANSWER, CALL):  # some templates show reasoning only before a call
-            thoughtful = msgspec.structs.replace(reply, reasoning="Qz0thought")
-            if found := self._first(
-                keys, [QUESTION, thoughtful], tools if reply.calls else "", ["Qz0thought"]
+        # The key for reasoning. Some templates show reasoning only before a call.
+        candidates = [
+            replace(fmt, reasoning_key=key) for key in ("reasoning_content", "thinking", "reasoning")
+        ]
+        for reply, reply_tools in ((ANSWER, ""), (CALL, tools)):
+            with_reasoning = msgspec.structs.replace(reply, reasoning="Qz0thought")
+            if match := self._find_format(
+                candidates, [QUESTION, with_reasoning], reply_tools, ["Qz0thought"]
             ):
-                return found
-        return form
+                return match
+        return fmt
 
-    def _first(
-        self, forms: Iterable[_Form], messages: list[Message], tools: str, seen: list[str]
-    ) -> _Form | None:
-        """The first form in which `seen` shows, neither as a Python value nor encoded twice."""
-        for form in forms:
+    def _find_format(
+        self, candidates: Iterable[_MessageFormat], messages: list[Message], tools: str, expected: list[str]
+    ) -> _MessageFormat | None:
+        """Return the first format in which the probe renders cleanly and shows all of `expected`."""
+        for fmt in candidates:
             try:
-                text = self._render(form, messages, tools, False)
-            except Refusal:
+                text = self._render(fmt, messages, tools, False)
+            except RenderError:
                 continue
             reply = text.rpartition(QUESTION.content)[2]
-            garbled = any(mark in reply for mark in ("{'Qz0key", '\\"Qz0key', "'Qz0answer'", "None"))
-            if all(string in text for string in seen) and not garbled:
-                return form
+            is_garbled = any(sign in reply for sign in _SIGNS_OF_WRONG_FORMAT)
+            if all(string in text for string in expected) and not is_garbled:
+                return fmt
         return None
 
 
-def _as_dict(form: _Form, message: Message) -> dict[str, Any]:
-    result: dict[str, Any] = {"role": message.role, "content": _content(form, message)}
+def _format_message(fmt: _MessageFormat, message: Message) -> dict[str, Any]:
+    """Return the dictionary that the template gets for a message."""
+    result: dict[str, Any] = {"role": message.role, "content": _format_content(fmt, message)}
     if message.reasoning:
-        result[form.reasoning_key] = message.reasoning
+        result[fmt.reasoning_key] = message.reasoning
     if message.name:
         result["name"] = message.name
     if message.call_id:
-        result["tool_call_id"] = _nine(message.call_id) if form.nine_character_ids else message.call_id
+        call_id = message.call_id
+        result["tool_call_id"] = _to_nine_characters(call_id) if fmt.needs_nine_character_ids else call_id
     if message.calls:
-        result["tool_calls"] = [_call_as_dict(form, call) for call in message.calls]
-        if not message.content and form.no_content == "null":
+        result["tool_calls"] = [_format_call(fmt, call) for call in message.calls]
+        if not message.content and fmt.missing_content == "null":
             result["content"] = None
-        elif not message.content and form.no_content == "absent":
+        elif not message.content and fmt.missing_content == "absent":
             del result["content"]
     return result
 
 
-def _content(form: _Form, message: Message) -> Any:
+def _format_content(fmt: _MessageFormat, message: Message) -> str | list[dict[str, str]]:
     text = message.content
-    if message.images and form.image_token is None:
+    if message.images and fmt.image_token is None:
         pieces = filter(None, re.split(f"({IMAGE})", text))
-        return [{"type": "image"} if each == IMAGE else {"type": "text", "text": each} for each in pieces]
-    if message.images and form.image_token:
-        text = text.replace(IMAGE, form.image_token)
-    return [{"type": "text", "text": text}] if form.parts else text
+        return [{"type": "image"} if piece == IMAGE else {"type": "text", "text": piece} for piece in pieces]
+    if message.images and fmt.image_token:
+        text = text.replace(IMAGE, fmt.image_token)
+    return [{"type": "text", "text": text}] if fmt.has_content_parts else text
 
 
-def _call_as_dict(form: _Form, call: Call) -> dict[str, Any]:
+def _format_call(fmt: _MessageFormat, call: Call) -> dict[str, Any]:
     arguments = msgspec.json.decode(call.arguments)
-    if form.arguments_as_text:
+    if fmt.needs_json_arguments:
         arguments = json.dumps(arguments, ensure_ascii=False)
-    call_id = _nine(call.id) if form.nine_character_ids else call.id
+    call_id = _to_nine_characters(call.id) if fmt.needs_nine_character_ids else call.id
     return {"id": call_id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
 
 
-def _nine(call_id: str) -> str:
-    return call_id if _NINE_CHARACTERS.fullmatch(call_id) else digest(call_id.encode())[:9]
+def _to_nine_characters(call_id: str) -> str:
+    """Return an id of nine letters or digits. A hash is used, so that a call and its result still match."""
+    return call_id if _NINE_CHARACTER_ID.fullmatch(call_id) else digest(call_id.encode())[:9]
 
 
 @lru_cache(maxsize=64)
-def _tools(text: str) -> Any:
-    """Shared between renderings, which is safe because the sandbox lets no template change its data."""
+def _decode_tools(text: str) -> Any:
+    """Decode `Conversation.tools`. Renderings can share the result, as the sandbox forbids changing it."""
     return msgspec.json.decode(text) if text else None

@@ -1,4 +1,4 @@
-"""Tool schemas and calls. They stay JSON, so no key is added, dropped or reordered."""
+"""Parses tool schemas and tool calls. Schemas and arguments stay JSON, so their keys keep their order."""
 
 import json
 from typing import Any
@@ -11,13 +11,14 @@ from headrace.plugins.fields import describe, text_of
 
 
 def from_json(value: Any, reason: str, where: str) -> Any:
-    """Decodes a value that is given as JSON text. Any other value passes."""
+    """Decode a string as JSON, or raise `Invalid` with `reason`. Return any other value as it is."""
     if not isinstance(value, str):
         return value
     try:
         return msgspec.json.decode(value)
     except ValueError:
         pass
+    # Decode again for the standard library's error message. It accepts a few values that `msgspec` rejects.
     try:
         json.loads(value)
     except json.JSONDecodeError as error:
@@ -28,15 +29,18 @@ def from_json(value: Any, reason: str, where: str) -> Any:
 
 
 def parse_tools(value: Any) -> str:
+    """Return the value of `Conversation.tools` for a list of tools, or for its JSON text."""
     tools = from_json(value, "tools are not JSON", "`tools`") if value else None
     if not tools:
         return ""
     if not isinstance(tools, list):
         raise Invalid("tools are not a list", f"`tools` is {describe(tools)}")
-    return msgspec.json.encode([_tool(tool, f"tool {n}") for n, tool in enumerate(tools, 1)]).decode()
+    schemas = [_parse_tool(tool, f"tool {number}") for number, tool in enumerate(tools, 1)]
+    return msgspec.json.encode(schemas).decode()
 
 
-def _tool(tool: Any, where: str) -> dict[str, Any]:
+def _parse_tool(tool: Any, where: str) -> dict[str, Any]:
+    """Validate one tool, and wrap a bare function schema in OpenAI's format."""
     tool = from_json(tool, "tools are not JSON", where)
     if isinstance(tool, dict) and "function" not in tool:
         tool = {"type": "function", "function": {key: item for key, item in tool.items() if key != "type"}}
@@ -50,12 +54,12 @@ def _tool(tool: Any, where: str) -> dict[str, Any]:
 
 
 def parse_calls(value: Any, where: str, notes: Notes) -> tuple[Call, ...]:
-    """One call or a list of them, in OpenAI's form or bare, as values or as JSON text."""
+    """Parse one call or a list of calls, in OpenAI's format or bare, as values or as JSON text."""
     calls = from_json(value, "call is not JSON", where)
-    return tuple(_call(call, where, notes) for call in (calls if isinstance(calls, list) else [calls]))
+    return tuple(_parse_call(call, where, notes) for call in (calls if isinstance(calls, list) else [calls]))
 
 
-def _call(call: Any, where: str, notes: Notes) -> Call:
+def _parse_call(call: Any, where: str, notes: Notes) -> Call:
     call = from_json(call, "call is not JSON", where)
     function = call.get("function", call) if isinstance(call, dict) else None
     if not (isinstance(function, dict) and isinstance(function.get("name"), str) and function["name"]):

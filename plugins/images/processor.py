@@ -1,8 +1,8 @@
-"""The model's own processor, which turns an image into placeholder tokens and into pixel tensors."""
+"""Wraps the model's `AutoProcessor`, which turns images into placeholder tokens and pixel tensors."""
 
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 from PIL import Image
 
@@ -11,28 +11,44 @@ from headrace.models import Model
 from headrace.store import Store
 from headrace.store.hashing import digest_value
 
-_TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
+_TOKEN_TYPE_KEYS = ("token_type_ids", "mm_token_type_ids")
 
 
-def describe_processor(model: Model, store: Store, options: Mapping[str, Any]) -> dict[str, Any] | None:
-    """What a recipe holds of it, or None for a model that takes no images."""
+class ProcessorSpec(TypedDict):
+    """What a recipe holds about the processor."""
+
+    files: str
+    """The digest of the model's configuration and tokenizer files."""
+    options: dict[str, Any]
+    """The job's `processor_kwargs`."""
+    token: NotRequired[str]
+    """The image token. It is absent only until the processor has been asked for it."""
+
+
+def describe_processor(model: Model, store: Store, options: Mapping[str, Any]) -> ProcessorSpec | None:
+    """Return the processor's entry in a recipe, or None for a model that takes no images.
+
+    The image token is cached, so that an unchanged job does not load `transformers`.
+    """
     files = ("preprocessor_config.json", "processor_config.json")
     if not (any((model.folder / name).exists() for name in files) and "vision_config" in model.config):
         if options:
             raise JobError(f"processor_kwargs: {model.name} has no image processor.")
         return None
-    description = {"files": model.description_digest(), "options": dict(options)}
-    key = digest_value("image token", description)
-    token = store.cache_get(key, str) or Processor(model, description).token
+    spec: ProcessorSpec = {"files": model.description_digest(), "options": dict(options)}
+    key = digest_value("image token", spec)
+    token = store.cache_get(key, str) or Processor(model, spec).token
     store.cache_put(key, token)
-    return description | {"token": token}
+    return {**spec, "token": token}
 
 
 class Processor:
-    def __init__(self, model: Model, description: Mapping[str, Any]) -> None:
+    """The model's processor, loaded with the options of a `ProcessorSpec`."""
+
+    def __init__(self, model: Model, spec: Mapping[str, Any]) -> None:
         from transformers import AutoProcessor
 
-        options = json.loads(json.dumps(description["options"]))  # `transformers` takes keys out of it
+        options = json.loads(json.dumps(spec["options"]))  # a deep copy, as `transformers` pops keys
         try:
             self.loaded: Any = AutoProcessor.from_pretrained(model.folder, trust_remote_code=False, **options)
             self.token = str(self.loaded.image_token)
@@ -40,26 +56,31 @@ class Processor:
         except (OSError, ValueError, ImportError, AttributeError) as error:
             cause = str(error).strip().partition("\n")[0]
             raise JobError(f"model: cannot load the image processor of {model.name}: {cause}") from None
-        for name in description["options"]:
+        for name in spec["options"]:
             if not (hasattr(self.loaded, name) or hasattr(self.loaded.image_processor, name)):
                 raise JobError(f"processor_kwargs: the processor of {model.name} has no setting '{name}'.")
 
-    def expansion(self, size: tuple[int, int]) -> str:
-        """The text that takes the place of one image's token."""
+    def expand_image_token(self, size: tuple[int, int]) -> str:
+        """Return the placeholder text that replaces the image token, for an image of this (width, height)."""
         ids = self._process([Image.new("RGB", size)])["input_ids"][0]
         return str(self.loaded.tokenizer.decode(ids, clean_up_tokenization_spaces=False))
 
     def inputs(self, images: Sequence[Image.Image], input_ids: Any) -> dict[str, Any]:
-        """What the model needs beside the `input_ids` of a sample that has these images."""
+        """Return the model's image inputs, such as `pixel_values`, for one sample with these images.
+
+        `input_ids` has shape `[tokens]`, and the results are on its device. The processor sees only the
+        images, so any token type ids are computed again for the whole sample, with shape `[1, tokens]`.
+        """
         import torch
 
-        found = dict(self._process(images))
-        own_ids = found.pop("input_ids")
-        found.pop("attention_mask", None)
-        for name in found.keys() & _TOKEN_TYPES:
-            found[name] = torch.isin(input_ids.cpu(), own_ids[found[name] > 0]).long()[None]
-        return {name: value.to(input_ids.device) for name, value in found.items()}
+        inputs = dict(self._process(images))
+        image_ids = inputs.pop("input_ids")
+        inputs.pop("attention_mask", None)
+        for name in inputs.keys() & _TOKEN_TYPE_KEYS:
+            inputs[name] = torch.isin(input_ids.cpu(), image_ids[inputs[name] > 0]).long()[None]
+        return {name: value.to(input_ids.device) for name, value in inputs.items()}
 
     def _process(self, images: Sequence[Image.Image]) -> Any:
+        """Run the processor on a text that holds nothing but one image token for each image."""
         text = self.token * len(images)
         return self.loaded(text=[text], images=[list(images)], add_special_tokens=False, return_tensors="pt")

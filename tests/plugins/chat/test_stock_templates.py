@@ -13,8 +13,8 @@ from headrace.models.resolve import find_model
 from headrace.plugin import Notes
 from headrace.plugins.chat.kind import Chat, ChatOptions
 from headrace.plugins.chat.masks import Masker
-from headrace.plugins.chat.template import Refusal, Template
-from headrace.plugins.chat.turns import Turns
+from headrace.plugins.chat.reply_finder import ReplyFinder
+from headrace.plugins.chat.template import ChatTemplate, RenderError
 from headrace.store import Store
 from headrace.tokenizer.resolve import resolve_tokenizer
 from headrace.tokenizer.vocabulary import load_vocabulary
@@ -199,27 +199,29 @@ _RECORDS = st.builds(
 
 @settings(max_examples=6)
 @given(records=st.lists(_RECORDS, min_size=5, max_size=5))
-def test_one_rendering_gives_the_masks_of_the_slow_rule(stock, records):
-    if not hasattr(stock, "turns"):
+def test_the_fast_path_gives_the_masks_of_the_reference_path(stock, records):
+    if not hasattr(stock, "finder"):
         store = Store.create(stock.project.store)
         name = resolve_tokenizer(find_model("model", stock.project.folder), store, fast=False).vocabulary
         vocabulary = load_vocabulary(store, name)
-        stock.turns = Turns(Template(stock.source, vocabulary.named, date.today()), vocabulary)
-    masker = Masker(stock.turns)
+        stock.finder = ReplyFinder(
+            ChatTemplate(stock.source, vocabulary.special_tokens_map, date.today()), vocabulary
+        )
+    masker = Masker(stock.finder)
     for record in records:
         conversation = Chat.parse(record, ChatOptions(), Notes())
         try:
-            quick = masker.mask(conversation, "\0".join(conversation.strings()))
-        except (JobError, Refusal):
+            fast = masker.mask(conversation, "\0".join(conversation.strings()))
+        except (JobError, RenderError):
             continue
-        assert quick == masker.by_the_rule(conversation)
+        assert fast == masker.mask_reference(conversation)
 
 
 def test_a_long_conversation_takes_about_one_rendering(tmp_path, monkeypatch):
     stock = Stock(tmp_path, "qwen2_5")
     rendered = []
-    render = Template.render
-    monkeypatch.setattr(Template, "render", lambda *a, **k: rendered.append(len(a[1])) or render(*a, **k))
+    render = ChatTemplate.render
+    monkeypatch.setattr(ChatTemplate, "render", lambda *a, **k: rendered.append(len(a[1])) or render(*a, **k))
     records = [chat(*(f"{n} {turn}" for turn in range(40))) for n in range(50)]
     assert len(stock.project.job(records).trained()[-1]) == 20
     assert sum(rendered) < 1.2 * 50 * 40
