@@ -1,4 +1,4 @@
-"""Reads a raw record's keys, through a source's `fields` map."""
+"""Reads raw records for any kind: applies a source's `fields`, normalises keys, and coerces values."""
 
 import re
 from collections import Counter
@@ -11,29 +11,34 @@ from headrace.plugin import Invalid, Notes
 from headrace.settings.base import suggest
 from headrace.shards.accounting import Account
 
-_UNREAD = ("invalid JSON", "malformed row", "not UTF-8", "not an object")
+_UNREADABLE_REASONS = ("invalid JSON", "malformed row", "not UTF-8", "not an object")
+"""The drop reasons of records whose keys were never looked at."""
 
 
-def check_fields(fields: dict[str, str], known: Iterable[str]) -> dict[str, str]:
-    known = list(known)
+def check_fields(fields: dict[str, str], valid_names: Iterable[str]) -> dict[str, str]:
+    """Return the `fields` setting, or raise `ValueError` if it maps a name that the kind does not have."""
+    valid_names = list(valid_names)
     for name in fields:
-        if name not in known:
-            hint = (
-                "Write it as {the name here: your name}." if fields[name] in known else suggest(name, known)
-            )
+        if name not in valid_names:
+            is_reversed = fields[name] in valid_names
+            hint = "Write it as {the name here: your name}." if is_reversed else suggest(name, valid_names)
             raise ValueError(f"'{name}' is not a field. {hint}")
     return fields
 
 
 def check_found(fields: Mapping[str, str], account: Account) -> None:
-    """A key that no record has is misspelt, even where the layout can do without it."""
-    records = account.read - sum(account.dropped.get(reason, 0) for reason in _UNREAD)
+    """Raise `JobError` if `fields` names a key that no record of the source has.
+
+    Such a key is taken to be misspelt, even if the layout can do without it.
+    """
+    readable_count = account.read - sum(account.dropped.get(reason, 0) for reason in _UNREADABLE_REASONS)
     for name, path in fields.items():
-        if account.notes.get(_lacking(path), 0) >= max(records, 1):
+        if account.notes.get(_missing_key_note(path), 0) >= max(readable_count, 1):
             raise JobError(f"`fields` reads {name} from '{path}', and no record has that key.")
 
 
 def as_object(raw: object) -> dict[str, Any]:
+    """Return the raw record if it is a dictionary, or raise `Invalid`."""
     if not isinstance(raw, dict):
         raise Invalid("not an object", f"the record is {describe(raw)}")
     return raw
@@ -41,77 +46,90 @@ def as_object(raw: object) -> dict[str, Any]:
 
 @lru_cache(maxsize=4096)
 def plain_key(key: object) -> str:
-    """`Tool Calls`, `toolCalls` and `tool-calls` are all `tool_calls`."""
+    """Return a key in snake case: `Tool Calls`, `toolCalls` and `tool-calls` all become `tool_calls`."""
     return re.sub(r"[\s-]+|(?<=[a-z])(?=[A-Z][a-z])", "_", str(key).strip()).lower()
 
 
 def with_plain_keys(record: dict[str, Any]) -> dict[str, Any]:
-    """Keys that would become equal stay as they are."""
-    if (renamed := _renamed(tuple(record))) is None:
+    """Return the record with its keys in snake case. Keys that would collide stay as they are."""
+    new_keys = _normalize_keys(tuple(record))
+    if new_keys is None:
         return record
-    return dict(zip(renamed, record.values(), strict=True))
+    return dict(zip(new_keys, record.values(), strict=True))
 
 
 @lru_cache(maxsize=256)
-def _renamed(keys: tuple[str, ...]) -> tuple[str, ...] | None:
-    plain = list(map(plain_key, keys))
-    counts = Counter(plain)
-    renamed = tuple(new if counts[new] == 1 else old for old, new in zip(keys, plain, strict=True))
-    return None if renamed == keys else renamed
+def _normalize_keys(keys: tuple[str, ...]) -> tuple[str, ...] | None:
+    """Return the new keys, or None if none changes. Most records share their keys, so this is cached."""
+    snake_keys = list(map(plain_key, keys))
+    counts = Counter(snake_keys)
+    new_keys = tuple(new if counts[new] == 1 else old for old, new in zip(keys, snake_keys, strict=True))
+    return None if new_keys == keys else new_keys
 
 
 def as_record(raw: object, fields: Mapping[str, str], notes: Notes) -> dict[str, Any]:
-    """The record with the mapped keys under their new names. A name may be a path such as `data.0.text`."""
+    """Return the record with its keys in snake case, and with `fields` applied.
+
+    `fields` maps each of the kind's names to a key of the record, or to a path such as `data.0.text`. A
+    missing value becomes None, and is counted in `notes`, so that a key that no record has can be reported.
+    """
     raw = with_plain_keys(as_object(raw))
     if not fields:
         return raw
-    paths = {path: path if path in raw else plain_key(path) for path in fields.values()}
-    record = {key: value for key, value in raw.items() if key not in paths.values()}
+    raw_keys = {path: path if path in raw else plain_key(path) for path in fields.values()}
+    record = {key: value for key, value in raw.items() if key not in raw_keys.values()}
     for name, path in fields.items():
-        record[name] = raw[paths[path]] if paths[path] in raw else _follow(raw, path)
+        record[name] = raw[raw_keys[path]] if raw_keys[path] in raw else _follow_path(raw, path)
     notes.update(
-        {_lacking(path) for n, path in fields.items() if record[n] is None and paths[path] not in raw}
+        {
+            _missing_key_note(path)
+            for name, path in fields.items()
+            if record[name] is None and raw_keys[path] not in raw
+        }
     )
     return record
 
 
 def flag_of(value: object) -> bool | None:
-    """A boolean, also as a table's cell spells it. Numbers are not taken for one."""
+    """Return a boolean, also for the texts "true" and "false". Anything else, even 0 or 1, gives None."""
     if isinstance(value, str):
         return {"true": True, "false": False}.get(value.strip().lower())
     return value if isinstance(value, bool) else None
 
 
-def text_of(value: object, what: str) -> str:
-    """Null is empty, and a number is written out."""
+def text_of(value: object, where: str) -> str:
+    """Return a string, number or null as text. Raise `Invalid`, naming `where`, for NaN or anything else."""
     if isinstance(value, str):
         return value
     if value is None:
         return ""
     if isinstance(value, int | float) and not isinstance(value, bool) and value == value:
         return repr(value)
-    raise Invalid("not text", f"{what} is {describe(value)}")
+    raise Invalid("not text", f"{where} is {describe(value)}")
 
 
 def describe(value: object) -> str:
+    """Describe a value for an error message: by its type, such as "a list", or else by its `repr`."""
     names = {dict: "an object", list: "a list", str: "a string", bytes: "binary data", type(None): "null"}
     return names.get(type(value), repr(value)[:40])
 
 
 def keys_of(record: Mapping[str, Any]) -> str:
+    """List a record's first keys for an error message."""
     return f"the record has {', '.join(map(repr, list(record)[:12])) or 'no keys'}"
 
 
-def _lacking(path: str) -> str:
+def _missing_key_note(path: str) -> str:
     return f"records without '{path}', which `fields` names"
 
 
-def _follow(record: dict[str, Any], path: str) -> Any:
+def _follow_path(record: dict[str, Any], path: str) -> Any:
+    """Return the value at a dotted path of keys and list indices, or None if there is none."""
     value: Any = record
     for key in path.split("."):
         if isinstance(value, list) and key.removeprefix("-").isdecimal():
             value = value[int(key)] if -len(value) <= int(key) < len(value) else None
         else:
-            known = value if isinstance(value, dict) else {}
-            value = known[key] if key in known else with_plain_keys(known).get(plain_key(key))
+            mapping = value if isinstance(value, dict) else {}
+            value = mapping[key] if key in mapping else with_plain_keys(mapping).get(plain_key(key))
     return value

@@ -1,4 +1,4 @@
-"""The guesses about a file that several kinds make for `headrace init`."""
+"""Heuristics that the kinds share in `recognise`, which tells `headrace init` how to train on a file."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -11,46 +11,55 @@ RecordT = TypeVar("RecordT")
 
 SMALL_LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-_LONG_DOCUMENT = 1 << 15
-_LONG_PARAGRAPH = 1 << 13
+_MAX_UNSPLIT_CHARS = 1 << 15
+_MAX_MEAN_PARAGRAPH_CHARS = 1 << 13
 
 
 def parsed(kind: type[Kind[RecordT, Any]], peek: Peek, **options: Any) -> list[RecordT]:
-    """The records that the kind reads, or none if it finds most of them invalid."""
-    records, invalid, chosen = [], 0, kind.Options(**options)
+    """Parse the sampled records with these source options. Return none if more than half are invalid."""
+    source_options = kind.Options(**options)
+    records = []
+    invalid_count = 0
     for raw in peek.records:
         try:
-            records.append(kind.parse(raw, chosen, Notes()))
-        except Drop as why:
-            invalid += isinstance(why, Invalid)
-    return records if 2 * invalid <= len(peek.records) else []
+            records.append(kind.parse(raw, source_options, Notes()))
+        except Drop as drop:
+            invalid_count += isinstance(drop, Invalid)
+    return records if 2 * invalid_count <= len(peek.records) else []
 
 
-def likely_fields(peek: Peek, **names: Sequence[str]) -> dict[str, str]:
-    """For each field, the first of its usual names that the records have. Nothing unless all are found."""
-    keys = {plain_key(key): key for key in _keys(peek)}
-    found = {
-        field: next((keys[name] for name in usual if name in keys), "") for field, usual in names.items()
+def likely_fields(peek: Peek, **candidates: Sequence[str]) -> dict[str, str]:
+    """Map each field to the first of its candidate keys that the records have. Return {} if one has none."""
+    keys = {plain_key(key): key for key in _collect_keys(peek)}
+    fields = {
+        field: next((keys[name] for name in names if name in keys), "") for field, names in candidates.items()
     }
-    return found if all(found.values()) else {}
+    return fields if all(fields.values()) else {}
 
 
 def unused_keys(peek: Peek, fields: Mapping[str, str]) -> str:
-    others = [repr(key) for key in _keys(peek) if key not in fields.values()]
-    return f"`fields` is a guess, and does not name {', '.join(others[:8])}." if others else ""
+    """Return a remark that lists the keys that a guessed `fields` leaves out, or "" if there are none."""
+    unused = [repr(key) for key in _collect_keys(peek) if key not in fields.values()]
+    return f"`fields` is a guess, and does not name {', '.join(unused[:8])}." if unused else ""
 
 
 def likely_split(peek: Peek) -> dict[str, str]:
-    """A long text file is cut into documents, so that some can be held out and duplicates found."""
+    """Return the `split_by` option for a long text or Markdown file, and {} for any other file.
+
+    Splitting it into documents lets some be held out, and lets duplicates be found.
+    """
     first = peek.records[0] if len(peek.records) == 1 else None
     text = first.get("text") if isinstance(first, dict) else None
     if not (
-        isinstance(text, str) and len(text) > _LONG_DOCUMENT and re.search(r"\.(txt|md)\b", peek.name, re.I)
+        isinstance(text, str)
+        and len(text) > _MAX_UNSPLIT_CHARS
+        and re.search(r"\.(txt|md)\b", peek.name, re.I)
     ):
         return {}
-    paragraphs = len(re.findall(r"\n[ \t]*\n", text)) + 1
-    return {"split_by": "paragraph" if len(text) < _LONG_PARAGRAPH * paragraphs else "line"}
+    paragraph_count = len(re.findall(r"\n[ \t]*\n", text)) + 1
+    return {"split_by": "paragraph" if len(text) < _MAX_MEAN_PARAGRAPH_CHARS * paragraph_count else "line"}
 
 
-def _keys(peek: Peek) -> list[str]:
+def _collect_keys(peek: Peek) -> list[str]:
+    """Return the distinct keys of the sampled records, in order of first appearance."""
     return list(dict.fromkeys(key for record in peek.records if isinstance(record, dict) for key in record))

@@ -1,1 +1,1 @@
-"""Augmenters: each turns a record into the records that replace it."""
+"""The built-in augmenters. Each turns a record into the records that replace it."""

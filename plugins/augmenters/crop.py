@@ -1,4 +1,4 @@
-"""The `crop` augmenter."""
+"""The `crop` augmenter: unsupervised retrieval pairs by independent cropping, as in Contriever."""
 
 from collections.abc import Iterator
 from random import Random
@@ -13,7 +13,7 @@ from headrace.plugins.retrieval.records import Group
 
 class CropSettings(Settings):
     max_tokens: PositiveInt = 256
-    """The longest span."""
+    """The most tokens in each of the two spans that are cropped from a document."""
 
 
 class Crop(Augmenter[Any]):

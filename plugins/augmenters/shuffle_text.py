@@ -1,4 +1,4 @@
-"""The `shuffle_text` augmenter."""
+"""The `shuffle_text` augmenter: reorders the text within positive passages."""
 
 from collections.abc import Iterator
 from itertools import permutations
@@ -11,13 +11,13 @@ from pydantic import Field
 from headrace.plugin import Augmenter, Settings
 from headrace.plugins.retrieval.records import Group, text_key
 
-_SHORTEST = 100
-_OTHER_ORDERS = list(permutations(range(3)))[1:]
+_MAX_UNSHUFFLED_CHARS = 100
+_PERMUTATIONS = list(permutations(range(3)))[1:]  # all but the identity
 
 
 class ShuffleSettings(Settings):
     probability: Annotated[float, Field(ge=0, le=1)] = 0.1
-    """The chance for each positive."""
+    """The probability that a positive passage of over 100 characters is shuffled."""
 
 
 class ShuffleText(Augmenter[Group]):
@@ -27,13 +27,15 @@ class ShuffleText(Augmenter[Group]):
     record_type = Group
 
     def augment(self, record: Group, rng: Random) -> Iterator[Group]:
-        positives = [self._shuffled(text, rng) for text in record.positives]
-        replaced = [text_key(text) for text in record.positives if text not in positives]
-        yield structs.replace(record, positives=positives, known=record.known + replaced)
+        positives = [self._maybe_shuffle(text, rng) for text in record.positives]
+        # The original of a shuffled passage is still relevant, so it must not be drawn as a negative.
+        original_keys = [text_key(text) for text in record.positives if text not in positives]
+        yield structs.replace(record, positives=positives, known=record.known + original_keys)
 
-    def _shuffled(self, text: str, rng: Random) -> str:
-        if len(text) <= _SHORTEST or rng.random() >= self.settings.probability:
+    def _maybe_shuffle(self, text: str, rng: Random) -> str:
+        """Return the text as it is or, with `probability`, its thirds in another order."""
+        if len(text) <= _MAX_UNSHUFFLED_CHARS or rng.random() >= self.settings.probability:
             return text
-        size = -(-len(text) // 3)
-        order = _OTHER_ORDERS[int(rng.random() * len(_OTHER_ORDERS))]
-        return " ".join(text[n * size : (n + 1) * size] for n in order)
+        piece_length = -(-len(text) // 3)
+        order = _PERMUTATIONS[int(rng.random() * len(_PERMUTATIONS))]
+        return " ".join(text[index * piece_length : (index + 1) * piece_length] for index in order)

@@ -1,4 +1,4 @@
-"""The `turn_prefixes` augmenter."""
+"""The `turn_prefixes` augmenter: gives each reply of a conversation a sample of its own."""
 
 from collections.abc import Iterator
 from random import Random
@@ -8,7 +8,7 @@ from headrace.plugins.chat.conversation import Conversation
 
 
 class TurnPrefixes(Augmenter[Conversation]):
-    """With `only_last`, adds one shorter conversation for each earlier reply."""
+    """For chats with `only_last`: adds a shorter conversation that ends on each earlier reply."""
 
     record_type = Conversation
     random = False
@@ -16,7 +16,7 @@ class TurnPrefixes(Augmenter[Conversation]):
     def augment(self, record: Conversation, rng: Random) -> Iterator[Conversation]:
         # Without `only_last` every reply is trained already, and a prefix would train it again.
         if record.only_last:
-            for place, message in enumerate(record.messages[:-1]):
+            for index, message in enumerate(record.messages[:-1]):
                 if message.trained:
-                    yield Conversation(record.messages[: place + 1], record.tools, only_last=True)
+                    yield Conversation(record.messages[: index + 1], record.tools, only_last=True)
         yield record

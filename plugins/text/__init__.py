@@ -1,1 +1,1 @@
-"""The text kind."""
+"""The text kind: next-token prediction on plain documents, as in continued pretraining."""

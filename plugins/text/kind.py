@@ -1,4 +1,4 @@
-"""The text kind."""
+"""The `text` kind, which is also a base class for kinds that turn their records into plain text."""
 
 from pydantic import Field, field_validator
 
@@ -10,24 +10,53 @@ from headrace.plugins.language.kind import LanguageKind
 
 
 class TextOptions(Settings):
+    """The keys that each text source may set."""
+
     fields: dict[str, str] = Field(default_factory=dict)
     """Maps the names that the kind knows to your own keys, as in `{prompt: question, completion:
     answers.text.0}`."""
 
     @field_validator("fields")
     @classmethod
-    def _known(cls, fields: dict[str, str]) -> dict[str, str]:
+    def _check_fields(cls, fields: dict[str, str]) -> dict[str, str]:
         return check_fields(fields, ["text"])
 
 
 class Text(LanguageKind[Document, Document]):
-    """Documents. Every token after the first is trained."""
+    """Plain text documents. Trains on every token after the first.
+
+    A document gets the tokenizer's BOS token, if it adds one, and ends with EOS. Text that spells a special
+    token is encoded as ordinary text. A document longer than `seq_len` is split into sequences that overlap
+    by one token, so that every target is trained once. The objective is `next_token`.
+
+    To train on other records as text, subclass this and override `parse`, which is the only stable member:
+
+        class Articles(Text):
+            @classmethod
+            def parse(cls, raw, options, notes):
+                if not isinstance(raw, dict) or not {"title", "body"} <= raw.keys():
+                    raise Invalid("not an article")
+                return Document(raw["title"] + ": " + raw["body"])
+
+    The subclass inherits tokenizing, packing, `inspect` and `generate`. Deduplication, decontamination and
+    the held-out split use the document's text, and augmenters of `Document` apply. To add source options,
+    derive `Options` from `Text.Options`, since its `fields` is read after parsing.
+
+    examples/plugin/headrace_tables.py has a complete example.
+    """
 
     Options = TextOptions
     record_type = sample_type = Document
 
     @classmethod
     def parse(cls, raw: object, options: TextOptions, notes: Notes) -> Document:
+        """Return the document in one raw record, which is under `text` or `content` once `fields` is applied.
+
+        An override gets the record as the source or converter gave it, so it may be of any type. Raise
+        `Invalid` for a malformed record, which counts towards `max_invalid`, and `Drop` to leave out a
+        well-formed one. Count anything else that the user should know with `notes["what happened"] += 1`.
+        Results are cached, so they must depend only on `raw` and `options`.
+        """
         record = as_record(raw, options.fields, notes)
         if not any(key in record for key in TEXT_KEYS):
             advice = "Name the text with `fields: {text: KEY}`, or use `kind: chat`"
@@ -36,6 +65,7 @@ class Text(LanguageKind[Document, Document]):
 
     @classmethod
     def recognise(cls, peek: Peek) -> Guess | None:
+        """Try the records as they are, and then with other usual names for the text."""
         if parsed(cls, peek):
             return Guess(1, SMALL_LANGUAGE_MODEL, likely_split(peek))
         fields = likely_fields(peek, text=("body", "document", "article", "story", "passage", "sentence"))
