@@ -1,4 +1,4 @@
-"""The forward pass, with logits only where there is a target."""
+"""The forward pass on a micro-batch, with logits only at the positions that predict a trained token."""
 
 import logging
 from collections.abc import Iterator
@@ -8,33 +8,49 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from headrace.causal.attention import CannotPack, Packing, packed_attention
+from headrace.causal.attention import CannotPackError, Packing, packed_attention
 from headrace.causal.micro_batch import MicroBatch
 
 log = logging.getLogger(__name__)
 
+# The names under which models' configs state a limit on how far back a token attends.
 _WINDOW_SETTINGS = ("sliding_window", "attention_chunk_size", "window_size", "attention_window_size")
 
 
 @dataclass(frozen=True)
-class Output:
-    values: torch.Tensor
-    """[targets, vocabulary] logits, or the [targets, width] states from which the head makes them."""
-    router_loss: torch.Tensor | None
-    """A mixture of experts' balancing loss, times its coefficient."""
+class ForwardOutput:
+    """The result of a forward pass, with one row for each trained token (target) of the micro-batch."""
+
+    values: Tensor
+    """The logits `[targets, vocabulary]`, or the hidden states `[targets, hidden]` that the LM head takes."""
+    router_loss: Tensor | None
+    """The load-balancing loss of a mixture of experts, times its coefficient."""
 
 
 class Forward:
-    """Finds out, on the model itself, which shortcuts give the result of its plain forward pass."""
+    """Runs a `transformers` causal language model on micro-batches, with the shortcuts that are safe for it.
+
+    The constructor probes the model with a few random samples, and allows each shortcut only if it gives the
+    result of the plain forward pass:
+
+    - Packing (`packs`) runs several samples as one sequence.
+    - Prefix sharing (`can_share_prefixes`) runs them as a prefix tree.
+    - A plain head (`has_plain_head`) lets the caller apply the LM head to the hidden states, in chunks.
+
+    Call it on each micro-batch that `split` returns, inside the block of `attention`.
+    """
 
     def __init__(self, model: Any, seq_len: int) -> None:
         self.model = model
         self.head: torch.nn.Module = model.get_output_embeddings()
         self._config = model.config.get_text_config()
-        self._router_weight = getattr(self._config, "router_aux_loss_coef", None) or 0.0
-        self.packs = self.plain_head = self._shares = False
-        self._window: int | None = None
+        self._router_loss_coef = getattr(self._config, "router_aux_loss_coef", None) or 0.0
+        self.packs = False
+        self.has_plain_head = False
+        self._is_sharing_safe = False
+        self._sliding_window: int | None = None
         was_training = model.training
         model.eval()
         try:
@@ -42,130 +58,170 @@ class Forward:
         finally:
             model.train(was_training)
 
-    def attention(self, samples: MicroBatch | None = None) -> AbstractContextManager[None]:
-        """Holds the forward and the backward pass."""
-        return packed_attention(self.model) if self._packed(samples) else nullcontext()
+    def attention(self, micro_batch: MicroBatch | None = None) -> AbstractContextManager[None]:
+        """Return the context in which to run both the forward and the backward pass of a micro-batch."""
+        return packed_attention(self.model) if self._is_packed(micro_batch) else nullcontext()
 
-    def split(self, samples: MicroBatch) -> list[MicroBatch]:
-        return [samples] if self._packed(samples) else list(samples.apart())
+    def split(self, micro_batch: MicroBatch) -> list[MicroBatch]:
+        """Return the micro-batch itself if it can run packed, and otherwise one for each of its samples."""
+        return [micro_batch] if self._is_packed(micro_batch) else list(micro_batch.unbatch())
 
-    def shares(self, samples: MicroBatch) -> bool:
-        """Whether they may run as prefix trees, in which a sliding window is not applied."""
-        return self._shares and max(samples.lengths) <= (self._window or max(samples.lengths))
+    def can_share_prefixes(self, micro_batch: MicroBatch) -> bool:
+        """Return whether the samples may run as prefix trees.
 
-    def agree(self, found: torch.Tensor, expected: torch.Tensor) -> bool:
-        coarse = found.dtype != torch.float32 or self.model.device.type == "cuda"
-        return bool((found.float() - expected).norm() <= (5e-2 if coarse else 1e-3) * expected.float().norm())
+        Tree attention applies no sliding window, so no sample may be longer than the model's.
+        """
+        if not self._is_sharing_safe:
+            return False
+        return not self._sliding_window or max(micro_batch.lengths) <= self._sliding_window
 
-    def __call__(self, samples: MicroBatch, *, states: bool = False, through: Any = None) -> Output:
-        """`states` needs `plain_head`. `through` is a wrapper of the model to call, such as DDP's."""
-        return self._run(
-            samples, Packing(samples.lengths, samples.input_ids.device, samples.tree), states, through
-        )
+    def is_close(self, actual: Tensor, expected: Tensor) -> bool:
+        """Return whether two results differ, in relative norm, by no more than rounding explains."""
+        is_low_precision = actual.dtype != torch.float32 or self.model.device.type == "cuda"
+        tolerance = 5e-2 if is_low_precision else 1e-3
+        return bool((actual.float() - expected).norm() <= tolerance * expected.float().norm())
 
-    def _packed(self, samples: MicroBatch | None) -> bool:
-        """Models place and mask an image's tokens in their own ways, so outside a tree it runs alone."""
-        return self.packs and not (samples and any(samples.images) and not samples.tree)
+    def __call__(
+        self, micro_batch: MicroBatch, *, return_hidden: bool = False, wrapper: Any = None
+    ) -> ForwardOutput:
+        """Run the model, and return the logits that predict the micro-batch's targets.
 
-    def _run(self, samples: MicroBatch, packing: Packing, states: bool, through: Any) -> Output:
-        options: dict[str, Any] = {"use_cache": False, **samples.inputs}
-        if self._packed(samples):
-            options |= {"position_ids": samples.position_ids[None], "packing": packing}
-        if self._router_weight and self.model.training:
-            options["output_router_logits"] = True
-        seen: list[torch.Tensor] = []
+        With `return_hidden`, which needs `has_plain_head`, return the LM head's input instead. `wrapper` is a
+        module to call in place of the model, such as its `DistributedDataParallel`.
+        """
+        packing = Packing(micro_batch.lengths, micro_batch.input_ids.device, micro_batch.tree)
+        return self._run(micro_batch, packing, return_hidden=return_hidden, wrapper=wrapper)
 
-        def only_targets(_: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> torch.Tensor:
-            seen.append(inputs[0][:, samples.predictors])
-            return seen[0][:, :1] if states else seen[0]
+    def _is_packed(self, micro_batch: MicroBatch | None) -> bool:
+        """Return whether a micro-batch runs with packed attention.
 
-        with self.head.register_forward_pre_hook(only_targets):
-            result = (through or self.model)(input_ids=samples.computed_ids[None], **options)
-        logits = result.logits[0] if seen else result.logits[0, samples.predictors]
-        balance = getattr(result, "aux_loss", None)
-        router_loss = self._router_weight * balance if isinstance(balance, torch.Tensor) else None
-        return Output(seen[0][0] if states and seen else logits, router_loss)
+        Models position and mask image tokens in their own ways, so samples with images run one at a time. The
+        exception is a prefix tree, whose result the caller must check.
+        """
+        if micro_batch and any(micro_batch.images) and not micro_batch.tree:
+            return False
+        return self.packs
+
+    def _run(
+        self, micro_batch: MicroBatch, packing: Packing, *, return_hidden: bool = False, wrapper: Any = None
+    ) -> ForwardOutput:
+        """Call the model, with a hook that narrows the LM head's input to the predicting positions."""
+        kwargs: dict[str, Any] = {"use_cache": False, **micro_batch.image_inputs}
+        if self._is_packed(micro_batch):
+            kwargs |= {"position_ids": micro_batch.position_ids[None], "packing": packing}
+        if self._router_loss_coef and self.model.training:
+            kwargs["output_router_logits"] = True
+        hidden: list[Tensor] = []  # stays empty if the model does not call its head as a module
+
+        def select_predictors(_: torch.nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
+            hidden.append(inputs[0][:, micro_batch.predictor_indices])
+            # The head cannot be skipped, so it gets a single position when its logits are not needed.
+            return hidden[0][:, :1] if return_hidden else hidden[0]
+
+        with self.head.register_forward_pre_hook(select_predictors):
+            result = (wrapper or self.model)(input_ids=micro_batch.computed_ids[None], **kwargs)
+        logits = result.logits[0] if hidden else result.logits[0, micro_batch.predictor_indices]
+        aux_loss = getattr(result, "aux_loss", None)
+        router_loss = self._router_loss_coef * aux_loss if isinstance(aux_loss, Tensor) else None
+        return ForwardOutput(hidden[0][0] if return_hidden and hidden else logits, router_loss)
 
     def _probe(self, seq_len: int) -> None:
+        """Try each shortcut on three short random samples, and record which are safe."""
         device = self.model.device
-        lengths = [min(size, seq_len) for size in (7, 12, 5)]
-        count = self.model.get_input_embeddings().weight.shape[0]
-        ids = torch.randint(count, (sum(lengths),), generator=torch.Generator().manual_seed(0)).to(device)
-        samples = MicroBatch(ids, torch.cat([torch.arange(size) > 0 for size in lengths]).to(device), lengths)
+        lengths = [min(length, seq_len) for length in (7, 12, 5)]
+        vocab_size = self.model.get_input_embeddings().weight.shape[0]
+        ids = torch.randint(vocab_size, (sum(lengths),), generator=torch.Generator().manual_seed(0))
+        weights = torch.cat([torch.arange(length) > 0 for length in lengths])
+        probe = MicroBatch(ids.to(device), weights.to(device), lengths)
         with torch.no_grad():
-            each = [self.model(input_ids=one.input_ids[None], use_cache=False) for one in samples.apart()]
-            alone = torch.cat([result.logits[0, :-1] for result in each])
-            first = next(samples.apart())
-            states, logits = self(first, states=True).values, self(first).values
-            # Some models scale or cap their logits after the head.
-            self.plain_head = states.shape != logits.shape and torch.equal(self.head(states[None])[0], logits)
+            samples = list(probe.unbatch())
+            results = [self.model(input_ids=sample.input_ids[None], use_cache=False) for sample in samples]
+            unpacked_logits = torch.cat([result.logits[0, :-1] for result in results])
+            hidden = self(samples[0], return_hidden=True).values
+            logits = self(samples[0]).values
+            if hidden.shape != logits.shape:
+                # Some models scale or cap their logits after the head.
+                self.has_plain_head = torch.equal(self.head(hidden[None])[0], logits)
 
         self.packs = True
         try:
-            self._check_packing(samples, alone, seq_len)
-        except (CannotPack, RuntimeError, TypeError, ValueError, KeyError) as error:
+            self._check_packing(probe, unpacked_logits, seq_len)
+        except (CannotPackError, RuntimeError, TypeError, ValueError, KeyError) as error:
             self.packs = False
             cause = str(error).strip().partition("\n")[0]
             log.warning("%s runs unpacked, a sample at a time: %s.", type(self.model).__name__, cause)
-        if self.packs and not self._draws(samples):
-            try:
-                self._shares = self._sharing_agrees(samples)
-            except Exception as error:  # on CUDA this compiles a kernel, which can fail in many ways
-                log.warning("Shared prefixes are computed for each sample: %s.", repr(error)[:200])
+            return
+        if self._is_stochastic(probe):
+            return
+        try:
+            self._is_sharing_safe = self._tree_matches_packing(probe)
+        except Exception as error:  # on CUDA this compiles a kernel, which can fail in many ways
+            log.warning("Shared prefixes are computed for each sample: %s.", repr(error)[:200])
 
-    def _draws(self, samples: MicroBatch) -> bool:
-        """Whether training draws random numbers, as dropout does. Samples must not share those."""
-        device = self.model.device
-        state = partial(torch.cuda.get_rng_state, device) if device.type == "cuda" else torch.get_rng_state
-        with torch.no_grad(), torch.random.fork_rng([device] * (device.type == "cuda")), self.attention():
-            before = state()
-            self.model.train()
-            self(samples)
-            self.model.eval()
-            return not torch.equal(before, state())
-
-    def _sharing_agrees(self, samples: MicroBatch) -> bool:
-        each = [one.input_ids for one in samples.apart()]
-        size = min(samples.lengths[0], self._window or samples.lengths[0])
-        ids = torch.cat(
-            [torch.cat([each[0][:n], other])[:size] for n, other in enumerate([*each, each[0]], 1)]
-        )
-        weights = (torch.arange(len(ids), device=ids.device) % size) > 0
-        (tree,) = MicroBatch(ids, weights, [size] * (len(ids) // size)).merged(len(ids))
-        with self.attention(), torch.enable_grad(), _embeddings(self.model) as embedded:
-            results = [self(one).values for one in (tree, replace(tree, tree=None))]
-            slopes = torch.autograd.grad(torch.cat(results).float().square().sum(), embedded)
-        assert tree.tree is not None
-        places = torch.from_numpy(tree.tree.places).to(ids.device)
-        summed = torch.zeros_like(slopes[0]).index_add(1, places, slopes[1])
-        return self.agree(*results) and self.agree(slopes[0], summed)
-
-    def _check_packing(self, samples: MicroBatch, alone: torch.Tensor, seq_len: int) -> None:
-        packing = Packing(samples.lengths, samples.input_ids.device)
-        with self.attention(), torch.enable_grad(), _embeddings(self.model) as embedded:
-            packed = self._run(samples, packing, False, None).values
-            later = packed[samples.lengths[0] - 1 :]
-            (gradient,) = torch.autograd.grad(later.float().square().sum(), embedded[0])
+    def _check_packing(self, probe: MicroBatch, unpacked_logits: Tensor, seq_len: int) -> None:
+        """Raise `CannotPackError` unless packing changes nothing. Also record the model's sliding window."""
+        packing = Packing(probe.lengths, probe.input_ids.device)
+        with self.attention(), torch.enable_grad(), _capture_embeddings(self.model) as embeddings:
+            packed_logits = self._run(probe, packing).values
+            later_logits = packed_logits[probe.lengths[0] - 1 :]  # those of all samples but the first
+            (gradient,) = torch.autograd.grad(later_logits.float().square().sum(), embeddings[0])
         # Rounding can hide a weak leak in the logits. In the gradient, no leak means exactly zero.
-        if gradient[0, : samples.lengths[0]].any():
-            raise CannotPack("one sample of a packed row can see another")
-        if not self.agree(packed, alone):
-            raise CannotPack("a packed row does not give the logits of its samples alone")
+        if gradient[0, : probe.lengths[0]].any():
+            raise CannotPackError("one sample of a packed row can see another")
+        if not self.is_close(packed_logits, unpacked_logits):
+            raise CannotPackError("a packed row does not give the logits of its samples alone")
+        # The probe is too short to meet a window, so look for one that the attention function is not told of.
         windows = {name: getattr(self._config, name, None) for name in _WINDOW_SETTINGS}
-        self._window = packing.window
-        if packing.window:
+        self._sliding_window = packing.min_window
+        if packing.min_window:
             del windows["sliding_window"]
         if any(isinstance(size, int) and 0 < size < seq_len for size in windows.values()):
-            raise CannotPack("its attention window is a part of its mask")
+            raise CannotPackError("its attention window is a part of its mask")
+
+    def _is_stochastic(self, probe: MicroBatch) -> bool:
+        """Return whether the model draws random numbers in training mode, as dropout does.
+
+        Samples that shared a prefix would share those draws too, so such a model gets no prefix trees.
+        """
+        device = self.model.device
+        is_cuda = device.type == "cuda"
+        rng_state = partial(torch.cuda.get_rng_state, device) if is_cuda else torch.get_rng_state
+        with torch.no_grad(), torch.random.fork_rng([device] if is_cuda else []), self.attention():
+            before = rng_state()
+            self.model.train()
+            self(probe)
+            self.model.eval()
+            return not torch.equal(before, rng_state())
+
+    def _tree_matches_packing(self, probe: MicroBatch) -> bool:
+        """Return whether a small prefix tree gives the logits and gradients of the same samples packed."""
+        # Four samples of one length, which begin with the same 1, 2, 3 and 4 tokens.
+        samples = [sample.input_ids for sample in probe.unbatch()]
+        length = min(probe.lengths[0], self._sliding_window or probe.lengths[0])
+        suffixes = enumerate([*samples, samples[0]], 1)
+        ids = torch.cat([torch.cat([samples[0][:shared], suffix])[:length] for shared, suffix in suffixes])
+        weights = (torch.arange(len(ids), device=ids.device) % length) > 0
+        (merged,) = MicroBatch(ids, weights, [length] * (len(ids) // length)).to_prefix_trees(len(ids))
+        with self.attention(), torch.enable_grad(), _capture_embeddings(self.model) as embeddings:
+            tree_logits = self(merged).values
+            packed_logits = self(replace(merged, tree=None)).values
+            loss = torch.cat([tree_logits, packed_logits]).float().square().sum()
+            grads = torch.autograd.grad(loss, embeddings)
+        # A shared token's gradient must be the sum of those of its copies.
+        assert merged.tree is not None
+        indices = torch.from_numpy(merged.tree.inverse_indices).to(ids.device)
+        summed_grads = torch.zeros_like(grads[0]).index_add(1, indices, grads[1])
+        return self.is_close(tree_logits, packed_logits) and self.is_close(grads[0], summed_grads)
 
 
 @contextmanager
-def _embeddings(model: Any) -> Iterator[list[torch.Tensor]]:
-    found: list[torch.Tensor] = []
+def _capture_embeddings(model: Any) -> Iterator[list[Tensor]]:
+    """Collect the input embeddings `[1, tokens, hidden]` of each pass, as leaves that require a gradient."""
+    embeddings: list[Tensor] = []
 
-    def keep(_: torch.nn.Module, inputs: Any, output: torch.Tensor) -> torch.Tensor:
-        found.append(output.detach().requires_grad_())
-        return found[-1].clone()
+    def capture(_: torch.nn.Module, inputs: Any, output: Tensor) -> Tensor:
+        embeddings.append(output.detach().requires_grad_())
+        return embeddings[-1].clone()  # the model may change it in place, which a leaf forbids
 
-    with model.get_input_embeddings().register_forward_hook(keep):
-        yield found
+    with model.get_input_embeddings().register_forward_hook(capture):
+        yield embeddings

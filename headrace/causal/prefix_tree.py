@@ -1,70 +1,109 @@
-"""Merges samples into prefix trees, so that a token which several begin with is computed once."""
+"""Prefix trees (tries) of samples, in which a prefix that several samples share is computed once."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
-from typing import Any
+from itertools import pairwise
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-Keys = NDArray[np.int64]
+TokenKeys = NDArray[np.int64]
+"""One number for each token of a sample, normally its id. Samples share a prefix as far as these agree."""
+
+
+class Node(NamedTuple):
+    """A run of tokens without a branch, at `[start, end)`. Its descendants lie at `[end, subtree_end)`."""
+
+    start: int
+    end: int
+    subtree_end: int
 
 
 @dataclass(frozen=True)
-class Tree:
-    """The distinct tokens of some samples, depth first: the tokens that see one follow it without a gap."""
+class PrefixTree:
+    """The distinct tokens of some samples, in depth-first order.
 
-    places: NDArray[np.int64]
-    """For each token of the samples, end to end, its place among the distinct ones."""
-    kept: NDArray[np.int64]
-    """For each distinct token, its first place among those of the samples."""
-    reach: NDArray[np.int64]
-    """For each distinct token, the end of the tokens that see it."""
-    nodes: list[tuple[int, int, int]]
-    """(start, end, reach) of each run of distinct tokens that the same samples have."""
+    Tokens of different samples are the same token if the samples agree up to and including them. In this
+    order a token's descendants, which are the tokens that attend to it, follow it without a gap. For the
+    samples `a b c` and `a b d e`:
+
+        distinct tokens  a b c d e
+        subtree_ends     5 5 3 5 5
+        first_indices    0 1 2 5 6
+        inverse_indices  0 1 2 0 1 3 4
+        nodes            (0, 2, 5) (2, 3, 3) (3, 5, 5)
+    """
+
+    inverse_indices: NDArray[np.int64]
+    """For each token of the concatenated samples, its index among the distinct tokens."""
+    first_indices: NDArray[np.int64]
+    """For each distinct token, the index of its first occurrence in the concatenated samples."""
+    subtree_ends: NDArray[np.int64]
+    """For each distinct token, the index after its last descendant."""
+    nodes: list[Node]
+    """The nodes, in the same order."""
 
     @classmethod
-    def of(cls, keys: Sequence[Keys]) -> "Tree":
-        """`keys` has each sample's tokens, in the order that `forest` gives."""
-        shared = [0, *(_common(*pair) for pair in pairwise(keys))]
-        reach = np.empty(sum(map(len, keys)) - sum(shared), np.int64)
-        places, kept, path, count = [], [], np.empty(0, np.int64), 0
-        for each, common, first in zip(keys, shared, accumulate([0, *map(len, keys)]), strict=False):
-            path = np.concatenate([path[:common], np.arange(count, count := count + len(each) - common)])
-            reach[path] = count
-            places.append(path)
-            kept.append(np.arange(first + common, first + len(each)))
-        starts = [0, *(np.flatnonzero(np.diff(reach)) + 1).tolist(), count]
-        nodes = [(start, end, int(reach[start])) for start, end in pairwise(starts)]
-        return cls(np.concatenate(places), np.concatenate(kept), reach, nodes)
+    def build(cls, samples: Sequence[TokenKeys]) -> Self:
+        """Build the tree of samples that are sorted, as `partition_into_trees` leaves them.
+
+        Sorting puts each sample next to the one with which it shares most, so one pass suffices.
+        """
+        shared_lengths = [0, *(_common_prefix_length(*pair) for pair in pairwise(samples))]
+        subtree_ends = np.empty(sum(map(len, samples)) - sum(shared_lengths), np.int64)
+        inverse_indices, first_indices = [], []
+        path = np.empty(0, np.int64)  # the current sample, as indices of distinct tokens
+        distinct_count = offset = 0
+        for keys, shared in zip(samples, shared_lengths, strict=False):
+            new_count = len(keys) - shared
+            path = np.concatenate([path[:shared], np.arange(distinct_count, distinct_count + new_count)])
+            distinct_count += new_count
+            subtree_ends[path] = distinct_count
+            inverse_indices.append(path)
+            first_indices.append(np.arange(offset + shared, offset + len(keys)))
+            offset += len(keys)
+        bounds = [0, *(np.flatnonzero(np.diff(subtree_ends)) + 1).tolist(), distinct_count]
+        nodes = [Node(start, end, int(subtree_ends[start])) for start, end in pairwise(bounds)]
+        return cls(np.concatenate(inverse_indices), np.concatenate(first_indices), subtree_ends, nodes)
 
 
-def forest(keys: Sequence[Keys], targets: Sequence[int], budget: int) -> Iterator[list[int]]:
-    """Each tree's samples. A tree has at most `budget` distinct tokens and targets, or else one sample."""
-    order = sorted(range(len(keys)), key=lambda number: keys[number].astype(">u8").tobytes())
-    shared = [0, *(_common(keys[a], keys[b]) for a, b in pairwise(order))]
-    # A cut costs the prefix that its two neighbours share. `costs[n]` is the least for the first n samples.
-    costs, cuts = [(0, 0)], [0]
+def partition_into_trees(
+    samples: Sequence[TokenKeys], target_counts: Sequence[int], max_tokens: int
+) -> Iterator[list[int]]:
+    """Yield the indices of each tree's samples, in the order that `PrefixTree.build` needs.
+
+    A tree has at most `max_tokens` distinct tokens and at most as many targets, or else a single sample.
+
+    The samples are sorted, and that order is cut into trees. Each cut costs the prefix that its two
+    neighbours share, which is then computed twice. Dynamic programming finds the cuts that repeat the fewest
+    tokens, and among those the ones that make the fewest trees.
+    """
+    order = sorted(range(len(samples)), key=lambda index: samples[index].astype(">u8").tobytes())
+    shared_lengths = [0, *(_common_prefix_length(samples[a], samples[b]) for a, b in pairwise(order))]
+    # For the first n samples, `costs[n]` is the least (repeated tokens, trees), and the last of those trees
+    # begins at `last_cuts[n]`.
+    costs = [(0, 0)]
+    last_cuts = [0]
     for end in range(1, len(order) + 1):
-        options: list[tuple[int, int, int]] = []
-        distinct = trained = 0
+        candidates: list[tuple[int, int, int]] = []
+        new_tokens = targets = 0
         for start in range(end - 1, -1, -1):
-            distinct += len(keys[order[start]]) - shared[start]
-            trained += targets[order[start]]
-            if options and max(distinct + shared[start], trained) > budget:
+            new_tokens += len(samples[order[start]]) - shared_lengths[start]
+            targets += target_counts[order[start]]
+            if candidates and max(new_tokens + shared_lengths[start], targets) > max_tokens:
                 break
-            options.append((costs[start][0] + shared[start], costs[start][1] + 1, start))
-        tokens, trees, start = min(options)
-        costs.append((tokens, trees))
-        cuts.append(start)
+            candidates.append((costs[start][0] + shared_lengths[start], costs[start][1] + 1, start))
+        repeated_tokens, trees, start = min(candidates)
+        costs.append((repeated_tokens, trees))
+        last_cuts.append(start)
     end = len(order)
     while end:
-        yield order[cuts[end] : end]
-        end = cuts[end]
+        yield order[last_cuts[end] : end]
+        end = last_cuts[end]
 
 
-def _common(first: NDArray[Any], second: NDArray[Any]) -> int:
-    size = min(len(first), len(second))
-    differ = first[:size] != second[:size]
-    return int(differ.argmax()) if differ.any() else size
+def _common_prefix_length(first: TokenKeys, second: TokenKeys) -> int:
+    length = min(len(first), len(second))
+    differs = first[:length] != second[:length]
+    return int(differs.argmax()) if differs.any() else length

@@ -1,4 +1,24 @@
-"""Attention over a prefix tree: a token sees its ancestors. Tensors are [1, heads, tokens, width]."""
+"""Attention over a prefix tree, in which each token attends to itself and its ancestors.
+
+`q`, `k`, `v` and the output are `[1, heads, tokens, head_dim]`, and `k` and `v` may have fewer heads. The
+tokens are in the depth-first order of `PrefixTree`, so query i attends to key j if j <= i < subtree_ends[j].
+
+On CUDA that rule is a FlexAttention mask. On the CPU, no mask is built and no key is copied:
+
+1. Visit the nodes in order, so that each comes after its ancestors.
+2. For each node, run one causal attention call from the queries of its subtree to the node's own keys. The
+   causal mask is aligned at the top left, so the node's queries see its keys up to their own position, and
+   the queries of its descendants see them all.
+3. That call is a softmax over only a part of each query's keys. Merge its output into the running output by
+   their log-sum-exps (`lse`), as FlashAttention merges blocks (Dao et al., 2022). The new part's weight is
+   exp(node_lse) / (exp(node_lse) + exp(lse)), which is sigmoid(node_lse - lse).
+4. In the backward pass, call the kernel's backward for each node with the merged output and log-sum-exps,
+   from which it recomputes the probabilities of the full softmax. A key is in one node, so its gradient is
+   written once. A query's gradient is summed over its own node and that node's ancestors.
+
+This is the only module that uses aten's private CPU kernels. tests/causal/test_private_apis.py fails if they
+change.
+"""
 
 from collections.abc import Callable
 from functools import cache
@@ -7,68 +27,78 @@ from typing import Any
 import torch
 from torch import Tensor
 
-Nodes = list[tuple[int, int, int]]
+from headrace.causal.prefix_tree import Node
 
-# The kernels of `scaled_dot_product_attention`. Unlike it, they give and take each query's log-sum-exp.
-_FORWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+# The kernels behind `scaled_dot_product_attention`. Unlike it, they return and take each query's log-sum-exp.
+_flash_forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+_flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 
 
-class _ByNode(torch.autograd.Function):
-    """For the CPU: one causal call for each node, from its subtree's queries to its own keys.
-
-    The calls' results are merged by their log-sum-exps, so no key is copied and there is no mask.
-    """
+class _CpuTreeAttention(torch.autograd.Function):
+    """Tree attention with one kernel call for each node, in the steps that the module's docstring lists."""
 
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, nodes: Nodes, scale: float | None) -> Tensor:
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, nodes: list[Node], scale: float | None) -> Tensor:
         output = q.new_empty(1, q.shape[2], q.shape[1], v.shape[3]).transpose(1, 2)
-        sums, seen = q.new_empty(q.shape[:3], dtype=torch.promote_types(q.dtype, torch.float32)), 0
-        for start, end, reach in nodes:
-            own, below = slice(start, end), slice(start, reach)
-            part, lse = _FORWARD(q[:, :, below], k[:, :, own], v[:, :, own], 0.0, True, scale=scale)
-            if start >= seen:  # a root
-                output[:, :, below], sums[:, :, below], seen = part, lse, reach
+        lse = q.new_empty(q.shape[:3], dtype=torch.promote_types(q.dtype, torch.float32))
+        root_end = 0  # where the subtree of the latest root ends
+        for start, end, subtree_end in nodes:
+            node, subtree = slice(start, end), slice(start, subtree_end)
+            node_output, node_lse = _flash_forward(
+                q[:, :, subtree], k[:, :, node], v[:, :, node], 0.0, True, scale=scale
+            )
+            if start >= root_end:  # a root, so there is nothing to merge with
+                output[:, :, subtree] = node_output
+                lse[:, :, subtree] = node_lse
+                root_end = subtree_end
             else:
-                output[:, :, below].lerp_(part, (lse - sums[:, :, below]).sigmoid()[..., None].to(q.dtype))
-                sums[:, :, below] = torch.logaddexp(sums[:, :, below], lse)
-        ctx.save_for_backward(q, k, v, output, sums)
+                weight = (node_lse - lse[:, :, subtree]).sigmoid()[..., None].to(q.dtype)
+                output[:, :, subtree].lerp_(node_output, weight)
+                lse[:, :, subtree] = torch.logaddexp(lse[:, :, subtree], node_lse)
+        ctx.save_for_backward(q, k, v, output, lse)
         ctx.nodes, ctx.scale = nodes, scale
         return output
 
     @staticmethod
-    def backward(ctx: Any, slope: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, output, sums = ctx.saved_tensors
-        dq, dk, dv = torch.zeros_like(q), torch.empty_like(k), torch.empty_like(v)
-        for start, end, reach in ctx.nodes:
-            own, below = slice(start, end), slice(start, reach)
-            inputs = slope[:, :, below], q[:, :, below], k[:, :, own], v[:, :, own]
-            results = output[:, :, below], sums[:, :, below]
-            part, dk[:, :, own], dv[:, :, own] = _BACKWARD(*inputs, *results, 0.0, True, scale=ctx.scale)
-            dq[:, :, below] += part
-        return dq, dk, dv, None, None
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, output, lse = ctx.saved_tensors
+        grad_q, grad_k, grad_v = torch.zeros_like(q), torch.empty_like(k), torch.empty_like(v)
+        for start, end, subtree_end in ctx.nodes:
+            node, subtree = slice(start, end), slice(start, subtree_end)
+            inputs = grad_output[:, :, subtree], q[:, :, subtree], k[:, :, node], v[:, :, node]
+            merged = output[:, :, subtree], lse[:, :, subtree]
+            node_grad_q, grad_k[:, :, node], grad_v[:, :, node] = _flash_backward(
+                *inputs, *merged, 0.0, True, scale=ctx.scale
+            )
+            grad_q[:, :, subtree] += node_grad_q
+        return grad_q, grad_k, grad_v, None, None
 
 
-by_node: Callable[[Tensor, Tensor, Tensor, Nodes, float | None], Tensor] = _ByNode.apply
+def cpu_tree_attention(q: Tensor, k: Tensor, v: Tensor, nodes: list[Node], scale: float | None) -> Tensor:
+    """Compute tree attention on the CPU, with one kernel call for each node."""
+    apply: Callable[..., Tensor] = _CpuTreeAttention.apply
+    return apply(q, k, v, nodes, scale)
 
 
-def block_mask(reach: Tensor) -> Any:
+def make_block_mask(subtree_ends: Tensor) -> Any:
+    """Return the FlexAttention `BlockMask` of a tree, given its `subtree_ends`, `[tokens]`."""
     from torch.nn.attention.flex_attention import create_block_mask
 
-    def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return (key <= query) & (query < reach[key])
+    def mask_mod(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (key <= query) & (query < subtree_ends[key])
 
-    return create_block_mask(sees, None, None, len(reach), len(reach), reach.device)
+    return create_block_mask(mask_mod, None, None, len(subtree_ends), len(subtree_ends), subtree_ends.device)
 
 
-def flex(q: Tensor, k: Tensor, v: Tensor, mask: Any, scale: float | None) -> Tensor:
-    """For CUDA: one call, which skips the blocks in which no query sees a key."""
-    return _flex(q.is_cuda)(q, k, v, block_mask=mask, scale=scale, enable_gqa=q.shape[1] != k.shape[1])
+def flex_tree_attention(q: Tensor, k: Tensor, v: Tensor, block_mask: Any, scale: float | None) -> Tensor:
+    """Compute tree attention in one FlexAttention call, which on CUDA skips the fully masked blocks."""
+    attend = _load_flex_attention(q.is_cuda)
+    return attend(q, k, v, block_mask=block_mask, scale=scale, enable_gqa=q.shape[1] != k.shape[1])
 
 
 @cache
-def _flex(compiled: bool) -> Callable[..., Tensor]:
+def _load_flex_attention(needs_compile: bool) -> Callable[..., Tensor]:
     from torch.nn.attention.flex_attention import flex_attention
 
     function: Any = flex_attention
-    return torch.compile(function, dynamic=True) if compiled else function
+    return torch.compile(function, dynamic=True) if needs_compile else function

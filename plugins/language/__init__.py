@@ -1,1 +1,1 @@
-"""What the kinds that train a language model share: token rows, documents and packed batches."""
+"""What the kinds that train a causal language model share: token sequences, batches and the learner."""

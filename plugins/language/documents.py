@@ -1,4 +1,4 @@
-"""Plain text: every token after the first is trained, and a long document is split."""
+"""Plain-text documents: their record type, and how their tokens become training sequences."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -14,13 +14,36 @@ from headrace.tokenizer.encoder import Encoded
 from headrace.tokenizer.vocabulary import Vocabulary
 
 TEXT_KEYS = ("text", "content")
+"""The keys of a raw record that may hold its text, in order of preference."""
 
 
 class Document(Struct, tag=True, array_like=True, gc=False):
+    """A record that is one plain text, with no roles and no chat template.
+
+    It is the record of `kind: text`. The chat and retrieval kinds also make one from a record that has only a
+    text. An augmenter that sets `record_type = Document` receives these, and yields a new one to change one:
+
+        class Lowercase(Augmenter):
+            record_type = Document
+            random = False
+
+            def augment(self, record, rng):
+                yield Document(record.text.lower())
+
+    The text and chat kinds put the tokenizer's BOS, if it adds one, before the text and its EOS after it, and
+    train every token but the first. A document that exceeds `seq_len` is split, so none of it is lost. Where
+    the text spells a special token, that spelling is encoded as ordinary text.
+
+    A document has no other fields, so the other keys of the raw record are not kept. Two documents are equal
+    if their texts are.
+    """
+
     text: str
+    """The whole text. Parsing drops a record whose text is empty or only white space."""
 
 
 def parse_document(record: Mapping[str, Any]) -> Document:
+    """Return the document under the first of `TEXT_KEYS` that is not null. Raise `Drop` if it is blank."""
     key = next((key for key in TEXT_KEYS if record.get(key) is not None), TEXT_KEYS[0])
     text = text_of(record.get(key), f"`{key}`")
     if not text or text.isspace():
@@ -31,22 +54,27 @@ def parse_document(record: Mapping[str, Any]) -> Document:
 def frame(
     encoded: Encoded, samples: list[int], vocabulary: Vocabulary, seq_len: int, notes: Notes
 ) -> Sequences:
-    """Adds BOS and EOS. Pieces overlap by one token, so each target is trained once and has a context."""
+    """Add BOS and EOS to each encoded document, and split it into sequences of at most `seq_len` tokens.
+
+    Consecutive sequences overlap by one token. So every token after the document's first is a target exactly
+    once, and has a token before it. `samples` holds the sample index of each document.
+    """
     if vocabulary.eos is None:
         raise JobError("model: its tokenizer has no EOS token, so the end of a document cannot be marked.")
-    inner = np.diff(encoded.offsets)
-    sizes = inner + len(vocabulary.prefix) + 1
-    firsts = np.cumsum(sizes) - sizes
-    ids = np.full(int(sizes.sum()), vocabulary.eos, np.uint32)
-    for place, token in enumerate(vocabulary.prefix):
-        ids[firsts + place] = token
-    ids[ranges(firsts + len(vocabulary.prefix), inner)] = encoded.ids
+    text_lengths = np.diff(encoded.offsets)
+    document_lengths = text_lengths + len(vocabulary.prefix) + 1
+    document_starts = np.cumsum(document_lengths) - document_lengths
+    ids = np.full(int(document_lengths.sum()), vocabulary.eos, np.uint32)
+    for position, token in enumerate(vocabulary.prefix):
+        ids[document_starts + position] = token
+    ids[ranges(document_starts + len(vocabulary.prefix), text_lengths)] = encoded.ids
 
-    counts = np.maximum(-(-(sizes - 1) // (seq_len - 1)), 1)
-    notes["documents split to fit seq_len"] += int((counts > 1).sum())
-    within = ranges(np.zeros_like(counts), counts) * (seq_len - 1)
-    lengths = np.minimum(np.repeat(sizes, counts) - within, seq_len)
-    places = ranges(np.repeat(firsts, counts) + within, lengths)
-    weights = np.ones(len(places), np.uint8)
+    stride = seq_len - 1
+    sequence_counts = np.maximum(-(-(document_lengths - 1) // stride), 1)  # rounded up
+    notes["documents split to fit seq_len"] += int((sequence_counts > 1).sum())
+    starts_in_document = ranges(np.zeros_like(sequence_counts), sequence_counts) * stride
+    lengths = np.minimum(np.repeat(document_lengths, sequence_counts) - starts_in_document, seq_len)
+    indices = ranges(np.repeat(document_starts, sequence_counts) + starts_in_document, lengths)
+    weights = np.ones(len(indices), np.uint8)
     weights[np.cumsum(lengths) - lengths] = 0
-    return Sequences(ids[places], weights, lengths, np.repeat(np.array(samples, np.int64), counts))
+    return Sequences(ids[indices], weights, lengths, np.repeat(np.array(samples, np.int64), sequence_counts))

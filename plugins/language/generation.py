@@ -1,4 +1,4 @@
-"""Continues token sequences with a causal language model."""
+"""Batched greedy generation from tokenized prompts, for evaluation."""
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby, takewhile
@@ -10,50 +10,61 @@ from transformers import GenerationConfig
 from headrace import progress
 from headrace.models.precision import autocast
 
-_AT_ONCE = 16
+_MAX_BATCH_SIZE = 16
 
 
 class Prompt(NamedTuple):
+    """A tokenized prompt. It is hashable, so that equal prompts can be generated for once."""
+
     ids: tuple[int, ...]
     images: tuple[str, ...] = ()
-    """Their files in the store."""
+    """The names of its images in the store."""
 
 
-def continuations(
+def generate(
     model: Any,
     prompts: Sequence[Prompt],
-    most: int,
-    stops: list[int],
-    image_inputs: Callable[[Sequence[str], torch.Tensor], dict[str, torch.Tensor]],
+    max_new_tokens: int,
+    stop_ids: list[int],
+    load_image_inputs: Callable[[Sequence[str], torch.Tensor], dict[str, torch.Tensor]],
 ) -> Iterator[list[int]]:
-    """The likeliest token each time, up to a stop token, which is left out."""
+    """Yield the greedy continuation of each prompt, in order, without its stop token.
+
+    `load_image_inputs` takes a prompt's images and ids, and returns the model's keyword arguments for them.
+    """
+    pad_id = stop_ids[0]
     config = GenerationConfig(
         do_sample=False,
-        max_new_tokens=most,
-        eos_token_id=stops,
-        pad_token_id=stops[0],
+        max_new_tokens=max_new_tokens,
+        eos_token_id=stop_ids,
+        pad_token_id=pad_id,
         repetition_penalty=1.0,
     )
-    # A prompt with images runs alone.
-    batches = groupby(
-        enumerate(prompts), lambda pair: -1 - pair[0] if pair[1].images else pair[0] // _AT_ONCE
-    )
     with progress.bar("generate", len(prompts), "prompt") as bar:
-        for _, numbered in batches:
-            some = [prompt for _, prompt in numbered]
-            width = max(len(prompt.ids) for prompt in some)
+        for batch in _batch_prompts(prompts):
+            # Pad on the left, so that all continuations begin in the same column.
+            width = max(len(prompt.ids) for prompt in batch)
             ids = torch.tensor(
-                [[stops[0]] * (width - len(p.ids)) + list(p.ids) for p in some], device=model.device
+                [[pad_id] * (width - len(p.ids)) + list(p.ids) for p in batch], device=model.device
             )
             mask = torch.tensor(
-                [[0] * (width - len(p.ids)) + [1] * len(p.ids) for p in some], device=model.device
+                [[0] * (width - len(p.ids)) + [1] * len(p.ids) for p in batch], device=model.device
             )
-            inputs = image_inputs(some[0].images, ids[0]) if some[0].images else {}
+            image_inputs = load_image_inputs(batch[0].images, ids[0]) if batch[0].images else {}
             with autocast(model.device):
                 output = model.generate(
-                    input_ids=ids, attention_mask=mask, generation_config=config, **inputs
+                    input_ids=ids, attention_mask=mask, generation_config=config, **image_inputs
                 )
-            yield from (
-                list(takewhile(lambda token: token not in stops, row)) for row in output[:, width:].tolist()
-            )
-            bar.update(len(some))
+            for continuation in output[:, width:].tolist():
+                yield list(takewhile(lambda token: token not in stop_ids, continuation))
+            bar.update(len(batch))
+
+
+def _batch_prompts(prompts: Sequence[Prompt]) -> Iterator[list[Prompt]]:
+    """Group consecutive prompts into batches. A prompt with images gets a batch to itself."""
+
+    def batch_key(index: int) -> int:
+        return -1 - index if prompts[index].images else index // _MAX_BATCH_SIZE
+
+    for _, indices in groupby(range(len(prompts)), batch_key):
+        yield [prompts[index] for index in indices]

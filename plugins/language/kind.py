@@ -1,4 +1,4 @@
-"""The base of kinds whose samples are packed token sequences."""
+"""The base class of the text, chat and rollouts kinds, whose samples are token sequences."""
 
 from __future__ import annotations
 
@@ -34,45 +34,59 @@ SampleT = TypeVar("SampleT")
 DEFAULT_SEQ_LEN = 2048
 
 # The keys and roles of a raw record that hold nothing that a user or the assistant said.
-_NOT_PROSE = {"role", "from", "system", "system_prompt", "developer", "tool", "observation"}
-_NOT_PROSE |= {"tools", "available_tools", "functions"}
+_NON_DIALOGUE = {"role", "from", "system", "system_prompt", "developer", "tool", "observation"}
+_NON_DIALOGUE |= {"tools", "available_tools", "functions"}
 
 
 class LanguageSettings(plugin.Settings):
+    """The job keys of every kind that trains a language model."""
+
     fast_tokenizer: bool = True
-    """false always uses `tokenizers`. See [Tokenizing](data/chat.md#tokenizing)."""
+    """Whether to use the faster tokenizer where it gives the same ids. With false, the `tokenizers` library
+    encodes everything. See [Tokenizing](data/chat.md#tokenizing)."""
 
 
 class LanguageKind(Kind[RecordT, SampleT]):
+    """A kind whose samples are token sequences with loss weights, packed into rows of `seq_len` tokens.
+
+    It resolves the model's tokenizer, and collates, shows and generates. A subclass implements `parse`,
+    `prose`, `convert` and `tokenize`, and makes its shard's rows with `Sequences`.
+    """
+
     Settings: ClassVar[type[LanguageSettings]] = LanguageSettings
     objective = "next_token"
     batch_keys = frozenset({"labels"})
     has_prose = True
 
     chats: ClassVar[bool] = False
-    """Whether a prompt is a user's message, and not the start of a text."""
+    """Whether `generate` takes its prompt as a user's message, rather than as the start of a text."""
 
     @classmethod
     def resolve(cls, job: JobInfo, settings: Any, store: Store) -> dict[str, Any]:
+        """Return the recipe: the stored vocabulary, whether to use the fast tokenizer, and `seq_len`."""
         tokenizer = resolve_tokenizer(job.base_model, store, fast=settings.fast_tokenizer)
-        context = load_vocabulary(store, tokenizer.vocabulary).context
-        if job.seq_len and context and job.seq_len > context:
+        max_positions = load_vocabulary(store, tokenizer.vocabulary).context
+        if job.seq_len and max_positions and job.seq_len > max_positions:
             raise JobError(
-                f"seq_len: {job.seq_len} is more than the {context} positions that {job.model} has."
+                f"seq_len: {job.seq_len} is more than the {max_positions} positions that {job.model} has."
             )
-        seq_len = job.seq_len or min(DEFAULT_SEQ_LEN, context or DEFAULT_SEQ_LEN)
+        seq_len = job.seq_len or min(DEFAULT_SEQ_LEN, max_positions or DEFAULT_SEQ_LEN)
         return {"vocabulary": tokenizer.vocabulary, "fast": tokenizer.fast, "seq_len": seq_len}
 
     @classmethod
     def check(cls, options: Any, account: Account) -> None:
+        """Raise `JobError` if `fields` names a key that no record of the source has."""
         check_found(options.fields, account)
 
     @classmethod
     def strings_in(cls, raw: object) -> Iterator[str]:
+        """Yield the texts of a raw record, except its roles, system prompts, tools and tool results."""
         if isinstance(raw, dict):
             record = with_plain_keys(raw)
-            spoken = plain_key(str(record.get("role") or record.get("from"))) not in _NOT_PROSE
-            raw = [value for key, value in record.items() if spoken and key not in _NOT_PROSE]
+            role = plain_key(str(record.get("role") or record.get("from")))
+            if role in _NON_DIALOGUE:
+                return iter(())
+            raw = [value for key, value in record.items() if key not in _NON_DIALOGUE]
         return super().strings_in(raw)
 
     @property
@@ -81,58 +95,68 @@ class LanguageKind(Kind[RecordT, SampleT]):
 
     @cached_property
     def encoder(self) -> Encoder:
+        """The tokenizer that the recipe names."""
         return load_encoder(self.store, self.recipe["vocabulary"])
 
     @cached_property
     def escaper(self) -> Escaper:
+        """The function that marks spellings of special tokens, so that they are encoded as ordinary text."""
         return Escaper(self.encoder.vocabulary)
 
     def needs_escaping(self, data: str, notes: Notes) -> bool:
-        """`data` holds every string of one record."""
+        """Return whether a record spells a special token, and count it in `notes` if so.
+
+        `data` is all strings of the record, joined. Raise `Invalid` if it holds the escape marker itself.
+        """
         if ESCAPE in data:
             raise Invalid("reserved characters", f"the text holds the noncharacters {ESCAPE!a}")
-        found = self.escaper.search(data) is not None
-        if found:
+        has_special_token = self.escaper.search(data) is not None
+        if has_special_token:
             notes["records that spell a special token, encoded as ordinary text"] += 1
-        return found
+        return has_special_token
 
     def escaped(self, document: Document, notes: Notes) -> Document:
-        return (
-            Document(self.escaper(document.text)) if self.needs_escaping(document.text, notes) else document
-        )
+        """Return the document with its spellings of special tokens escaped."""
+        has_special_token = self.needs_escaping(document.text, notes)
+        return Document(self.escaper(document.text)) if has_special_token else document
 
     def encode(self, texts: Sequence[str], *, exact: bool) -> Encoded:
+        """Tokenize texts without adding special tokens. With `exact`, the fast tokenizer is not used."""
         return self.encoder.encode(texts, fast=bool(self.recipe["fast"]) and not exact)
 
     def collator(self, manifest: Manifest) -> Collator:
-        from headrace.plugins.language.collate import Collate  # pool workers do without torch
+        from headrace.plugins.language.collate import Collate  # imports torch, which pool workers avoid
 
         return Collate(self.store, self.capacity, self.encoder.vocabulary.pad)
 
     def show(self, source: SourceEntry, row: Row) -> View:
+        """Decode the one sample in `row`, as alternating spans of trained and untrained tokens."""
         ((shard, index),) = row.samples
-        ids, trained = shard.tokens("input_ids", index).tolist(), self.trained(row)
-        bounds = [0, *(np.flatnonzero(np.diff(trained)) + 1).tolist(), len(ids)]
-        segments = [(self.encoder.decode(ids[a:b]), bool(trained[a])) for a, b in pairwise(bounds)]
-        fields = {"input_ids": ids, "trained": [text for text, on in segments if on]}
+        ids = shard.tokens("input_ids", index).tolist()
+        mask = self.loss_mask(row)
+        bounds = [0, *(np.flatnonzero(np.diff(mask)) + 1).tolist(), len(ids)]
+        segments = [
+            (self.encoder.decode(ids[start:end]), bool(mask[start])) for start, end in pairwise(bounds)
+        ]
+        fields = {"input_ids": ids, "trained": [text for text, is_trained in segments if is_trained]}
         if images := shard.strings("images", index):
             fields["images"] = [str(self.store.file(name)) for name in images]
         return View(segments, fields)
 
     @classmethod
     def generates(cls, model: Model) -> bool:
-        causal = any(
-            name.endswith(("ForCausalLM", "LMHeadModel")) for name in model.config.get("architectures") or []
-        )
-        return (causal or "vision_config" in model.config) and not (model.folder / "modules.json").exists()
+        """Accept a causal or vision-language model, unless it is saved as a Sentence Transformers model."""
+        architectures = model.config.get("architectures") or []
+        is_causal = any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in architectures)
+        return (is_causal or "vision_config" in model.config) and not (model.folder / "modules.json").exists()
 
     @classmethod
     def generate(cls, wanted: Generation) -> dict[str, Any]:
-        from headrace.plugins.language.answering import answer
+        from headrace.plugins.language.generate_command import generate_text  # imports torch
 
-        return answer(wanted, chat=cls.chats)
+        return {"text": generate_text(wanted, is_chat=cls.chats)}
 
-    def trained(self, row: Row) -> NDArray[np.bool_]:
-        """Which tokens of a row's one sample are."""
+    def loss_mask(self, row: Row) -> NDArray[np.bool_]:
+        """Return whether each token of the one sample in `row` is trained, `[tokens]`."""
         ((shard, index),) = row.samples
         return shard.tokens("loss_weights", index).astype(bool)

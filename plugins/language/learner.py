@@ -1,238 +1,340 @@
-"""Trains and scores a causal language model on packed rows."""
+"""The learner that trains and evaluates a causal language model on packed rows."""
 
 import logging
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple, TypedDict, cast
 
 import torch
+from torch import Tensor
 from torch.nn.functional import cross_entropy
+from typing_extensions import TypeVar
 
 from headrace import progress
-from headrace.causal.attention import CannotPack
-from headrace.causal.forward import Forward, Output
+from headrace.causal.attention import CannotPackError
+from headrace.causal.forward import Forward, ForwardOutput
 from headrace.causal.micro_batch import MicroBatch, make_micro_batch
 from headrace.models.lora import apply_lora, merge_lora
 from headrace.models.precision import autocast
 from headrace.parallel.fsdp import FsdpLayout
-from headrace.plans.batch import Batch
 from headrace.plans.plan import Row
 from headrace.plugin.learner import Learner, Scoring, Setup, Term
 from headrace.plugins.images.pictures import open_picture
-from headrace.plugins.language.generation import Prompt, continuations
-from headrace.plugins.language.model import open_model, save_description
-from headrace.scores import Metrics
+from headrace.plugins.language.batch import LanguageBatch
+from headrace.plugins.language.generation import Prompt, generate
+from headrace.plugins.language.model import load_language_model, save_tokenizer
 from headrace.tokenizer.encoder import load_encoder
 from headrace.tokenizer.vocabulary import load_vocabulary
 
 log = logging.getLogger(__name__)
 
-Weighing = tuple[torch.Tensor, dict[str, torch.Tensor] | None]
+BatchT = TypeVar("BatchT", bound=LanguageBatch, default=LanguageBatch)
 
-_MICRO_TOKENS = {"cpu": 2048, "cuda": 8192}
-_LEAST_SAVING = {"cpu": 0.03, "cuda": 0.15}
-_LOGITS_AT_ONCE = {"cpu": 1 << 25, "cuda": 1 << 28}
+# Each is by device type.
+_DEFAULT_MICRO_BATCH_TOKENS = {"cpu": 2048, "cuda": 8192}
+_MIN_SAVED_FRACTION = {"cpu": 0.03, "cuda": 0.15}  # of a step's tokens, for prefix trees to be worth using
+_MAX_LOGITS_PER_CHUNK = {"cpu": 1 << 25, "cuda": 1 << 28}
 
 
-class LanguageLearner(Learner):
-    columns: ClassVar[tuple[str, ...]] = ()
-    """The per-token keys of a batch that `_weigh` reads."""
+class LossMetrics(TypedDict):
+    """The cross-entropy of some held-out tokens. Both values are None if there are no such tokens."""
+
+    loss: float | None
+    """The weighted mean over the tokens, in nats."""
+    perplexity: float | None
+    """exp(loss)."""
+
+
+class LanguageMetrics(LossMetrics):
+    """The result of evaluating a language model, over all sources together and for each."""
+
+    sources: dict[str, LossMetrics]
+    """The metrics of each source that has held-out samples, by its name."""
+
+
+class ObjectiveOutput(NamedTuple):
+    """An objective's result for one micro-batch, which is all that the chunked loss needs to know of it."""
+
+    token_loss_grads: Tensor
+    """The gradient of the loss with respect to each target's cross-entropy, `[targets]`."""
+    metrics: dict[str, Tensor] | None
+    """The objective's metrics, `loss` among them, or None if the loss is the weighted cross-entropy."""
+
+
+class LanguageLearner(Learner[BatchT]):
+    """Trains a causal language model on the weighted cross-entropy of its targets, the trained tokens.
+
+    A step is cut into micro-batches, which are prefix trees where that saves enough work. Each goes through
+    `_chunked_loss_terms`. For another loss of the targets' logprobs, a subclass overrides
+    `_differentiate_loss`, and lists the batch keys that it reads in `token_columns`.
+    """
+
+    token_columns: ClassVar[tuple[str, ...]] = ()
+    """The per-token keys of a batch that `_differentiate_loss` finds in `MicroBatch.columns`."""
 
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
-        self._model, self._processor = open_model(setup)
+        self._model, self._processor = load_language_model(setup)
         self.module = apply_lora(self._model, setup.training.lora).to(setup.device)
-        default_rows = max(_MICRO_TOKENS[setup.device.type] // setup.manifest.capacity, 1)
+        default_rows = max(_DEFAULT_MICRO_BATCH_TOKENS[setup.device.type] // setup.manifest.capacity, 1)
         self._micro_rows = setup.execution.micro_rows or default_rows
-        self._images_share: bool | None = None
+        self._cached_forward: Forward | None = None
+        self._is_image_sharing_safe: bool | None = None  # None until the first tree with images is checked
 
-    @cached_property
-    def _forward(self) -> Forward:
-        # What the probe draws must not shift the step's own random numbers.
-        with autocast(self._setup.device), torch.random.fork_rng([]):
-            return Forward(self._model, self._setup.manifest.capacity)
-
-    def terms(self, batch: Batch) -> Iterator[Term]:
+    def terms(self, batch: BatchT) -> Iterator[Term]:
+        """Yield the terms of each micro-batch, and then those of the dummy passes that FSDP needs."""
         rows = range(len(batch["lengths"]))
-        passes = self._trees(batch) or [
-            samples
-            for start in rows[:: self._micro_rows]
-            for samples in self._samples(batch, rows[start : start + self._micro_rows])
-        ]
-        fillers = self._setup.ranks.lacking(len(passes))
-        for samples in passes:
-            with self._forward.attention(samples):
-                yield from self._terms(samples, batch)
-        for _ in range(fillers):
+        micro_batches = self._make_prefix_trees(batch)
+        if not micro_batches:
+            for start in rows[:: self._micro_rows]:
+                micro_batches += self._make_micro_batches(batch, rows[start : start + self._micro_rows])
+        dummy_passes = self._setup.ranks.lacking(len(micro_batches))
+        for micro_batch in micro_batches:
+            # The caller backpropagates while this generator is suspended, and so inside the block.
+            with self._forward.attention(micro_batch):
+                yield from self._chunked_loss_terms(micro_batch, batch)
+        for _ in range(dummy_passes):
             ids = torch.arange(2, device=self._setup.device)
-            with self._forward.attention(filler := MicroBatch(ids, ids, [2])):
+            dummy = MicroBatch(input_ids=ids, weights=ids, lengths=[2])
+            with self._forward.attention(dummy):
                 with autocast(self._setup.device):
-                    logits = self._forward(filler).values
+                    logits = self._forward(dummy).values
                 yield Term(logits.sum() * 0)
 
     def layout(self) -> FsdpLayout:
-        self._forward  # noqa: B018  (probes the model while it is whole)
-        self._images_share = False  # that check would run passes on this rank alone
+        """Return how FSDP may shard the model, after probing the model while it is still unsharded."""
+        self._probe_model()
+        self._is_image_sharing_safe = False  # checking it would run passes on this rank alone
         return FsdpLayout(self._model, self._model.get_decoder())
 
-    def evaluate(self, scoring: Scoring) -> Metrics:
-        names = [source.name for source in self._setup.manifest.sources]
-        sums: Counter[Any] = Counter()
+    def evaluate(self, scoring: Scoring) -> LanguageMetrics:
+        """Return the held-out loss and perplexity, and add each record's loss to `scoring.units`."""
+        loss_sums: dict[int, float] = defaultdict(float)  # by source
+        weight_sums: dict[int, float] = defaultdict(float)
         loader = scoring.held_out
         with progress.bar("evaluate", loader.steps, "step") as bar:
-            for batch, rows in zip(map(self._scored, loader), loader.rows(), strict=True):
-                for number, row in enumerate(rows):
-                    for record, loss, weight in self._record_losses(batch, number, row):
-                        sums[f"loss {row.source}"] += loss  # type: ignore[assignment]
-                        sums[f"tokens {row.source}"] += weight  # type: ignore[assignment]
-                        scoring.units.add("loss", record, loss, weight)
+            for loaded_batch, rows in zip(loader, loader.rows(), strict=True):
+                batch = self._reweight_for_evaluation(cast(BatchT, loaded_batch))
+                for row_index, row in enumerate(rows):
+                    for record_id, loss, weight in self._sample_losses(batch, row_index, row):
+                        loss_sums[row.source] += loss
+                        weight_sums[row.source] += weight
+                        scoring.units.add("loss", record_id, loss, weight)
                 bar.update()
-        scored = {n: (sums[f"loss {n}"], sums[f"tokens {n}"]) for n in loader.plan.sources}
-        overall = loss_scores(
-            sum(loss for loss, _ in scored.values()), sum(size for _, size in scored.values())
-        )
-        return {**overall, "sources": {names[n]: loss_scores(*pair) for n, pair in scored.items()}}
+        sources = loader.plan.sources
+        overall = loss_scores(sum(loss_sums[n] for n in sources), sum(weight_sums[n] for n in sources))
+        names = [source.name for source in self._setup.manifest.sources]
+        return {**overall, "sources": {names[n]: loss_scores(loss_sums[n], weight_sums[n]) for n in sources}}
 
     def save(self, folder: Path) -> None:
-        save_description(self._model, self._processor, self._setup, folder)
+        """Write the model and its tokenizer for `from_pretrained`, with any LoRA adapter merged in."""
+        save_tokenizer(self._model, self._processor, self._setup, folder)
         merge_lora(self.module, folder)
         self._model.save_pretrained(folder)
 
     def publish(self, folder: Path) -> None:
-        """Under LoRA that is the adapter alone, since a merge cannot be undone exactly."""
-        save_description(self._model, self._processor, self._setup, folder)
-        adapted: Any = self.module
-        adapted.save_pretrained(
-            folder, **{"save_embedding_layers": False} if self._setup.training.lora else {}
-        )
+        """Write the current weights. Under LoRA, write only the adapter: a merge cannot be undone exactly."""
+        save_tokenizer(self._model, self._processor, self._setup, folder)
+        module: Any = self.module
+        if self._setup.training.lora:
+            module.save_pretrained(folder, save_embedding_layers=False)
+        else:
+            module.save_pretrained(folder)
 
-    def _record_losses(self, batch: Batch, number: int, row: Row) -> Iterator[tuple[str, float, float]]:
-        """For each sample of a row that has any target: its record's id, its summed loss, and its weight."""
-        losses = []
-        for samples in self._samples(batch, range(number, number + 1)):
-            with self._forward.attention(samples):
-                losses.append(-self._log_chances(samples, self._outputs(samples)[1]).cpu())
-        lengths = batch["lengths"][number]
-        weights = (
-            [each[each != 0] for each in batch["loss_weights"][number, : sum(lengths)].split(lengths)]
-            if losses
-            else []
-        )
-        own = torch.cat(losses).split(list(map(len, weights))) if losses else ()
-        for (shard, index), each, weight in zip(row.samples, own, weights, strict=False):
-            if len(weight):
-                yield shard.value("record_id", index).hex(), float(each @ weight), float(weight.sum())
+    # What a subclass overrides
 
-    def _scored(self, batch: Batch) -> Batch:
-        """A held-out batch, with the weights that evaluation gives its tokens."""
+    def _differentiate_loss(
+        self, micro_batch: MicroBatch, batch: BatchT, compute_logprobs: Callable[[], Tensor]
+    ) -> ObjectiveOutput:
+        """Return the gradient of the step's loss with respect to each target's cross-entropy.
+
+        `compute_logprobs` returns the targets' logprobs under the model, `[targets]`, without a graph. It
+        costs another pass through the LM head, which a loss that is linear in them does not need.
+        """
+        return ObjectiveOutput(micro_batch.weights[micro_batch.target_indices] / batch["denominator"], None)
+
+    def _reweight_for_evaluation(self, batch: BatchT) -> BatchT:
+        """Return a held-out batch with the loss weights that evaluation gives its tokens."""
         return batch
 
-    def _weigh(self, samples: MicroBatch, batch: Batch, log_chances: Callable[[], torch.Tensor]) -> Weighing:
-        """The loss's slope against each target's cross-entropy, and the metrics if that is not the loss."""
-        return samples.weights[samples.targets] / batch["denominator"], None
+    # The chunked loss
 
-    def _samples(self, batch: Batch, rows: range) -> Iterator[MicroBatch]:
-        samples = make_micro_batch(batch, rows, self._setup.device, self.columns)
-        return (each for each in (self._forward.split(samples) if samples else []) if len(each.targets))
+    def _chunked_loss_terms(self, micro_batch: MicroBatch, batch: BatchT) -> Iterator[Term]:
+        """Yield a micro-batch's loss as several terms, so that only one chunk of logits exists at a time.
 
-    def _trees(self, batch: Batch) -> list[MicroBatch]:
-        """This rank's samples of a step, with their prefixes shared. Nothing where that does not pay."""
-        samples = make_micro_batch(batch, range(len(batch["lengths"])), self._setup.device, self.columns)
-        if not (samples and self._forward.shares(samples)):
-            return []
-        image_id = self._processor.token_id if self._processor else None
-        trees = samples.merged(self._micro_rows * self._setup.manifest.capacity, image_id)
-        saved = 1 - sum(len(each.computed_ids) for each in trees) / len(samples.input_ids)
-        if saved < _LEAST_SAVING[self._setup.device.type]:
-            return []
-        trees = [each for each in trees if len(each.targets)]
-        with_images = [each for each in trees if any(each.images)]
-        if with_images and self._images_share is None:
-            self._images_share = self._agrees_apart(max(with_images, key=lambda each: len(each.lengths)))
-        return trees if self._images_share or not with_images else []
+        The logits, `[targets, vocabulary]`, are by far the largest tensor of a pass. The training loop
+        backpropagates each term before it asks for the next, which allows this:
+
+        1. Run the model up to its LM head, and split the targets' hidden states into chunks. Each chunk is
+           detached, so that a backward pass stops there.
+        2. Ask the objective for the gradient of its loss with respect to each target's cross-entropy. The
+           loss may couple targets across chunks, as GSPO's does. Given these gradients, chunks are
+           independent.
+        3. For each chunk, apply the head and yield the cross-entropies, weighted by those gradients. Its
+           backward pass adds to the head's gradient, fills `chunk.grad`, and frees the logits.
+        4. Yield the surrogate loss sum(hidden states * chunk gradients), whose gradient at the hidden states
+           is that of the true loss. Its backward pass is the only one through the rest of the model.
+
+        A model that changes its logits after the head must compute them all in step 1. The chunks are then
+        slices of those logits, and only the float32 cross-entropy is computed by chunk.
+        """
+        output, chunks = self._forward_to_chunks(micro_batch)
+        token_loss_grads, objective_metrics = self._differentiate_loss(
+            micro_batch, batch, partial(self._logprobs, micro_batch, chunks)
+        )
+        grads_by_chunk = token_loss_grads.split(len(chunks[0]))
+        for losses, grads in zip(self._cross_entropies(micro_batch, chunks), grads_by_chunk, strict=True):
+            loss = losses @ grads
+            yield Term(loss, {} if objective_metrics else {"loss": loss.detach()})
+
+        metrics: dict[str, float | Tensor] = {
+            "tokens": len(micro_batch.input_ids),
+            "computed_tokens": len(micro_batch.computed_ids),
+            **(objective_metrics or {}),
+        }
+        surrogate_loss = None
+        if chunk_grads := [chunk.grad for chunk in chunks if chunk.grad is not None]:
+            surrogate_loss = (output.values * torch.cat(chunk_grads)).sum()
+            if output.router_loss is not None:
+                # Each micro-batch counts by its fraction of the step's targets.
+                router_loss = output.router_loss * len(token_loss_grads) / batch["denominator"]
+                surrogate_loss = surrogate_loss + router_loss
+                metrics["router_loss"] = router_loss.detach()
+        yield Term(surrogate_loss, metrics)
+
+    def _forward_to_chunks(self, micro_batch: MicroBatch) -> tuple[ForwardOutput, list[Tensor]]:
+        """Run the model, and return its output together with `output.values` in detached chunks."""
+        device = self._setup.device
+        if self._processor and (paths := micro_batch.computed_images(self._processor.token_id)):
+            image_inputs = self._load_image_inputs([path.name for path in paths], micro_batch.computed_ids)
+            micro_batch = replace(micro_batch, image_inputs=image_inputs)
+        with autocast(device):
+            output = self._forward(micro_batch, return_hidden=self._forward.has_plain_head)
+        vocab_size = self._model.get_input_embeddings().weight.shape[0]
+        chunks = output.values.split(max(_MAX_LOGITS_PER_CHUNK[device.type] // vocab_size, 1))
+        return output, [chunk.detach().requires_grad_(chunk.requires_grad) for chunk in chunks]
+
+    def _cross_entropies(self, micro_batch: MicroBatch, chunks: list[Tensor]) -> Iterator[Tensor]:
+        """Yield the float32 cross-entropy of each chunk's targets, computing its logits only when asked."""
+        labels = micro_batch.input_ids[micro_batch.target_indices].split(len(chunks[0]))
+        for chunk, chunk_labels in zip(chunks, labels, strict=True):
+            with autocast(self._setup.device):
+                logits = self._forward.head(chunk) if self._forward.has_plain_head else chunk
+            losses = cross_entropy(logits.float(), chunk_labels, reduction="none")
+            del logits  # or the suspended generator would keep them
+            yield losses
 
     @torch.no_grad()
-    def _agrees_apart(self, tree: MicroBatch) -> bool:
-        """Models place and mask an image's tokens in their own ways, so the first such tree is checked."""
+    def _logprobs(self, micro_batch: MicroBatch, chunks: list[Tensor]) -> Tensor:
+        """Return the logprob of each target under the model, `[targets]`."""
+        return -torch.cat(list(self._cross_entropies(micro_batch, chunks)))
 
-        def values(samples: MicroBatch) -> torch.Tensor:
-            with self._forward.attention(samples):
-                return self._outputs(samples)[0].values
+    # Micro-batches
 
-        expected = torch.cat([values(each) for each in tree.apart() if len(each.targets)])
-        with suppress(CannotPack, RuntimeError, TypeError, ValueError, IndexError):
-            if self._forward.agree(values(tree), expected):
+    @property
+    def _forward(self) -> Forward:
+        return self._probe_model()
+
+    def _probe_model(self) -> Forward:
+        """Return the model's `Forward`. The first call creates it, which runs a few small passes."""
+        if self._cached_forward is None:
+            # What the probe draws must not shift the step's own random numbers.
+            with autocast(self._setup.device), torch.random.fork_rng([]):
+                self._cached_forward = Forward(self._model, self._setup.manifest.capacity)
+        return self._cached_forward
+
+    def _make_micro_batches(self, batch: BatchT, rows: range) -> list[MicroBatch]:
+        """Return the micro-batches of these rows, without prefix trees. Each has at least one target."""
+        samples = make_micro_batch(batch, rows, self._setup.device, self.token_columns)
+        if samples is None:
+            return []
+        return [
+            micro_batch for micro_batch in self._forward.split(samples) if len(micro_batch.target_indices)
+        ]
+
+    def _make_prefix_trees(self, batch: BatchT) -> list[MicroBatch]:
+        """Return all of a batch's samples as prefix trees, or [] if that is unsafe or saves too little."""
+        rows = range(len(batch["lengths"]))
+        samples = make_micro_batch(batch, rows, self._setup.device, self.token_columns)
+        if samples is None or not self._forward.can_share_prefixes(samples):
+            return []
+        image_token_id = self._processor.token_id if self._processor else None
+        trees = samples.to_prefix_trees(self._micro_rows * self._setup.manifest.capacity, image_token_id)
+        saved_fraction = 1 - sum(len(tree.computed_ids) for tree in trees) / len(samples.input_ids)
+        if saved_fraction < _MIN_SAVED_FRACTION[self._setup.device.type]:
+            return []
+        trees = [tree for tree in trees if len(tree.target_indices)]
+        image_trees = [tree for tree in trees if any(tree.images)]
+        if not image_trees:
+            return trees
+        if self._is_image_sharing_safe is None:
+            largest = max(image_trees, key=lambda tree: len(tree.lengths))
+            self._is_image_sharing_safe = self._tree_matches_unbatched(largest)
+        return trees if self._is_image_sharing_safe else []
+
+    @torch.no_grad()
+    def _tree_matches_unbatched(self, tree: MicroBatch) -> bool:
+        """Return whether a prefix tree with images gives the output of its samples run one at a time.
+
+        Models position and mask image tokens in their own ways, and the probe of `Forward` has no images.
+        """
+
+        def run(micro_batch: MicroBatch) -> Tensor:
+            with self._forward.attention(micro_batch):
+                output, _ = self._forward_to_chunks(micro_batch)
+                return output.values
+
+        expected = torch.cat([run(sample) for sample in tree.unbatch() if len(sample.target_indices)])
+        with suppress(CannotPackError, RuntimeError, TypeError, ValueError, IndexError):
+            actual = run(tree)
+            if self._forward.is_close(actual, expected):
                 return True
         log.info("This model cannot share the prefixes of samples with images.")
         return False
 
-    def _image_inputs(self, names: Sequence[str], input_ids: torch.Tensor) -> dict[str, torch.Tensor]:
+    def _load_image_inputs(self, names: Sequence[str], input_ids: Tensor) -> dict[str, Tensor]:
+        """Read images from the store, and return the model's keyword arguments for them."""
         assert self._processor is not None
-        return self._processor.inputs(
-            [open_picture(bytes(self._setup.store.get(name))) for name in names], input_ids
-        )
+        images = [open_picture(bytes(self._setup.store.get(name))) for name in names]
+        return self._processor.inputs(images, input_ids)
 
-    def _generate(self, prompts: Sequence[Prompt], most: int) -> Iterator[str]:
+    # Evaluation
+
+    def _sample_losses(self, batch: BatchT, row_index: int, row: Row) -> Iterator[tuple[str, float, float]]:
+        """Yield the record id, weighted loss sum and weight sum of each of a row's samples with a target."""
+        token_losses = []
+        for micro_batch in self._make_micro_batches(batch, range(row_index, row_index + 1)):
+            with self._forward.attention(micro_batch):
+                token_losses.append(
+                    -self._logprobs(micro_batch, self._forward_to_chunks(micro_batch)[1]).cpu()
+                )
+        if not token_losses:
+            return
+        lengths = batch["lengths"][row_index]
+        row_weights = batch["loss_weights"][row_index, : sum(lengths)]
+        sample_weights = [weights[weights != 0] for weights in row_weights.split(lengths)]
+        sample_losses = torch.cat(token_losses).split(list(map(len, sample_weights)))
+        for (shard, index), losses, weights in zip(row.samples, sample_losses, sample_weights, strict=False):
+            if len(weights):
+                yield shard.value("record_id", index).hex(), float(losses @ weights), float(weights.sum())
+
+    def _generate(self, prompts: Sequence[Prompt], max_new_tokens: int) -> Iterator[str]:
+        """Yield the text of the model's greedy reply to each prompt, up to a stop token of the template."""
         recipe = self._setup.manifest.recipes[self._setup.manifest.kind]
-        added = load_vocabulary(self._setup.store, recipe["vocabulary"]).added
-        stops = [added[token] for token in recipe["stops"]]
+        added_tokens = load_vocabulary(self._setup.store, recipe["vocabulary"]).added
+        stop_ids = [added_tokens[token] for token in recipe["stops"]]
         decode = load_encoder(self._setup.store, recipe["vocabulary"]).decode
-        return map(decode, continuations(self._model, prompts, most, stops, self._image_inputs))
-
-    def _outputs(self, samples: MicroBatch) -> tuple[Output, list[torch.Tensor]]:
-        """The forward pass, and its values in chunks that are cut off from it."""
-        device = self._setup.device
-        if self._processor and (paths := samples.computed_images(self._processor.token_id)):
-            inputs = self._image_inputs([path.name for path in paths], samples.computed_ids)
-            samples = replace(samples, inputs=inputs)
-        with autocast(device):
-            output = self._forward(samples, states=self._forward.plain_head)
-        size = max(_LOGITS_AT_ONCE[device.type] // self._model.get_input_embeddings().weight.shape[0], 1)
-        return output, [
-            each.detach().requires_grad_(each.requires_grad) for each in output.values.split(size)
-        ]
-
-    def _losses(self, samples: MicroBatch, chunks: list[torch.Tensor]) -> Iterator[torch.Tensor]:
-        labels = samples.input_ids[samples.targets].split(len(chunks[0]))
-        for chunk, chunk_labels in zip(chunks, labels, strict=True):
-            with autocast(self._setup.device):
-                logits = self._forward.head(chunk) if self._forward.plain_head else chunk
-            losses = cross_entropy(logits.float(), chunk_labels, reduction="none")
-            del logits
-            yield losses
-
-    @torch.no_grad()
-    def _log_chances(self, samples: MicroBatch, chunks: list[torch.Tensor]) -> torch.Tensor:
-        return -torch.cat(list(self._losses(samples, chunks)))
-
-    def _terms(self, samples: MicroBatch, batch: Batch) -> Iterator[Term]:
-        """Logits are by far the largest tensor, so each chunk of them is a term, freed before the next.
-
-        The chunks' gradients gather at the head's input, and a last term carries them through the model.
-        """
-        output, chunks = self._outputs(samples)
-        slopes, own = self._weigh(samples, batch, partial(self._log_chances, samples, chunks))
-        for losses, weights in zip(self._losses(samples, chunks), slopes.split(len(chunks[0])), strict=True):
-            loss = losses @ weights
-            yield Term(loss, {} if own else {"loss": loss.detach()})
-
-        carried = None
-        counts = {"tokens": len(samples.input_ids), "computed_tokens": len(samples.computed_ids)}
-        metrics: dict[str, float | torch.Tensor] = {**counts, **(own or {})}
-        if gradients := [chunk.grad for chunk in chunks if chunk.grad is not None]:
-            carried = (output.values * torch.cat(gradients)).sum()
-            if output.router_loss is not None:
-                share = output.router_loss * len(slopes) / batch["denominator"]
-                carried, metrics["router_loss"] = carried + share, share.detach()
-        yield Term(carried, metrics)
+        return map(decode, generate(self._model, prompts, max_new_tokens, stop_ids, self._load_image_inputs))
 
 
-def loss_scores(loss: float, tokens: float) -> Metrics:
-    if not tokens:
+def loss_scores(loss_sum: float, weight_sum: float) -> LossMetrics:
+    """Return the mean loss and the perplexity, given the sum of the weighted losses and of their weights."""
+    if not weight_sum:
         return {"loss": None, "perplexity": None}
-    return {"loss": loss / tokens, "perplexity": math.exp(min(loss / tokens, 700))}
+    loss = loss_sum / weight_sum
+    return {"loss": loss, "perplexity": math.exp(min(loss, 700))}  # exp overflows near 710

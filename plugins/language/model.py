@@ -1,8 +1,7 @@
-"""Opens a language model so that it fits the prepared data, and saves what goes with its weights."""
+"""Loads a language model to fit the prepared data, and saves the files that go with its weights."""
 
 import copy
 import logging
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,81 +17,102 @@ from headrace.tokenizer.vocabulary import Vocabulary, load_vocabulary
 log = logging.getLogger(__name__)
 
 
-def open_model(setup: Setup) -> tuple[Any, Processor | None]:
-    """With its image processor, if the data was prepared with one."""
+def load_language_model(setup: Setup) -> tuple[Any, Processor | None]:
+    """Return the `transformers` model of `setup`, and its image processor if the data was prepared with one.
+
+    The model has an embedding for each added token of the tokenizer, and a generation config that saves.
+    """
     recipes = setup.manifest.recipes
     check_tokenizer(setup, recipes[setup.manifest.kind]["vocabulary"])
-    described = next(filter(None, (recipe.get("processor") for recipe in recipes.values())), None)
-    processor = Processor(setup.model, described) if described else None
-    model = build_model(
-        AutoModelForImageTextToText if described else AutoModelForCausalLM, setup.model, load_options(setup)
-    )
-    _make_room_for_added_tokens(model, setup)
+    processor_recipe = next(filter(None, (recipe.get("processor") for recipe in recipes.values())), None)
+    processor = Processor(setup.model, processor_recipe) if processor_recipe else None
+    auto_class = AutoModelForImageTextToText if processor_recipe else AutoModelForCausalLM
+    model = build_model(auto_class, setup.model, load_options(setup))
+    _resize_embeddings(model, setup)
     _repair_generation_config(model)
     return model, processor
 
 
 def check_tokenizer(setup: Setup, vocabulary: str) -> None:
-    """`evaluate --model` can name a model for which the shards' ids mean something else."""
-    own = resolve_tokenizer(setup.model, setup.store, fast=False).vocabulary
-    found, prepared = (load_vocabulary(setup.store, name) for name in (own, vocabulary))
-    if (found.widths, found.added) != (prepared.widths, prepared.added):
+    """Raise `TokenizerMismatchError` unless the model's tokenizer matches the vocabulary with this digest.
+
+    `evaluate --model` can name a model for which the ids in the shards mean something else.
+    """
+    model_digest = resolve_tokenizer(setup.model, setup.store, fast=False).vocabulary
+    actual = load_vocabulary(setup.store, model_digest)
+    expected = load_vocabulary(setup.store, vocabulary)
+    if (actual.widths, actual.added) != (expected.widths, expected.added):
         raise TokenizerMismatchError(
             f"{setup.model.name} has another tokenizer than the data was prepared with. "
             "To score it, make it the job's model with `--set model=...`."
         )
 
 
-def save_description(model: Any, processor: Processor | None, setup: Setup, folder: Path) -> None:
-    """Saves the tokenizer with the template that was trained on, and gives the model its stop tokens."""
+def save_tokenizer(model: Any, processor: Processor | None, setup: Setup, folder: Path) -> None:
+    """Save the tokenizer and any processor, with the chat template that was trained on.
+
+    This also adds the template's stop tokens to `model.generation_config`, so save the model afterwards.
+    """
     tokenizer: Any = AutoTokenizer.from_pretrained(setup.model.folder)
-    generation, vocabulary = model.generation_config, _vocabulary(setup)
+    vocabulary = _data_vocabulary(setup)
     for recipe in setup.manifest.recipes.values():
         if templates := recipe.get("templates"):
-            if not templates.items() <= vocabulary.templates.items() or not tokenizer.chat_template:
+            is_stock_template = templates.items() <= vocabulary.templates.items()
+            if not is_stock_template or not tokenizer.chat_template:
                 tokenizer.chat_template = templates["default"]
-            known = generation.eos_token_id
-            known = known if isinstance(known, list) else [] if known is None else [known]
-            stops = [vocabulary.added[token] for token in recipe["stops"]]
-            generation.eos_token_id = list(dict.fromkeys(known + stops))
+            _add_eos_ids(model.generation_config, [vocabulary.added[token] for token in recipe["stops"]])
     if processor:
         processor.loaded.chat_template = tokenizer.chat_template
         processor.loaded.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
 
 
-def _vocabulary(setup: Setup) -> Vocabulary:
+def _add_eos_ids(generation_config: Any, stop_ids: list[int]) -> None:
+    eos_ids = generation_config.eos_token_id
+    if not isinstance(eos_ids, list):
+        eos_ids = [] if eos_ids is None else [eos_ids]
+    generation_config.eos_token_id = list(dict.fromkeys(eos_ids + stop_ids))
+
+
+def _data_vocabulary(setup: Setup) -> Vocabulary:
+    """Return the vocabulary that the data was prepared with."""
     return load_vocabulary(setup.store, setup.manifest.recipes[setup.manifest.kind]["vocabulary"])
 
 
 def _repair_generation_config(model: Any) -> None:
-    """`transformers` loads settings that it refuses to save, which would fail a run at its very end."""
-    given = model.generation_config
-    tokens = {name: getattr(given, name) for name in ("bos_token_id", "eos_token_id")}
-    sampling = copy.copy(given)
+    """Make an invalid generation config valid: by setting `do_sample` if that suffices, else by a reset.
+
+    `transformers` loads configs that it refuses to save, which would fail a run at its very end.
+    """
+    original = model.generation_config
+    sampling = copy.copy(original)
     sampling.do_sample = True
-    for config, change in (
-        (given, ""),
-        (sampling, "`do_sample` is set"),
-        (GenerationConfig(**tokens), "it is reset"),
-    ):
-        with suppress(ValueError):
+    reset: Any = GenerationConfig(bos_token_id=original.bos_token_id, eos_token_id=original.eos_token_id)
+    for config, change in ((original, ""), (sampling, "`do_sample` is set"), (reset, "it is reset")):
+        try:
             config.validate(strict=True)
-            model.generation_config = config
-            if change:
-                log.warning("The model's generation config is not valid, so in the trained model %s.", change)
-            return
+        except ValueError:
+            continue
+        model.generation_config = config
+        if change:
+            log.warning("The model's generation config is not valid, so in the trained model %s.", change)
+        return
 
 
-def _make_room_for_added_tokens(model: Any, setup: Setup) -> None:
-    needed = max(_vocabulary(setup).added.values(), default=0) + 1
-    have = model.get_input_embeddings().weight.shape[0]
-    if needed <= have:
+def _resize_embeddings(model: Any, setup: Setup) -> None:
+    """Extend the embeddings if the tokenizer has added tokens beyond them. Under LoRA, refuse instead."""
+    token_count = max(_data_vocabulary(setup).added.values(), default=0) + 1
+    embedding_count = model.get_input_embeddings().weight.shape[0]
+    if token_count <= embedding_count:
         return
     if setup.training.lora:
         raise JobError(
-            f"model: its tokenizer has {needed:,} tokens and its embeddings {have:,}. "
+            f"model: its tokenizer has {token_count:,} tokens and its embeddings {embedding_count:,}. "
             "LoRA would leave the new ones untrained, so train without it."
         )
-    log.warning("The tokenizer has %d tokens, so the model's %d embeddings are extended.", needed, have)
-    model.resize_token_embeddings(needed)
+    log.warning(
+        "The tokenizer has %d tokens, so the model's %d embeddings are extended.",
+        token_count,
+        embedding_count,
+    )
+    model.resize_token_embeddings(token_count)

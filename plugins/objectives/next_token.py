@@ -1,4 +1,4 @@
-"""The `next_token` objective."""
+"""The `next_token` objective, for supervised fine-tuning and pretraining of a causal language model."""
 
 from __future__ import annotations
 
@@ -17,6 +17,6 @@ class NextToken(Objective):
 
     @classmethod
     def learner(cls, settings: Any, setup: Setup) -> Learner:
-        from headrace.plugins.language.learner import LanguageLearner
+        from headrace.plugins.language.learner import LanguageLearner  # imports torch
 
         return LanguageLearner(setup)

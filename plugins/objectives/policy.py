@@ -1,4 +1,4 @@
-"""The objectives for rollouts. plugins/rollouts/losses.py has their formulas."""
+"""The objectives for rollouts. plugins/rollouts/losses.py states their formulas and papers."""
 
 from __future__ import annotations
 
@@ -12,17 +12,22 @@ if TYPE_CHECKING:
     from headrace.plugin.learner import Learner, Setup
 
 
-class _Policy(Objective):
+class _PolicyObjective(Objective):
+    """Trains a `PolicyLearner` with one of the losses in plugins/rollouts/losses.py."""
+
     Settings: ClassVar[type[LossSettings]] = PolicySettings
     needs = frozenset({"advantages"})
-    loss: ClassVar[str]
+    loss_name: ClassVar[str]
+    """The name of the loss function. Its module imports torch, so only `learner` looks it up."""
 
     @classmethod
     def metrics(cls, settings: LossSettings) -> dict[str, Literal["higher", "lower"]]:
+        """Return `loss`, preceded by `reward` if the job has a scorer, so that a gate defaults to that."""
         return {"reward": "higher", "loss": "lower"} if settings.scorer else {"loss": "lower"}
 
     @classmethod
     def scoring_inputs(cls, settings: LossSettings, folder: Path) -> object:
+        """Return the scorer's cache key, so that a changed scorer evaluates again, or None without one."""
         return settings.scorer and find_scorer(settings.scorer, folder).cache_key
 
     @classmethod
@@ -30,29 +35,29 @@ class _Policy(Objective):
         from headrace.plugins.rollouts import losses
         from headrace.plugins.rollouts.learner import PolicyLearner
 
-        return PolicyLearner(getattr(losses, cls.loss), PolicySettings(**dict(settings)), setup)
+        return PolicyLearner(getattr(losses, cls.loss_name), PolicySettings(**dict(settings)), setup)
 
 
-class Grpo(_Policy):
+class Grpo(_PolicyObjective):
     """For rollouts: the clipped policy gradient, with a ratio for each token."""
 
-    loss = "grpo"
+    loss_name = "grpo_loss"
 
 
-class Gspo(_Policy):
+class Gspo(_PolicyObjective):
     """For rollouts: the clipped policy gradient, with one ratio for each reply."""
 
-    loss = "gspo"
+    loss_name = "gspo_loss"
 
 
-class MiniRl(_Policy):
+class MiniRl(_PolicyObjective):
     """For rollouts: the policy gradient, with each token weighted by its ratio."""
 
-    loss = "minirl"
+    loss_name = "minirl_loss"
 
 
-class CrossEntropy(_Policy):
+class CrossEntropy(_PolicyObjective):
     """For rollouts: plain cross-entropy on the replies that pass the filters."""
 
     Settings = LossSettings
-    loss = "cross_entropy"
+    loss_name = "cross_entropy_loss"

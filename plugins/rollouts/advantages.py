@@ -1,18 +1,20 @@
-"""The kind's part in `select`: each reply's advantage, and the filters. No shard is rewritten for them."""
+"""Computes each reply's advantage and applies the filters, as the rollouts kind's part of `select`.
+
+The results go into the index of a group of shards, so changing these settings rewrites no shard.
+"""
 
 import logging
 import math
 from collections import defaultdict
 from collections.abc import Sequence
 from statistics import fmean
-from typing import Any
 
 import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace.plugin import Drop
-from headrace.plugins.rollouts.sampled import MISMATCH
+from headrace.plugins.rollouts.alignment import MISMATCH_NOTE
 from headrace.plugins.rollouts.settings import RolloutSettings
 from headrace.shards.accounting import DUPLICATE
 from headrace.shards.candidates import Candidates
@@ -20,114 +22,138 @@ from headrace.shards.candidates import Candidates
 log = logging.getLogger(__name__)
 
 
-class _Row(msgspec.Struct):
+class _ShardRow(msgspec.Struct):
+    """The columns of a shard's row that decide its advantages. kind.py describes them."""
+
     reward: float | None
     group_rewards: list[float] | None
-    now: int | None
+    global_step: int | None = msgspec.field(name="now")
     starts: list[int]
     ends: list[int]
-    own_advantages: list[float | None]
-    steps: list[int | None]
+    recorded_advantages: list[float | None] = msgspec.field(name="own_advantages")
+    policy_steps: list[int | None] = msgspec.field(name="steps")
 
 
 class Baseline:
+    """The rewards of one group of rollouts, against which each reward in the group is measured."""
+
     def __init__(self, rewards: Sequence[float]) -> None:
-        self.size, self._rewards = len(rewards), set(rewards)
+        self._size = len(rewards)
+        self._distinct_rewards = set(rewards)
         self._mean = fmean(rewards or [0])
-        self._deviation = math.sqrt(fmean([(reward - self._mean) ** 2 for reward in rewards] or [0]))
+        self._std = math.sqrt(fmean([(reward - self._mean) ** 2 for reward in rewards] or [0]))
 
     def advantage(self, reward: float, settings: RolloutSettings) -> float | None:
-        """None if no other reward is there to compare with."""
-        among = reward in self._rewards
-        if self.size - among < 1:
+        """Return the reward minus the group's mean, or None if the group has no other reward.
+
+        `leave_one_out` takes the mean of the other n - 1 rewards, which scales the difference by n / (n - 1).
+        `divide_by_std` divides the result by the standard deviation of all n.
+        """
+        is_member = reward in self._distinct_rewards  # a record's `group_rewards` need not include its own
+        if self._size - is_member < 1:
             return None
-        difference = reward - self._mean
-        if abs(difference) <= 1e-9 * self._deviation or self._rewards == {reward}:
+        advantage = reward - self._mean
+        if abs(advantage) <= 1e-9 * self._std or self._distinct_rewards == {reward}:
             return 0.0  # rounding must not pass for a signal
-        if settings.baseline == "leave_one_out" and among:
-            difference *= self.size / (self.size - 1)
-        return (
-            difference / self._deviation if settings.divide_by_std and len(self._rewards) > 1 else difference
-        )
+        if settings.baseline == "leave_one_out" and is_member:
+            advantage *= self._size / (self._size - 1)
+        if settings.divide_by_std and len(self._distinct_rewards) > 1:
+            advantage /= self._std
+        return advantage
 
 
-def select(settings: RolloutSettings, parts: Sequence[Candidates]) -> None:
+def assign_advantages(settings: RolloutSettings, parts: Sequence[Candidates]) -> None:
+    """Give the parts of one source their per-reply columns, and drop the rows with no reply left to train."""
     # A rollout that was dropped later, as for its length, was sampled all the same, so it counts in the mean.
-    rewards: dict[bytes, list[float]] = defaultdict(list)
+    rewards_by_group: dict[bytes, list[float]] = defaultdict(list)
     for part in parts:
         for record, reward in enumerate(part.record_index.scores):
-            if reward is not None and not (
-                record in part.dropped and part.dropped[record].reason == DUPLICATE
-            ):
-                rewards[part.record_index.split_key(record)].append(reward)
-    baselines = defaultdict(lambda: Baseline([]), {group: Baseline(each) for group, each in rewards.items()})
-    newest = max(
-        (pc.max(pc.list_flatten(p.open_shard().table["steps"])).as_py() or 0 for p in parts), default=0
+            is_duplicate = record in part.dropped and part.dropped[record].reason == DUPLICATE
+            if reward is not None and not is_duplicate:
+                rewards_by_group[part.record_index.split_key(record)].append(reward)
+    baselines = defaultdict(
+        lambda: Baseline([]), {group: Baseline(rewards) for group, rewards in rewards_by_group.items()}
+    )
+    newest_step = max(
+        (pc.max(pc.list_flatten(part.open_shard().table["steps"])).as_py() or 0 for part in parts), default=0
     )
 
-    alone: set[bytes] = set()
+    counted_groups: set[bytes] = set()
     for part in parts:
-        before = len(alone)
-        _select_part(settings, part, baselines, newest, alone)
-        part.notes["groups without a baseline"] += len(alone) - before
-    if mismatched := sum(part.notes[MISMATCH] for part in parts):
+        groups_without_baseline = _assign_to_part(settings, part, baselines, newest_step)
+        part.notes["groups without a baseline"] += len(groups_without_baseline - counted_groups)
+        counted_groups |= groups_without_baseline
+    if mismatches := sum(part.notes[MISMATCH_NOTE] for part in parts):
         log.warning(
             "Tokenizer mismatch: the sampled ids of %d replies are another tokenizer's. "
             "Those replies are encoded anew, and the ids are not used.",
-            mismatched,
+            mismatches,
         )
 
 
-def _select_part(
-    settings: RolloutSettings,
-    part: Candidates,
-    baselines: dict[bytes, Baseline],
-    newest: int,
-    alone: set[bytes],
-) -> None:
-    rows = msgspec.convert(part.open_shard().table.select(_Row.__struct_fields__).to_pylist(), list[_Row])
-    columns: dict[str, list[Any]] = {"advantages": [], "policy_steps": [], "rewards": []}
+def _assign_to_part(
+    settings: RolloutSettings, part: Candidates, baselines: dict[bytes, Baseline], newest_step: int
+) -> set[bytes]:
+    """Set one part's columns and target counts, and return the groups that needed a baseline and had none.
+
+    Each column has a list for each row, with one value for each reply. A reply that is not trained gets the
+    advantage NaN.
+    """
+    table = part.open_shard().table.select(_ShardRow.__struct_encode_fields__)
+    rows = msgspec.convert(table.to_pylist(), list[_ShardRow])
+    columns: dict[str, list[list[float]]] = {"advantages": [], "policy_steps": [], "rewards": []}
     drops: dict[int, Drop] = {}
-    for number, (row, record) in enumerate(zip(rows, part.records.tolist(), strict=True)):
+    groups_without_baseline = set()
+    for row_index, (row, record) in enumerate(zip(rows, part.records.tolist(), strict=True)):
         group = part.record_index.split_key(record)
         baseline = baselines[group] if row.group_rewards is None else Baseline(row.group_rewards)
-        shared = None if row.reward is None else baseline.advantage(row.reward, settings)
-        now = newest if row.now is None else row.now
-        advantages, refusals = [], []
-        for own, step in zip(row.own_advantages, row.steps, strict=True):
-            unrewarded = own is None and row.reward is None
-            unmatched = own is None and shared is None and not unrewarded
-            alone.update([group] if unmatched else [])
-            advantage = (shared or 0.0) if own is None else own
-            # Evaluation chooses for itself, so the filters pass over what is held out.
-            why = (
-                None
-                if part.held[record]
-                else _filter(settings, advantage, 0 if step is None else now - step, unmatched)
+        record_advantage = None if row.reward is None else baseline.advantage(row.reward, settings)
+        current_step = newest_step if row.global_step is None else row.global_step
+        is_held_out = part.held[record]
+
+        advantages = []
+        reply_drops = []
+        for recorded_advantage, step in zip(row.recorded_advantages, row.policy_steps, strict=True):
+            advantage = record_advantage if recorded_advantage is None else recorded_advantage
+            lacks_baseline = advantage is None and row.reward is not None
+            if lacks_baseline:
+                groups_without_baseline.add(group)
+                advantage = 0.0
+            if advantage is None:
+                reply_drops.append(Drop("no reward", "it has no `reward`, and no reply has an advantage"))
+                advantages.append(math.nan)
+                continue
+            age = 0 if step is None else current_step - step
+            # Evaluation chooses its own replies, so the filters pass over what is held out.
+            drop = None if is_held_out else _filter_reply(settings, advantage, age, lacks_baseline)
+            if drop:
+                reply_drops.append(drop)
+            advantages.append(math.nan if drop else advantage)
+
+        if len(reply_drops) == len(advantages) and not is_held_out:
+            drops[row_index] = (
+                reply_drops[0] if reply_drops else Drop("nothing generated", "it has only a prompt")
             )
-            why = (
-                Drop("no reward", "it has no `reward`, and no reply has an advantage") if unrewarded else why
-            )
-            advantages.append(math.nan if why else advantage)
-            refusals += [why] if why else []
-        if len(refusals) == len(advantages) and not part.held[record]:
-            drops[number] = refusals[0] if refusals else Drop("nothing generated", "it has only a prompt")
         elif part.alive[record]:
-            part.notes.update(f"replies of kept samples, not trained: {why.reason}" for why in refusals)
-        sizes = zip(advantages, row.starts, row.ends, strict=True)
-        part.targets[number] = sum(end - start for each, start, end in sizes if not math.isnan(each))
+            part.notes.update(f"replies of kept samples, not trained: {drop.reason}" for drop in reply_drops)
+        replies = zip(advantages, row.starts, row.ends, strict=True)
+        part.targets[row_index] = sum(end - start for value, start, end in replies if not math.isnan(value))
         columns["advantages"].append(advantages)
         columns["rewards"].append([math.nan if row.reward is None else row.reward] * len(advantages))
-        # A file's steps are those of some earlier run. Its newest are taken to be this run's first.
-        shift = 1 - newest if row.now is None else 0
-        columns["policy_steps"].append([math.nan if step is None else step + shift for step in row.steps])
+        # A file's steps are those of some earlier run. Its newest is taken to be this run's first, step 1.
+        shift = 1 - newest_step if row.global_step is None else 0
+        columns["policy_steps"].append(
+            [math.nan if step is None else step + shift for step in row.policy_steps]
+        )
     part.columns = {name: pa.array(values, pa.large_list(pa.float32())) for name, values in columns.items()}
     part.drop_rows(drops)
+    return groups_without_baseline
 
 
-def _filter(settings: RolloutSettings, advantage: float, age: int, unmatched: bool) -> Drop | None:
+def _filter_reply(settings: RolloutSettings, advantage: float, age: int, lacks_baseline: bool) -> Drop | None:
+    """Return why a reply is not trained, or None if it passes every filter. `age` is in steps."""
     if advantage == 0 and settings.drop_zero_advantage:
-        if unmatched:
+        if lacks_baseline:
             return Drop("no baseline", "its group has no other reward; `drop_zero_advantage: false` keeps it")
         return Drop("zero advantage", "`drop_zero_advantage: false` keeps it")
     if settings.minimal_advantage is not None and advantage < settings.minimal_advantage:

@@ -1,50 +1,69 @@
-"""Builds chat's packed rows, and gives each token what its reply has."""
+"""The collator that builds a `RolloutBatch`."""
 
 import math
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 import torch
 
-from headrace.plans.batch import Batch, Collator
+from headrace.plans.batch import Collator
 from headrace.plans.plan import Row
-from headrace.plugins.language.collate import IGNORED
+from headrace.plugins.language.batch import IGNORE_INDEX, LanguageBatch
+from headrace.plugins.rollouts.batch import RolloutBatch
 
-COLUMNS = ("advantages", "logprobs", "policy_steps", "rewards", "reply_ids")
 
+def collate(local_rows: Sequence[Row], global_rows: Sequence[Row], *, collate_chat: Collator) -> RolloutBatch:
+    """Build the chat batch of this rank's rows, and give each token the values of its reply.
 
-def collate(mine: Sequence[Row], step: Sequence[Row], *, packed: Collator) -> Batch:
-    batch = dict(packed(mine, step))
+    The per-reply values come from the group's index, where a NaN advantage marks a filtered reply.
+    """
+    batch = cast(LanguageBatch, collate_chat(local_rows, global_rows))
     shape = batch["input_ids"].shape
-    advantages, reply_ids = np.zeros(shape, np.float32), np.zeros(shape, np.int64)
+    advantages = np.zeros(shape, np.float32)
+    reply_ids = np.zeros(shape, np.int64)
     logprobs, policy_steps, rewards = np.full((3, *shape), np.nan, np.float32)
-    replies = 0
-    for number, row in enumerate(mine):
-        first = 0
-        listed = (row.index_values(name) for name in ("advantages", "policy_steps", "rewards"))
-        for (shard, index), length, *own in zip(row.samples, batch["lengths"][number], *listed, strict=True):
-            sampled = shard.tokens("logprobs", index)
-            logprobs[number, first : first + len(sampled)] = sampled
-            spans = (shard.tokens(name, index).tolist() for name in ("starts", "ends"))
-            for advantage, made, reward, start, end in zip(*own, *spans, strict=True):
+    reply_id = 0
+    for row_index, row in enumerate(local_rows):
+        offset = 0  # of the sample in the row
+        columns = (row.index_values(name) for name in ("advantages", "policy_steps", "rewards"))
+        samples = zip(row.samples, batch["lengths"][row_index], *columns, strict=True)
+        for (shard, index), length, *reply_values in samples:
+            sampler_logprobs = shard.tokens("logprobs", index)
+            logprobs[row_index, offset : offset + len(sampler_logprobs)] = sampler_logprobs
+            bounds = (shard.tokens(name, index).tolist() for name in ("starts", "ends"))
+            for advantage, policy_step, reward, start, end in zip(*reply_values, *bounds, strict=True):
                 if not math.isnan(advantage):
-                    replies, span = replies + 1, (number, slice(first + start, first + end))
-                    advantages[span], policy_steps[span], rewards[span] = advantage, made, reward
-                    reply_ids[span] = replies
-            first += length
+                    reply_id += 1
+                    span = row_index, slice(offset + start, offset + end)
+                    advantages[span] = advantage
+                    policy_steps[span] = policy_step
+                    rewards[span] = reward
+                    reply_ids[span] = reply_id
+            offset += length
 
-    filtered = torch.from_numpy(reply_ids == 0)
-    batch["loss_weights"][filtered], batch["labels"][filtered] = 0, IGNORED
-    columns = map(torch.from_numpy, (advantages, logprobs, policy_steps, rewards, reply_ids))
-    known = {name: _replies_with(step, name) for name in ("rewards", "policy_steps")}
-    counts = {"replies": max(_replies_with(step, "advantages"), 1), "replies_with": known}
-    return batch | dict(zip(COLUMNS, columns, strict=True)) | counts
+    is_context = torch.from_numpy(reply_ids == 0)
+    batch["loss_weights"][is_context] = 0
+    batch["labels"][is_context] = IGNORE_INDEX
+    return {
+        **batch,
+        "advantages": torch.from_numpy(advantages),
+        "logprobs": torch.from_numpy(logprobs),
+        "policy_steps": torch.from_numpy(policy_steps),
+        "rewards": torch.from_numpy(rewards),
+        "reply_ids": torch.from_numpy(reply_ids),
+        "replies": max(_count_replies_with(global_rows, "advantages"), 1),
+        "replies_with": {
+            "rewards": _count_replies_with(global_rows, "rewards"),
+            "policy_steps": _count_replies_with(global_rows, "policy_steps"),
+        },
+    }
 
 
-def _replies_with(step: Sequence[Row], name: str) -> int:
-    pairs = (
-        pair
-        for row in step
-        for pair in zip(row.index_values("advantages"), row.index_values(name), strict=True)
+def _count_replies_with(rows: Sequence[Row], column: str) -> int:
+    """Count the trained replies whose value in a column of the index is known."""
+    return sum(
+        int(np.isfinite(advantages + values).sum())
+        for row in rows
+        for advantages, values in zip(row.index_values("advantages"), row.index_values(column), strict=True)
     )
-    return sum(int(np.isfinite(advantages + values).sum()) for advantages, values in pairs)

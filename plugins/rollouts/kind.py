@@ -1,4 +1,4 @@
-"""The rollouts kind."""
+"""The rollouts kind: from a raw trajectory to the rows of a shard."""
 
 from __future__ import annotations
 
@@ -21,9 +21,10 @@ from headrace.plugins.chat.validation import validate
 from headrace.plugins.fields import as_record
 from headrace.plugins.guessing import likely_fields, parsed
 from headrace.plugins.language.sequences import ranges
-from headrace.plugins.rollouts import advantages, layouts
+from headrace.plugins.rollouts import layouts
+from headrace.plugins.rollouts.advantages import assign_advantages
+from headrace.plugins.rollouts.alignment import restore_sampled_tokens
 from headrace.plugins.rollouts.records import Episode, Reply, Thread, Trajectory
-from headrace.plugins.rollouts.sampled import with_sampled
 from headrace.plugins.rollouts.settings import RolloutOptions, RolloutSettings
 from headrace.shards.shard import token_column
 from headrace.tokenizer.token_bytes import load_token_bytes
@@ -33,12 +34,16 @@ if TYPE_CHECKING:
     from headrace.plans.plan import Row
     from headrace.shards.candidates import Candidates
 
+# What a row of a shard has beside the columns of a chat and the sampler's `logprobs`.
 _COLUMNS = {
+    # The record's `Outcome`
     "reward": pa.float64(),
     "group_rewards": pa.list_(pa.float64()),
-    "now": pa.int64(),
-    "reference": pa.large_string(),
+    "now": pa.int64(),  # `Outcome.global_step`
+    "reference": pa.large_string(),  # `Outcome.scorer_record`
+    # How many of the row's images stand before its first reply
     "prompt_images": pa.uint32(),
+    # For each reply: its span of the row's tokens, `Reply.advantage` and `Reply.step`
     "starts": pa.list_(pa.uint32()),
     "ends": pa.list_(pa.uint32()),
     "own_advantages": pa.list_(pa.float64()),
@@ -55,24 +60,26 @@ class Rollouts(RenderingKind[Trajectory, Episode]):
     sample_type = Episode
     objective = "grpo"
     batch_keys = frozenset({"labels", "advantages"})
-    dedup = "none"  # repeats belong to a group's mean
+    dedup = "none"  # repeated trajectories belong in their group's mean
 
     @classmethod
     def parse(cls, raw: object, options: RolloutOptions, notes: Notes) -> Trajectory:
+        """Return the record with the threads that have a reply to train, or else with its first prompt."""
         record = layouts.parse_record(as_record(raw, options.fields, notes), options.call_statuses, notes)
         for thread in record.threads:
             leave_out(thread.conversation, options, notes)
-            _validate(thread, notes)
+            _validate_thread(thread, notes)
         record.threads = [thread for thread in record.threads if thread.replies] or record.threads[:1]
         return record
 
     @classmethod
     def recognise(cls, peek: Peek) -> Guess | None:
-        named = likely_fields(peek, messages=("traj", "trajectory", "conversations"))
-        for messages in ({}, named):
+        """Recognise conversations that have a reward, also under the usual other names of their keys."""
+        likely_messages = likely_fields(peek, messages=("traj", "trajectory", "conversations"))
+        for messages in ({}, likely_messages):
             fields = messages | likely_fields(peek, group=("group_id", "task_id", "prompt_id", "problem_id"))
-            scored = [record for record in parsed(cls, peek, fields=fields) if cls.score(record) is not None]
-            if guess := cls.guess(4, peek, scored, fields):
+            records = [record for record in parsed(cls, peek, fields=fields) if cls.score(record) is not None]
+            if guess := cls.guess(4, peek, records, fields):
                 return guess
         return None
 
@@ -82,105 +89,128 @@ class Rollouts(RenderingKind[Trajectory, Episode]):
 
     @classmethod
     def split_key(cls, record: Trajectory) -> bytes:
+        """Return the record's group, so that a group is held out whole. `select` groups rewards by it too."""
         return record.group
 
     @classmethod
     def score(cls, record: Trajectory) -> float | None:
+        """Return the reward that counts in the group's baseline. A record without a reply has none."""
         return record.outcome.reward if record.threads[0].replies else None
 
     @classmethod
     def select(cls, settings: RolloutSettings, parts: Iterable[Candidates]) -> list[Candidates]:
+        """Compute the advantages and filter by them. A group may span parts, so all are read first."""
         parts = list(parts)
-        advantages.select(settings, parts)
+        assign_advantages(settings, parts)
         return parts
 
     def convert(self, record: Trajectory, notes: Notes) -> list[Episode]:
+        """Render each thread with the chat template."""
         return [
             Episode(self.render(thread.conversation, notes), list(thread.replies.values()), record.outcome)
             for thread in record.threads
         ]
 
     def tokenize(self, samples: list[Episode], notes: Notes, *, exact: bool) -> Tokenized:
-        masked = [each for sample in samples for each in sample.sequences]
-        owners = np.repeat(np.arange(len(samples)), [len(sample.sequences) for sample in samples])
-        replies: list[Reply | None] = [reply for sample in samples for reply in sample.replies or [None]]  # type: ignore[list-item]
-        marked = locate(self.encoder, self.encode([each.text for each in masked], exact=exact), masked)
-        spellings = load_token_bytes(self.store, self.encoder.vocabulary.definition)
-        marked, logprobs = with_sampled(marked, replies, spellings, notes)
-        fitted = fit(marked, owners, self.capacity, self.options.overlong, notes)
-        sequences = replace(fitted.sequences, images=with_images(fitted, masked))
-        result = sequences.tokenized(fitted.drops, marked.encoded.suspect)
+        """Tokenize as the chat kind does, but with the sampler's own tokens, and add the rollout columns."""
+        texts = [text for sample in samples for text in sample.sequences]
+        sample_indices = np.repeat(np.arange(len(samples)), [len(sample.sequences) for sample in samples])
+        replies: list[Reply | None] = []  # one for each span
+        for sample in samples:
+            replies += sample.replies or [None]  # a prompt without a reply is rendered as one span
+        spans = locate(self.encoder, self.encode([text.text for text in texts], exact=exact), texts)
+        token_bytes = load_token_bytes(self.store, self.encoder.vocabulary.definition)
+        spans, logprobs = restore_sampled_tokens(spans, replies, token_bytes, notes)
+        fit_result = fit(spans, sample_indices, self.capacity, self.options.overlong, notes)
+        sequences = replace(fit_result.sequences, images=with_images(fit_result, texts))
+        result = sequences.tokenized(fit_result.drops, spans.encoded.suspect)
 
-        rows = pa.Table.from_pylist(_rows(samples, replies, masked, marked, fitted), pa.schema(_COLUMNS))
-        sizes = sequences.lengths * bool(np.isfinite(logprobs).any())  # without any, the lists are empty
-        kept = logprobs[ranges(marked.encoded.offsets[fitted.rows], sizes)]
-        rows = rows.append_column("logprobs", token_column(kept, np.concatenate([[0], np.cumsum(sizes)])))
-        for name in rows.column_names:
-            result.table = result.table.append_column(name, rows[name])
+        rows = _build_rows(samples, replies, texts, spans, fit_result)
+        columns = pa.Table.from_pylist(rows, pa.schema(_COLUMNS))
+        # A part without any logprob stores empty lists, rather than a NaN for every token.
+        lengths = sequences.lengths if np.isfinite(logprobs).any() else np.zeros_like(sequences.lengths)
+        logprobs = logprobs[ranges(spans.encoded.offsets[fit_result.rows], lengths)]
+        offsets = np.concatenate([[0], np.cumsum(lengths)])
+        columns = columns.append_column("logprobs", token_column(logprobs, offsets))
+        for name in columns.column_names:
+            result.table = result.table.append_column(name, columns[name])
         return result
 
     def collator(self, manifest: Manifest) -> Collator:
-        from headrace.plugins.rollouts.collate import collate  # pool workers do without torch
+        from headrace.plugins.rollouts.collate import collate  # imports torch, which pool workers avoid
 
-        return partial(collate, packed=super().collator(manifest))
+        return partial(collate, collate_chat=super().collator(manifest))
 
     def show(self, source: SourceEntry, row: Row) -> View:
-        view, ((shard, index),) = super().show(source, row), row.samples
-        (each,), reward = row.index_values("advantages"), shard.value("reward", index)
-        shown = each[np.isfinite(each)].tolist()
-        sampled = shard.tokens("logprobs", index)
-        logprobs = (
-            [None if np.isnan(x) else x for x in sampled[self.trained(row)].tolist()]
-            if len(sampled)
-            else None
-        )
-        head = (
-            f"reward {reward}, advantages {', '.join(f'{advantage:+.3g}' for advantage in shown) or 'none'}\n"
-        )
-        fields = {"reward": reward, "advantages": shown, "logprobs": logprobs}
-        return View([(head, False), *view.segments], view.fields | fields)
+        """Show the sample as a chat, with its reward, its advantages and the sampler's logprobs."""
+        view = super().show(source, row)
+        ((shard, index),) = row.samples
+        reward = shard.value("reward", index)
+        (all_advantages,) = row.index_values("advantages")
+        advantages = all_advantages[np.isfinite(all_advantages)].tolist()
+        sampler_logprobs = shard.tokens("logprobs", index)
+        logprobs = None
+        if len(sampler_logprobs):
+            logprobs = [None if np.isnan(x) else x for x in sampler_logprobs[self.loss_mask(row)].tolist()]
+        advantages_text = ", ".join(f"{advantage:+.3g}" for advantage in advantages) or "none"
+        heading = f"reward {reward}, advantages {advantages_text}\n"
+        fields = {"reward": reward, "advantages": advantages, "logprobs": logprobs}
+        return View([(heading, False), *view.segments], view.fields | fields)
 
-    def trained(self, row: Row) -> NDArray[np.bool_]:
-        trained, ((shard, index),) = super().trained(row), row.samples
-        spans = shard.tokens("starts", index), shard.tokens("ends", index)
-        for advantage, start, end in zip(row.index_values("advantages")[0], *spans, strict=True):
-            trained[start:end] &= np.isfinite(advantage)
-        return trained
+    def loss_mask(self, row: Row) -> NDArray[np.bool_]:
+        """Return whether each token is trained. Those of a reply that a filter left out are not."""
+        mask = super().loss_mask(row)
+        ((shard, index),) = row.samples
+        bounds = shard.tokens("starts", index), shard.tokens("ends", index)
+        for advantage, start, end in zip(row.index_values("advantages")[0], *bounds, strict=True):
+            mask[start:end] &= np.isfinite(advantage)
+        return mask
 
 
-def _validate(thread: Thread, notes: Notes) -> None:
-    """A thread in which nothing was generated keeps its first prompt, which a scorer can still use."""
+def _validate_thread(thread: Thread, notes: Notes) -> None:
+    """Validate a thread's conversation in place, and keep only the replies that are still trained.
+
+    A thread with nothing to train on is cut back to its first prompt, which a scorer can still use.
+    """
     messages = thread.conversation.messages
     try:
         validate(thread.conversation, notes)
-    except Invalid as why:
+    except Invalid as error:
         del messages[min(thread.replies, default=len(messages)) :]
-        if why.reason != "nothing to train on" or not any(message.content.strip() for message in messages):
+        if error.reason != "nothing to train on" or not any(message.content.strip() for message in messages):
             raise
-    thread.replies = {place: thread.replies[place] for place in thread.conversation.replies()}
+    thread.replies = {index: thread.replies[index] for index in thread.conversation.replies()}
 
 
-def _rows(
-    samples: list[Episode], replies: list[Reply | None], masked: list[Masked], marked: Marked, fitted: Fitted
+def _build_rows(
+    samples: list[Episode],
+    replies: list[Reply | None],
+    texts: list[Masked],
+    spans: Marked,
+    fit_result: Fitted,
 ) -> list[dict[str, Any]]:
-    firsts = np.searchsorted(marked.owners, fitted.rows).tolist()
+    """Return the values of `_COLUMNS` for each sequence that was kept. `replies` is parallel to `spans`."""
+    first_spans = np.searchsorted(spans.owners, fit_result.rows).tolist()
     rows = []
-    for sample, row, first, count in zip(
-        fitted.sequences.samples, fitted.rows, firsts, fitted.replies, strict=True
+    for sample_index, text_index, first_span, span_count in zip(
+        fit_result.sequences.samples, fit_result.rows, first_spans, fit_result.replies, strict=True
     ):
-        own = [reply for reply in replies[first : first + count] if reply]
-        outcome, spans, offset = (
-            samples[sample].outcome,
-            slice(first, first + len(own)),
-            marked.encoded.offsets[row],
-        )
+        outcome = samples[sample_index].outcome
+        row_replies = [reply for reply in replies[first_span : first_span + span_count] if reply]
+        row_spans = slice(first_span, first_span + len(row_replies))
+        offset = spans.encoded.offsets[text_index]
+        images_by_reply = texts[text_index].images
         rows.append(
-            {name: getattr(outcome, name) for name in outcome.__struct_fields__}
-            | {
-                "starts": (marked.starts[spans] - offset).tolist(),
-                "ends": (marked.ends[spans] - offset).tolist(),
+            {
+                "reward": outcome.reward,
+                "group_rewards": outcome.group_rewards,
+                "now": outcome.global_step,
+                "reference": outcome.scorer_record,
+                "prompt_images": len(images_by_reply[0]) if images_by_reply else 0,
+                "starts": (spans.starts[row_spans] - offset).tolist(),
+                "ends": (spans.ends[row_spans] - offset).tolist(),
+                "own_advantages": [reply.advantage for reply in row_replies],
+                "steps": [reply.step for reply in row_replies],
             }
-            | {"prompt_images": len(next(iter(masked[row].images), []))}
-            | {"own_advantages": [reply.advantage for reply in own], "steps": [reply.step for reply in own]}
         )
     return rows

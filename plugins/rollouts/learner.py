@@ -1,59 +1,91 @@
-"""Trains a language model by policy gradient, and scores it by cross-entropy or by reward."""
+"""The learner that trains a language model by policy gradient, and evaluates its loss and its reward."""
 
 from collections.abc import Callable
 
 import torch
+from torch import Tensor
 
 from headrace.causal.micro_batch import MicroBatch
-from headrace.plans.batch import Batch
 from headrace.plugin.learner import Scoring, Setup
-from headrace.plugins.language.learner import LanguageLearner, Weighing
-from headrace.plugins.rollouts import scoring as rewards
-from headrace.plugins.rollouts.collate import COLUMNS
-from headrace.plugins.rollouts.losses import Loss, Tokens
+from headrace.plugins.language.learner import LanguageLearner, LanguageMetrics, LossMetrics, ObjectiveOutput
+from headrace.plugins.rollouts.batch import RolloutBatch
+from headrace.plugins.rollouts.losses import LossFunction, LossInputs
+from headrace.plugins.rollouts.scoring import RewardMetrics, evaluate_rewards
 from headrace.plugins.rollouts.settings import PolicySettings
-from headrace.scores import Metrics
 
 
-class PolicyLearner(LanguageLearner):
-    columns = COLUMNS
+class PolicySourceMetrics(LossMetrics, RewardMetrics):
+    """One source's entry in `PolicyMetrics`."""
 
-    def __init__(self, loss: Loss, settings: PolicySettings, setup: Setup) -> None:
+
+class PolicyMetrics(LanguageMetrics, RewardMetrics):
+    """The result of evaluating a policy with a scorer. Each entry of `sources` is a `PolicySourceMetrics`."""
+
+
+class PolicyLearner(LanguageLearner[RolloutBatch]):
+    """Trains a language model on rollouts, with one of the per-token losses of losses.py."""
+
+    token_columns = ("advantages", "logprobs", "policy_steps", "rewards", "reply_ids")
+
+    def __init__(self, loss_function: LossFunction, settings: PolicySettings, setup: Setup) -> None:
         super().__init__(setup)
-        self._loss, self._settings = loss, settings
+        self._loss_function = loss_function
+        self._settings = settings
 
-    def evaluate(self, scoring: Scoring) -> Metrics:
-        """The policy loss is no measure of a model, so it is not among these."""
-        metrics = dict(super().evaluate(scoring))
-        if self._settings.scorer:
-            scored = rewards.evaluate(self._setup, self._settings, self._generate, scoring)
-            sources = {name: each | scored["sources"][name] for name, each in metrics["sources"].items()}
-            metrics |= dict(scored) | {"sources": sources}
-        return metrics
+    def evaluate(self, scoring: Scoring) -> LanguageMetrics | PolicyMetrics:
+        """Return the cross-entropy of the good held-out replies, and with a scorer the model's mean reward.
 
-    def _scored(self, batch: Batch) -> Batch:
-        return batch | {"loss_weights": batch["loss_weights"] * (batch["advantages"] > 0)}
+        The policy loss is no measure of a model's quality, so it is not reported.
+        """
+        metrics = super().evaluate(scoring)
+        if not self._settings.scorer:
+            return metrics
+        reward, rewards_by_source = evaluate_rewards(self._setup, self._settings, self._generate, scoring)
+        sources: dict[str, LossMetrics] = {
+            name: PolicySourceMetrics(**loss, **rewards_by_source[name])
+            for name, loss in metrics["sources"].items()
+        }
+        return PolicyMetrics({**metrics, **reward, "sources": sources})
 
-    def _weigh(self, samples: MicroBatch, batch: Batch, log_chances: Callable[[], torch.Tensor]) -> Weighing:
-        """The loss is differentiated as a function of the logprobs, so it may span several chunks."""
-        own = {name: values[samples.targets] for name, values in samples.columns.items()}
-        ages = (batch.get("global_step", batch["step"] + 1) - own["policy_steps"]).nan_to_num(0).clamp(min=0)
-        tokens = Tokens(
-            log_chances().requires_grad_(), own["logprobs"], own["advantages"], ages, own["reply_ids"]
+    def _reweight_for_evaluation(self, batch: RolloutBatch) -> RolloutBatch:
+        """Keep only the replies that have a positive advantage."""
+        return {**batch, "loss_weights": batch["loss_weights"] * (batch["advantages"] > 0)}
+
+    def _differentiate_loss(
+        self, micro_batch: MicroBatch, batch: RolloutBatch, compute_logprobs: Callable[[], Tensor]
+    ) -> ObjectiveOutput:
+        """Compute the policy loss from all of the micro-batch's logprobs, and differentiate it by them.
+
+        The step's loss is the sum of the per-token losses, each times its loss weight, and divided by:
+
+        - `reduction: token`: the trained tokens of the step.
+        - `reduction: sequence`: the tokens of its reply, times the trained replies of the step.
+        """
+        targets = micro_batch.target_indices
+        columns = {name: values[targets] for name, values in micro_batch.columns.items()}
+        global_step = batch.get("global_step", batch["step"] + 1)
+        inputs = LossInputs(
+            policy_logprobs=compute_logprobs().requires_grad_(),
+            sampler_logprobs=columns["logprobs"],
+            advantages=columns["advantages"],
+            ages=(global_step - columns["policy_steps"]).nan_to_num(0).clamp(min=0),
+            reply_ids=columns["reply_ids"],
         )
-        losses = self._loss(tokens, self._settings)
-        by_token, by_reply = 1 / batch["denominator"], 1 / (tokens.reply_sizes * batch["replies"])
-        shares = by_token if self._settings.reduction == "token" else by_reply
-        loss = (losses.each * samples.weights[samples.targets] * shares).sum()
+        outputs = self._loss_function(inputs, self._settings)
+        token_scale = 1 / batch["denominator"]
+        sequence_scale = 1 / (inputs.reply_lengths * batch["replies"])
+        scale = token_scale if self._settings.reduction == "token" else sequence_scale
+        loss = (outputs.token_losses * micro_batch.weights[targets] * scale).sum()
+
+        # Each metric is this micro-batch's part of a mean over the whole step.
         metrics = {
             "loss": loss.detach(),
-            "clipped": losses.clipped.sum() * by_token,
-            "ratio": losses.ratios.detach().sum() * by_token,
+            "clipped": outputs.is_clipped.sum() * token_scale,
+            "ratio": outputs.ratios.detach().sum() * token_scale,
         }
-        for name, key, values in (
-            ("reward", "rewards", own["rewards"].nan_to_num(0)),
-            ("age", "policy_steps", ages),
-        ):
-            if known := batch["replies_with"][key]:
-                metrics[name] = (values / tokens.reply_sizes).sum() / known
-        return -torch.autograd.grad(loss, tokens.logprobs)[0], metrics
+        if reply_count := batch["replies_with"]["rewards"]:
+            metrics["reward"] = (columns["rewards"].nan_to_num(0) / inputs.reply_lengths).sum() / reply_count
+        if reply_count := batch["replies_with"]["policy_steps"]:
+            metrics["age"] = (inputs.ages / inputs.reply_lengths).sum() / reply_count
+        (logprob_grads,) = torch.autograd.grad(loss, inputs.policy_logprobs)
+        return ObjectiveOutput(-logprob_grads, metrics)  # a token's cross-entropy is minus its logprob

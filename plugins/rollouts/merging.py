@@ -1,4 +1,4 @@
-"""Folds a trajectory's calls into as few conversations as hold them, in time linear in their size."""
+"""Merges a trajectory's calls into few conversations, so that a shared history is tokenized only once."""
 
 from collections.abc import Hashable, Sequence
 
@@ -6,29 +6,36 @@ from headrace.plugins.chat.conversation import Conversation, Message
 from headrace.plugins.rollouts.records import Reply, Thread
 
 
-def likeness(message: Message) -> Hashable:
-    """Messages that are alike differ at most in call ids, names and weights."""
+def message_key(message: Message) -> Hashable:
+    """Return a key that is equal for messages which differ at most in call ids, names and weights."""
     calls = tuple((call.name, call.arguments) for call in message.calls)
-    return message.role, message.content, message.reasoning, calls, tuple(i.source for i in message.images)
+    images = tuple(image.source for image in message.images)
+    return message.role, message.content, message.reasoning, calls, images
 
 
-def merge(calls: Sequence[tuple[Conversation, Reply]]) -> list[Thread]:
-    """Each conversation ends on its call's reply. It folds into a later one whose prompt begins with it."""
-    nodes: dict[Hashable, int] = {}  # a trie: (the node before, a message) -> its node
-    within: dict[int, Thread] = {}  # by node: the nearest later thread whose prompt passes through it
+def merge_calls(calls: Sequence[tuple[Conversation, Reply]]) -> list[Thread]:
+    """Merge each call into a later one that has the same tools, and whose prompt begins with all of it.
+
+    Each conversation must end on its call's reply. The calls are entered into a trie of messages from last to
+    first, which takes time linear in their size. Every reply is trained exactly once, in the context that it
+    was sampled in. The weights of the messages are changed in place.
+    """
+    trie: dict[Hashable, int] = {}  # (parent node, message key) -> node, and tools -> root node
+    thread_by_node: dict[int, Thread] = {}  # the nearest later thread whose prompt passes through the node
     threads: list[Thread] = []
     for conversation, reply in reversed(calls):
-        path = [nodes.setdefault(conversation.tools, len(nodes))]
+        path = [trie.setdefault(conversation.tools, len(trie))]
         for message in conversation.messages:
-            path.append(nodes.setdefault((path[-1], likeness(message)), len(nodes)))
-        place, weight = len(conversation.messages) - 1, conversation.messages[-1].weight
-        thread = within.get(path[-1])
-        if thread is None or place in thread.replies:  # of two equal calls, each is trained
+            path.append(trie.setdefault((path[-1], message_key(message)), len(trie)))
+        reply_index = len(conversation.messages) - 1
+        reply_weight = conversation.messages[-1].weight
+        thread = thread_by_node.get(path[-1])
+        if thread is None or reply_index in thread.replies:  # of two equal calls, each is trained
             thread = Thread(conversation, {})
             threads.append(thread)
-            within |= dict.fromkeys(path[:-1], thread)
+            thread_by_node |= dict.fromkeys(path[:-1], thread)
             for message in conversation.messages:
                 message.weight = 0.0
-        thread.replies[place] = reply
-        thread.conversation.messages[place].weight = weight
+        thread.replies[reply_index] = reply
+        thread.conversation.messages[reply_index].weight = reply_weight
     return threads[::-1]

@@ -1,4 +1,4 @@
-"""Reads what a sampler recorded of one reply: its advantage, step, tokens and logprobs."""
+"""Parses what a sampler recorded of one reply: its advantage, step, tokens and logprobs."""
 
 import math
 import re
@@ -11,24 +11,31 @@ from headrace.plugin import Invalid
 from headrace.plugins.fields import describe
 from headrace.plugins.rollouts.records import Reply
 
-_IDS = ("token_ids", "generation_token_ids")
-_LOGPROBS = ("logprobs", "generation_log_probs")
-_STEPS = ("step", "created_at_step")
-SAMPLING_KEYS = ("advantage", "score", "tokens", "finish_reason", *_IDS, *_LOGPROBS, *_STEPS)
+_ID_KEYS = ("token_ids", "generation_token_ids")
+_LOGPROB_KEYS = ("logprobs", "generation_log_probs")
+_STEP_KEYS = ("step", "created_at_step")
+SAMPLING_KEYS = ("advantage", "score", "tokens", "finish_reason", *_ID_KEYS, *_LOGPROB_KEYS, *_STEP_KEYS)
+"""Every key that `parse_reply` reads."""
 
-_ID_AS_TEXT = re.compile(rb"token_id:(\d{1,9})")
-_UNKNOWN = -9999.0
+_TOKEN_ID_PATTERN = re.compile(rb"token_id:(\d{1,9})")
+"""How vLLM writes a token under `return_tokens_as_token_ids`."""
+_MISSING_LOGPROB = -9999.0
 """What OpenAI's API and vLLM write where they have no logprob."""
 
 
-class _Token(msgspec.Struct):
+class _TokenLogprob(msgspec.Struct):
+    """One entry of OpenAI's logprobs object."""
+
     token: str
     logprob: float | None = None
-    raw: list[int] | None = msgspec.field(default=None, name="bytes")
+    byte_values: list[int] | None = msgspec.field(default=None, name="bytes")
 
 
-def number_of(value: object, what: str) -> float | None:
-    """Null, NaN and an empty cell are missing, and never 0."""
+def parse_number(value: object, label: str) -> float | None:
+    """Return a value as a float, or None for null, NaN and an empty cell, which must not count as 0.
+
+    Raise `Invalid`, naming the value by `label`, if it is no number or its magnitude exceeds 1e30.
+    """
     if value is None or value == "":
         return None
     try:
@@ -36,56 +43,73 @@ def number_of(value: object, what: str) -> float | None:
     except (TypeError, ValueError, OverflowError):
         number = math.inf
     if abs(number) > 1e30:
-        raise Invalid(
-            "not a number",
-            f"{what} is {value[:20]!r}" if isinstance(value, str) else f"{what} is {describe(value)}",
-        )
+        description = repr(value[:20]) if isinstance(value, str) else describe(value)
+        raise Invalid("not a number", f"{label} is {description}")
     return None if math.isnan(number) else number
 
 
-def parse_reply(raw: Mapping[str, Any], where: str, records_step: object) -> Reply:
-    if records_step is None and raw.keys().isdisjoint(SAMPLING_KEYS):
+def clamp_step(step: float | None) -> int | None:
+    """Return a step as an integer from 0 to 2**31, or None if there is none."""
+    return None if step is None else int(min(max(step, 0), 2**31))
+
+
+def parse_reply(raw: Mapping[str, Any], location: str, record_step: object) -> Reply:
+    """Parse the `SAMPLING_KEYS` of a raw message or call, which `location` names in errors.
+
+    `record_step` is the `step` of the whole record, and applies if the reply has none.
+    """
+    if record_step is None and raw.keys().isdisjoint(SAMPLING_KEYS):
         return Reply()
-    advantage, score = (number_of(raw.get(key), f"the {key} of {where}") for key in ("advantage", "score"))
-    own_step = _first(raw, _STEPS)
-    step = number_of(records_step if own_step is None else own_step, f"the step of {where}")
+    advantage, score = (
+        parse_number(raw.get(key), f"the {key} of {location}") for key in ("advantage", "score")
+    )
+    reply_step = _first_value(raw, _STEP_KEYS)
+    step = parse_number(record_step if reply_step is None else reply_step, f"the step of {location}")
     reply = Reply(
-        score if advantage is None else advantage,
-        None if step is None else int(min(max(step, 0), 2**31)),
-        cut_off=raw.get("finish_reason") == "length",
+        advantage=score if advantage is None else advantage,
+        step=clamp_step(step),
+        is_truncated=raw.get("finish_reason") == "length",
     )
     try:
-        _add_tokens(reply, raw)
+        _parse_tokens(reply, raw)
     except (msgspec.ValidationError, ValueError) as error:
-        raise Invalid("malformed tokens or logprobs", f"{where}: {error}") from None
+        raise Invalid("malformed tokens or logprobs", f"{location}: {error}") from None
     return reply
 
 
-def _add_tokens(reply: Reply, raw: Mapping[str, Any]) -> None:
-    reply.ids = msgspec.convert(_first(raw, _IDS) or [], list[int])
-    reply.pieces = [text.encode() for text in msgspec.convert(raw.get("tokens") or [], list[str])]
-    given = _first(raw, _LOGPROBS) or []
-    if isinstance(given, dict):
-        given = given.get("content") or given.get("refusal") or []
+def _parse_tokens(reply: Reply, raw: Mapping[str, Any]) -> None:
+    """Set the reply's `ids`, `tokens` and `logprobs`. Raise `ValueError` if they are inconsistent."""
+    reply.ids = msgspec.convert(_first_value(raw, _ID_KEYS) or [], list[int])
+    reply.tokens = [text.encode() for text in msgspec.convert(raw.get("tokens") or [], list[str])]
+    entries = _first_value(raw, _LOGPROB_KEYS) or []
+    if isinstance(entries, dict):  # OpenAI's logprobs object
+        entries = entries.get("content") or entries.get("refusal") or []
     logprobs = []
-    for each in msgspec.convert(given, list[float | _Token | None]):
-        if isinstance(each, _Token):
-            reply.pieces += [] if raw.get("tokens") else [bytes(each.raw or each.token.encode())]
-            each = each.logprob
-        logprobs.append(math.nan if each is None or each <= _UNKNOWN else each)
+    for entry in msgspec.convert(entries, list[float | _TokenLogprob | None]):
+        if isinstance(entry, _TokenLogprob):
+            if not raw.get("tokens"):
+                reply.tokens.append(bytes(entry.byte_values or entry.token.encode()))
+            logprob = entry.logprob
+        else:
+            logprob = entry
+        logprobs.append(math.nan if logprob is None or logprob <= _MISSING_LOGPROB else logprob)
     reply.logprobs = logprobs
 
-    numbered = [found for piece in reply.pieces if (found := _ID_AS_TEXT.fullmatch(piece))]
-    if numbered and len(numbered) == len(reply.pieces):
-        reply.ids, reply.pieces = reply.ids or [int(found[1]) for found in numbered], []
-    sizes = {len(each) for each in (reply.ids, reply.pieces) if each}
-    if len(sizes) > 1 or (logprobs and sizes != {len(logprobs)}):
+    id_matches = [match for token in reply.tokens if (match := _TOKEN_ID_PATTERN.fullmatch(token))]
+    if id_matches and len(id_matches) == len(reply.tokens):
+        reply.ids = reply.ids or [int(match[1]) for match in id_matches]
+        reply.tokens = []
+    lengths = {len(values) for values in (reply.ids, reply.tokens) if values}
+    if len(lengths) > 1 or (logprobs and lengths != {len(logprobs)}):
         raise ValueError(
-            f"it has {len(reply.ids)} ids, {len(reply.pieces)} tokens and {len(logprobs)} logprobs"
+            f"it has {len(reply.ids)} ids, {len(reply.tokens)} tokens and {len(logprobs)} logprobs"
         )
-    if any(each > 1e-3 for each in logprobs) or not all(0 <= each < 2**32 for each in reply.ids):
+    if any(logprob > 1e-3 for logprob in logprobs) or not all(
+        0 <= token_id < 2**32 for token_id in reply.ids
+    ):
         raise ValueError("a logprob is above 0, or an id is out of range")
 
 
-def _first(raw: Mapping[str, Any], keys: tuple[str, ...]) -> Any:
+def _first_value(raw: Mapping[str, Any], keys: tuple[str, ...]) -> Any:
+    """Return the value of the first of `keys` that is not null, or None."""
     return next((raw[key] for key in keys if raw.get(key) is not None), None)

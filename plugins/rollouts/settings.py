@@ -1,4 +1,4 @@
-"""The rollouts keys of a job."""
+"""The job keys of the rollouts kind and of its objectives."""
 
 from pathlib import Path
 from typing import Annotated, Literal
@@ -14,55 +14,71 @@ from headrace.settings.plugin_spec import PluginGroup, PluginSpec
 
 
 class RolloutSettings(RenderingSettings):
+    """The keys at the top of a job that decide advantages, and which replies are trained."""
+
     baseline: Literal["mean", "leave_one_out"] = "mean"
-    """`leave_one_out` takes the mean of the others."""
+    """What is subtracted from a reward to give its advantage. `mean` is the mean reward of its group, and
+    `leave_one_out` is the mean of the group's other rewards."""
     divide_by_std: bool = False
-    """Divides by the group's standard deviation (over n, not n - 1)."""
+    """Divides each advantage by the standard deviation of its group's rewards, taken over n, not n - 1."""
     minimal_advantage: float | None = None
-    """Leaves out replies with an advantage below this signed value."""
+    """Leaves out replies whose advantage is below this value, which may be negative."""
     drop_zero_advantage: bool = True
-    """Leaves out replies with an advantage of 0, as in a group of one."""
+    """Leaves out replies whose advantage is 0, as in a group with equal rewards or with only one."""
     positive_only: bool = False
-    """Leaves out replies with an advantage at or below 0."""
+    """Leaves out replies whose advantage is 0 or negative."""
     max_age: NonNegativeInt | None = None
-    """Leaves out replies whose policy is more steps behind. In a file, the newest step is the present."""
+    """Leaves out replies that were sampled by a policy more than this many steps old. For files, age is
+    counted from the newest step in the source."""
 
 
 class RolloutOptions(RenderingOptions):
+    """The keys that each source of rollouts may set."""
+
     call_statuses: list[str] = Field(default_factory=lambda: ["completed"])
-    """The statuses of the calls whose replies are trained."""
+    """In a record with `calls`, only the replies of calls with one of these statuses are trained."""
 
     @field_validator("fields")
     @classmethod
-    def _known(cls, fields: dict[str, str]) -> dict[str, str]:
+    def _check_fields(cls, fields: dict[str, str]) -> dict[str, str]:
         return check_fields(fields, FIELDS)
 
 
 class LossSettings(Settings):
+    """The keys under `train` that every objective for rollouts has."""
+
     passing = ("scorer", "max_new_tokens")
 
     reduction: Literal["token", "sequence"] = "token"
-    """The mean over the step's trained tokens. `sequence` takes the mean of each reply's mean."""
+    """How the tokens' losses are averaged. `token` takes the mean over the step's trained tokens. `sequence`
+    takes the mean within each reply, and then the mean over the step's replies."""
     scorer: Annotated[PluginSpec | None, PluginGroup("scorer")] = None
-    """A [scorer plugin](../how-to/write-a-plugin.md) for evaluation: its name, or a mapping with `use` and
-    its own keys."""
+    """A [scorer plugin](../how-to/write-a-plugin.md) that rates generated replies in evaluation. Give its
+    name, or a mapping with `use` and its own keys."""
     max_new_tokens: PositiveInt = 256
-    """The longest reply that evaluation generates."""
+    """The most tokens that evaluation generates for one reply."""
 
 
 class RatioMask(Settings):
+    """The keys under `train.ratio_mask`."""
+
     cap: PositiveFloat = 4
-    """c."""
+    """For a reply of age 0, how many times further from 1 the mask's bounds lie than `clip_ratio`'s."""
     decay: NonNegativeFloat = 0
-    """d is exp(-age x decay)."""
+    """How fast the mask's bounds close in on 1 as a reply ages. Their distance from 1 is multiplied by
+    exp(-age x decay), with the age in steps."""
 
 
 class PolicySettings(LossSettings):
+    """The keys under `train` of the objectives that use the importance ratio."""
+
     clip_ratio: tuple[Annotated[float, Field(ge=0, le=1)], Annotated[float, Field(ge=1)]] = (0.8, 1.3)
-    """The bounds of the clip."""
+    """The lower and upper bound to which `grpo` and `gspo` clip the importance ratio. `ratio_mask` derives
+    its bounds from these too."""
     ratio_mask: RatioMask | None = None
-    """Masks tokens with A > 0 and r > 1 + 0.3 c d, or A < 0 and r < 1 - 0.2 c d, where 0.3 and 0.2 follow
-    `clip_ratio`. `{}` takes the defaults."""
+    """Gives no loss to a token whose importance ratio is above 1 + (high - 1) w if its advantage is positive,
+    or below 1 - (1 - low) w if it is negative. Here low and high are `clip_ratio`, and w is `cap` x exp(-age
+    x `decay`). `{}` turns the mask on with its defaults."""
 
 
 def find_scorer(spec: PluginSpec, folder: Path) -> PluginRef[Scorer]:

@@ -62,12 +62,12 @@ def check_against_reference(job, tolerance=1e-4):
     return metrics
 
 
-@pytest.mark.parametrize("least_saving", [0, 2], ids=["trees", "rows"])
+@pytest.mark.parametrize("min_saved_fraction", [0, 2], ids=["trees", "rows"])
 @pytest.mark.parametrize("architecture", MODELS)
 def test_packed_rows_give_the_loss_and_gradient_of_their_samples_alone(
-    fresh, architecture, least_saving, caplog, monkeypatch
+    fresh, architecture, min_saved_fraction, caplog, monkeypatch
 ):
-    monkeypatch.setattr("headrace.plugins.language.learner._LEAST_SAVING", {"cpu": least_saving})
+    monkeypatch.setattr("headrace.plugins.language.learner._MIN_SAVED_FRACTION", {"cpu": min_saved_fraction})
     check_against_reference(job_with(fresh, architecture, device="cpu"))
     assert ("runs unpacked" in caplog.text) == (architecture in UNPACKED)
 
@@ -77,7 +77,7 @@ def test_packed_rows_give_the_loss_and_gradient_of_their_samples_alone(
 def test_accumulation_checkpointing_and_chunked_logits_change_nothing(
     fresh, architecture, train, monkeypatch
 ):
-    monkeypatch.setattr("headrace.plugins.language.learner._LOGITS_AT_ONCE", {"cpu": 1500})
+    monkeypatch.setattr("headrace.plugins.language.learner._MAX_LOGITS_PER_CHUNK", {"cpu": 1500})
     check_against_reference(job_with(fresh, architecture, device="cpu", **train))
 
 
@@ -102,7 +102,7 @@ def test_changing_one_sample_leaves_the_logits_of_the_next_unchanged(fresh, arch
 
 
 def test_a_mixture_of_experts_adds_its_router_loss(fresh, monkeypatch):
-    monkeypatch.setattr("headrace.plugins.language.learner._LEAST_SAVING", {"cpu": 2, "cuda": 2})
+    monkeypatch.setattr("headrace.plugins.language.learner._MIN_SAVED_FRACTION", {"cpu": 2, "cuda": 2})
     job = job_with(fresh, "mixtral", {"num_local_experts": 4, "router_aux_loss_coef": 0.5}, rows_per_step=1)
     builder = assembled(job.file, job.store, job.manifest())
     batch = next(batch for batch in builder.loader("train"))

@@ -1,4 +1,4 @@
-"""Prefix trees give the loss and the gradient of their samples apart."""
+"""Prefix trees give the loss and the gradient of their samples run one at a time."""
 
 import json
 from pathlib import Path
@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from headrace.causal.micro_batch import MicroBatch
-from headrace.causal.prefix_tree import Tree, forest
-from headrace.causal.tree_attention import block_mask, by_node, flex
+from headrace.causal.prefix_tree import PrefixTree, partition_into_trees
+from headrace.causal.tree_attention import cpu_tree_attention, flex_tree_attention, make_block_mask
 from headrace.parallel.ranks import Ranks
 from headrace.training.optimizer import accumulate
 from tests.causal.test_gradients import check_against_reference, job_with
@@ -33,9 +33,11 @@ def learner_of(job):
 def both_ways(learner, batch):
     """The metrics with sharing, once they and the gradient have been compared with those without."""
     results = []
-    for least in (0, 2):
+    for min_saved_fraction in (0, 2):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("headrace.plugins.language.learner._LEAST_SAVING", {"cpu": least})
+            patch.setattr(
+                "headrace.plugins.language.learner._MIN_SAVED_FRACTION", {"cpu": min_saved_fraction}
+            )
             learner.module.zero_grad()
             results.append((accumulate(learner, batch, 0, Ranks()), gradient(learner.module)))
     (shared, found), (apart, expected) = results
@@ -48,18 +50,18 @@ def both_ways(learner, batch):
 @given(SEQUENCES, st.integers(1, 40))
 def test_trees_hold_each_sample_once_and_each_prefix_once_within_the_budget(sequences, budget):
     keys = [np.array(each) for each in sequences]
-    groups = list(forest(keys, [1] * len(keys), budget))
+    groups = list(partition_into_trees(keys, [1] * len(keys), budget))
     assert sorted(n for group in groups for n in group) == list(range(len(keys)))
     for group in groups:
-        tree = Tree.of([keys[n] for n in group])
+        tree = PrefixTree.build([keys[n] for n in group])
         prefixes = [tuple(sequences[n][: k + 1]) for n in group for k in range(len(sequences[n]))]
-        distinct = [prefixes[place] for place in tree.kept]
+        distinct = [prefixes[index] for index in tree.first_indices]
         assert sorted(distinct) == sorted(set(prefixes))
-        assert [distinct[place] for place in tree.places] == prefixes
+        assert [distinct[index] for index in tree.inverse_indices] == prefixes
         assert len(distinct) <= budget or len(group) == 1
         for key, prefix in enumerate(distinct):
             seeing = [query for query, each in enumerate(distinct) if each[: len(prefix)] == prefix]
-            assert seeing == list(range(key, tree.reach[key]))
+            assert seeing == list(range(key, tree.subtree_ends[key]))
 
 
 @pytest.fixture(scope="module", params=["next_token", "grpo", "gspo"])
@@ -102,15 +104,15 @@ def test_loss_and_gradient_with_sharing_equal_those_without(learner, sequences, 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 def test_the_mask_for_cuda_gives_what_the_calls_by_node_give(sequences):
     ids = torch.tensor([token for each in sequences for token in each]).repeat_interleave(9)
-    (merged,) = MicroBatch(ids, ids * 0, [9 * len(each) for each in sequences]).merged(len(ids))
-    q, k, v = (torch.randn(1, heads, len(merged.tree.kept), 8) for heads in (4, 2, 2))
-    expected = flex(q, k, v, block_mask(torch.from_numpy(merged.tree.reach)), 0.3)
-    assert torch.allclose(by_node(q, k, v, merged.tree.nodes, 0.3), expected, atol=1e-5)
+    (merged,) = MicroBatch(ids, ids * 0, [9 * len(each) for each in sequences]).to_prefix_trees(len(ids))
+    q, k, v = (torch.randn(1, heads, len(merged.tree.first_indices), 8) for heads in (4, 2, 2))
+    expected = flex_tree_attention(q, k, v, make_block_mask(torch.from_numpy(merged.tree.subtree_ends)), 0.3)
+    assert torch.allclose(cpu_tree_attention(q, k, v, merged.tree.nodes, 0.3), expected, atol=1e-5)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_flex_attention_gives_the_gradient_to_within_bf16(fresh, monkeypatch):
-    monkeypatch.setattr("headrace.plugins.language.learner._LEAST_SAVING", {"cuda": 0})
+    monkeypatch.setattr("headrace.plugins.language.learner._MIN_SAVED_FRACTION", {"cuda": 0})
     job = job_with(fresh, "llama", {"head_dim": 64}, device="cuda")
     metrics = check_against_reference(job, tolerance=0.08)
     assert metrics["computed_tokens"] < metrics["tokens"]

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 import headrace
 from headrace.plugin import Drop, Invalid, Notes
+from headrace.plugins.rollouts.alignment import MISMATCH_NOTE, UNALIGNED_NOTE
 from headrace.plugins.rollouts.kind import Rollouts
-from headrace.plugins.rollouts.sampled import MISMATCH, UNALIGNED
 from headrace.plugins.rollouts.settings import RolloutOptions
 from tests import tiny
 from tests.plugins.rollouts.data import call, calls_of, quiz, rollout
@@ -141,13 +141,13 @@ def test_another_tokenizers_strings_are_aligned_by_bytes_and_the_rest_is_counted
         ["a", "Ġsunset", "Ġin", "Ġthe", "Ġwest", END],
         [-1, -5, None, None, None, None],
     )
-    assert notes[UNALIGNED] == 1
+    assert notes[UNALIGNED_NOTE] == 1
 
 
 @pytest.mark.parametrize("wrong", [[500, 501], [10**6, 3]])
 def test_ids_that_do_not_spell_the_reply_are_reported_and_not_used(job, wrong):
     tokens, logprobs, notes = sampled(job, " sunset", token_ids=wrong, logprobs=[-1, -2])
-    assert (tokens, logprobs, notes[MISMATCH]) == (["Ġsunset", END], None, 1)
+    assert (tokens, logprobs, notes[MISMATCH_NOTE]) == (["Ġsunset", END], None, 1)
 
 
 def test_splicing_keeps_later_replies_and_neighbours_in_place(job):
@@ -181,7 +181,7 @@ def test_openais_recorded_logprobs_are_aligned(job, name):
 
 def threads(*calls):
     return [
-        {place: reply.advantage for place, reply in each.replies.items()}
+        {index: reply.advantage for index, reply in each.replies.items()}
         for each in parse({"calls": list(calls)}).threads
     ]
 
@@ -218,9 +218,9 @@ def test_merging_trains_each_call_once_in_its_own_context_and_folds_what_it_can(
     ]
     found = parse({"calls": calls}).threads
     contexts = [
-        (reply.advantage, [m.content for m in each.conversation.messages[1 : place + 1 : 2]])
+        (reply.advantage, [m.content for m in each.conversation.messages[1 : index + 1 : 2]])
         for each in found
-        for place, reply in each.replies.items()
+        for index, reply in each.replies.items()
     ]
     assert sorted(contexts) == list(enumerate(paths))
     if len(set(map(tuple, paths))) == len(paths):
@@ -375,7 +375,7 @@ def test_each_nemo_gym_file_yields_samples_without_the_filters(job, vision, name
     report = json.loads(result.out)
     assert report["records"] == {"read": 5, "kept": 5, "held_out": 0, "dropped": {}}
     mismatched = 5 * (name == "competitive_coding_challenges")
-    assert (report["notes"].get(MISMATCH, 0), "Tokenizer mismatch" in result.err) == (
+    assert (report["notes"].get(MISMATCH_NOTE, 0), "Tokenizer mismatch" in result.err) == (
         mismatched,
         mismatched > 0,
     )
@@ -385,4 +385,4 @@ def test_a_calls_values_may_stand_on_it_its_choice_its_message_or_its_record():
     made = call(chat("q", {"role": "assistant", "content": "a", "token_ids": [5]})["messages"], logprobs=[-1])
     made["response"]["choices"][0] |= {"logprobs": None, "finish_reason": "length"}
     reply = parse({"calls": [made], "step": 7}).threads[0].replies[1]
-    assert (reply.ids, reply.logprobs, reply.cut_off, reply.step) == ([5], [-1], True, 7)
+    assert (reply.ids, reply.logprobs, reply.is_truncated, reply.step) == ([5], [-1], True, 7)

@@ -33,8 +33,8 @@ def job(fresh):
     return fresh
 
 
-def log_chances(model, messages):
-    """Of the last reply's tokens, through its stop token."""
+def reply_logprobs(model, messages):
+    """Return the ids and the logprobs of the last reply's tokens, through its stop token."""
     render = tiny.small_tokenizer().apply_chat_template
     start = len(render(messages[:-1], add_generation_prompt=True)["input_ids"])
     ids = torch.tensor(render(messages)["input_ids"][:-1])
@@ -62,13 +62,13 @@ def token_loss(objective, logp, ratio, advantage, age, mask):
     ],
 )
 def test_the_loss_and_gradient_are_the_references(job, monkeypatch, objective, reduction, mask):
-    monkeypatch.setitem(learner._LOGITS_AT_ONCE, "cpu", 700)
+    monkeypatch.setitem(learner._MAX_LOGITS_PER_CHUNK, "cpu", 700)
     model = transformers.AutoModelForCausalLM.from_pretrained(job.model)
     conversations, each, ratios = [[], []], [], []
     for number, (prompt, reply, advantage, step, offsets) in enumerate(REPLIES):
         messages = conversations[number // 3]
         messages += chat(prompt, reply)["messages"]
-        ids, logps = log_chances(model, messages)
+        ids, logps = reply_logprobs(model, messages)
         old = logps.detach() - torch.tensor(offsets or 0)
         messages[-1] |= {"advantage": advantage, "step": step}
         messages[-1] |= {"token_ids": ids.tolist(), "logprobs": old.tolist()} if offsets else {}
@@ -112,7 +112,7 @@ def test_a_positive_advantage_raises_its_replys_probability(job, objective):
     }
     models = job.model, job.job(records, seq_len=64, **keys).report("run")["model"]
     before, after = (
-        log_chances(transformers.AutoModelForCausalLM.from_pretrained(folder), records[0]["messages"])[
+        reply_logprobs(transformers.AutoModelForCausalLM.from_pretrained(folder), records[0]["messages"])[
             1
         ].sum()
         for folder in models
@@ -126,7 +126,7 @@ def test_evaluation_is_the_cross_entropy_of_replies_with_a_positive_advantage(jo
     ]
     model = transformers.AutoModelForCausalLM.from_pretrained(job.model)
     expected = torch.cat(
-        [log_chances(model, record["messages"])[1] for record in quiz(3) if record["reward"]]
+        [reply_logprobs(model, record["messages"])[1] for record in quiz(3) if record["reward"]]
     )
     assert loss == pytest.approx(-expected.mean().item(), rel=1e-2 if torch.cuda.is_available() else 1e-5)
 
