@@ -1,4 +1,4 @@
-"""A place in a store is a `Path` or a `Url`. These functions give both the same guarantees."""
+"""File operations that give the same guarantees on a local `Path` and on a `Url` in an object store."""
 
 import os
 import re
@@ -16,69 +16,80 @@ from headrace.store.remote.url import Url
 from headrace.strings.urls import redact, scheme
 
 StorePath = Path | Url
+"""A file or folder in a store, local or remote."""
 
-# These would pass for folders. The last is what `s3://$BUCKET/store` gives where the variable is not set.
-_MISTYPED = re.compile(r"(s3a?|gc?s|az|abfss?)(//|:(?!//[^/]))", re.IGNORECASE)
+# Matches typos such as `s3//a` and `s3:/a`, which would otherwise pass for local folders. It also matches
+# `s3:///store`, which is what `s3://$BUCKET/store` gives when the variable is not set.
+_MALFORMED_URL = re.compile(r"(s3a?|gc?s|az|abfss?)(//|:(?!//[^/]))", re.IGNORECASE)
 
 
 def to_store_path(location: str | StorePath) -> StorePath:
+    """Parse a location as a `Url` if it has a scheme other than `file`, and otherwise as an absolute path."""
     text = str(location).removeprefix("file://")
-    if found := _MISTYPED.match(text):
+    if match := _MALFORMED_URL.match(text):
         raise JobError(
-            f"'{redact(text)}' is no address. Write {found[1]}://BUCKET/PATH, or ./ before a folder."
+            f"'{redact(text)}' is no address. Write {match[1]}://BUCKET/PATH, or ./ before a folder."
         )
     return Url(text.rstrip("/")) if scheme(text) else Path(text).expanduser().resolve()
 
 
 def sorted_glob(folder: StorePath, pattern: str) -> list[StorePath]:
+    """Return the paths under `folder` that match `pattern`, sorted as text."""
     return sorted(chain[StorePath](folder.glob(pattern)), key=str)
 
 
 def hold_lock(path: StorePath, *, if_busy: str | None = None) -> AbstractContextManager[object]:
-    """Waits for the lock or, given `if_busy`, raises `BusyError` with it. A lock ends with its holder."""
+    """Hold an exclusive lock for a `with` block. The lock of a process that dies is released.
+
+    Wait for the lock or, if `if_busy` is given, raise `BusyError` with that message.
+    """
     return hold_lease(path, if_busy=if_busy) if isinstance(path, Url) else local.file_lock(path, if_busy)
 
 
 def touch(path: StorePath) -> None:
-    """Tells `gc` that it is in use. In an object store `gc` runs alone, and need not be told."""
+    """Mark a path as in use, so that a concurrent `gc` keeps it.
+
+    This does nothing in an object store, where `gc` never runs beside another command.
+    """
     if isinstance(path, Path):
         local.touch(path)
 
 
 def modified_time(path: StorePath) -> float:
-    """For a folder in an object store, that of its newest file."""
+    """Return a path's modification time. A folder in an object store has that of its newest file."""
     if isinstance(path, Path):
         return path.lstat().st_mtime
-    return max(each.modified() for each in [path / name for name in path.files()] or [path])
+    files = [path / name for name in path.files()] or [path]
+    return max(file.modified_time() for file in files)
 
 
 def write_file(path: StorePath, data: bytes | memoryview, *, durable: bool = False) -> None:
-    """Writes all of `data` or nothing. `durable` is for what cannot be rebuilt after a power cut."""
+    """Write a file atomically. Set `durable` for data that could not be rebuilt after a power cut."""
     if isinstance(path, Url):
         check_leases()
         path.write_bytes(data)
     else:
-        with local.atomic_write(path, durable=durable) as draft:
-            draft.write_bytes(data)
+        with local.atomic_write(path, durable=durable) as temp_path:
+            temp_path.write_bytes(data)
 
 
 def copy_file(file: Path, path: StorePath) -> None:
-    """As `write_file`, for what may not fit in memory."""
+    """Copy a local file to `path` atomically, without reading it all into memory."""
     if isinstance(path, Url):
         check_leases()
         path.upload(file)
     else:
-        with local.atomic_write(path) as draft:
-            shutil.copyfile(file, draft)
+        with local.atomic_write(path) as temp_path:
+            shutil.copyfile(file, temp_path)
 
 
 def write_folder(path: StorePath) -> AbstractContextManager[Path]:
-    """Yields an empty local folder that becomes `path` once the block ends well. The caller holds a lock."""
-    return folders.uploading(path) if isinstance(path, Url) else local.atomic_folder(path)
+    """Yield an empty local folder that becomes `path` if the block succeeds. The caller must hold a lock."""
+    return folders.atomic_upload(path) if isinstance(path, Url) else local.atomic_folder(path)
 
 
 def remove_folder(path: StorePath) -> None:
-    """It stops counting as whole before any of its files goes."""
+    """Delete a folder so that, if this is interrupted, what is left does not look complete."""
     if isinstance(path, Url):
         folders.remove(path)
     else:
@@ -86,21 +97,21 @@ def remove_folder(path: StorePath) -> None:
 
 
 def local_folder(folder: StorePath) -> Path:
-    """A folder that `writing_folder` wrote, or a verified copy of it."""
-    return folders.local_copy(folder) if isinstance(folder, Url) else folder
+    """Return a local path to a folder that `write_folder` wrote. A remote one is downloaded and verified."""
+    return folders.download_cached(folder) if isinstance(folder, Url) else folder
 
 
-def write_link(path: StorePath, relative: str) -> None:
-    """Points `path` at a folder, in one step, so that a reader sees the old folder or the new one."""
+def write_link(path: StorePath, relative_target: str) -> None:
+    """Make `path` a link to a folder, atomically, so that a reader sees the old target or the new one."""
     if isinstance(path, Url):
         check_leases()
-        folders.link(path, relative)
+        folders.write_link(path, relative_target)
     else:
-        with local.atomic_write(path) as draft:
-            os.symlink(relative, draft)
+        with local.atomic_write(path) as temp_path:
+            os.symlink(relative_target, temp_path)
         local.fsync(path.parent)
 
 
 def resolve_link(folder: StorePath) -> StorePath:
-    """Where a link leads."""
-    return folders.resolve(folder) if isinstance(folder, Url) else folder.resolve()
+    """Return the folder that a link points to. A folder that is not a link resolves to itself."""
+    return folders.resolve_link(folder) if isinstance(folder, Url) else folder.resolve()

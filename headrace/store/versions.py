@@ -1,4 +1,4 @@
-"""Every stored format carries a version."""
+"""Format versions. Every stored format has one, so that no release misreads the files of another."""
 
 from typing import Protocol, TypeVar
 
@@ -8,27 +8,32 @@ from headrace.errors import JobError
 
 
 class Versioned(msgspec.Struct, kw_only=True):
-    """The base of the small JSON files that are kept for good."""
+    """The base class of the small JSON files that are permanent, unlike cache entries."""
 
     format: int = 1
+    """The version of the file's format."""
 
 
 class _Readable(Protocol):
+    """A `Path` or a `Url`. Importing `StorePath` here would make an import cycle."""
+
     def read_bytes(self) -> bytes: ...
 
 
 V = TypeVar("V", bound=Versioned)
 
 
-def read_versioned(path: _Readable, shape: type[V]) -> V:
+def read_versioned(path: _Readable, struct_type: type[V]) -> V:
+    """Read a JSON file as `struct_type`. Raise `JobError` if it is corrupt or has another format version."""
     try:
         data = path.read_bytes()
         check_format(str(path), msgspec.json.decode(data, type=Versioned).format, 1)
-        return msgspec.json.decode(data, type=shape)
+        return msgspec.json.decode(data, type=struct_type)
     except msgspec.DecodeError as error:
-        raise JobError(f"{path} is damaged ({error}). Restore it from a copy, or remove it.") from None
+        raise JobError(f"{path} is corrupt ({error}). Restore it from a copy, or remove it.") from None
 
 
-def check_format(what: str, found: object, supported: int) -> None:
-    if found != supported:
-        raise JobError(f"{what} has format version {found}, but this Headrace reads version {supported}.")
+def check_format(label: str, version: object, supported: int) -> None:
+    """Raise `JobError` unless `version` is the supported one. `label` names the data in the message."""
+    if version != supported:
+        raise JobError(f"{label} has format version {version}, but this Headrace reads version {supported}.")

@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import headrace
-from headrace.errors import BusyError, CorruptFileError
+from headrace.errors import BusyError, CorruptFileError, HeadraceError
 from headrace.manifest import read_manifest
 from headrace.settings.sizes import parse_size
 from headrace.store import Store
@@ -145,7 +145,7 @@ def test_retrieval_reads_its_source_from_a_bucket_and_sees_it_change(search, s3,
     assert "There is no file at" in job.refusal("prepare", "--set", f"sources.0={bucket}/nothing")
 
 
-def test_readers_of_one_machine_share_a_fetch_and_damage_is_never_read(s3, bucket, tmp_path):
+def test_readers_of_one_machine_share_a_fetch_and_a_corrupt_object_is_never_read(s3, bucket, tmp_path):
     store = Store.create(bucket)
     name = store.put(b"shard" * 1000)
     copy = tmp_path / "cache/objects" / name
@@ -164,17 +164,17 @@ def test_a_folder_that_was_cut_short_does_not_count(bucket, monkeypatch):
     folder, upload = to_store_path(bucket) / "model", Url.upload
     with monkeypatch.context() as patch:
         patch.setattr(Url, "upload", lambda url, file: upload(url, file) if url.name == "a" else 1 / 0)
-        with pytest.raises(ZeroDivisionError), write_folder(folder) as draft:
-            [(draft / name).write_text(name) for name in "ab"]
+        with pytest.raises(ZeroDivisionError), write_folder(folder) as temp_folder:
+            [(temp_folder / name).write_text(name) for name in "ab"]
     assert (list(folder.files()), folder.exists()) == (["a"], False)
-    with write_folder(folder) as draft:
-        (draft / "c").write_text("c")
+    with write_folder(folder) as temp_folder:
+        (temp_folder / "c").write_text("c")
     assert [path.name for path in local_folder(folder).iterdir()] == ["c"]
 
 
 def test_a_lease_excludes_others_and_ends_with_its_holder(bucket, monkeypatch):
     monkeypatch.setattr(lease, "RENEW_SECONDS", 0.2)
-    monkeypatch.setattr(lease, "SECONDS", 2)
+    monkeypatch.setattr(lease, "LEASE_SECONDS", 2)
     lock, inside, overlaps = to_store_path(bucket) / "lock", threading.Lock(), []
 
     def contend(_):
@@ -212,6 +212,38 @@ def test_an_outage_is_told_once_and_so_is_its_end(tmp_path, monkeypatch, caplog)
     with caplog.at_level("INFO", "headrace"), ThreadPoolExecutor(4) as threads:
         assert set(threads.map(Url.read_bytes, [Url(f"local://{tmp_path}/file")] * 4)) == {b"there"}
     assert (caplog.text.count("does not answer"), caplog.text.count("answers again")) == (1, 1)
+
+
+@pytest.mark.parametrize(("has_answered", "max_seconds"), [(False, 15), (True, 120)])
+def test_retries_back_off_and_give_up_sooner_on_a_host_that_never_answered(
+    tmp_path, monkeypatch, has_answered, max_seconds
+):
+    monkeypatch.setattr("headrace.store.remote.host._hosts", {})
+    url = Url(f"local://{tmp_path}/file")
+    if has_answered:
+        url.write_bytes(b"there")
+
+    def fail(files, path):
+        raise ConnectionError("away.")
+
+    waits = []
+    with monkeypatch.context() as patch:
+        patch.setattr(LocalFileSystem, "cat_file", fail)
+        patch.setattr(time, "sleep", waits.append)
+        patch.setattr(time, "monotonic", lambda: sum(waits))
+        with pytest.raises(HeadraceError) as caught:
+            url.read_bytes()
+    assert (str(caught.value), caught.value.retry) == (f"Cannot reach {url}: away", True)
+    assert waits[:6] == [0.25, 0.5, 1, 2, 4, 4]
+    assert sum(waits[:-1]) < max_seconds <= sum(waits)
+
+
+def test_a_local_store_imports_neither_fsspec_nor_tenacity(tmp_path):
+    program = (
+        "import sys; from headrace.store import Store; store = Store.create(sys.argv[1]);"
+        "store.get(store.put(b'x')); print([name for name in ('fsspec', 'tenacity') if name in sys.modules])"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program, tmp_path], text=True).strip() == "[]"
 
 
 def test_a_wrong_address_is_a_clear_error(fresh, bucket, monkeypatch):

@@ -23,10 +23,12 @@ def test_deduplication_on_disk_drops_what_it_does_in_memory(fresh, monkeypatch):
 
 @given(st.lists(st.lists(st.integers(0, 999), max_size=20), max_size=5))
 def test_a_spill_keeps_every_row_and_its_order(tmp_path_factory, runs):
-    spilled = spill.Spill(tmp_path_factory.getbasetemp(), np.dtype(int), lambda rows: rows % 3, memory=200)
+    spilled = spill.Spill(
+        tmp_path_factory.getbasetemp(), np.dtype(int), lambda rows: rows % 3, max_buffer_bytes=200
+    )
     for run in runs:
         spilled.add(np.array(run, int))
-    rows = [row for some in spilled.drain() for row in some.tolist()]
+    rows = [row for array in spilled.drain() for row in array.tolist()]
     assert sorted(rows, key=lambda row: row % 3) == sorted(
         (n for run in runs for n in run), key=lambda row: row % 3
     )

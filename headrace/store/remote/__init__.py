@@ -1,1 +1,1 @@
-"""What a store needs where it is no folder: addresses, leases, whole folders and a local cache."""
+"""Support for a store in an object store: URLs, retries, locks, atomic folders and a local cache."""

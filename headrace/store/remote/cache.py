@@ -1,4 +1,4 @@
-"""The local copies of a remote store's objects. All processes of a machine share them."""
+"""The local disk cache of remote objects, which all processes of a machine share."""
 
 import os
 import uuid
@@ -17,16 +17,18 @@ from headrace.store.local import file_lock, memory_map, touch
 
 _DEFAULT_SIZE = "20GB"
 
-_AFTER_EVICTION = 0.9
+_FILL_AFTER_EVICTION = 0.9
+"""The fraction of the limit that an eviction aims for. The slack spares the next writes a scan."""
 
 
 def cache_folder() -> Path:
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "headrace")
-    return _made(Path(os.environ.get("HEADRACE_CACHE") or usual).expanduser().absolute())
+    """Return this machine's cache folder, which `HEADRACE_CACHE` sets, and create it on first use."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "headrace")
+    return _create_once(Path(os.environ.get("HEADRACE_CACHE") or default).expanduser().absolute())
 
 
 @cache
-def _made(folder: Path) -> Path:
+def _create_once(folder: Path) -> Path:
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -35,45 +37,61 @@ def _made(folder: Path) -> Path:
 
 
 @dataclass(frozen=True)
-class Cache:
+class ObjectCache:
+    """A least-recently-used cache of objects, whose files take at most `max_bytes` together.
+
+    The file `size` holds the running total, and an object's modification time is when it was last used.
+    Evicting an object does not disturb a reader, whose memory map outlives the file.
+    """
+
     folder: Path
-    limit: int
+    max_bytes: int
 
     @classmethod
-    def here(cls) -> "Cache":
+    def from_environment(cls) -> "ObjectCache":
+        """Return the cache that `HEADRACE_CACHE` and `HEADRACE_CACHE_SIZE` describe."""
         try:
             return cls(cache_folder(), parse_size(os.environ.get("HEADRACE_CACHE_SIZE") or _DEFAULT_SIZE))
         except ValueError as error:
             raise JobError(f"HEADRACE_CACHE_SIZE: {error}") from None
 
     def path(self, name: str) -> Path:
+        """Return where an object's copy is kept, whether or not it exists."""
         return self.folder / "objects" / name
 
     def get(self, name: str, fetch: Callable[[], bytes]) -> pa.Buffer:
-        """Of the processes that want an object at one time, one fetches it. A damaged copy is replaced."""
-        if (data := self._verified(name)) is None:
-            with file_lock(self.folder / "locks" / name[:3]):
-                if (data := self._verified(name)) is None:
-                    return self.add(name, fetch())
-        return data
+        """Return an object, and call `fetch` for it if its copy is missing or corrupt.
+
+        If several processes want it at the same time, one fetches it and the others wait.
+        """
+        data = self._read_verified(name)
+        if data is not None:
+            return data
+        with file_lock(self.folder / "locks" / name[:3]):
+            data = self._read_verified(name)  # the lock's last holder may have fetched it
+            return self.add(name, fetch()) if data is None else data
 
     def add(self, name: str, data: bytes | memoryview) -> pa.Buffer:
-        if len(data) > self.limit:
+        """Cache an object, evicting others if need be, and return it. One that can never fit is not kept."""
+        if len(data) > self.max_bytes:
             return pa.py_buffer(data)
-        path, total = self.path(name), self.folder / "size"
+        path = self.path(name)
+        size_file = self.folder / "size"
         with file_lock(self.folder / "locks" / "size"):
-            size = self.limit
+            used_bytes = self.max_bytes  # an unknown total counts as full, so that `_evict` measures it
             with suppress(FileNotFoundError, ValueError):
-                size = int(total.read_bytes())
-            if size + len(data) > self.limit:
-                size = self._evict(int(self.limit * _AFTER_EVICTION) - len(data))
-            total.write_text(str(size + len(data)))  # first, so that a kill leaves it too high
+                used_bytes = int(size_file.read_bytes())
+            if used_bytes + len(data) > self.max_bytes:
+                used_bytes = self._evict(int(self.max_bytes * _FILL_AFTER_EVICTION) - len(data))
+            # The total is written first, so that a killed process leaves it too high and never too low.
+            size_file.write_text(str(used_bytes + len(data)))
             path.parent.mkdir(exist_ok=True)
-            draft = path.with_name(f".{uuid.uuid4().hex}")
-            draft.write_bytes(data)
-            return memory_map(draft.replace(path))
+            temp_path = path.with_name(f".{uuid.uuid4().hex}")
+            temp_path.write_bytes(data)
+            return memory_map(temp_path.replace(path))
 
-    def _verified(self, name: str) -> pa.Buffer | None:
+    def _read_verified(self, name: str) -> pa.Buffer | None:
+        """Return an object's copy and mark it as used, or return None if it is missing or corrupt."""
         with suppress(FileNotFoundError):
             data = memory_map(self.path(name))
             if digest(memoryview(data).cast("B")) == name:
@@ -81,13 +99,13 @@ class Cache:
                 return data
         return None
 
-    def _evict(self, most: int) -> int:
-        """Removes those that were used longest ago, and returns the size of the rest."""
+    def _evict(self, target_bytes: int) -> int:
+        """Delete the least recently used objects down to `target_bytes`, and return the size of the rest."""
         files = sorted((path.stat().st_mtime_ns, path) for path in self.folder.glob("objects/*"))
-        size = sum(path.stat().st_size for _, path in files)
+        used_bytes = sum(path.stat().st_size for _, path in files)
         for _, path in files:
-            if size <= most:
+            if used_bytes <= target_bytes:
                 break
-            size -= path.stat().st_size
+            used_bytes -= path.stat().st_size
             path.unlink()
-        return size
+        return used_bytes
