@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 from collections import Counter
@@ -100,12 +101,12 @@ def test_a_resume_at_any_step_on_any_ranks_gives_the_same_global_batches(
     ranks = [opened(rank, after) for rank in range(after)]
     for loader in ranks:
         loader.load_state_dict(json.loads(json.dumps(stopped.state_dict())))
-    for whole, *shares in zip(expected, *ranks, strict=False):
-        assert [row for share in shares for row in rows(share)] == rows(whole)
-        assert {(share["step"], share["denominator"]) for share in shares} == {
-            (whole["step"], whole["denominator"])
+    for global_batch, *local_batches in zip(expected, *ranks, strict=False):
+        assert [row for batch in local_batches for row in rows(batch)] == rows(global_batch)
+        assert {(batch["step"], batch["denominator"]) for batch in local_batches} == {
+            (global_batch["step"], global_batch["denominator"])
         }
-        assert len({share["input_ids"].shape for share in shares}) == 1
+        assert len({batch["input_ids"].shape for batch in local_batches}) == 1
 
 
 def test_two_resumes_lead_to_the_eighth_batch_and_the_next_epoch_is_whole(jobs):
@@ -123,6 +124,24 @@ def test_two_resumes_lead_to_the_eighth_batch_and_the_next_epoch_is_whole(jobs):
     rest = list(loader)
     assert rows(rest[0]) == rows(whole[7])
     assert sorted(samples(rest[-len(whole) // 2 :])) == sorted(jobs["samples"])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"rows_per_step": 0}, "rows_per_step must be at least 1, but is 0."),
+        ({"world_size": 0}, "world_size must be at least 1, but is 0."),
+        ({"rank": 2, "world_size": 2}, "rank must be from 0 to 1 when world_size is 2, but is 2."),
+        ({"rank": -1}, "rank must be from 0 to 0 when world_size is 1, but is -1."),
+        ({"epochs": 0}, "epochs must be at least 1, but is 0."),
+        ({"prefetch": -1}, "prefetch must be at least 0, but is -1."),
+        ({"steps": -1}, "steps must be at least 0, but is -1."),
+        ({"split": "test"}, "split must be 'train' or 'held_out', but is 'test'."),
+    ],
+)
+def test_each_argument_that_is_out_of_range_has_its_own_message(jobs, arguments, message):
+    with pytest.raises(ValueError, match=f"^{re.escape(message)}$"):
+        headrace.load(jobs["plain"], **arguments)
 
 
 def test_a_state_from_another_plan_is_refused(jobs):

@@ -1,1 +1,1 @@
-"""Plans: pure functions from (manifest, seed, step) to samples."""
+"""Plans, which are pure functions from (manifest, seed, step) to samples, and the loader that follows one."""

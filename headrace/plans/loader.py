@@ -1,11 +1,10 @@
-"""The loader, which builds the batches that a plan names for one rank, ahead of time."""
+"""`Loader`, which builds one rank's batches from a plan, and prefetches them in a thread."""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
 from time import perf_counter
-from typing import Any
+from typing import Any, TypedDict
 
 from torch.utils.data import IterableDataset, get_worker_info
 
@@ -16,46 +15,86 @@ from headrace.store.versions import check_format
 
 _STATE_FORMAT = 1
 
+_MIN_PREFETCH_SECONDS = 5e-4
+"""Prefetching pays only if the consumer spends at least this long on a batch."""
 
-_WORTH_A_THREAD = 5e-4  # seconds
+
+class LoaderState(TypedDict):
+    """The keys of `Loader.state_dict`. Checkpoints store it as JSON."""
+
+    format: int
+    """The version of this format."""
+    plan: str
+    """The fingerprint of the data and its order. See `Plan.fingerprint`."""
+    step: int
+    """The number of the next batch, from 0."""
 
 
 class Loader(IterableDataset[Batch]):
-    """Yields this rank's share of each step.
+    """Yields one rank's batch for each step, and resumes exactly at any step. `headrace.load` creates it.
 
-    It has one position, which moves when a batch is handed out, never when one is built. Iterating again
-    continues from there. Behind `DataLoader` workers the position does not move: resume with `seek`.
+    A batch is a dict with the keys of the job's kind, and `step`. All ranks get the same number of batches,
+    and together they hold the same samples for every world size.
+
+    The loader has one position: the number of the next step. It advances when a batch is yielded, and not
+    when one is prefetched. A new `for` loop continues from there, so call `seek(0)` to start again.
+
+        loader = headrace.load(manifest, rank=rank, world_size=world_size)
+        loader.load_state_dict(checkpoint["loader"])
+        for batch in loader:
+            ...
+            checkpoint["loader"] = loader.state_dict()
+
+    `DataLoader(loader, batch_size=None, num_workers=n)` gives the same batches in the same order. Its workers
+    have copies of the loader, so the position does not advance: resume with `seek(batch["step"] + 1)`.
+
+    Iteration, `steps`, `seek`, `state_dict` and `load_state_dict` are stable. The constructor, `plan` and
+    `rows` are the engine's, and may change.
     """
 
     def __init__(
         self,
         plan: Plan,
-        collator: Callable[[], Collator],
+        create_collator: Callable[[], Collator],
         rank: int,
         world_size: int,
         prefetch: int,
-        forced: int | None,
+        fixed_steps: int | None,
     ) -> None:
         self.plan = plan
-        self._collator, self._rank, self._world_size, self._prefetch = collator, rank, world_size, prefetch
-        self._step, self._forced = 0, forced
+        """The global batches, of which this loader builds one rank's slice."""
+        self._create_collator = create_collator
+        self._rank = rank
+        self._world_size = world_size
+        self._prefetch = prefetch
+        self._fixed_steps = fixed_steps
+        self._step = 0
 
     @property
     def steps(self) -> int | None:
-        """The number of steps from start to end, or None if there is no end."""
-        return self.plan.length if self._forced is None else self._forced
+        """The total number of steps, whatever the position, or None if the loader is endless."""
+        return self.plan.length if self._fixed_steps is None else self._fixed_steps
 
     def seek(self, step: int) -> None:
-        """Makes `step` the next batch. To continue after a batch, give `batch["step"] + 1`."""
+        """Make `step`, counted from 0, the next batch. This replays nothing, and works inside a loop too."""
         if step < 0:
             raise ValueError(f"Steps count from 0, so there is no step {step}.")
         self._step = int(step)
 
     def state_dict(self) -> dict[str, Any]:
-        """The position. It is the same on every rank, and valid on any rank and world size."""
-        return {"format": _STATE_FORMAT, "plan": self.plan.fingerprint, "step": self._step}
+        """Return the position, as a `LoaderState` of JSON values.
+
+        The state is the same on every rank, and can be loaded on any rank and with any world size.
+        """
+        # Declared as a plain dict, which is what torch's `Stateful` protocol requires.
+        return dict(LoaderState(format=_STATE_FORMAT, plan=self.plan.fingerprint, step=self._step))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Move to the position that `state_dict` returned.
+
+        Raise `JobError` if the state was saved with other data, weights, `seed`, `shuffle` or
+        `rows_per_step`. `epochs` and `steps` may differ, so that a run can be extended.
+        """
         check_format("The loader's state", state.get("format"), _STATE_FORMAT)
         if state["plan"] != self.plan.fingerprint:
             raise JobError(
@@ -65,7 +104,7 @@ class Loader(IterableDataset[Batch]):
         self.seek(state["step"])
 
     def rows(self, start: int = 0) -> Iterator[list[Row]]:
-        """This rank's rows of each step, as the plan names them."""
+        """Yield this rank's rows for each step of the plan, without building batches or moving."""
         return (
             self.plan.rows_for_rank(rows, self._rank, self._world_size) for _, rows in self.plan.steps(start)
         )
@@ -74,35 +113,47 @@ class Loader(IterableDataset[Batch]):
         worker = get_worker_info()
         if worker is not None:
             # A DataLoader takes from its workers in turn, which puts these steps back in order.
-            yield from self._batches(self._step + worker.id, worker.num_workers)
+            yield from self._build_batches(self._step + worker.id, worker.num_workers)
             return
-        while True:  # starts over when the position is moved between two batches
-            for batch in _ahead(self._batches(self._step, 1), self._prefetch):
-                self._step = expected = batch["step"] + 1
+        while True:
+            for batch in _prefetch_batches(self._build_batches(self._step, 1), self._prefetch):
+                next_step = batch["step"] + 1
+                self._step = next_step
                 yield batch
-                if self._step != expected:
+                if self._step != next_step:  # the consumer moved the position, so start over from there
                     break
             else:
                 return
 
-    def _batches(self, start: int, stride: int) -> Iterator[Batch]:
-        collate = self._collator()
-        planned = self.plan.steps(start, stride)
-        if self._forced is not None:
-            planned = map(partial(next, planned), ((step, []) for step in range(start, self._forced, stride)))
-        for step, rows in planned:
-            mine = self.plan.rows_for_rank(rows, self._rank, self._world_size)
-            yield {**collate(mine, rows), "step": step}
+    def _build_batches(self, start: int, stride: int) -> Iterator[Batch]:
+        collate = self._create_collator()
+        for step, global_rows in self._iter_steps(start, stride):
+            local_rows = self.plan.rows_for_rank(global_rows, self._rank, self._world_size)
+            yield {**collate(local_rows, global_rows), "step": step}
+
+    def _iter_steps(self, start: int, stride: int) -> Iterator[tuple[int, list[Row]]]:
+        """Yield the plan's steps, cut short or extended with empty steps if their number is fixed."""
+        plan_steps = self.plan.steps(start, stride)
+        if self._fixed_steps is None:
+            return plan_steps
+        return (next(plan_steps, (step, [])) for step in range(start, self._fixed_steps, stride))
 
 
-def _ahead(batches: Iterator[Batch], depth: int) -> Iterator[Batch]:
-    """A thread builds ahead only while the reader works between batches. Else it would only cost time."""
+def _prefetch_batches(batches: Iterator[Batch], depth: int) -> Iterator[Batch]:
+    """Yield `batches`, and build up to `depth` of them ahead in a thread.
+
+    The thread is used only while the consumer does work between batches. Otherwise there is nothing to
+    overlap with, and handing batches over would only cost time.
+    """
     pending: deque[Future[Batch | None]] = deque()
-    away = _WORTH_A_THREAD
-    with ThreadPoolExecutor(1, "headrace-loader") as thread:
-        while (batch := pending.popleft().result() if pending else next(batches, None)) is not None:
-            while away >= _WORTH_A_THREAD and len(pending) < depth:
-                pending.append(thread.submit(next, batches, None))
-            left = perf_counter()
+    consumer_seconds = _MIN_PREFETCH_SECONDS
+    with ThreadPoolExecutor(1, "headrace-loader") as executor:
+        while True:
+            batch = pending.popleft().result() if pending else next(batches, None)
+            if batch is None:
+                return
+            while consumer_seconds >= _MIN_PREFETCH_SECONDS and len(pending) < depth:
+                pending.append(executor.submit(next, batches, None))
+            yield_time = perf_counter()
             yield batch
-            away = perf_counter() - left
+            consumer_seconds = perf_counter() - yield_time

@@ -1,4 +1,4 @@
-"""The data between the steps: parts, shards, groups, packing and the account of records."""
+"""The data that steps pass on: parts, shards, groups of shards, their packing, and the counts of records."""
 
 from headrace.shards.shard import Shard
 

@@ -1,4 +1,4 @@
-"""The account of records: read = kept + held out + dropped."""
+"""Counts of what became of every record, and the reasons for which records were dropped."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -6,33 +6,49 @@ from collections.abc import Iterable
 from msgspec import Struct
 
 MAX_EXAMPLES = 5
+"""The most dropped records that a message lists."""
 MIN_INVALID_ALLOWED = 5
-DUPLICATE, NEAR_DUPLICATE = "duplicate", "near duplicate"
-OVERLAPS_EXCLUDED, OVERLAPS_HELD_OUT = "overlaps excluded data", "overlaps held-out data"
+"""How many invalid records even the smallest source may have, unless `max_invalid` is 0."""
+
+# The drop reasons of deduplication and decontamination. They are stored in manifests.
+DUPLICATE = "duplicate"
+NEAR_DUPLICATE = "near duplicate"
+OVERLAPS_EXCLUDED = "overlaps excluded data"
+OVERLAPS_HELD_OUT = "overlaps held-out data"
 
 
 class DropLine(Struct):
-    """One line of a manifest's file of drops."""
+    """One dropped record, as a line of a manifest's `.drops.jsonl` file."""
 
     source: str
+    """The name of the record's source."""
     record: str
+    """The record's origin, such as `data.jsonl:12`."""
     reason: str
     detail: str
     invalid: bool
+    """Whether it was dropped as `Invalid`, and so counts towards `max_invalid`."""
 
     def __str__(self) -> str:
-        return f"{self.record}: {self.reason}" + (f": {self.detail}" if self.detail else "")
+        summary = f"{self.record}: {self.reason}"
+        return f"{summary}: {self.detail}" if self.detail else summary
 
 
 class Account(Struct):
+    """The record counts of a source. They add up: read = kept + held out + all dropped."""
+
     read: int = 0
     kept: int = 0
+    """The records in the training split."""
     held_out: int = 0
     dropped: dict[str, int] = {}
+    """The number of dropped records, by reason."""
     notes: dict[str, int] = {}
+    """How often each note was made. Notes report what was skipped or assumed, and are not part of the sum."""
 
 
 def sum_accounts(accounts: Iterable[Account]) -> Account:
+    """Add up the counts of several sources."""
     accounts = list(accounts)
     return Account(
         read=sum(account.read for account in accounts),
@@ -43,7 +59,7 @@ def sum_accounts(accounts: Iterable[Account]) -> Account:
     )
 
 
-def format_examples(first: list[DropLine], count: int) -> str:
-    """The first few of `count` drops, indented, for a message."""
-    more = f"\n  and {count - len(first):,} more" if count > len(first) > 0 else ""
-    return "".join(f"\n  {line}" for line in first) + more
+def format_examples(examples: list[DropLine], total: int) -> str:
+    """Format the first few of `total` drops as indented lines, to append to a message."""
+    remainder = f"\n  and {total - len(examples):,} more" if total > len(examples) > 0 else ""
+    return "".join(f"\n  {line}" for line in examples) + remainder

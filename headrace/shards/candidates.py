@@ -1,4 +1,4 @@
-"""The records and rows of one part, while `select` decides their fate."""
+"""`Candidates`: the records and samples of one tokenized part, while the `select` step filters them."""
 
 from collections import Counter
 
@@ -14,51 +14,70 @@ from headrace.store import Store
 
 
 class Candidates:
-    def __init__(self, store: Store, part: Part, share: float) -> None:
-        """`share` is that of the records to hold out."""
-        self._store, self.part = store, part
-        self.record_index = store.get_value(part.record_index, RecordIndex)
-        rows = store.get_value(part.rows, RowIndex)
-        self.records, self._lengths, self.targets = (
-            np.frombuffer(column, "<u4").copy() for column in (rows.record, rows.length, rows.targets)
-        )
-        """For each row, its record and its share of the denominator, which a kind may lower."""
-        self.columns: dict[str, pa.Array] = {}
-        """A kind's lists of numbers, one for each row. `Row.listed` reads them from the group's index."""
-        self.held = self.record_index.held_out(share)
-        self.alive = np.zeros(len(self.record_index.lines), bool)
-        self.alive[self.records] = True
-        self._usable = np.ones(len(self.records), bool)
+    """Tracks which records and rows of one part are still selected. The shard itself is never rewritten.
 
-        # A record is kept while any of its samples is. What it lost on the way is noted.
+    A *row* is a row of the part's shard, which is one sample. A record has any number of rows, and is kept
+    while it has one. Rows that a kept record loses are counted in `notes`, and not as drops.
+    """
+
+    def __init__(self, store: Store, part: Part, holdout_fraction: float) -> None:
+        self._store = store
+        self.part = part
+        self.record_index = store.get_value(part.record_index, RecordIndex)
+        row_index = store.get_value(part.rows, RowIndex)
+
+        self.records = np.frombuffer(row_index.record, "<u4").copy()
+        """The record that each row came from, shape `[rows]`."""
+        self.targets = np.frombuffer(row_index.targets, "<u4").copy()
+        """What each row adds to the denominator of the loss, shape `[rows]`. A kind may lower it."""
+        self.columns: dict[str, pa.Array] = {}
+        """Columns that a kind adds, with a list of numbers for each row. `Row.index_values` reads them."""
+        self._lengths = np.frombuffer(row_index.length, "<u4").copy()
+        self._is_row_kept = np.ones(len(self.records), bool)
+
+        self.held = self.record_index.held_out(holdout_fraction)
+        """Whether each record belongs to the held-out split, shape `[records]`."""
+        self.alive = np.zeros(len(self.record_index.lines), bool)
+        """Whether each record is still kept, in either split, shape `[records]`."""
+        self.alive[self.records] = True
+
         self.notes = Counter(part.notes)
         self.dropped: dict[int, DropEntry] = {}
-        self._account([drop for name in part.drops for drop in store.get_value(name, list[DropEntry])])
+        """By record, why it was dropped. If there were several reasons, the first counts."""
+        self._count_drops([drop for name in part.drops for drop in store.get_value(name, list[DropEntry])])
 
     def open_shard(self) -> Shard:
+        """Open the part's shard, which a remote store may have to download."""
         return Shard(self._store, self.part.data)
 
     def origin(self, record: int) -> str:
+        """Return where a record came from, such as `data.jsonl:12`."""
         return self.record_index.origin(self.part.origins, record)
 
-    def drop_record(self, record: int, why: Drop) -> None:
+    def drop_record(self, record: int, drop: Drop) -> None:
+        """Drop a record with all of its rows."""
         self.alive[record] = False
-        self._account([DropEntry(record, why.reason, why.detail, False)])
+        self._count_drops([DropEntry(record, drop.reason, drop.detail, False)])
 
-    def drop_rows(self, rows: dict[int, Drop]) -> None:
-        """A record goes with its last row."""
-        self._usable[list(rows)] = False
-        records = self.records[list(rows)].tolist()
-        drops = [DropEntry(n, w.reason, w.detail, False) for n, w in zip(records, rows.values(), strict=True)]
-        self.alive &= np.bincount(self.records[self._usable], minlength=len(self.alive)) > 0
-        self._account(drops)
+    def drop_rows(self, drops: dict[int, Drop]) -> None:
+        """Drop the rows that are the keys of `drops`, and any record that is left without a row."""
+        self._is_row_kept[list(drops)] = False
+        records = self.records[list(drops)].tolist()
+        entries = [
+            DropEntry(record, drop.reason, drop.detail, False)
+            for record, drop in zip(records, drops.values(), strict=True)
+        ]
+        self.alive &= np.bincount(self.records[self._is_row_kept], minlength=len(self.alive)) > 0
+        self._count_drops(entries)
 
-    def selection(self, records: NDArray[np.bool_]) -> Selection:
-        rows = np.flatnonzero(records[self.records] & self._usable)
+    def selection(self, record_mask: NDArray[np.bool_]) -> Selection:
+        """Return the remaining rows of the records that `record_mask`, shape `[records]`, picks."""
+        rows = np.flatnonzero(record_mask[self.records] & self._is_row_kept)
         columns = {name: values.take(rows) for name, values in self.columns.items()}
         return Selection(self.part.data, rows, self._lengths[rows], self.targets[rows], columns)
 
-    def _account(self, drops: list[DropEntry]) -> None:
+    def _count_drops(self, drops: list[DropEntry]) -> None:
+        """Count each drop as a note if its record is still kept, and otherwise as that record's drop."""
         for drop in drops:
             if self.alive[drop.record]:
                 self.notes[f"samples left out of kept records: {drop.reason}"] += 1

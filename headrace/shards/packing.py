@@ -1,4 +1,4 @@
-"""Packs samples into rows. Only their lengths matter here."""
+"""Sequence packing: fits samples into rows of a fixed capacity, by their lengths alone."""
 
 from bisect import bisect_right
 from collections import Counter
@@ -9,61 +9,75 @@ from numpy.typing import NDArray
 
 
 def pack(lengths: NDArray[Any], capacity: int) -> list[list[int]]:
-    """Returns rows of lengths that hold each of `lengths` once, and sum to at most `capacity`.
+    """Divide `lengths` into rows that each sum to at most `capacity`, with little padding.
 
-    A row opens with the longest sample left, and is closed by the subset of the rest that fills it best.
-    The work is on the histogram: a row is repeated for as long as its lengths last.
+    The rows hold lengths, not indices. This is the minimum bin slack heuristic for bin packing (MBS' in
+    Fleszar and Hindi, 2002), run on the histogram of the lengths:
+
+    1. Start a row with the longest sample that is left.
+    2. Complete it with the subset of the others that leaves the least padding.
+    3. Repeat that row as often as the remaining samples allow, and go back to 1.
     """
     values, counts = np.unique(lengths, return_counts=True)
-    sizes: list[int] = values.tolist()
-    left = dict(zip(sizes, counts.tolist(), strict=True))
+    sizes: list[int] = values.tolist()  # the distinct lengths that are left, in ascending order
+    remaining = dict(zip(sizes, counts.tolist(), strict=True))
     if sizes and not (sizes[0] > 0 and sizes[-1] <= capacity):
         raise ValueError(f"Lengths must be from 1 to {capacity}, not {sizes[0]} to {sizes[-1]}.")
     rows: list[list[int]] = []
     while sizes:
         longest = sizes[-1]
-        left[longest] -= 1
-        row = [longest, *_best_subset(sizes, left, capacity - longest)]
-        left[longest] += 1
-        used = Counter(row)
-        repeats = min(left[size] // count for size, count in used.items())
+        remaining[longest] -= 1
+        row = [longest, *_find_best_subset(sizes, remaining, capacity - longest)]
+        remaining[longest] += 1
+        row_counts = Counter(row)
+        repeats = min(remaining[size] // count for size, count in row_counts.items())
         rows += [row] * repeats
-        for size, count in used.items():
-            left[size] -= count * repeats
-            if not left[size]:
+        for size, count in row_counts.items():
+            remaining[size] -= count * repeats
+            if not remaining[size]:
                 del sizes[bisect_right(sizes, size) - 1]
     return rows
 
 
-def _best_subset(sizes: list[int], left: dict[int, int], room: int) -> list[int]:
-    """Subset-sum over bit sets. It stops at the first exact fit, which spares the short samples for later."""
-    full = 1 << room
-    mask = 2 * full - 1
+def _find_best_subset(sizes: list[int], remaining: dict[int, int], capacity: int) -> list[int]:
+    """Return lengths with the largest sum up to `capacity`, using each at most `remaining[length]` times.
+
+    This is subset sum by dynamic programming on a bit set, in which bit n says that the sum n is reachable.
+    It tries the longest first and stops at the first exact fit, which saves the short samples for later rows.
+    """
+    exact_fit = 1 << capacity
+    mask = 2 * exact_fit - 1
     reachable = 1
-    tried: list[tuple[int, int]] = []  # (a size, the sums that were reachable without it)
-    for index in range(bisect_right(sizes, room) - 1, -1, -1):
+    history: list[tuple[int, int]] = []  # each size that was added, and the sums that were reachable before
+    for index in range(bisect_right(sizes, capacity) - 1, -1, -1):
         size = sizes[index]
-        count = left[size]
-        while count and reachable < full and (grown := (reachable | reachable << size) & mask) != reachable:
-            tried.append((size, reachable))
-            reachable, count = grown, count - 1
-        if reachable >= full:
+        count = remaining[size]
+        while count and reachable < exact_fit:
+            extended = (reachable | reachable << size) & mask
+            if extended == reachable:
+                break
+            history.append((size, reachable))
+            reachable = extended
+            count -= 1
+        if reachable >= exact_fit:
             break
+
+    # Backtrack from the best sum. A size is needed if the sum was not reachable without it.
     total = reachable.bit_length() - 1
-    chosen = []
-    for size, before in reversed(tried):
-        if not before >> total & 1:
-            chosen.append(size)
+    subset = []
+    for size, reachable_before in reversed(history):
+        if not reachable_before >> total & 1:
+            subset.append(size)
             total -= size
-    return chosen
+    return subset
 
 
 def pack_in_order(lengths: NDArray[Any], capacity: int) -> list[int]:
-    """Fills each row with the next samples that fit. Returns the n + 1 offsets between the rows."""
+    """Pack samples without reordering them (next fit), and return the `rows + 1` offsets between the rows."""
     ends = np.cumsum(lengths, dtype=np.int64)
-    # For each sample, where a row that opens with it would end.
-    closes = np.searchsorted(ends, ends - lengths + capacity, side="right").tolist()
+    # For each sample, the offset at which a row that starts with it would end.
+    row_ends = np.searchsorted(ends, ends - lengths + capacity, side="right").tolist()
     offsets = [0]
-    while offsets[-1] < len(closes):
-        offsets.append(closes[offsets[-1]])
+    while offsets[-1] < len(row_ends):
+        offsets.append(row_ends[offsets[-1]])
     return offsets

@@ -14,6 +14,7 @@ _FORMAT_KEY = b"headrace.format"
 
 
 def put_table(store: Store, table: pa.Table) -> str:
+    """Store a table as an Arrow file that `Shard` can open, and return its name."""
     table = table.combine_chunks().replace_schema_metadata({_FORMAT_KEY: str(FORMAT)})
     sink = pa.BufferOutputStream()
     with pa.ipc.new_file(sink, table.schema) as writer:
@@ -22,69 +23,92 @@ def put_table(store: Store, table: pa.Table) -> str:
 
 
 def to_narrowest_dtype(values: NDArray[Any]) -> NDArray[Any]:
-    """The non-negative integers `values`, in the smallest type that holds them all."""
+    """Cast non-negative integers to the smallest unsigned dtype that holds them all."""
     return values.astype(np.min_scalar_type(int(values.max(initial=0))), copy=False)
 
 
 def token_column(values: NDArray[Any], offsets: NDArray[np.int64]) -> pa.Array:
-    """A per-token column, from all samples' values joined and the n + 1 offsets between them."""
+    """Build a list column from all samples' concatenated values and their `samples + 1` offsets."""
     return pa.LargeListArray.from_arrays(from_numpy(offsets), from_numpy(values))
 
 
 def from_numpy(values: NDArray[Any]) -> pa.Array:
+    """Wrap a one-dimensional array of numbers as an Arrow array, without a copy if it is contiguous."""
     # `pa.array` would import pandas where it is installed, at half a second for each worker.
     buffer = pa.py_buffer(np.ascontiguousarray(values))
     return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [None, buffer])
 
 
 def to_numpy(array: pa.Array) -> NDArray[Any]:
-    kind = "f" if pa.types.is_floating(array.type) else "i" if pa.types.is_signed_integer(array.type) else "u"
-    dtype = np.dtype(f"{kind}{array.type.byte_width}")
+    """View an Arrow array of integers or floats as a NumPy array, without a copy. It must have no nulls."""
+    if pa.types.is_floating(array.type):
+        dtype_kind = "f"
+    elif pa.types.is_signed_integer(array.type):
+        dtype_kind = "i"
+    else:
+        dtype_kind = "u"
+    dtype = np.dtype(f"{dtype_kind}{array.type.byte_width}")
     if not len(array):
         return np.empty(0, dtype)
     return np.frombuffer(array.buffers()[1], dtype, len(array), array.offset * dtype.itemsize)
 
 
 class Shard:
-    """A verified, memory-mapped table. Nothing is copied until a batch is built."""
+    """The tokenized samples of one part: a memory-mapped Arrow table, verified when it is opened.
+
+    The columns are those that `Kind.tokenize` returned, plus `record` and `record_id`. A shard also holds
+    samples that were later held out or dropped, so read only those that a `Row` names:
+
+        for shard, index in row.samples:
+            input_ids = shard.tokens("input_ids", index)
+
+    `column` and `tokens` return read-only views of the file, in the stored dtype, so copy an array before
+    you change it. They need integers or floats without nulls, and `value` reads any type. An unknown column
+    raises `KeyError`.
+
+    `column`, `tokens` and `value` are stable for plugins. The constructor and the other members may change.
+    """
 
     def __init__(self, store: Store, name: str) -> None:
         self.name = name
+        """The shard's name in the store."""
         self.table = pa.ipc.open_file(store.get(name)).read_all()
-        found = (self.table.schema.metadata or {}).get(_FORMAT_KEY, b"0")
-        check_format(str(store.path(name)), int(found), FORMAT)
-        self._names = set(self.table.column_names)
+        """All of its columns, as a `pyarrow.Table`."""
+        version = (self.table.schema.metadata or {}).get(_FORMAT_KEY, b"0")
+        check_format(str(store.path(name)), int(version), FORMAT)
+        self._column_names = set(self.table.column_names)
         self._arrays: dict[str, pa.Array] = {}
-        self._lists: dict[str, tuple[NDArray[Any], memoryview]] = {}
+        self._flat_columns: dict[str, tuple[NDArray[Any], memoryview]] = {}
 
     def __len__(self) -> int:
         return int(self.table.num_rows)
 
     def column(self, name: str) -> NDArray[Any]:
-        """A column with one number for each sample."""
-        return to_numpy(self._array(name))
+        """Return a column that has one number for each sample, shape `[samples]`."""
+        return to_numpy(self._get_array(name))
 
     def tokens(self, name: str, index: int) -> NDArray[Any]:
-        """One sample's values in a per-token column."""
-        values, offsets = self._lists.get(name) or self.flat(name)
+        """Return one sample's values in a column of lists of numbers, such as `input_ids`, shape `[n]`."""
+        values, offsets = self._flat_columns.get(name) or self.flat(name)
         return values[offsets[index] : offsets[index + 1]]
 
     def flat(self, name: str) -> tuple[NDArray[Any], memoryview]:
-        """A per-token column: all samples' values, and the n + 1 offsets between them."""
-        if name not in self._lists:
-            array = self._array(name)
-            self._lists[name] = to_numpy(array.values), to_numpy(array.offsets).data
-        return self._lists[name]
+        """Return a list column as all samples' concatenated values, and their `samples + 1` offsets."""
+        if name not in self._flat_columns:
+            array = self._get_array(name)
+            self._flat_columns[name] = to_numpy(array.values), to_numpy(array.offsets).data
+        return self._flat_columns[name]
 
     def strings(self, name: str, index: int) -> list[str]:
-        """One sample's values in a column of lists of strings. A shard may lack the column."""
-        return self.value(name, index) if name in self._names else []
+        """Return one sample's values in a column of lists of strings, or none if there is no such column."""
+        return self.value(name, index) if name in self._column_names else []
 
     def value(self, name: str, index: int) -> Any:
-        """One sample's value in any column."""
-        return self._array(name)[index].as_py()
+        """Return one sample's value in a column of any type, copied into Python objects."""
+        return self._get_array(name)[index].as_py()
 
-    def _array(self, name: str) -> pa.Array:
+    def _get_array(self, name: str) -> pa.Array:
+        """Return a column as one array. `put_table` wrote it as one chunk, or none if it has no rows."""
         if name not in self._arrays:
             column = self.table.column(name)
             self._arrays[name] = column.chunk(0) if column.num_chunks else pa.nulls(0, column.type)

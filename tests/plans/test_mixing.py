@@ -13,9 +13,9 @@ from headrace.plans.mixing import Mixer
 )
 def test_mixing_can_start_anywhere_and_keeps_its_rates(rates, start):
     mixer = Mixer(rates)
-    whole = list(islice(mixer.draws(0), start + 20))
-    assert list(islice(mixer.draws(start), 20)) == whole[start:]
-    assert mixer.position(*whole[start]) == start
+    all_draws = list(islice(mixer.draws(0), start + 20))
+    assert list(islice(mixer.draws(start), 20)) == all_draws[start:]
+    assert mixer.position(*all_draws[start]) == start
     for source, count in enumerate(mixer.counts(start)):
-        assert count == sum(drawn == source for drawn, _ in whole[:start])
+        assert count == sum(drawn == source for drawn, _ in all_draws[:start])
         assert abs(count - start * rates[source] / sum(rates)) <= len(rates)
