@@ -1,4 +1,4 @@
-"""The manifest: names a job's shards, says which samples are in which split, and holds the account."""
+"""The manifest: the JSON file that describes a job's prepared data, and the functions that store it."""
 
 from collections.abc import Iterable, Iterator
 from io import BytesIO
@@ -23,66 +23,116 @@ Split = Literal["train", "held_out"]
 
 
 class ShardEntry(Struct):
+    """One shard of a source, with what it takes to trace a sample back to its file and line."""
+
     shard: str
+    """The shard's name in the store."""
     record_index: str = msgspec.field(name="ledger")
+    """The name of its part's `RecordIndex` in the store."""
     origins: list[Origin]
+    """Where each piece of its part starts."""
 
 
 class SourceEntry(Struct):
+    """One source in a manifest: its shards, the samples that each split takes from them, and its counts.
+
+    `Kind.show` receives one, and must not change it. Only `name` is stable for plugins. The other members
+    may change, though later releases still read the stored form.
+    """
+
     name: str
+    """The source's name, as messages and reports show it."""
     kind: str
+    """The name of the kind that prepared it, which is a key of `Manifest.recipes`."""
     weight: float | None
+    """Its mixing weight relative to the other sources, or None to mix the sources by their size."""
     account: Account
+    """How many of its records were read, kept, held out and dropped."""
     shards: list[ShardEntry]
+    """One entry for each part, in source order, even if none of the part's samples was selected."""
     train: list[Group]
+    """The groups of its training samples."""
     held_out: list[Group]
+    """The groups of its held-out samples. They refer to the same shards as `train`."""
     tables: dict[str, list[str]]
+    """By name, the Arrow files that the kind's stages stored for the whole source, such as its passages."""
     tokens: int = 0
+    """The number of tokens in its training split, as `Kind.token_counts` counts them."""
     trained_tokens: int = 0
+    """How many of those tokens count in the loss."""
 
     def groups(self, split: Split) -> list[Group]:
+        """Return the groups of one split."""
         return self.train if split == "train" else self.held_out
 
     def groups_with_shard_numbers(self, split: Split) -> Iterator[tuple[Group, list[int]]]:
-        """Each group, with the places in `shards` of its own. A name can occur there twice."""
+        """Yield each group of a split, with the position in `shards` of each of the group's shards.
+
+        Identical parts give shards of the same name, so both lists are matched in order and not by lookup.
+        """
         entries = enumerate(self.shards)
         for group in self.groups(split):
             yield group, [next(n for n, entry in entries if entry.shard == name) for name in group.shards]
 
 
 class Manifest(Struct):
+    """One preparation of a job: all that a loader needs, together with the objects that it names.
+
+    It is stored as `manifests/DIGEST.json` and never changes. It names objects by digest, and so stays valid
+    if the whole store is moved. `Kind.collator` receives one, and must not change it.
+
+    `kind`, `recipes`, `capacity` and the `name` of each of `sources` are stable for plugins. The other
+    members may change, though later releases still read the stored form.
+    """
+
     format: int
+    """The version of the stored format."""
     kind: str
+    """The name of the job's kind, whose collator builds the batches of all sources."""
     recipes: dict[str, dict[str, Any]]
+    """By name of kind, what `Kind.resolve` returned, for every kind in the job."""
     capacity: int
+    """The total `length` that one row of a batch holds, such as `seq_len` tokens. See `Kind.capacity`."""
     shuffle: bool
+    """The job's `shuffle`, which is the loader's default."""
     bucketed: bool
+    """Whether each training step takes its samples from one bucket. See `headrace.plans.bucketed`."""
     sources: list[SourceEntry]
+    """The job's sources in order, without those that have `role: exclude`. `Row.source` indexes this."""
     excluded: dict[str, int] = {}
-    """By source with `role: exclude`, its records."""
+    """By name, the number of records of each source that has `role: exclude`."""
 
     def groups(self, split: Split) -> list[Group]:
+        """Return the groups of one split, from all sources."""
         return [group for source in self.sources for group in source.groups(split)]
 
     def fill(self, sources: Iterable[SourceEntry]) -> float | None:
-        """The share of their training rows that is not padding."""
+        """Return the fraction of these sources' training rows that is not padding, or None without rows."""
         groups = [group for source in sources for group in source.train]
         rows = sum(group.rows if self.shuffle else group.ordered_rows for group in groups)
         return sum(group.tokens for group in groups) / (rows * self.capacity) if rows else None
 
     def content_digest(self, split: Split) -> str:
-        """A digest of all that the split's batches depend on, which leaves out names, origins and counts."""
+        """Return a digest of what a split's batches depend on, which excludes names, origins and counts."""
         sources = [
-            (n, s.weight, s.groups(split), s.tables) for n, s in enumerate(self.sources) if s.groups(split)
+            (number, source.weight, source.groups(split), source.tables)
+            for number, source in enumerate(self.sources)
+            if source.groups(split)
         ]
         return digest_value(self.kind, self.recipes, self.capacity, self.shuffle, self.bucketed, sources)
 
 
-class _Versioned(Struct):
+class _FormatHeader(Struct):
+    """The one field that manifests of every version have, so that it can be checked before the rest."""
+
     format: int
 
 
 def publish_manifest(store: Store, manifest: Manifest, drops: Path) -> StorePath:
+    """Store a manifest with its file of dropped records, and return its path.
+
+    The manifest is written last, so that one that exists always has its drops.
+    """
     data = msgspec.json.encode(manifest, order="deterministic")
     path = manifest_path(store, digest(data))
     copy_file(drops, drops_file(path))
@@ -91,25 +141,29 @@ def publish_manifest(store: Store, manifest: Manifest, drops: Path) -> StorePath
 
 
 def manifest_path(store: Store, name: str) -> StorePath:
+    """Return the path of the manifest whose digest is `name`."""
     return store.root / "manifests" / f"{name}.json"
 
 
 def read_drops(manifest: StorePath) -> Iterator[DropLine]:
-    decode, path = msgspec.json.Decoder(DropLine).decode, drops_file(manifest)
+    """Yield the dropped records of the manifest at that path."""
+    decoder = msgspec.json.Decoder(DropLine)
+    path = drops_file(manifest)
     with path.open("rb") if isinstance(path, Path) else BytesIO(path.read_bytes()) as lines:
-        yield from map(decode, lines)
+        yield from map(decoder.decode, lines)
 
 
 def drops_file(manifest: StorePath) -> StorePath:
+    """Return the path of the file that lists a manifest's dropped records."""
     return manifest.with_suffix(".drops.jsonl")
 
 
 def read_manifest(path: str | StorePath) -> tuple[Store, Manifest]:
-    """A manifest lies in `manifests/` of its store, so its path gives the store too."""
+    """Read a manifest, and return it with its store, which is the parent of its `manifests/` folder."""
     path = to_store_path(path)
     try:
         data = path.read_bytes()
-        check_format(str(path), msgspec.json.decode(data, type=_Versioned).format, FORMAT)
+        check_format(str(path), msgspec.json.decode(data, type=_FormatHeader).format, FORMAT)
         return Store.at(path.parent.parent), msgspec.json.decode(data, type=Manifest)
     except OSError as error:
         raise JobError(

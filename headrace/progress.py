@@ -1,4 +1,4 @@
-"""Progress bars. They go to standard error, and only to a terminal. A watcher can show them elsewhere."""
+"""Progress bars. They are drawn on standard error if it is a terminal, and can be forwarded elsewhere."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -11,28 +11,33 @@ from tqdm.asyncio import tqdm_asyncio
 
 from headrace.strings.escape import escape_control_chars
 
-# tqdm's default is a semaphore between processes, which leaks when a run is killed.
+# tqdm's default lock is a semaphore between processes, which leaks when a run is killed.
 tqdm.set_lock(threading.RLock())
 
-Watcher = Callable[[str, float], None]
-"""Takes a bar's label, and the share of it that is done."""
+ProgressCallback = Callable[[str, float], None]
+"""Takes a bar's label, and the fraction of its work that is done."""
 
-_watcher: ContextVar[Watcher | None] = ContextVar("watcher", default=None)
+_callback: ContextVar[ProgressCallback | None] = ContextVar("progress_callback", default=None)
 
 
 @contextmanager
-def watch_progress(watcher: Watcher) -> Iterator[None]:
-    token = _watcher.set(watcher)
+def watch_progress(callback: ProgressCallback) -> Iterator[None]:
+    """Call `callback` whenever a bar that has a total is updated in this context."""
+    token = _callback.set(callback)
     try:
         yield
     finally:
-        _watcher.reset(token)
+        _callback.reset(token)
 
 
-class Bar:
+class ProgressBar:
+    """A `tqdm` bar that also reports to the callback of `watch_progress`, and vanishes when it is closed."""
+
     def __init__(self, label: str, total: int | None, unit: str, done: int) -> None:
-        self._label, self._total, self._done = label, total, done
-        self._drawn = tqdm(
+        self._label = label
+        self._total = total
+        self._done = done
+        self._tqdm = tqdm(
             desc=escape_control_chars(label),
             total=total,
             initial=done,
@@ -43,13 +48,15 @@ class Bar:
         )
 
     def update(self, amount: int = 1) -> None:
-        self._drawn.update(amount)
+        """Advance the bar by `amount` units."""
+        self._tqdm.update(amount)
         self._done += amount
-        if self._total and (watcher := _watcher.get()):
-            watcher(self._label, self._done / self._total)
+        callback = _callback.get()
+        if self._total and callback:
+            callback(self._label, self._done / self._total)
 
     def close(self) -> None:
-        self._drawn.close()
+        self._tqdm.close()
 
     def __enter__(self) -> Self:
         return self
@@ -58,34 +65,40 @@ class Bar:
         self.close()
 
 
-def bar(label: str, total: int | None, unit: str, *, done: int = 0) -> Bar:
-    return Bar(label, total, unit, done)
+def bar(label: str, total: int | None, unit: str, *, done: int = 0) -> ProgressBar:
+    """Open a progress bar that starts at `done`. `total` is None if unknown, and the unit "B" means bytes."""
+    return ProgressBar(label, total, unit, done)
 
 
 class RemoteBars:
-    """The bars of another process, which reports each one's label and share."""
+    """Draws the bars of another process, such as a rank, from what its `ProgressCallback` receives."""
 
     def __init__(self) -> None:
-        self._bars: dict[str, tuple[Bar, int]] = {}
+        self._bars: dict[str, tuple[ProgressBar, int]] = {}  # by label, each open bar and its percentage
 
-    def show(self, label: str, share: float) -> None:
-        shown, done = self._bars.pop(label) if label in self._bars else (bar(label, 100, "%"), 0)
-        shown.update(int(100 * share) - done)
-        if share < 1:
-            self._bars[label] = shown, int(100 * share)
+    def show(self, label: str, fraction: float) -> None:
+        """Move the bar of that label to `fraction`. It is opened on first use, and closed at 1."""
+        if label in self._bars:
+            progress_bar, old_percent = self._bars.pop(label)
         else:
-            shown.close()
+            progress_bar, old_percent = bar(label, 100, "%"), 0
+        percent = int(100 * fraction)
+        progress_bar.update(percent - old_percent)
+        if fraction < 1:
+            self._bars[label] = progress_bar, percent
+        else:
+            progress_bar.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for shown, _done in self._bars.values():
-            shown.close()
+        for progress_bar, _percent in self._bars.values():
+            progress_bar.close()
 
 
 class SilentTqdm(tqdm_asyncio):  # type: ignore[type-arg]
-    """For a library that draws a bar even when it has nothing to fetch."""
+    """A `tqdm` that draws nothing. `huggingface_hub` would show a bar even with nothing to download."""
 
     def __init__(self, *args: Any, **options: Any) -> None:
         options.pop("name", None)

@@ -1,4 +1,4 @@
-"""The score of each held-out unit, such as a record or query, by which two models are compared."""
+"""The results of an evaluation: its metrics, and the per-example scores by which two models are compared."""
 
 import math
 from collections.abc import Mapping
@@ -10,6 +10,7 @@ from headrace.store.paths import StorePath, write_file
 from headrace.store.versions import Versioned
 
 FILE = "scores.json"
+"""The name under which `Scores` is saved in an evaluation's folder."""
 
 Metrics = Mapping[str, Any]
 """The metrics of one evaluation, as JSON values. Each built-in learner has a `TypedDict` for its own."""
@@ -19,19 +20,38 @@ class RunMetrics(TypedDict):
     """The held-out metrics of a run."""
 
     before: Metrics
-    """Those of the model that it started from. Empty if garbage collection has freed that model."""
+    """The metrics of the model that it started from. Empty if garbage collection has freed that model."""
     after: Metrics
-    """Those of the trained model."""
+    """The metrics of the trained model."""
 
 
 class Scores(Versioned):
+    """One model's score on each held-out *unit*, such as a record or a query.
+
+    The gate compares two models with a paired bootstrap, which resamples the units. So a unit should be
+    independent of the others, and must have the same name and weight for every model. A learner receives an
+    empty `Scores` as `Scoring.units`, and fills it while it evaluates:
+
+        scoring.units.add("loss", record_id, summed_loss, weight=num_tokens)
+        scoring.units.add("accuracy", record_id, float(is_correct))
+
+    A metric's value is the sum of its units' totals, divided by the sum of their weights.
+
+    `add` is stable for plugins. The other members are the engine's, and may change.
+    """
+
     units: dict[str, dict[str, tuple[float | None, float]]] = msgspec.field(default_factory=dict)
-    """By metric and unit: a sum and its weight. The metric is the ratio of their totals."""
+    """By metric and then by unit, the total and the weight. A total that is not finite is saved as None."""
 
     def add(self, metric: str, unit: str, total: float, weight: float = 1.0) -> None:
+        """Add to a unit's total and weight. Calls for the same metric and unit accumulate.
+
+        `total` is a sum and not a mean: for a loss per token, pass the summed loss and the number of tokens.
+        """
         units = self.units.setdefault(metric, {})
-        before, before_weight = units.get(unit, (0.0, 0.0))
-        units[unit] = (math.nan if before is None else before) + total, before_weight + weight
+        old_total, old_weight = units.get(unit, (0.0, 0.0))
+        units[unit] = (math.nan if old_total is None else old_total) + total, old_weight + weight
 
     def save(self, folder: StorePath) -> None:
+        """Write the scores into an evaluation's folder."""
         write_file(folder / FILE, msgspec.json.encode(self))
