@@ -4,8 +4,8 @@ from collections import Counter
 from pathlib import PurePosixPath
 
 from headrace.plugin import Notes
-from headrace.plugins.retrieval.contents import Contents
 from headrace.plugins.retrieval.records import text_key
+from headrace.plugins.retrieval.source_data import Contents
 from headrace.shards.parts import Listing
 from headrace.steps.stage import StageOutput, Workspace, run_cached
 

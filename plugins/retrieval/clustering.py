@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from headrace.models.resolve import Model, find_model
 from headrace.plans.seeds import permutation
-from headrace.plugins.retrieval.contents import Contents
+from headrace.plugins.retrieval.source_data import Contents
 from headrace.shards.parts import Listing
 from headrace.steps.stage import StageOutput, Workspace, run_cached
 

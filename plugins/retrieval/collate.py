@@ -8,9 +8,9 @@ import torch
 
 from headrace.plans.batch import Batch
 from headrace.plans.plan import Row
-from headrace.plugins.retrieval.drawing import Drawer, Drawn
 from headrace.plugins.retrieval.records import text_key
 from headrace.plugins.retrieval.rows import read_row
+from headrace.plugins.retrieval.sampling import Drawer, Drawn
 
 
 def collate(mine: Sequence[Row], step: Sequence[Row], *, drawer: Drawer) -> Batch:

@@ -16,8 +16,8 @@ from sentence_transformers.sentence_transformer.modules import Normalize, Poolin
 from headrace.errors import JobError
 from headrace.models import Model
 from headrace.models.precision import autocast, uses_bf16
-from headrace.plugins.retrieval.texts import Text
-from headrace.plugins.retrieval.vectors import VectorCache
+from headrace.plugins.retrieval.tokenizer import Text
+from headrace.plugins.retrieval.vector_cache import VectorCache
 from headrace.store import Store
 from headrace.store.hashing import fingerprint
 

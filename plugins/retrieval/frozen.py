@@ -11,8 +11,8 @@ from headrace.models import Model
 from headrace.models.precision import pick_device
 from headrace.parallel.pool import Pool
 from headrace.plugins.retrieval.embedder import Embedder, load_network
-from headrace.plugins.retrieval.texts import Text, own_configuration
-from headrace.plugins.retrieval.vectors import VectorCache
+from headrace.plugins.retrieval.tokenizer import Text, own_configuration
+from headrace.plugins.retrieval.vector_cache import VectorCache
 from headrace.store import Store
 
 

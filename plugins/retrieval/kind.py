@@ -18,14 +18,14 @@ from headrace.plugins.retrieval import layouts, rows
 from headrace.plugins.retrieval.batching import batches
 from headrace.plugins.retrieval.clustering import cluster
 from headrace.plugins.retrieval.collection import JUDGED
-from headrace.plugins.retrieval.drawing import Drawer
 from headrace.plugins.retrieval.mining import mine
 from headrace.plugins.retrieval.passages import Passages, passages
 from headrace.plugins.retrieval.qrels import qrels
 from headrace.plugins.retrieval.records import Frame, Group, Sample
+from headrace.plugins.retrieval.sampling import Drawer
 from headrace.plugins.retrieval.settings import RetrievalOptions, RetrievalSettings, frame_of
 from headrace.plugins.retrieval.teacher import teach
-from headrace.plugins.retrieval.texts import Tokenizer, own_configuration
+from headrace.plugins.retrieval.tokenizer import Tokenizer, own_configuration
 from headrace.shards import Shard
 from headrace.shards.parts import Listing
 from headrace.steps.stage import HasStages, Stage

@@ -17,14 +17,14 @@ from headrace.models.resolve import find_model
 from headrace.plans.batch import Batch
 from headrace.plans.seeds import derive_seed
 from headrace.plugin.learner import Learner, Scoring, Setup, Term, load_options
-from headrace.plugins.retrieval import scoring as scores
+from headrace.plugins.retrieval import evaluation as scores
 from headrace.plugins.retrieval.embedder import Embedder, load_network
 from headrace.plugins.retrieval.frozen import Frozen
 from headrace.plugins.retrieval.losses import losses
 from headrace.plugins.retrieval.records import Frame
 from headrace.plugins.retrieval.rows import read_rows
 from headrace.plugins.retrieval.settings import ContrastiveSettings
-from headrace.plugins.retrieval.texts import Text, Tokenizer
+from headrace.plugins.retrieval.tokenizer import Text, Tokenizer
 from headrace.scores import Metrics
 
 log = logging.getLogger(__name__)

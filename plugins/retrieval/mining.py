@@ -8,9 +8,9 @@ from headrace.models.resolve import Model, find_model
 from headrace.plans.seeds import permutation
 from headrace.plugin import Notes
 from headrace.plugins.retrieval.bm25 import Ranking, by_bm25
-from headrace.plugins.retrieval.contents import Contents
 from headrace.plugins.retrieval.records import text_key
 from headrace.plugins.retrieval.settings import Mining
+from headrace.plugins.retrieval.source_data import Contents
 from headrace.shards.parts import Listing
 from headrace.steps.stage import StageOutput, Workspace, run_cached
 

@@ -12,9 +12,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from headrace.plugins.retrieval.contents import Contents
 from headrace.plugins.retrieval.records import Frame, text_key
-from headrace.plugins.retrieval.texts import Text, Tokenizer
+from headrace.plugins.retrieval.source_data import Contents
+from headrace.plugins.retrieval.tokenizer import Text, Tokenizer
 from headrace.shards.parts import PART_BYTES, Listing, Part
 from headrace.shards.shard import Shard, from_numpy, put_table, to_narrowest_dtype, token_column
 from headrace.steps.stage import (

@@ -12,7 +12,7 @@ from headrace.plugin import Drop, Notes, Tokenized
 from headrace.plugins.retrieval.batching import DROPPED
 from headrace.plugins.retrieval.records import Frame, Sample, text_key
 from headrace.plugins.retrieval.settings import RetrievalOptions
-from headrace.plugins.retrieval.texts import Tokenizer
+from headrace.plugins.retrieval.tokenizer import Tokenizer
 from headrace.shards import Shard, groups
 from headrace.store import Store
 

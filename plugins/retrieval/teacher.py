@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 
 from headrace.errors import JobError
 from headrace.models.resolve import Model, find_model
-from headrace.plugins.retrieval.contents import Contents
 from headrace.plugins.retrieval.records import text_key
-from headrace.plugins.retrieval.vectors import VectorCache
+from headrace.plugins.retrieval.source_data import Contents
+from headrace.plugins.retrieval.vector_cache import VectorCache
 from headrace.shards.parts import Listing
 from headrace.steps.stage import StageOutput, Workspace, run_cached
 

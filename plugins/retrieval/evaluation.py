@@ -13,12 +13,12 @@ from numpy.typing import NDArray
 
 from headrace.manifest import Manifest
 from headrace.plugin.learner import Scoring
-from headrace.plugins.retrieval.drawing import Drawer
 from headrace.plugins.retrieval.records import text_key
 from headrace.plugins.retrieval.rows import read_rows
+from headrace.plugins.retrieval.sampling import Drawer
 from headrace.plugins.retrieval.search import BLOCK, search
 from headrace.plugins.retrieval.settings import MEASURES
-from headrace.plugins.retrieval.texts import Text
+from headrace.plugins.retrieval.tokenizer import Text
 from headrace.scores import Metrics
 from headrace.shards import Shard
 from headrace.store import Store

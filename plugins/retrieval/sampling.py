@@ -13,7 +13,7 @@ from headrace.plans.seeds import derive_seed, permutation
 from headrace.plugins.retrieval.passages import Passages
 from headrace.plugins.retrieval.records import text_key
 from headrace.plugins.retrieval.rows import Stored
-from headrace.plugins.retrieval.texts import Text, Tokenizer
+from headrace.plugins.retrieval.tokenizer import Text, Tokenizer
 from headrace.store import Store
 from headrace.store.hashing import fingerprint
 
