@@ -1,4 +1,4 @@
-"""The qrels join, beside a bare Arrow join of the two id columns.
+"""Times the qrels join against a bare Arrow join of the two id columns.
 
 python -m benchmarks.join
 """
@@ -16,34 +16,45 @@ import pyarrow.compute as pc
 
 from headrace.plugins.retrieval.join import join
 
-DOCUMENTS, JUDGMENTS, RUNS = 5_000_000, 1_000_000, 5
+DOCUMENTS = 5_000_000
+JUDGMENTS = 1_000_000
+RUNS = 5
+MAX_RATIO = 3
 
 
-def seconds(work: Callable[[], object]) -> float:
+def time_call(function: Callable[[], object]) -> float:
+    """Return the seconds that one call takes."""
     start = time.perf_counter()
-    work()
+    function()
     return time.perf_counter() - start
 
 
-def ratio(prefix: str) -> float:
+def measure_ratio(prefix: str) -> float:
+    """Print a table row for ids that start with `prefix`, and return Headrace's time divided by Arrow's.
+
+    Arrow is timed with the tables in both orders, and the faster one counts.
+    """
     random = np.random.default_rng(0)
     ids = pc.binary_join_element_wise(prefix, pa.array(random.permutation(DOCUMENTS)).cast(pa.string()), "")
     rows = random.integers(DOCUMENTS, size=JUDGMENTS)
-    corpus, judged = pa.chunked_array([ids]), pa.chunked_array([ids.take(rows)])
+    corpus = pa.chunked_array([ids])
+    judged = pa.chunked_array([ids.take(rows)])
     if not np.array_equal(join(judged, corpus, Path(gettempdir())), rows):
         raise SystemExit("The join gave wrong rows.")
-    left, right = pa.table({"id": corpus}), pa.table({"id": judged})
-    sides = [
+    left = pa.table({"id": corpus})
+    right = pa.table({"id": judged})
+    joins = [
         lambda: join(judged, corpus, Path(gettempdir())),
         lambda: left.join(right, "id", join_type="inner"),
         lambda: right.join(left, "id", join_type="inner"),
     ]
-    times = [[seconds(side) for side in sides] for _ in range(RUNS)]
-    ours, *bare = map(statistics.median, zip(*times, strict=True))
-    print(f"| `{prefix}1234567` | {min(bare):.2f} | {ours:.2f} | {ours / min(bare):.2f} |")
-    return ours / min(bare)
+    times = [[time_call(function) for function in joins] for _ in range(RUNS)]
+    headrace_seconds, *arrow_seconds = map(statistics.median, zip(*times, strict=True))
+    ratio = headrace_seconds / min(arrow_seconds)
+    print(f"| `{prefix}1234567` | {min(arrow_seconds):.2f} | {headrace_seconds:.2f} | {ratio:.2f} |")
+    return ratio
 
 
 if __name__ == "__main__":
     print("| Ids like | Arrow, seconds | Headrace, seconds | Ratio |\n|---|---|---|---|")
-    sys.exit(0 if max(map(ratio, ["", "msmarco_passage_"])) < 3 else "The target was missed.")
+    sys.exit(0 if max(map(measure_ratio, ["", "msmarco_passage_"])) < MAX_RATIO else "The target was missed.")

@@ -1,4 +1,4 @@
-"""The `contrastive` objective."""
+"""The `contrastive` objective, which trains a text embedder on retrieval data."""
 
 from __future__ import annotations
 
@@ -12,7 +12,12 @@ if TYPE_CHECKING:
 
 
 class Contrastive(Objective):
-    """InfoNCE over each query's group and the in-batch negatives, with distillation and answer terms."""
+    """Trains an embedder with InfoNCE over hard and in-batch negatives, and optional distillation.
+
+    For a query q with the positive p, the loss is -log(exp(q·p / T) / sum of exp(q·c / T)), where T is the
+    temperature, and c runs over the query's group and the in-batch negatives of all ranks. Teacher scores
+    and answers add further terms, whose formulas are in plugins/retrieval/losses.py.
+    """
 
     Settings = ContrastiveSettings
     needs = frozenset({"texts"})
@@ -23,6 +28,6 @@ class Contrastive(Objective):
 
     @classmethod
     def learner(cls, settings: ContrastiveSettings, setup: Setup) -> Learner:
-        from headrace.plugins.retrieval.learner import EmbeddingLearner
+        from headrace.plugins.retrieval.learner import EmbeddingLearner  # it imports torch
 
         return EmbeddingLearner(settings, setup)

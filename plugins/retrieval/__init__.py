@@ -1,1 +1,9 @@
-"""The retrieval kind: trains a text embedder contrastively, and scores it on relevance judgments."""
+"""The retrieval kind: trains a text embedder contrastively, and evaluates it on relevance judgments.
+
+Start at kind.py, which lists the stages in order. The data passes through these modules:
+
+1. Reading: collection.py, tables.py and qrels.py for BEIR and TREC collections, layouts.py for the rest.
+2. Stages over a whole source: mining.py, teacher.py, clustering.py, batching.py and passages.py.
+3. Shards and batches: rows.py, sampling.py and collate.py.
+4. Training and evaluation: learner.py, embedder.py, losses.py and evaluation.py.
+"""

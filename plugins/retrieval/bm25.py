@@ -1,7 +1,7 @@
-"""Ranks passages by BM25. The index is built once and stored, and the pool searches it."""
+"""BM25 search for mining. `bm25s` builds the inverted index once, and pool workers search the stored copy."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -11,53 +11,64 @@ from headrace.parallel.pool import Pool
 from headrace.shards.shard import Shard, from_numpy, put_table
 from headrace.store import Store
 
-Ranking = tuple[NDArray[Any], NDArray[Any], NDArray[Any]]
-"""A query's best candidates in order, their scores, and the scores of its positives."""
+_MAX_QUERIES_PER_CALL = 512
 
-_QUERIES_AT_ONCE = 512
+_Query = tuple[list[tuple[int, int]], list[int]]
+"""The (start, end) of each query term's posting list, and the indices of the query's positives."""
 
 
-def by_bm25(
-    store: Store, pool: Pool, queries: list[str], texts: list[str], positives: list[list[int]], depth: int
+class Ranking(NamedTuple):
+    """The result of one query's search, by BM25 or by a dense model."""
+
+    indices: NDArray[Any]
+    """The indices of the best passages, best first."""
+    scores: NDArray[Any]
+    """The scores of those passages."""
+    positive_scores: NDArray[Any]
+    """The scores of the query's positives, wherever they rank."""
+
+
+def rank_bm25(
+    store: Store, pool: Pool, queries: list[str], passages: list[str], positives: list[list[int]], top_k: int
 ) -> Iterator[Ranking]:
+    """Yield each query's `top_k` passages. `positives` has each query's positives, as passage indices."""
     import bm25s
 
     index = bm25s.BM25()
-    index.index(bm25s.tokenize(texts, show_progress=False), show_progress=False)
-    postings = put_table(
+    index.index(bm25s.tokenize(passages, show_progress=False), show_progress=False)
+    # The index is a sparse matrix with a column for each term: passage indices, and their BM25 weights.
+    postings_digest = put_table(
         store, pa.table({name: from_numpy(index.scores[name]) for name in ("indices", "data")})
     )
-    bounds = index.scores["indptr"].tolist()
+    offsets = index.scores["indptr"].tolist()
     spans = [
-        [(bounds[word], bounds[word + 1]) for word in index.get_tokens_ids(words)]
-        for words in bm25s.tokenize(queries, return_ids=False, show_progress=False)
+        [(offsets[term], offsets[term + 1]) for term in index.get_tokens_ids(terms)]
+        for terms in bm25s.tokenize(queries, return_ids=False, show_progress=False)
     ]
-    asked = list(zip(spans, positives, strict=True))
+    encoded: list[_Query] = list(zip(spans, positives, strict=True))
     calls = [
-        (store, postings, len(texts), asked[start : start + _QUERIES_AT_ONCE], depth)
-        for start in range(0, len(asked), _QUERIES_AT_ONCE)
+        (store, postings_digest, len(passages), encoded[start : start + _MAX_QUERIES_PER_CALL], top_k)
+        for start in range(0, len(encoded), _MAX_QUERIES_PER_CALL)
     ]
     for rankings in pool.map(_rank, calls, "mine"):
         yield from rankings
 
 
 def _rank(
-    store: Store,
-    postings: str,
-    count: int,
-    queries: list[tuple[list[tuple[int, int]], list[int]]],
-    depth: int,
+    store: Store, postings_digest: str, num_passages: int, queries: list[_Query], top_k: int
 ) -> list[Ranking]:
-    """A query is the spans of its words' postings, and the places of its positives."""
-    table, rankings = Shard(store, postings), []
-    passages, weights = table.column("indices"), table.column("data")
-    for spans, known in queries:
-        scores = np.zeros(count, weights.dtype)
+    """Rank the passages for a chunk of queries, in a pool worker."""
+    postings = Shard(store, postings_digest)
+    passages = postings.column("indices")
+    weights = postings.column("data")
+    rankings = []
+    for spans, positives in queries:
+        scores = np.zeros(num_passages, weights.dtype)
         for start, end in spans:
             scores[passages[start:end]] += weights[start:end]
-        floor = np.partition(scores, -depth)[-depth] if depth < count else 0
-        # A passage that shares no word has no rank. Ties go by place, so every machine agrees.
-        near = np.flatnonzero((scores >= floor) & (scores > 0))
-        ranked = near[np.argsort(-scores[near], kind="stable")][:depth]
-        rankings.append((ranked, scores[ranked], scores[known]))
+        threshold = np.partition(scores, -top_k)[-top_k] if top_k < num_passages else 0
+        # A passage with none of the query's terms is not ranked. Ties go by index, so all machines agree.
+        candidates = np.flatnonzero((scores >= threshold) & (scores > 0))
+        best = candidates[np.argsort(-scores[candidates], kind="stable")][:top_k]
+        rankings.append(Ranking(best, scores[best], scores[positives]))
     return rankings

@@ -1,6 +1,8 @@
-"""The source for retrieval data. It knows a judged collection by its files, and reads others as `files` does.
+"""The `collection` source: finds the files of a BEIR or TREC collection, and reads other data as `files`.
 
-A collection's pieces carry their role in their format, as in `corpus jsonl` or `qrels:train lines`.
+A collection has three *roles* of file: a corpus, queries, and relevance judgments (qrels) for each split.
+Each of its pieces has the role in its format, as in `corpus jsonl` or `qrels:train lines`. The `qrels` stage
+joins them into pieces of `JOINED_FORMAT`, and `Collection.read` turns those into records.
 """
 
 import re
@@ -21,110 +23,148 @@ from headrace.plugins.sources.settings import FileSettings
 from headrace.plugins.sources.streams import File, blocks
 from headrace.strings.urls import redact
 
-JUDGED = "judged"
-JOINED = "joined"
+COLLECTION_MARK = "judged"
+"""The mark on a listing whose source is a collection, and so needs the `qrels` stage."""
 
-_ROLES = {
+JOINED_FORMAT = "joined"
+"""The format of the pieces that the `qrels` stage writes: a msgpack list of (line, `Group | DroppedRow`)."""
+
+_ROLE_PATTERNS = {
     "corpus": re.compile(r"(corpus|collection|documents|docs)(?![a-z])"),
     "queries": re.compile(r"(?<![a-z])(queries|topics)(?![a-z])"),
 }
-_QRELS = re.compile(r"(?<![a-z])qrels?(?![a-z])")
+_QRELS_PATTERN = re.compile(r"(?<![a-z])qrels?(?![a-z])")
+_STRUCTURED_SUFFIXES = (".jsonl", ".json", ".ndjson", ".parquet", ".arrow", ".csv", ".xlsx")
 
 
-class Fault(msgspec.Struct, tag=True, array_like=True):
-    """A row of a collection that the join left out."""
+class DroppedRow(msgspec.Struct, tag="Fault", array_like=True):
+    """A row of a collection that the join left out, stored so that the source's account can count it."""
 
     reason: str
     detail: str
-    invalid: bool
+    is_invalid: bool
+    """Whether it is reported as `Invalid`, and not as a plain `Drop`."""
 
 
 class CollectionSettings(FileSettings):
     corpus: str | None = None
-    """A glob for a collection's documents. Default: by name."""
+    """A glob for the files that hold a collection's documents. Default: found by name."""
     queries: str | None = None
-    """A glob for its queries. Default: by name."""
+    """A glob for the files that hold a collection's queries. Default: found by name."""
     qrels: str | dict[str, str] | None = None
-    """A glob for its judgments, or one for each split: `{train: ..., test: ...}`. Default: by name."""
+    """A glob for the files that hold a collection's relevance judgments, or one glob for each split, as in
+    `{train: ..., test: ...}`. Default: found by name."""
 
 
 class Collection(Files):
-    """Retrieval data: a BEIR or TREC collection, or files of groups, pairs or text."""
+    """Reads retrieval data: a BEIR or TREC collection, or files of groups, pairs or text.
+
+    The source is a collection if it has a qrels file, or if the job sets `qrels`. It must then have a corpus
+    and queries too, and its other files are skipped. Anything else is read as the `files` source reads it.
+    """
 
     Settings = CollectionSettings
     general = False
     whole = True
 
     def cut(self, context: SourceContext) -> Iterator[tuple[Origin, Piece]]:
-        # Qrels have all sorts of suffixes, so at first every file counts.
-        every = self.settings.model_copy(update={"include": self.settings.include or "*", "split": None})
-        found = find_files(SourceContext(context.path, context.folder, context.store, Notes()), every)
-        top = len(PurePosixPath(redact(context.path)).parts) if "*" not in context.path else 0
-        roles = [(self._role("/".join(PurePosixPath(file.name).parts[top:])), file) for file in found]
-        present = {role.partition(":")[0] for role, _ in roles if role}
-        if not (self.settings.qrels or "qrels" in present):
+        # Qrels have all sorts of suffixes, so the search includes every file.
+        unfiltered = self.settings.model_copy(update={"include": self.settings.include or "*", "split": None})
+        files = find_files(SourceContext(context.path, context.folder, context.store, Notes()), unfiltered)
+        root_depth = len(PurePosixPath(redact(context.path)).parts) if "*" not in context.path else 0
+        file_roles = [
+            (file, self._find_role("/".join(PurePosixPath(file.name).parts[root_depth:]))) for file in files
+        ]
+        roles = {role.partition(":")[0] for _, role in file_roles if role}
+        if not (self.settings.qrels or "qrels" in roles):
             yield from super().cut(context)
             return
-        for absent in sorted({"corpus", "queries", "qrels"} - present):
+        if missing := sorted({"corpus", "queries", "qrels"} - roles):
             raise JobError(
-                f"{redact(context.path)}: no {absent} file is found. Name it with the source's `{absent}`."
+                f"{redact(context.path)}: no {missing[0]} file is found. "
+                f"Name it with the source's `{missing[0]}`."
             )
         if self.settings.split:
             raise JobError(
                 f"{redact(context.path)}: a collection's `train` qrels are trained on, and `eval_split` "
                 "names those to score. Remove `split`."
             )
-        context.marks.add(JUDGED)
-        for role, file in roles:
+        context.marks.add(COLLECTION_MARK)
+        for file, role in file_roles:
             if role:
                 context.marks.add(role)
-                yield from self._cut(role, file, context.notes)
+                yield from self._cut_with_role(role, file, context.notes)
             else:
                 context.notes["files that are no part of the collection, skipped"] += 1
 
     @staticmethod
     def read(piece: Piece, notes: Notes) -> Iterator[tuple[int, object]]:
-        if piece.format != JOINED:
+        if piece.format != JOINED_FORMAT:
             yield from formats.read(piece)
             return
-        for line, found in msgspec.msgpack.decode(piece.data, type=list[tuple[int, Group | Fault]]):
-            if isinstance(found, Fault):
-                yield line, (Invalid if found.invalid else Drop)(found.reason, found.detail)
+        for line, row in msgspec.msgpack.decode(piece.data, type=list[tuple[int, Group | DroppedRow]]):
+            if isinstance(row, DroppedRow):
+                yield line, (Invalid if row.is_invalid else Drop)(row.reason, row.detail)
             else:
-                yield line, found
+                yield line, row
 
-    def _role(self, name: str) -> str | None:
-        """`name` is relative to the source's path."""
+    def _find_role(self, name: str) -> str | None:
+        """Return a file's role: `corpus`, `queries`, `qrels:SPLIT`, or None if it has none.
+
+        `name` is relative to the source's path. A role for which the job gives a glob goes only to the files
+        that match it. Any other role is recognised by the usual file names.
+        """
         qrels = self.settings.qrels
-        named = {f"qrels:{split}": glob for split, glob in qrels.items()} if isinstance(qrels, dict) else {}
-        named |= {role: getattr(self.settings, role) for role in _ROLES}
-        for role, pattern in named.items():
-            if pattern and _matches(name, pattern):
+        globs: dict[str, str | None] = {}
+        if isinstance(qrels, dict):
+            globs = {f"qrels:{split}": glob for split, glob in qrels.items()}
+        globs |= {"corpus": self.settings.corpus, "queries": self.settings.queries}
+        for role, glob in globs.items():
+            if glob and _matches(name, glob):
                 return role
+
         path = PurePosixPath(name.lower())
-        by_name = _QRELS.search(path.name) or _QRELS.search(path.parent.name)
-        if _matches(name, qrels) if isinstance(qrels, str) else not qrels and by_name:
-            split = next(iter(splits.present([path.name])), "train" if _QRELS.search(path.name) else "")
-            return f"qrels:{'dev' if split == 'validation' else split or path.name.partition('.')[0]}"
-        readable = is_data(name, FileSettings())
-        return next(
-            (r for r, words in _ROLES.items() if not named[r] and readable and words.search(path.name)), None
-        )
-
-    def _cut(self, role: str, file: File, notes: Notes) -> Iterator[tuple[Origin, Piece]]:
-        """Qrels and tab-separated text without a header are never quoted, so they are read as plain lines."""
-        plain = file.suffix not in (".jsonl", ".json", ".ndjson", ".parquet", ".arrow", ".csv", ".xlsx")
-        if plain and not has_header(next(blocks(file, self.settings, Notes()), (0, b""))[1]):
-            for line, data in blocks(file, self.settings, notes):
-                yield (
-                    Origin(file.name, line),
-                    Piece(f"{role} {'first-lines' if line == 1 else 'lines'}", data),
-                )
+        if isinstance(qrels, str):
+            is_qrels = _matches(name, qrels)
         else:
-            table = self.settings.model_copy(update={"format": "tsv" if plain else None})
-            for origin, piece in formats.cut(file, table, notes):
-                yield origin, Piece(f"{role} {piece.format}", piece.data)
+            is_qrels = not qrels and any(map(_QRELS_PATTERN.search, (path.name, path.parent.name)))
+        if is_qrels:
+            return f"qrels:{_infer_split(path.name)}"
+        if is_data(name, FileSettings()):
+            for role, pattern in _ROLE_PATTERNS.items():
+                if not globs[role] and pattern.search(path.name):
+                    return role
+        return None
+
+    def _cut_with_role(self, role: str, file: File, notes: Notes) -> Iterator[tuple[Origin, Piece]]:
+        """Cut one file of a collection into pieces, whose format starts with `role`.
+
+        Qrels and tab-separated texts without a header are never quoted, so they are read as plain lines. A
+        file's first such piece has the format `first-lines`, since it may begin with an unrecognised header.
+        """
+        is_plain = file.suffix not in _STRUCTURED_SUFFIXES
+        if is_plain:
+            _, head = next(blocks(file, self.settings, Notes()), (0, b""))
+            if not has_header(head):
+                for line, data in blocks(file, self.settings, notes):
+                    piece_format = "first-lines" if line == 1 else "lines"
+                    yield Origin(file.name, line), Piece(f"{role} {piece_format}", data)
+                return
+        settings = self.settings.model_copy(update={"format": "tsv" if is_plain else None})
+        for origin, piece in formats.cut(file, settings, notes):
+            yield origin, Piece(f"{role} {piece.format}", piece.data)
 
 
-def _matches(name: str, pattern: str) -> bool:
-    return fnmatch(name, pattern) or fnmatch(name, f"*/{pattern}")
+def _infer_split(file_name: str) -> str:
+    """Return the split that a qrels file is named for.
+
+    Without a usual split in its name, a file such as `qrels.txt` is `train`, and any other is its stem.
+    """
+    if named := splits.present([file_name]):
+        return "dev" if named[0] == "validation" else named[0]
+    return "train" if _QRELS_PATTERN.search(file_name) else file_name.partition(".")[0]
+
+
+def _matches(name: str, glob: str) -> bool:
+    """Return whether the glob matches the path `name`, from its start or from any folder in it."""
+    return fnmatch(name, glob) or fnmatch(name, f"*/{glob}")

@@ -1,4 +1,4 @@
-"""A judged collection's distinct documents, by key. Their texts stay in the store's mapped files."""
+"""The documents of a collection, looked up by the hash of their text."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -9,29 +9,39 @@ from headrace.store import Store
 
 
 class Corpus(Mapping[int, str]):
-    def __init__(self, store: Store, names: Sequence[str]) -> None:
-        self._shards = [Shard(store, name) for name in names]
-        self._starts = np.cumsum([0, *map(len, self._shards)])
+    """Maps `text_key(text)` to the text, for each distinct document in the tables that `qrels` stored.
+
+    Only the keys are held in memory. The texts stay in the store's memory-mapped files.
+    """
+
+    def __init__(self, store: Store, digests: Sequence[str]) -> None:
+        self._shards = [Shard(store, digest) for digest in digests]
+        self._shard_starts = np.cumsum([0, *map(len, self._shards)])
         keys = np.concatenate([np.empty(0, np.uint64), *(shard.column("key") for shard in self._shards)])
-        self._keys, self._places = np.unique(keys, return_index=True)
+        # The sorted keys, and the first row that has each, counted over all shards.
+        self._keys, self._rows = np.unique(keys, return_index=True)
 
     def __len__(self) -> int:
         return len(self._keys)
 
     def __iter__(self) -> Iterator[int]:
-        return (key for key, _ in self.in_order())
+        return (key for key, _ in self.scan())
 
     def __getitem__(self, key: int) -> str:
-        found = int(self._keys.searchsorted(np.uint64(key)))
-        if found == len(self._keys) or self._keys[found] != key:
+        index = int(self._keys.searchsorted(np.uint64(key)))
+        if index == len(self._keys) or self._keys[index] != key:
             raise KeyError(key)
-        number = int(self._starts.searchsorted(self._places[found], side="right")) - 1
-        return str(self._shards[number].value("text", self._places[found] - self._starts[number]))
+        row = self._rows[index]
+        shard = int(self._shard_starts.searchsorted(row, side="right")) - 1
+        return str(self._shards[shard].value("text", row - self._shard_starts[shard]))
 
-    def in_order(self) -> Iterator[tuple[int, str]]:
-        """As `items`, a shard at a time."""
-        first = np.zeros(self._starts[-1], bool)
-        first[self._places] = True
-        for shard, start in zip(self._shards, self._starts, strict=False):
-            table = shard.table.filter(first[start : start + len(shard)])
+    def scan(self) -> Iterator[tuple[int, str]]:
+        """Yield each distinct document's key and text, in corpus order.
+
+        This equals `items`, but reads a shard at a time and does not look up every key.
+        """
+        is_first = np.zeros(self._shard_starts[-1], bool)
+        is_first[self._rows] = True
+        for shard, start in zip(self._shards, self._shard_starts, strict=False):
+            table = shard.table.filter(is_first[start : start + len(shard)])
             yield from zip(table["key"].to_pylist(), table["text"].to_pylist(), strict=True)

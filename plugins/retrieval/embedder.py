@@ -1,4 +1,4 @@
-"""A sentence-transformers model, fed with token ids in sub-batches of similar length."""
+"""Loads a sentence-transformers model, and embeds token ids with it in micro-batches of similar length."""
 
 import shutil
 import tempfile
@@ -16,30 +16,40 @@ from sentence_transformers.sentence_transformer.modules import Normalize, Poolin
 from headrace.errors import JobError
 from headrace.models import Model
 from headrace.models.precision import autocast, uses_bf16
-from headrace.plugins.retrieval.tokenizer import Text
+from headrace.plugins.retrieval.tokenizer import TokenizedText
 from headrace.plugins.retrieval.vector_cache import VectorCache
 from headrace.store import Store
 from headrace.store.hashing import fingerprint
 
-_SUB_BATCH_TOKENS = {"cpu": 2048, "cuda": 32768}
-_MOST_PADDING = 0.25
+_MAX_MICRO_BATCH_TOKENS = {"cpu": 2048, "cuda": 32768}
+_MAX_PADDING_FRACTION = 0.25
+_MAX_TEXTS_PER_TOKENIZER_CALL = 256
+_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".index.json")
 
-Spread = Callable[[list[list[Text]]], Iterator[NDArray[Any]]]
-"""Yields `Embedder.vectors` of each list, wherever they are computed."""
+EncodeChunks = Callable[[list[list[TokenizedText]]], Iterator[NDArray[Any]]]
+"""Yields `Embedder.encode` of each chunk of texts, in order. It may compute them on other machines."""
 
 
-def load_network(model: Model, device: torch.device, *, trust_remote_code: bool, random: bool = False) -> Any:
+def load_network(
+    model: Model, device: torch.device, *, trust_remote_code: bool, random_init: bool = False
+) -> Any:
+    """Load `model` as a float32 `SentenceTransformer`, or raise a `JobError` that says why it cannot be.
+
+    A plain `transformers` model, which has no modules.json, gets normalized embeddings.
+    """
     transformers.utils.logging.disable_progress_bar()
     options = {"device": str(device), "trust_remote_code": trust_remote_code, "local_files_only": True}
     try:
         with tempfile.TemporaryDirectory() as scratch:
-            folder = (
-                _with_random_weights(model, scratch, trust_remote_code) if random else model.with_weights()
-            )
-            network = SentenceTransformer(str(folder), model_kwargs={"dtype": torch.float32}, **options)
+            if random_init:
+                _copy_with_random_weights(model, scratch, trust_remote_code)
+                folder = scratch
+            else:
+                folder = str(model.with_weights())
+            network = SentenceTransformer(folder, model_kwargs={"dtype": torch.float32}, **options)
     except (OSError, ValueError) as error:
         if isinstance(error, OSError) and getattr(error, "response", None) is not None:
-            raise  # the hub may answer next time
+            raise  # an HTTP error from the hub may be transient, so the task must stay free to retry
         if "trust_remote_code" in str(error):
             raise JobError(
                 f"model: {model.name} brings its own code. Read it, and then set `trust_remote_code: true`."
@@ -51,62 +61,76 @@ def load_network(model: Model, device: torch.device, *, trust_remote_code: bool,
     return network
 
 
-def _with_random_weights(model: Model, folder: str, trust_remote_code: bool) -> str:
-    shutil.copytree(model.folder, folder, dirs_exist_ok=True, ignore=_root_weights(model))
+def _copy_with_random_weights(model: Model, target: str, trust_remote_code: bool) -> None:
+    """Copy the model's folder with a newly initialized transformer. Modules in subfolders keep theirs."""
+
+    def list_root_weights(folder: str, names: list[str]) -> list[str]:
+        return [name for name in names if folder == str(model.folder) and name.endswith(_WEIGHT_SUFFIXES)]
+
+    shutil.copytree(model.folder, target, dirs_exist_ok=True, ignore=list_root_weights)
     config = transformers.AutoConfig.from_pretrained(model.folder, trust_remote_code=trust_remote_code)
-    transformers.AutoModel.from_config(config, trust_remote_code=trust_remote_code).save_pretrained(folder)
-    config.save_pretrained(folder)  # its `architectures` decide the pooling
-    return folder
-
-
-def _root_weights(model: Model) -> Any:
-    endings = (".safetensors", ".bin", ".index.json")
-    return lambda folder, names: [n for n in names if folder == str(model.folder) and n.endswith(endings)]
+    transformers.AutoModel.from_config(config, trust_remote_code=trust_remote_code).save_pretrained(target)
+    config.save_pretrained(target)  # the original `architectures` decide the pooling
 
 
 class Embedder(torch.nn.Module):
+    """Wraps a `SentenceTransformer`, so that it takes token ids and normalizes in a separate step.
+
+    `pooling` and `normalize` override the model's configuration unless they are None. The network is changed
+    in place: its final `Normalize` is removed, because the `answer_norm` loss needs the norm before it.
+    """
+
     def __init__(self, network: Any, pooling: str | None = None, normalize: bool | None = None) -> None:
         super().__init__()
         self.network = network
         poolings = [module for module in network if isinstance(module, Pooling)]
         if pooling and poolings:
-            size = poolings[0].pooling_output_dimension
-            poolings[0].pooling_mode, poolings[0].pooling_output_dimension = (
-                pooling,
-                poolings[0].embedding_dimension,
-            )
-            if size != poolings[0].embedding_dimension:
+            if poolings[0].pooling_output_dimension != poolings[0].embedding_dimension:
                 raise JobError("pooling: this model joins several poolings, so one cannot replace them.")
+            poolings[0].pooling_mode = pooling
+        # Whether pooling leaves out the prompt's tokens, and so needs to know how many there are.
         self._hides_prompt = any(not module.include_prompt for module in poolings)
         self.normalizes = isinstance(network[-1], Normalize) if normalize is None else normalize
         if isinstance(network[-1], Normalize):
-            del network[-1]  # the answers' loss needs the norm
-        self._settings, self.bf16 = pooling, uses_bf16(self.device)
+            del network[-1]
+        self._settings = pooling  # the only override that changes the unnormalized embeddings
+        self.bf16 = uses_bf16(self.device)
         self._prompt_lengths: dict[str, int] = {"": 0}
 
     @property
     def device(self) -> torch.device:
         return next(self.parameters()).device
 
-    def sub_batches(self, texts: Sequence[Text], most_texts: int | None = None) -> Iterator[list[int]]:
-        """The places of `texts`, longest first, in runs that need little padding."""
-        budget = _SUB_BATCH_TOKENS[self.device.type]
-        shapes = [(self._prompt_length(text.prompt), len(text.ids)) for text in texts]
-        run: list[int] = []
-        for place in sorted(range(len(texts)), key=shapes.__getitem__, reverse=True):
-            if run:
-                prompt, width = shapes[run[0]]
-                full = len(run) >= (most_texts or max(budget // width, 1))
-                padded = (width - shapes[place][1]) > _MOST_PADDING * width and len(run) * width > budget // 8
-                if full or padded or prompt != shapes[place][0]:
-                    yield run
-                    run = []
-            run.append(place)
-        if run:
-            yield run
+    def split_micro_batches(
+        self, texts: Sequence[TokenizedText], max_texts: int | None = None
+    ) -> Iterator[list[int]]:
+        """Yield the indices of `texts` in micro-batches that need little padding.
 
-    def forward(self, texts: Sequence[Text]) -> torch.Tensor:
-        """[texts, width] for one sub-batch, not yet normalised."""
+        The texts are sorted by prompt length and then by length, longest first. A micro-batch ends when:
+
+        - it has `max_texts` texts or, without that limit, it fills the device's token budget;
+        - the next text would need too much padding, unless the micro-batch is still very small; or
+        - the next text has another prompt length, since the network takes only one for a batch.
+        """
+        max_tokens = _MAX_MICRO_BATCH_TOKENS[self.device.type]
+        lengths = [(self._prompt_length(text.prompt), len(text.ids)) for text in texts]
+        indices: list[int] = []
+        for index in sorted(range(len(texts)), key=lengths.__getitem__, reverse=True):
+            if indices:
+                prompt_length, width = lengths[indices[0]]
+                next_prompt_length, next_length = lengths[index]
+                is_full = len(indices) >= (max_texts or max(max_tokens // width, 1))
+                is_small = len(indices) * width <= max_tokens // 8
+                is_wasteful = width - next_length > _MAX_PADDING_FRACTION * width
+                if is_full or (is_wasteful and not is_small) or prompt_length != next_prompt_length:
+                    yield indices
+                    indices = []
+            indices.append(index)
+        if indices:
+            yield indices
+
+    def forward(self, texts: Sequence[TokenizedText]) -> torch.Tensor:
+        """Return the unnormalized float32 embeddings `[texts, dim]` of one micro-batch."""
         lengths = torch.tensor([len(text.ids) for text in texts])
         mask = torch.arange(int(lengths.max())) < lengths[:, None]
         ids = torch.full(mask.shape, self.network.tokenizer.pad_token_id or 0)
@@ -115,54 +139,66 @@ class Embedder(torch.nn.Module):
             "input_ids": ids.to(self.device),
             "attention_mask": mask.long().to(self.device),
         }
-        if prompt_length := self._prompt_length(texts[0].prompt):
+        prompt_length = self._prompt_length(texts[0].prompt)
+        if prompt_length:
             features["prompt_length"] = prompt_length
         with autocast(self.device) if self.bf16 else nullcontext():
-            vectors: torch.Tensor = self.network(features)["sentence_embedding"]
-        return vectors.float()
+            embeddings: torch.Tensor = self.network(features)["sentence_embedding"]
+        return embeddings.float()
 
-    def finish(self, vectors: torch.Tensor) -> torch.Tensor:
-        return torch.nn.functional.normalize(vectors, dim=-1) if self.normalizes else vectors
+    def maybe_normalize(self, embeddings: torch.Tensor) -> torch.Tensor:
+        """Scale embeddings to an L2 norm of 1 if this embedder normalizes, and else return them as is."""
+        return torch.nn.functional.normalize(embeddings, dim=-1) if self.normalizes else embeddings
 
-    def cache(self, store: Store, weights: str) -> VectorCache:
-        return VectorCache(store, "embeddings", weights, self._settings, self.bf16)
+    def open_cache(self, store: Store, weights_digest: str) -> VectorCache:
+        """Return the cache of unnormalized embeddings for these weights, this pooling and this precision."""
+        return VectorCache(store, "embeddings", weights_digest, self._settings, self.bf16)
 
     @torch.no_grad()
-    def vectors(self, texts: Sequence[Text]) -> NDArray[Any]:
-        """Not yet normalised."""
-        runs = list(self.sub_batches(texts))
-        vectors = torch.cat([self([texts[place] for place in run]) for run in runs]).cpu().numpy()
-        return vectors[np.argsort([place for run in runs for place in run])]
+    def encode(self, texts: Sequence[TokenizedText]) -> NDArray[Any]:
+        """Return the unnormalized embeddings `[texts, dim]` of any number of texts, in their order."""
+        micro_batches = list(self.split_micro_batches(texts))
+        embeddings = torch.cat([self([texts[n] for n in indices]) for indices in micro_batches]).cpu().numpy()
+        return embeddings[np.argsort([n for indices in micro_batches for n in indices])]
 
     def embed(
-        self, texts: Sequence[Text], cache: VectorCache | None, spread: Spread | None = None
+        self,
+        texts: Sequence[TokenizedText],
+        cache: VectorCache | None,
+        encode_chunks: EncodeChunks | None = None,
     ) -> torch.Tensor:
-        """Finished vectors, for scoring."""
+        """Return the final embeddings `[texts, dim]`, whose dot products are scores, without gradients.
 
-        def compute(runs: list[list[int]]) -> Iterator[NDArray[Any]]:
-            chunks = [[texts[place] for place in run] for run in runs]
-            return spread(chunks) if spread else map(self.vectors, chunks)
+        With a `cache`, only the texts that it lacks are encoded, by `encode_chunks` if there is one.
+        """
+
+        def compute(index_chunks: list[list[int]]) -> Iterator[NDArray[Any]]:
+            chunks = [[texts[n] for n in indices] for indices in index_chunks]
+            return encode_chunks(chunks) if encode_chunks else map(self.encode, chunks)
 
         if cache is None:
-            vectors = self.vectors(texts)
+            embeddings = self.encode(texts)
         else:
-            contents = (
-                np.append(t.ids, self._prompt_length(t.prompt)).astype("<u4").tobytes() for t in texts
-            )
-            vectors = cache.get([int.from_bytes(fingerprint(c)[:8]) for c in contents], compute, "embed")
-        return self.finish(torch.from_numpy(vectors).to(self.device))
+            embeddings = cache.get(list(map(self._cache_key, texts)), compute, "embed")
+        return self.maybe_normalize(torch.from_numpy(embeddings).to(self.device))
 
-    def tokenize(self, contents: Sequence[str], prompt: str) -> list[Text]:
-        """With the model's own tokenizer and limit."""
+    def tokenize(self, contents: Sequence[str], prompt: str) -> list[TokenizedText]:
+        """Tokenize texts after `prompt`, with the network's tokenizer and length limit and not the job's."""
         texts = []
-        for start in range(0, len(contents), 256):
-            some = list(contents[start : start + 256])
-            features = self.network.preprocess(some, prompt=prompt or None)
-            rows = zip(features["input_ids"], features["attention_mask"].bool(), some, strict=True)
-            texts += [Text(ids[mask].numpy(), prompt, content) for ids, mask, content in rows]
+        for start in range(0, len(contents), _MAX_TEXTS_PER_TOKENIZER_CALL):
+            chunk = list(contents[start : start + _MAX_TEXTS_PER_TOKENIZER_CALL])
+            features = self.network.preprocess(chunk, prompt=prompt or None)
+            rows = zip(features["input_ids"], features["attention_mask"].bool(), chunk, strict=True)
+            texts += [TokenizedText(ids[mask].numpy(), prompt, content) for ids, mask, content in rows]
         return texts
 
+    def _cache_key(self, text: TokenizedText) -> int:
+        """Return a 64-bit hash of all that the network sees of a text: its ids and its prompt length."""
+        inputs = np.append(text.ids, self._prompt_length(text.prompt)).astype("<u4")
+        return int.from_bytes(fingerprint(inputs.tobytes())[:8])
+
     def _prompt_length(self, prompt: str) -> int:
+        """Return how many leading tokens pooling must skip, which is 0 if it includes the prompt."""
         if self._hides_prompt and prompt not in self._prompt_lengths:
             self._prompt_lengths[prompt] = int(self.network.preprocess(["a"], prompt=prompt)["prompt_length"])
         return self._prompt_lengths.get(prompt, 0)

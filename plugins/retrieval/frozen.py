@@ -1,4 +1,4 @@
-"""An embedder that is not trained, as its own configuration describes it."""
+"""An embedder that is only used for inference: to mine negatives, to cluster, or as the guide."""
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property, lru_cache
@@ -11,50 +11,63 @@ from headrace.models import Model
 from headrace.models.precision import pick_device
 from headrace.parallel.pool import Pool
 from headrace.plugins.retrieval.embedder import Embedder, load_network
-from headrace.plugins.retrieval.tokenizer import Text, own_configuration
+from headrace.plugins.retrieval.tokenizer import Role, TokenizedText, read_input_config
 from headrace.plugins.retrieval.vector_cache import VectorCache
 from headrace.store import Store
 
 
-class Frozen:
-    """It loads on first use. Sent to another machine, it loads once there."""
+class FrozenEmbedder:
+    """Embeds strings with the tokenizer, prompts and pooling of the model's configuration, not of the job.
+
+    The model is loaded on first use. Pickling sends only a reference to it, and the receiving process loads
+    it once for all calls.
+    """
 
     def __init__(
         self, model: Model, store: Store, device: str, trust_remote_code: bool, pool: Pool | None = None
     ) -> None:
-        self._model, self._store, self._device, self._trust = model, store, device, trust_remote_code
-        self._pool, self._prompts = pool or Pool(1), own_configuration(model)
+        self._model = model
+        self._store = store
+        self._device = device
+        self._trust_remote_code = trust_remote_code
+        self._pool = pool or Pool(1)
+        self._prompts = read_input_config(model).prompts
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _here, (self._model, self._model.identity, self._store, self._device, self._trust)
+        arguments = self._model, self._model.identity, self._store, self._device, self._trust_remote_code
+        return _unpickle, arguments
 
     @cached_property
     def embedder(self) -> Embedder:
+        """The loaded model, in eval mode. Loading it leaves torch's CPU random state as it was."""
         with torch.random.fork_rng([]):
+            device = pick_device(self._device)
             return Embedder(
-                load_network(self._model, pick_device(self._device), trust_remote_code=self._trust)
+                load_network(self._model, device, trust_remote_code=self._trust_remote_code)
             ).eval()
 
     @cached_property
     def _cache(self) -> VectorCache:
-        return self.embedder.cache(self._store, self._model.identity)
+        return self.embedder.open_cache(self._store, self._model.identity)
 
-    def embed(self, contents: Sequence[str], role: str, *, keep: bool = True) -> torch.Tensor:
-        """`role` is `query` or `passage`."""
+    def embed(self, contents: Sequence[str], role: Role, *, use_cache: bool = True) -> torch.Tensor:
+        """Return the embeddings `[texts, dim]` of texts that take the model's prompt for `role`."""
         texts = self.embedder.tokenize(contents, self._prompts[role])
-        return self.embedder.embed(texts, self._cache if keep else None, self._spread)
+        return self.embedder.embed(texts, self._cache if use_cache else None, self._encode_in_pool)
 
-    def _spread(self, chunks: list[list[Text]]) -> Iterator[NDArray[Any]]:
-        return self._pool.map(
-            _vectors, [(self, chunk, self.embedder.bf16) for chunk in chunks], "embed", model=True
-        )
+    def _encode_in_pool(self, chunks: list[list[TokenizedText]]) -> Iterator[NDArray[Any]]:
+        calls = [(self, chunk, self.embedder.bf16) for chunk in chunks]
+        return self._pool.map(_encode, calls, "embed", model=True)
 
 
-def _vectors(frozen: Frozen, texts: list[Text], bf16: bool) -> NDArray[Any]:
-    frozen.embedder.bf16 = bf16  # as the cache's key says
-    return frozen.embedder.vectors(texts)
+def _encode(frozen: FrozenEmbedder, texts: list[TokenizedText], is_bf16: bool) -> NDArray[Any]:
+    frozen.embedder.bf16 = is_bf16  # the caller's precision is in the cache key, so every node must use it
+    return frozen.embedder.encode(texts)
 
 
 @lru_cache(1)
-def _here(model: Model, identity: str, *rest: Any) -> Frozen:
-    return Frozen(model.here(identity), *rest)
+def _unpickle(
+    model: Model, identity: str, store: Store, device: str, trust_remote_code: bool
+) -> FrozenEmbedder:
+    """Return this process's copy of the embedder, after checking that this machine has the same model."""
+    return FrozenEmbedder(model.here(identity), store, device, trust_remote_code)

@@ -1,4 +1,4 @@
-"""Finds judged documents in a corpus, and checks that its ids are distinct."""
+"""Joins the document ids of relevance judgments to a large corpus, and checks that its ids are unique."""
 
 from pathlib import Path
 from typing import Any
@@ -10,79 +10,106 @@ from numpy.typing import NDArray
 from headrace.store.spill import PARTITIONS, Spill, find_repeated
 
 PARTITION_ROWS = 1 << 23
+"""The most corpus ids in one Arrow join, which bounds its memory."""
+
+_MAX_IDS_PER_BLOCK = 1 << 15  # so that the arrays of one block stay in the CPU cache
+_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)  # 2**64 divided by the golden ratio
 
 
 class RepeatedId(Exception):
+    """Two documents of a corpus have the same id. `rows` has their row numbers, in ascending order."""
+
     def __init__(self, first: int, second: int) -> None:
         super().__init__(first, second)
         self.rows = first, second
 
 
-def join(judged: pa.ChunkedArray, corpus: pa.ChunkedArray, scratch: Path) -> NDArray[np.int64]:
-    """For each of `judged`, its row in `corpus` or -1. The corpus passes by in partitions."""
-    _check_distinct(corpus, scratch)
-    right = pa.table({"id": judged, "judgment": np.arange(len(judged))})
-    rows = np.full(len(judged), -1)
-    for start in range(0, len(corpus), PARTITION_ROWS):
-        ids = corpus.slice(start, PARTITION_ROWS)
-        pairs = pa.table({"id": ids, "row": np.arange(start, start + len(ids))}).join(
-            right, "id", join_type="inner"
-        )
-        rows[pairs["judgment"].to_numpy()] = pairs["row"].to_numpy()
+def join(judged_ids: pa.ChunkedArray, corpus_ids: pa.ChunkedArray, scratch: Path) -> NDArray[np.int64]:
+    """Return the row in `corpus_ids` of each of `judged_ids`, or -1 for an id that the corpus lacks.
+
+    Raise `RepeatedId` if the corpus has an id twice. That check may spill to the folder `scratch`.
+    """
+    _check_unique(corpus_ids, scratch)
+    judgments = pa.table({"id": judged_ids, "judgment": np.arange(len(judged_ids))})
+    rows = np.full(len(judged_ids), -1)
+    for start in range(0, len(corpus_ids), PARTITION_ROWS):
+        ids = corpus_ids.slice(start, PARTITION_ROWS)
+        partition = pa.table({"id": ids, "row": np.arange(start, start + len(ids))})
+        matches = partition.join(judgments, "id", join_type="inner")
+        rows[matches["judgment"].to_numpy()] = matches["row"].to_numpy()
     return rows
 
 
 def texts_at(texts: pa.ChunkedArray, rows: NDArray[np.int64]) -> list[str | None]:
-    """None for -1. Arrow's own `take` would first copy all chunks into one."""
-    found: list[str | None] = [None] * len(rows)
-    order, start = np.argsort(rows), 0
-    ordered = rows[order]
-    for chunk in texts.chunks:
-        places = order[slice(*ordered.searchsorted([start, start + len(chunk)]))]
-        for place, text in zip(places.tolist(), chunk.take(rows[places] - start).to_pylist(), strict=True):
-            found[place] = text
-        start += len(chunk)
-    return found
+    """Return the text in each of `rows`, or None for -1.
 
-
-def _check_distinct(ids: pa.ChunkedArray, scratch: Path) -> None:
-    """Sorting cheap hashes costs a fraction of a hash table of all ids. Equal hashes are then compared."""
-    hashes = Spill(scratch, np.dtype(np.uint64), lambda some: some % PARTITIONS, 8 * PARTITION_ROWS)
-    for block in _blocks(ids):
-        hashes.add(_hashes(block))
-    suspect = np.concatenate([find_repeated(some) for some in hashes.drain()])
-    first: dict[str, int] = {}
+    This goes chunk by chunk, because Arrow's `take` would first copy all chunks into one.
+    """
+    result: list[str | None] = [None] * len(rows)
+    order = np.argsort(rows)
+    sorted_rows = rows[order]
     start = 0
-    for block in _blocks(ids) if len(suspect) else ():
-        places = np.flatnonzero(np.isin(_hashes(block), suspect))
-        for row, name in zip((start + places).tolist(), block.take(places).to_pylist(), strict=True):
-            if first.setdefault(name, row) != row:
-                raise RepeatedId(first[name], row)
+    for chunk in texts.chunks:
+        indices = order[slice(*sorted_rows.searchsorted([start, start + len(chunk)]))]
+        for index, text in zip(indices.tolist(), chunk.take(rows[indices] - start).to_pylist(), strict=True):
+            result[index] = text
+        start += len(chunk)
+    return result
+
+
+def _check_unique(ids: pa.ChunkedArray, scratch: Path) -> None:
+    """Raise `RepeatedId` for the first id that occurs again.
+
+    Sorting cheap hashes costs a fraction of building a hash table of all ids. So a first pass finds the
+    hashes that repeat, and a second compares only the ids that have one of those.
+    """
+    spill = Spill(scratch, np.dtype(np.uint64), lambda hashes: hashes % PARTITIONS, 8 * PARTITION_ROWS)
+    for block in _split_blocks(ids):
+        spill.add(_hash_ids(block))
+    collisions = np.concatenate([find_repeated(hashes) for hashes in spill.drain()])
+    if not len(collisions):
+        return
+    first_rows: dict[str, int] = {}
+    start = 0
+    for block in _split_blocks(ids):
+        indices = np.flatnonzero(np.isin(_hash_ids(block), collisions))
+        for row, document_id in zip((start + indices).tolist(), block.take(indices).to_pylist(), strict=True):
+            first_row = first_rows.setdefault(document_id, row)
+            if first_row != row:
+                raise RepeatedId(first_row, row)
         start += len(block)
 
 
-def _blocks(ids: pa.ChunkedArray) -> list[pa.Array]:
-    size = 1 << 15  # so that the arrays of one block stay in the processor's cache
+def _split_blocks(ids: pa.ChunkedArray) -> list[pa.Array]:
+    size = _MAX_IDS_PER_BLOCK
     return [chunk.slice(start, size) for chunk in ids.chunks for start in range(0, len(chunk), size)]
 
 
-def _hashes(ids: pa.Array) -> NDArray[Any]:
-    """Mixes each string's bytes, eight at a time."""
+def _hash_ids(ids: pa.Array) -> NDArray[Any]:
+    """Return a uint64 hash of each string, computed for all strings at once from Arrow's buffers.
+
+    A hash starts from the string's length. Each iteration mixes the next eight bytes into it, by a
+    multiplication and an xor-shift, and continues with the strings that have bytes left.
+    """
     _, offset_buffer, data_buffer = ids.buffers()
     offsets = np.frombuffer(offset_buffer, np.int32, len(ids) + 1, ids.offset * 4).astype(np.int64)
     data = np.zeros(offsets[-1] - offsets[0] + 8, np.uint8)
     data[:-8] = np.frombuffer(data_buffer, np.uint8)[offsets[0] : offsets[-1]]
-    words = np.ndarray(len(data) - 7, "<u8", data, strides=1)  # one starts at every byte
-    starts, left = offsets[:-1] - offsets[0], np.diff(offsets)
-    masks = np.array([(1 << 8 * size) - 1 for size in range(9)], np.uint64)
+    words = np.ndarray(len(data) - 7, "<u8", data, strides=1)  # overlapping: one starts at every byte
+    starts = offsets[:-1] - offsets[0]
+    remaining = np.diff(offsets)
+    masks = np.array([(1 << 8 * size) - 1 for size in range(9)], np.uint64)  # masks[n] keeps n bytes
 
-    hashes = left.astype(np.uint64) << np.uint64(56)
-    rows: Any = slice(None)
+    hashes = remaining.astype(np.uint64) << np.uint64(56)
+    active: Any = slice(None)  # the strings with bytes left, as a slice while that is all of them
     while len(starts):
-        mixed = (hashes[rows] ^ (words[starts] & masks[np.minimum(left, 8)])) * np.uint64(0x9E3779B97F4A7C15)
-        hashes[rows] = mixed ^ (mixed >> np.uint64(32))
-        longer = np.flatnonzero(left > 8)
-        if len(longer) < len(left):
-            rows, starts, left = np.arange(len(hashes))[rows][longer], starts[longer], left[longer]
-        starts, left = starts + 8, left - 8
+        mixed = (hashes[active] ^ (words[starts] & masks[np.minimum(remaining, 8)])) * _MULTIPLIER
+        hashes[active] = mixed ^ (mixed >> np.uint64(32))
+        unfinished = np.flatnonzero(remaining > 8)
+        if len(unfinished) < len(remaining):
+            active = np.arange(len(hashes))[active][unfinished]
+            starts = starts[unfinished]
+            remaining = remaining[unfinished]
+        starts = starts + 8
+        remaining = remaining - 8
     return hashes

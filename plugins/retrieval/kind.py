@@ -1,4 +1,4 @@
-"""The retrieval kind."""
+"""The `retrieval` kind, which connects this package's modules to the engine."""
 
 from __future__ import annotations
 
@@ -15,17 +15,18 @@ from headrace.plugins.fields import as_record, check_found
 from headrace.plugins.guessing import likely_fields, likely_split, parsed, unused_keys
 from headrace.plugins.language.documents import Document
 from headrace.plugins.retrieval import layouts, rows
-from headrace.plugins.retrieval.batching import batches
-from headrace.plugins.retrieval.clustering import cluster
-from headrace.plugins.retrieval.collection import JUDGED
-from headrace.plugins.retrieval.mining import mine
-from headrace.plugins.retrieval.passages import Passages, passages
-from headrace.plugins.retrieval.qrels import qrels
+from headrace.plugins.retrieval.batching import assign_buckets
+from headrace.plugins.retrieval.clustering import cluster_pairs
+from headrace.plugins.retrieval.collection import COLLECTION_MARK
+from headrace.plugins.retrieval.mining import mine_negatives
+from headrace.plugins.retrieval.passage_index import PassageIndex
+from headrace.plugins.retrieval.passages import tokenize_passages
+from headrace.plugins.retrieval.qrels import join_qrels
 from headrace.plugins.retrieval.records import Frame, Group, Sample
-from headrace.plugins.retrieval.sampling import Drawer
-from headrace.plugins.retrieval.settings import RetrievalOptions, RetrievalSettings, frame_of
-from headrace.plugins.retrieval.teacher import teach
-from headrace.plugins.retrieval.tokenizer import Tokenizer, own_configuration
+from headrace.plugins.retrieval.sampling import GroupSampler
+from headrace.plugins.retrieval.settings import RetrievalOptions, RetrievalSettings, format_instruction
+from headrace.plugins.retrieval.teacher import add_teacher_scores
+from headrace.plugins.retrieval.tokenizer import Role, Tokenizer, read_input_config
 from headrace.shards import Shard
 from headrace.shards.parts import Listing
 from headrace.steps.stage import HasStages, Stage
@@ -41,13 +42,19 @@ if TYPE_CHECKING:
 
 DEFAULT_SEQ_LEN = 512
 
+# What `headrace init` suggests: a model, and the keys that may hold a query and its passage.
 _SMALL_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 _QUERY_KEYS = ("query", "question", "anchor", "title")
 _PASSAGE_KEYS = ("passage", "context", "document", "answer")
 
 
 class Retrieval(HasStages, Kind[Group | Document, Sample]):
-    """Queries with passages, or judged collections. Trains a text embedder."""
+    """Trains a text embedder on queries with passages, or on a collection with relevance judgments.
+
+    A record is a `Group`, or a `Document` that the `crop` augmenter must turn into one. Each group gives one
+    sample, which takes one row of a batch, so `rows_per_step` counts queries. Groups with the same query are
+    in the same split, unless a collection's qrels say otherwise. Batches are `collate.RetrievalBatch`.
+    """
 
     Settings = RetrievalSettings
     Options = RetrievalOptions
@@ -60,23 +67,29 @@ class Retrieval(HasStages, Kind[Group | Document, Sample]):
 
     @classmethod
     def resolve(cls, job: JobInfo, settings: RetrievalSettings, store: Store) -> dict[str, Any]:
+        """Return the recipe: the tokenizer, the length limits, the prompts and the embedder's settings.
+
+        `prompts` are the base model's, for sources that set no instruction. `saved_prompts` are the frames
+        for the trained model, under the names that sentence-transformers uses.
+        """
         model = job.base_model
         tokenizer = resolve_tokenizer(model, store, fast=settings.fast_tokenizer)
-        vocabulary, own = load_vocabulary(store, tokenizer.vocabulary), own_configuration(model)
+        vocabulary = load_vocabulary(store, tokenizer.vocabulary)
+        config = read_input_config(model)
         seq_len = job.seq_len or min(
-            DEFAULT_SEQ_LEN, own["limit"] or DEFAULT_SEQ_LEN, vocabulary.context or DEFAULT_SEQ_LEN
+            DEFAULT_SEQ_LEN, config.max_length or DEFAULT_SEQ_LEN, vocabulary.context or DEFAULT_SEQ_LEN
         )
         limits = {"seq_len": seq_len, "query_len": settings.query_len or seq_len}
         for name, limit in limits.items():
-            if limit > (vocabulary.context or limit):
+            if vocabulary.context and limit > vocabulary.context:
                 raise JobError(
                     f"{name}: {limit} is more than the {vocabulary.context} positions that {job.model} has."
                 )
             if limit <= len(vocabulary.prefix) + len(vocabulary.suffix):
                 raise JobError(f"{name}: {limit} leaves no room beside the special tokens.")
-        # The saved model gets the instructions of the first source that is scored, or else of the first.
-        options = RetrievalOptions.model_validate(min(job.sources, key=lambda s: s.role != "eval").options)
-        query, passage = _frames(options, own, None)
+        # The saved model gets the instructions of the first source with `role: eval`, or else of the first.
+        source = min(job.sources, key=lambda source: source.role != "eval")
+        query, passage = _choose_frames(RetrievalOptions.model_validate(source.options), config.prompts, None)
         return {
             **settings.model_dump(
                 include={"pooling", "normalize", "ignore_identical_ids", "trust_remote_code"}
@@ -84,8 +97,8 @@ class Retrieval(HasStages, Kind[Group | Document, Sample]):
             **limits,
             "vocabulary": tokenizer.vocabulary,
             "fast": tokenizer.fast,
-            "lower_case": own["lower_case"],
-            "prompts": {"query": own["query"], "passage": own["passage"]},
+            "lower_case": config.needs_lower_case,
+            "prompts": config.prompts,
             "saved_prompts": {
                 "query": [query.before, query.after],
                 "document": [passage.before, passage.after],
@@ -95,6 +108,7 @@ class Retrieval(HasStages, Kind[Group | Document, Sample]):
 
     @property
     def capacity(self) -> int:
+        """One, because groups are never packed: each has a `length` of 1, and takes a row to itself."""
         return 1
 
     @property
@@ -103,28 +117,31 @@ class Retrieval(HasStages, Kind[Group | Document, Sample]):
 
     @classmethod
     def stages(cls, settings: RetrievalSettings, options: RetrievalOptions, listing: Listing) -> list[Stage]:
-        wanted = [
-            (JUDGED in listing.marks, Stage("qrels", "parse", qrels)),
-            (options.mine, Stage("mine", "tokenize", mine)),
-            (options.teacher, Stage("teach", "tokenize", teach)),
-            (settings.batching == "clustered", Stage("cluster", "tokenize", cluster)),
-            (True, Stage("batches", "tokenize", batches)),
-            (True, Stage("passages", "tokenize", passages)),
-        ]
-        return [stage for needed, stage in wanted if needed]
+        """Return the source's stages. `teach` comes after `mine`, so that it scores mined negatives too."""
+        stages = []
+        if COLLECTION_MARK in listing.marks:
+            stages.append(Stage("qrels", "parse", join_qrels))
+        if options.mine:
+            stages.append(Stage("mine", "tokenize", mine_negatives))
+        if options.teacher:
+            stages.append(Stage("teach", "tokenize", add_teacher_scores))
+        if settings.batching == "clustered":
+            stages.append(Stage("cluster", "tokenize", cluster_pairs))
+        stages.append(Stage("batches", "tokenize", assign_buckets))
+        stages.append(Stage("passages", "tokenize", tokenize_passages))
+        return stages
 
     @classmethod
     def parse(cls, raw: object, options: RetrievalOptions, notes: Notes) -> Group | Document:
-        return (
-            raw
-            if isinstance(raw, Group)
-            else layouts.parse_record(as_record(raw, options.fields, notes), notes)
-        )
+        if isinstance(raw, Group):  # the `qrels` stage has built it
+            return raw
+        return layouts.parse_record(as_record(raw, options.fields, notes), notes)
 
     @classmethod
     def recognise(cls, peek: Peek) -> Guess | None:
+        """Recognise collections and groups. Offer `fields` for likely pairs, and `crop` for plain text."""
         records = parsed(cls, peek)
-        if JUDGED in peek.marks or any(isinstance(record, Group) for record in records):
+        if COLLECTION_MARK in peek.marks or any(isinstance(record, Group) for record in records):
             return Guess(3, _SMALL_MODEL, cuts=True)
         fields = likely_fields(peek, query=_QUERY_KEYS, pos=_PASSAGE_KEYS)
         if fields and parsed(cls, peek, fields=fields):
@@ -137,13 +154,14 @@ class Retrieval(HasStages, Kind[Group | Document, Sample]):
 
     @classmethod
     def side(cls, record: Group | Document) -> Split | None:
-        return record.side if isinstance(record, Group) else None
+        return record.split if isinstance(record, Group) else None
 
     @classmethod
     def check(cls, options: Any, account: Account) -> None:
         check_found(options.fields, account)
 
     def convert(self, record: Group | Document, notes: Notes) -> list[Sample]:
+        """Give a group its instructions. In symmetric similarity tasks, passages take the query's."""
         if isinstance(record, Document):
             raise Invalid("text without a query", "add `augment: [crop]` to make pairs from unlabelled text")
         notes["negatives that are also positives, not used"] += len(
@@ -152,72 +170,83 @@ class Retrieval(HasStages, Kind[Group | Document, Sample]):
         notes["negative answers without an answer, not used"] += (
             0 if record.answer else len(record.negative_answers)
         )
-        query, passage = _frames(self.options, self.recipe["prompts"], record.prompt)
-        symmetric = record.data_type in ("symmetric_sts", "symmetric_clustering")
-        return [Sample(record, query, query if symmetric else passage)]
+        query, passage = _choose_frames(self.options, self.recipe["prompts"], record.prompt)
+        is_symmetric = record.data_type in ("symmetric_sts", "symmetric_clustering")
+        return [Sample(record, query, query if is_symmetric else passage)]
 
     def tokenize(self, samples: list[Sample], notes: Notes, *, exact: bool) -> Tokenized:
         return rows.tokenize(self.store, self.recipe, self.options, samples, notes, exact)
 
     def collator(self, manifest: Manifest) -> Collator:
-        from headrace.plugins.retrieval.collate import collate  # pool workers do without torch
+        from headrace.plugins.retrieval.collate import collate  # pool workers must not import torch
 
-        return partial(collate, drawer=Drawer(self.store, self.recipe, manifest.sources))
+        return partial(collate, sampler=GroupSampler(self.store, self.recipe, manifest.sources))
 
     def show(self, source: SourceEntry, sample: Row) -> View:
-        row, drawer = rows.read_row(*sample.samples[0]), Drawer(self.store, self.recipe, [source])
+        """Show a group with all its passages, or a document to crop as one example pair of spans."""
+        row = rows.read_row(*sample.samples[0])
+        sampler = GroupSampler(self.store, self.recipe, [source])
         decode = Tokenizer(self.store, self.recipe).encoder.decode
         if row.crop:
-            ids = [text.ids.tolist() for text in drawer.texts(drawer.draw(row, 0, 0), 0)]
-            parts = {"query": ids[:1], "positives": ids[1:], "negatives": [], "answers": []}
+            spans = [text.ids.tolist() for text in sampler.load_texts(sampler.sample(row, 0, 0), 0)]
+            ids_by_role = {"query": spans[:1], "positives": spans[1:], "negatives": [], "answers": []}
         else:
-            stored = drawer.passages[0]
-            positives, negatives = (
-                [text.ids.tolist() for text in stored.get(keys, row.passage_frame)]
-                for keys in (row.positives, row.negatives)
-            )
-            parts = {
+            (passages,) = sampler.passages
+            ids_by_role = {
                 "query": row.input_ids[:1],
-                "positives": positives,
-                "negatives": negatives,
+                "positives": [text.ids.tolist() for text in passages.get(row.positives, row.passage_frame)],
+                "negatives": [text.ids.tolist() for text in passages.get(row.negatives, row.passage_frame)],
                 "answers": row.input_ids[1:],
             }
-        texts = {name: [decode(ids) for ids in each] for name, each in parts.items()}
-        segments = [
-            segment
-            for name, each in texts.items()
-            for text in each
-            for segment in (
-                (f"{name.removesuffix('s')}: ", False),
-                (text, name in ("query", "positives")),
-                ("\n", False),
-            )
-        ]
-        fields = {**texts, "query": texts["query"][0], "group_size": row.group_size, "in_batch": row.in_batch}
-        return View(
-            segments,
-            {"input_ids": parts["query"][0], "trained": texts["query"] + texts["positives"], **fields},
-        )
+        texts = {role: [decode(ids) for ids in sequences] for role, sequences in ids_by_role.items()}
+        segments = []
+        for role, role_texts in texts.items():
+            is_trained = role in ("query", "positives")
+            for text in role_texts:
+                segments += [(f"{role.removesuffix('s')}: ", False), (text, is_trained), ("\n", False)]
+        fields = {
+            "input_ids": ids_by_role["query"][0],
+            "trained": texts["query"] + texts["positives"],
+            **texts,
+            "query": texts["query"][0],
+            "group_size": row.group_size,
+            "in_batch": row.in_batch,
+        }
+        return View(segments, fields)
 
     def lengths(self, source: SourceEntry) -> NDArray[np.int64]:
+        """Return a histogram of the lengths of a source's distinct passages, which `seq_len` limits."""
         return np.bincount(Shard(self.store, source.tables["index"][0]).column("length"))
 
     def token_counts(self, source: SourceEntry) -> tuple[int, int]:
-        """Each distinct passage counts once. All tokens reach the loss."""
-        tokens, keys = 0, set[int]()
+        """Count the training split's tokens, with each distinct passage once. All of them are trained."""
+        tokens = 0
+        framed_keys: set[int] = set()
         for row in rows.read_rows(self.store, source.train):
-            tokens += sum(map(len, row.input_ids[: 1 if row.crop else None]))
-            frame = row.passage_frame.key
-            keys.update(key ^ frame for key in (*row.positives, *row.negatives))
-        tokens += Passages(self.store, source.tables).total("length", np.array(list(keys), np.uint64))
+            tokens += len(row.input_ids[0]) if row.crop else sum(map(len, row.input_ids))
+            frame_key = row.passage_frame.key
+            framed_keys.update(key ^ frame_key for key in (*row.positives, *row.negatives))
+        passages = PassageIndex(self.store, source.tables)
+        tokens += passages.sum_column("length", np.array(list(framed_keys), np.uint64))
         return tokens, tokens
 
 
-def _frames(options: RetrievalOptions, own: dict[str, Any], prompt: str | None) -> tuple[Frame, Frame]:
-    """A row's `prompt` comes first, then the job's instruction, and then the model's own."""
-    query = options.query_instruction if prompt is None else prompt
-    passage = options.passage_instruction
+def _choose_frames(
+    options: RetrievalOptions, model_prompts: dict[Role, str], record_prompt: str | None
+) -> tuple[Frame, Frame]:
+    """Return the frames of a query and of its passages.
+
+    A record's `prompt` overrides the source's query instruction, and a source's instruction overrides the
+    model's prompt. The model's prompts are plain prefixes, to which the formats do not apply.
+    """
+
+    def choose(role: Role, instruction: str | None, template: str) -> Frame:
+        return (
+            Frame(model_prompts[role]) if instruction is None else format_instruction(instruction, template)
+        )
+
+    query_instruction = options.query_instruction if record_prompt is None else record_prompt
     return (
-        Frame(own["query"]) if query is None else frame_of(query, options.query_format),
-        Frame(own["passage"]) if passage is None else frame_of(passage, options.passage_format),
+        choose("query", query_instruction, options.query_format),
+        choose("passage", options.passage_instruction, options.passage_format),
     )

@@ -1,4 +1,4 @@
-"""Reads FlagEmbedding's groups, the pairs and triplets of sentence-transformers, and unlabelled text."""
+"""Parses raw records: FlagEmbedding's groups, sentence-transformers' pairs and triplets, and plain text."""
 
 import math
 import re
@@ -19,8 +19,13 @@ _NUMBERED_NEGATIVE = re.compile(r"negative_\d+")
 
 
 def parse_record(record: Record, notes: Notes) -> Group | Document:
-    query_key = _present(record, "query", "anchor")
-    if query_key is None and _present(record, *TEXT_KEYS):
+    """Return a record with a query as a `Group`, and one with only a text as a `Document` to crop.
+
+    A null value counts as absent, and blank passages are left out. Raise `Invalid` for a malformed record,
+    and `Drop` for a pair whose `label` says that it is unrelated.
+    """
+    query_key = _find_key(record, "query", "anchor")
+    if query_key is None and _find_key(record, *TEXT_KEYS):
         return parse_document(record)
     if query_key is None:
         advice = "Name its keys with `fields`, such as `fields: {query: question, pos: passage}`"
@@ -29,18 +34,21 @@ def parse_record(record: Record, notes: Notes) -> Group | Document:
     if not query.strip():
         raise Invalid("empty query", f"`{query_key}` has no text")
 
-    positives = _scored(record, _texts(record, _present(record, "pos", "positive")), "pos_scores")
-    negative_keys = [_present(record, "neg", "negative"), *filter(_NUMBERED_NEGATIVE.fullmatch, record)]
-    negatives = _scored(record, [text for key in negative_keys for text in _texts(record, key)], "neg_scores")
+    positive_texts = _read_texts(record, _find_key(record, "pos", "positive"))
+    positives = _attach_scores(record, positive_texts, "pos_scores")
+    negative_keys = [_find_key(record, "neg", "negative"), *filter(_NUMBERED_NEGATIVE.fullmatch, record)]
+    negative_texts = [text for key in negative_keys for text in _read_texts(record, key)]
+    negatives = _attach_scores(record, negative_texts, "neg_scores")
     if negatives and positives and (positives[0][1] is None) != (negatives[0][1] is None):
         raise Invalid("scores do not match passages", "give both `pos_scores` and `neg_scores`, or neither")
-    size = len(positives) + len(negatives)
-    positives, negatives = ([pair for pair in pairs if pair[0].strip()] for pairs in (positives, negatives))
+    num_passages = len(positives) + len(negatives)
+    positives = [(text, score) for text, score in positives if text.strip()]
+    negatives = [(text, score) for text, score in negatives if text.strip()]
     if not positives:
         raise Invalid("no positive", f"`pos` or `positive` has no text; {keys_of(record)}")
     if record.get("label") in (False, "0", "0.0") or flag_of(record.get("label")) is False:
         raise Drop("pair labelled as unrelated", "its `label` is 0 or false")
-    notes["empty passages, left out"] += size - len(positives) - len(negatives)
+    notes["empty passages, left out"] += num_passages - len(positives) - len(negatives)
 
     data_type: Any = record.get("type") or "normal"
     if data_type not in get_args(DataType):
@@ -53,48 +61,55 @@ def parse_record(record: Record, notes: Notes) -> Group | Document:
         negative_scores=[score for _, score in negatives if score is not None],
         prompt=None if record.get("prompt") is None else text_of(record["prompt"], "`prompt`"),
         answer=text_of(record.get("answer"), "`answer`"),
-        negative_answers=[text for text in _texts(record, "neg_answer") if text.strip()],
+        negative_answers=[text for text in _read_texts(record, "neg_answer") if text.strip()],
         data_type=data_type,
-        batch_size=_count(record, "batch_size"),
-        group_size=_count(record, "train_group_size"),
+        batch_size=_read_size(record, "batch_size"),
+        group_size=_read_size(record, "train_group_size"),
     )
 
 
-def _present(record: Record, *keys: str) -> str | None:
+def _find_key(record: Record, *keys: str) -> str | None:
+    """Return the first of `keys` whose value in the record is not null, or None."""
     return next((key for key in keys if record.get(key) is not None), None)
 
 
-def _cell(value: Any) -> Any:
-    """A table's cell holds a list as JSON text."""
+def _decode_list(value: Any) -> Any:
+    """Decode a list that is written as JSON text, as in a CSV cell. Return any other value unchanged."""
     if isinstance(value, str) and value.startswith("[") and value.endswith("]"):
         with suppress(ValueError, RecursionError):
             return msgspec.json.decode(value)
     return value
 
 
-def _texts(record: Record, key: str | None) -> list[str]:
-    value = _cell(record.get(key)) if key else None
-    listed = value if isinstance(value, list) else [] if value is None else [value]
-    return [text_of(each, f"an item of `{key}`") for each in listed]
+def _read_texts(record: Record, key: str | None) -> list[str]:
+    """Return the texts under `key`, which may hold a list, one text or nothing."""
+    value = _decode_list(record.get(key)) if key else None
+    if value is None:
+        return []
+    items = value if isinstance(value, list) else [value]
+    return [text_of(item, f"an item of `{key}`") for item in items]
 
 
-def _scored(record: Record, texts: list[str], key: str) -> list[tuple[str, float | None]]:
-    scores = _cell(record.get(key))
+def _attach_scores(record: Record, texts: list[str], key: str) -> list[tuple[str, float | None]]:
+    """Pair each text with its teacher score under `key`, or with None if the record has no scores there."""
+    scores = _decode_list(record.get(key))
     if scores in (None, ""):
         return [(text, None) for text in texts]
-    scores = scores if isinstance(scores, list) else [scores]
+    if not isinstance(scores, list):
+        scores = [scores]
     if len(scores) != len(texts):
         raise Invalid("scores do not match passages", f"`{key}` has {len(scores)} for {len(texts)} passages")
     try:
         numbers = [float(score) for score in scores]
     except (TypeError, ValueError, OverflowError):
         numbers = [math.nan]
-    if not all(abs(number) < 1e30 for number in numbers):
+    if not all(abs(number) < 1e30 for number in numbers):  # false for NaN, and well within float32
         raise Invalid("score is not a number", f"in `{key}`")
     return list(zip(texts, numbers, strict=True))
 
 
-def _count(record: Record, key: str) -> int:
+def _read_size(record: Record, key: str) -> int:
+    """Return the positive integer under `key`, or 0 if the record has none."""
     value = record.get(key)
     if value in (None, ""):
         return 0

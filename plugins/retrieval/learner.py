@@ -1,10 +1,11 @@
-"""Trains and scores an embedder."""
+"""The learner of the `contrastive` objective: trains, evaluates and saves a text embedder."""
 
 import logging
 import math
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import torch
@@ -14,139 +15,175 @@ from headrace.errors import JobError, TokenizerMismatchError
 from headrace.models.loading import enable_activation_checkpointing
 from headrace.models.lora import apply_lora, merge_lora
 from headrace.models.resolve import find_model
-from headrace.plans.batch import Batch
 from headrace.plans.seeds import derive_seed
 from headrace.plugin.learner import Learner, Scoring, Setup, Term, load_options
-from headrace.plugins.retrieval import evaluation as scores
+from headrace.plugins.retrieval.collate import RetrievalBatch
 from headrace.plugins.retrieval.embedder import Embedder, load_network
-from headrace.plugins.retrieval.frozen import Frozen
-from headrace.plugins.retrieval.losses import losses
+from headrace.plugins.retrieval.evaluation import RetrievalMetrics, evaluate_retrieval
+from headrace.plugins.retrieval.frozen import FrozenEmbedder
+from headrace.plugins.retrieval.losses import compute_losses
 from headrace.plugins.retrieval.records import Frame
 from headrace.plugins.retrieval.rows import read_rows
 from headrace.plugins.retrieval.settings import ContrastiveSettings
-from headrace.plugins.retrieval.tokenizer import Text, Tokenizer
-from headrace.scores import Metrics
+from headrace.plugins.retrieval.tokenizer import Role, TokenizedText, Tokenizer
 
 log = logging.getLogger(__name__)
 
-_PROBE = "What does the Miller's wheel turn, in 1850?"
-_FILLER = Text(np.zeros(1, np.int64), "", "")
+_TOKENIZER_PROBE = "What does the Miller's wheel turn, in 1850?"
+_DUMMY_TEXT = TokenizedText(np.zeros(1, np.int64), "", "")
 
 
-class EmbeddingLearner(Learner):
+class EmbeddingLearner(Learner[RetrievalBatch]):
+    """Trains a bi-encoder, in which one model embeds both queries and passages. losses.py has the loss."""
+
     module: Embedder
 
     def __init__(self, settings: ContrastiveSettings, setup: Setup) -> None:
-        self._settings, self._setup = settings, setup
+        self._settings = settings
+        self._setup = setup
         self._recipe = recipe = setup.manifest.recipes[setup.manifest.kind]
-        trust = recipe["trust_remote_code"]
+        trust_remote_code = recipe["trust_remote_code"]
         network = load_network(
-            setup.model, setup.device, trust_remote_code=trust, random=setup.training.init == "random"
+            setup.model,
+            setup.device,
+            trust_remote_code=trust_remote_code,
+            random_init=setup.training.init == "random",
         )
         network.max_seq_length = max(recipe["seq_len"], recipe["query_len"])
         self.module = Embedder(network, recipe["pooling"], recipe["normalize"])
         self._check_tokenizer()
         enable_activation_checkpointing(network[0].auto_model, load_options(setup))
-        self._adapted = apply_lora(network[0].auto_model, setup.training.lora)
+        self._lora_model = apply_lora(network[0].auto_model, setup.training.lora)
         self._guide = None
         if settings.guide:
-            self._guide = Frozen(
-                find_model(settings.guide, setup.folder), setup.store, setup.device.type, trust
-            )
+            guide = find_model(settings.guide, setup.folder)
+            self._guide = FrozenEmbedder(guide, setup.store, setup.device.type, trust_remote_code)
         if settings.distill:
-            self._check_teacher()
+            self._check_teacher_scores()
 
-    def terms(self, batch: Batch) -> Iterator[Term]:
-        """With gradient caching, the loss reaches only the vectors, and each sub-batch is then replayed."""
-        texts: list[Text] = batch["texts"]
-        model, ranks, device = self.module, self._setup.ranks, self._setup.device
-        batch = {key: value.to(device) if torch.is_tensor(value) else value for key, value in batch.items()}
-        batch["allowed"] = self._guided(batch) if self._guide else batch["allowed"]
-        runs = list(model.sub_batches(texts, self._setup.execution.micro_rows))
-        order = torch.from_numpy(np.argsort([place for run in runs for place in run])).to(device)
-        passes = [[texts[place] for place in run] for run in runs]
-        passes += [[_FILLER]] * ranks.lacking(len(runs))  # `order` leaves them out, so their gradient is 0
+    def terms(self, batch: RetrievalBatch) -> Iterator[Term]:
+        """Yield the step's loss and, with gradient caching, one more term for each micro-batch.
+
+        1. Each rank embeds its texts in micro-batches.
+        2. The embeddings are gathered from all ranks, so that in-batch negatives span the whole step.
+        3. Every rank computes the whole loss, but only its local embeddings carry a gradient. The sum of the
+           ranks' gradients is therefore the step's.
+
+        With `gradient_cache` (GradCache, Gao et al., 2021), step 1 keeps no activations, and the loss's
+        backward pass stops at the embeddings. Each micro-batch is then embedded again, with a graph, and
+        yields the term sum(embeddings * cached gradient), which takes that gradient on to the weights.
+        """
+        model = self.module
+        ranks = self._setup.ranks
+        device = self._setup.device
+        texts = batch["texts"]
+        batch = _move_to_device(batch, device)
+        if self._guide:
+            batch["allowed"] = self._mask_false_negatives(batch, self._guide)
+        index_batches = list(model.split_micro_batches(texts, self._setup.execution.micro_rows))
+        text_order = torch.from_numpy(np.argsort([n for indices in index_batches for n in indices])).to(
+            device
+        )
+        micro_batches = [[texts[n] for n in indices] for indices in index_batches]
+        # FSDP needs equally many passes on all ranks. `text_order` omits the dummies, so their gradient is 0.
+        micro_batches += [[_DUMMY_TEXT]] * ranks.lacking(len(index_batches))
         seed = torch.initial_seed()
 
         def encode(number: int) -> torch.Tensor:
-            torch.manual_seed(derive_seed(seed, number))  # a replay drops out the same units
-            vectors: torch.Tensor = model(passes[number])
-            return vectors
+            torch.manual_seed(derive_seed(seed, number))  # so that a second pass has the same dropout masks
+            embeddings: torch.Tensor = model(micro_batches[number])
+            return embeddings
 
-        caching = self._settings.gradient_cache
-        with torch.set_grad_enabled(not caching):
-            pieces = [encode(number) for number in range(len(passes))]
-        pieces = [piece.requires_grad_() for piece in pieces]
-        local = torch.cat(pieces)[order.long()] if pieces else self._nothing(model).requires_grad_()
-        vectors = ranks.gather(local, batch["offset"], batch["total"])
-        terms = losses(model.finish(vectors), vectors.norm(dim=1), batch, self._settings)
-        loss = torch.stack(list(terms.values())).sum()
-        # Every rank has the whole loss, and the gradient of its own texts.
-        shown = {"loss": loss, **(terms if len(terms) > 1 else {})}
-        metrics = {name: value.detach() / ranks.size for name, value in shown.items()}
+        with torch.set_grad_enabled(not self._settings.gradient_cache):
+            outputs = [encode(number) for number in range(len(micro_batches))]
+        for output in outputs:
+            output.requires_grad_()  # with gradient caching it is a leaf, and its `grad` is the cache
+        if outputs:
+            local_embeddings = torch.cat(outputs)[text_order.long()]
+        else:
+            local_embeddings = self._zero_embeddings(model, 0).requires_grad_()
+        embeddings = ranks.gather(local_embeddings, batch["offset"], batch["total"])
+        losses = compute_losses(
+            model.maybe_normalize(embeddings), embeddings.norm(dim=1), batch, self._settings
+        )
+        loss = torch.stack(list(losses.values())).sum()
+        logged = {"loss": loss}
+        if len(losses) > 1:
+            logged |= losses
+        # Metrics are summed over ranks, and every rank has the whole loss.
+        metrics = {name: value.detach() / ranks.size for name, value in logged.items()}
         yield Term(loss, {**metrics, "tokens": sum(len(text.ids) for text in texts)})
 
-        for number, piece in enumerate(pieces if caching else []):
-            assert piece.grad is not None
-            yield Term((encode(number) * piece.grad).sum())
+        if self._settings.gradient_cache:
+            for number, output in enumerate(outputs):
+                assert output.grad is not None
+                yield Term((encode(number) * output.grad).sum())
 
-    def evaluate(self, scoring: Scoring) -> Metrics:
-        cache = self.module.cache(self._setup.store, scoring.weights) if scoring.weights else None
-        return scores.evaluate(
-            self._setup.store, self._setup.manifest, partial(self.module.embed, cache=cache), scoring
-        )
+    def evaluate(self, scoring: Scoring) -> RetrievalMetrics:
+        """Search for each held-out query. Embeddings are cached, except in the middle of training."""
+        cache = self.module.open_cache(self._setup.store, scoring.weights) if scoring.weights else None
+        embed = partial(self.module.embed, cache=cache)
+        return evaluate_retrieval(self._setup.store, self._setup.manifest, embed, scoring)
 
     def save(self, folder: Path) -> None:
+        """Save a sentence-transformers model with the job's pooling, normalization, length and prompts."""
         network = self.module.network
-        merge_lora(self._adapted, folder)
+        merge_lora(self._lora_model, folder)
         if self.module.normalizes:
             network.append(Normalize())
         network.similarity_fn_name = "cosine" if self.module.normalizes else "dot"
         network.max_seq_length = self._recipe["seq_len"]
-        for name, frame in self._recipe["saved_prompts"].items():
-            network.prompts[name] = frame[0]
-            if frame[1]:
+        for name, (before, after) in self._recipe["saved_prompts"].items():
+            network.prompts[name] = before
+            if after:
                 log.warning(
-                    "A saved model cannot put %r after a %s. Add that yourself when you encode.",
-                    frame[1],
-                    name,
+                    "A saved model cannot put %r after a %s. Add that yourself when you encode.", after, name
                 )
         network.save(str(folder), create_model_card=False)
 
-    def _guided(self, batch: Batch) -> torch.Tensor:
-        """Masks the negatives that the guide rates at least as high as the positive."""
-        assert self._guide is not None
-        texts, offset = batch["texts"], batch["offset"]
-        local = self._nothing(self._guide.embedder, len(texts))
-        for role, name in (("query", "queries"), ("passage", "passages")):
-            places = [place - offset for place in batch[name].tolist() if 0 <= place - offset < len(texts)]
-            if places:
-                local[places] = self._guide.embed(
-                    [texts[place].content for place in places], role, keep=False
-                )
-        vectors = self._setup.ranks.gather(local, offset, batch["total"])
-        ratings, targets = vectors[batch["queries"]] @ vectors[batch["passages"]].T, batch["groups"][:, :1]
-        allowed: torch.Tensor = (batch["allowed"] & (ratings < ratings.gather(1, targets))).scatter(
-            1, targets, True
-        )
-        return allowed
+    def _mask_false_negatives(self, batch: RetrievalBatch, guide: FrozenEmbedder) -> torch.Tensor:
+        """Return `allowed` without the negatives that the guide scores at least as high as the positive.
 
-    def _nothing(self, model: Embedder, rows: int = 0) -> torch.Tensor:
+        This follows GISTEmbed (Solatorio, 2024). It is a collective: every rank must call it.
+        """
+        texts = batch["texts"]
+        offset = batch["offset"]
+        local_embeddings = self._zero_embeddings(guide.embedder, len(texts))  # the rows of answers stay 0
+        global_indices: dict[Role, torch.Tensor] = {"query": batch["queries"], "passage": batch["passages"]}
+        for role, indices in global_indices.items():
+            local_indices = [n - offset for n in indices.tolist() if 0 <= n - offset < len(texts)]
+            if local_indices:
+                contents = [texts[n].content for n in local_indices]
+                local_embeddings[local_indices] = guide.embed(contents, role, use_cache=False)
+        embeddings = self._setup.ranks.gather(local_embeddings, offset, batch["total"])
+        scores = embeddings[batch["queries"]] @ embeddings[batch["passages"]].T
+        positives = batch["groups"][:, :1]
+        is_below_positive = scores < scores.gather(1, positives)
+        return (batch["allowed"] & is_below_positive).scatter(1, positives, True)
+
+    def _zero_embeddings(self, model: Embedder, rows: int) -> torch.Tensor:
         return torch.zeros(rows, model.network.get_embedding_dimension(), device=self._setup.device)
 
     def _check_tokenizer(self) -> None:
-        """The shards' ids must be those that `SentenceTransformer` would give this model."""
-        limit = self.module.network.max_seq_length
-        ours = (
-            Tokenizer(self._setup.store, self._recipe).framed([(Frame(), _PROBE)], limit, exact=True)[0].ids
-        )
-        if not np.array_equal(ours, self.module.tokenize([_PROBE], "")[0].ids):
+        """Check on one sentence that the shards' tokenizer gives the ids that `SentenceTransformer` does."""
+        tokenizer = Tokenizer(self._setup.store, self._recipe)
+        max_length = self.module.network.max_seq_length
+        encoded, _ = tokenizer.encode([(Frame(), _TOKENIZER_PROBE)], max_length, exact=True)
+        (expected,) = self.module.tokenize([_TOKENIZER_PROBE], "")
+        if not np.array_equal(encoded.ids, expected.ids):
             raise TokenizerMismatchError(
                 f"{self._setup.model.name} tokenizes otherwise than the data was prepared: it has another "
                 "tokenizer than the job's model, or wraps its texts in a chat template."
             )
 
-    def _check_teacher(self) -> None:
+    def _check_teacher_scores(self) -> None:
+        """Raise `JobError` unless at least one training group has scores to distil from."""
         rows = read_rows(self._setup.store, self._setup.manifest.groups("train"))
         if not any(row.scores and not math.isnan(row.scores[0]) for row in rows):
             raise JobError("train.distill: no group has scores. Name a `teacher` to add them.")
+
+
+def _move_to_device(batch: RetrievalBatch, device: torch.device) -> RetrievalBatch:
+    """Return a copy of the batch with its tensors on `device`."""
+    copy = {key: value.to(device) if torch.is_tensor(value) else value for key, value in batch.items()}
+    return cast(RetrievalBatch, copy)

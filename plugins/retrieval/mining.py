@@ -1,4 +1,4 @@
-"""The `mine` stage: adds hard negatives to the training queries, by BM25 or a dense model."""
+"""The `mine` stage: adds hard negatives to the training queries, found by BM25 or a dense model."""
 
 from collections.abc import Iterator
 
@@ -7,82 +7,102 @@ import numpy as np
 from headrace.models.resolve import Model, find_model
 from headrace.plans.seeds import permutation
 from headrace.plugin import Notes
-from headrace.plugins.retrieval.bm25 import Ranking, by_bm25
+from headrace.plugins.retrieval.bm25 import Ranking, rank_bm25
 from headrace.plugins.retrieval.records import text_key
 from headrace.plugins.retrieval.settings import Mining
-from headrace.plugins.retrieval.source_data import Contents
+from headrace.plugins.retrieval.source_data import SourceData
 from headrace.shards.parts import Listing
 from headrace.steps.stage import StageOutput, Workspace, run_cached
 
-_EMBEDDED_AT_ONCE = 1 << 16
+_MAX_PASSAGES_PER_CHUNK = 1 << 16
 
 
-def mine(workspace: Workspace, listing: Listing) -> Listing:
-    contents = Contents(workspace, listing)
-    mining = contents.options.mine
+def mine_negatives(workspace: Workspace, listing: Listing) -> Listing:
+    """Run the `mine` stage on one source, or reuse its cached result."""
+    data = SourceData(workspace, listing)
+    mining = data.options.mine
     assert mining is not None
-    model = None if mining.model.lower() == "bm25" else find_model(mining.model, contents.job.folder)
+    model = None if mining.model.lower() == "bm25" else find_model(mining.model, data.job.folder)
     values = mining.model_dump(exclude={"model"})
-    settings = "mine", model and model.identity, values, contents.job.seed, contents.share
-    return run_cached(workspace, listing, settings, lambda: _mine(contents, mining, model))
+    cache_key = "mine", model and model.identity, values, data.job.seed, data.held_out_fraction
+    return run_cached(workspace, listing, cache_key, lambda: _mine(data, mining, model))
 
 
-def _mine(contents: Contents, mining: Mining, model: Model | None) -> StageOutput:
-    samples = [sample for sample in contents.training if not sample.group.crop]
+def _mine(data: SourceData, mining: Mining, model: Model | None) -> StageOutput:
+    """Set `mined` on each training sample, ranking with `model`, or with BM25 if it is None.
+
+    1. Rank the candidates for each distinct query. They are a collection's corpus, or else the passages of
+       the training samples.
+    2. Keep the window `mining.ranks`, without the query's known positives. The top ranks are usually skipped
+       because they hold most of the unlabelled positives.
+    3. With `mining.below`, keep only the scores under `p - (1 - below) * |p|`, where p is the lowest score of
+       a positive. That is `below * p`, in a form that is also a margin when p is negative.
+    4. For each sample, draw `mining.count` of these that it does not list already, and keep their rank order.
+    """
+    samples = [sample for sample in data.train_samples if not sample.group.crop]
     if not samples:
         return StageOutput()
-    own = (text for sample in samples for text in (*sample.group.positives, *sample.group.negatives))
-    candidates = dict(contents.corpus.in_order()) or {text_key(text): text for text in own}
+    candidates = dict(data.corpus.scan())
+    if not candidates:
+        texts = (text for sample in samples for text in (*sample.group.positives, *sample.group.negatives))
+        candidates = {text_key(text): text for text in texts}
     candidates = {key: text for key, text in candidates.items() if text}
-    keys, texts = list(candidates), list(candidates.values())
-    places = {key: place for place, key in enumerate(keys)}
+    keys = list(candidates)
+    passages = list(candidates.values())
+    index_by_key = {key: index for index, key in enumerate(keys)}
     queries = list(dict.fromkeys(sample.group.query for sample in samples))
     positives = [
-        sorted(places[key] for key in contents.positives[query] if key in places) for query in queries
+        sorted(index_by_key[key] for key in data.known_positives[query] if key in index_by_key)
+        for query in queries
     ]
+    min_rank, top_k = mining.ranks
     if model is None:
-        rankings = by_bm25(contents.store, contents.pool, queries, texts, positives, mining.ranks[1])
+        rankings = rank_bm25(data.store, data.pool, queries, passages, positives, top_k)
     else:
-        rankings = _by_model(contents, model, queries, texts, positives, mining.ranks[1])
+        rankings = _rank_dense(data, model, queries, passages, positives, top_k)
 
     windows = {}
-    for query, known, (ranked, scores, positive_scores) in zip(queries, positives, rankings, strict=True):
-        allowed = (np.arange(len(ranked)) >= mining.ranks[0]) & ~np.isin(ranked, known)
-        if mining.below and len(positive_scores):
-            weakest = positive_scores.min()
-            allowed &= scores < weakest - (1 - mining.below) * abs(weakest)
-        windows[query] = [keys[place] for place in ranked[allowed].tolist()]
+    for query, positive_indices, ranking in zip(queries, positives, rankings, strict=True):
+        ranks = np.arange(len(ranking.indices))
+        is_eligible = (ranks >= min_rank) & ~np.isin(ranking.indices, positive_indices)
+        if mining.below and len(ranking.positive_scores):
+            weakest = ranking.positive_scores.min()
+            is_eligible &= ranking.scores < weakest - (1 - mining.below) * abs(weakest)
+        windows[query] = [keys[index] for index in ranking.indices[is_eligible].tolist()]
 
     notes = Notes()
     for sample in samples:
-        listed = set(map(text_key, sample.group.negatives))
-        window = [key for key in windows[sample.group.query] if key not in listed]
-        chosen = permutation(len(window), contents.job.seed, "mine", sample.group.query)[: mining.count]
-        sample.mined = [window[place] for place in sorted(chosen.tolist())]
-        notes["negatives mined"] += len(chosen)
-        notes["queries with fewer negatives in the rank window than `count`"] += len(chosen) < mining.count
-    return StageOutput(data=contents.save(), notes=dict(notes))
+        existing = set(map(text_key, sample.group.negatives))
+        window = [key for key in windows[sample.group.query] if key not in existing]
+        indices = permutation(len(window), data.job.seed, "mine", sample.group.query)[: mining.count]
+        sample.mined = [window[index] for index in sorted(indices.tolist())]
+        notes["negatives mined"] += len(indices)
+        notes["queries with fewer negatives in the rank window than `count`"] += len(indices) < mining.count
+    return StageOutput(data=data.save(), notes=dict(notes))
 
 
-def _by_model(
-    contents: Contents,
+def _rank_dense(
+    data: SourceData,
     model: Model,
     queries: list[str],
-    texts: list[str],
+    passages: list[str],
     positives: list[list[int]],
-    depth: int,
+    top_k: int,
 ) -> Iterator[Ranking]:
-    from headrace.plugins.retrieval.search import BLOCK, search
+    """Yield each query's `top_k` passages by the dot product of their embeddings, as `rank_bm25` does."""
+    from headrace.plugins.retrieval.search import MAX_DOCUMENTS_PER_BLOCK, search  # it imports torch
 
-    frozen = contents.frozen(model)
-    vectors = frozen.embed(queries, "query")
-    runs = (texts[start : start + _EMBEDDED_AT_ONCE] for start in range(0, len(texts), _EMBEDDED_AT_ONCE))
-    blocks = (block for run in runs for block in frozen.embed(run, "passage").split(BLOCK))
-    scores, ranked = search(vectors, blocks, depth)
-    for number, known in enumerate(positives):
-        own = (
-            frozen.embed([texts[place] for place in known], "passage") @ vectors[number]
-            if known
-            else scores[0, :0]
-        )
-        yield ranked[number].numpy(), scores[number].numpy(), own.cpu().numpy()
+    embedder = data.create_embedder(model)
+    query_embeddings = embedder.embed(queries, "query")
+    size = _MAX_PASSAGES_PER_CHUNK
+    chunks = (passages[start : start + size] for start in range(0, len(passages), size))
+    blocks = (
+        block for chunk in chunks for block in embedder.embed(chunk, "passage").split(MAX_DOCUMENTS_PER_BLOCK)
+    )
+    scores, indices = search(query_embeddings, blocks, top_k)
+    for query, positive_indices in enumerate(positives):
+        positive_scores = scores.new_empty(0)
+        if positive_indices:
+            positive_embeddings = embedder.embed([passages[n] for n in positive_indices], "passage")
+            positive_scores = positive_embeddings @ query_embeddings[query]
+        yield Ranking(indices[query].numpy(), scores[query].numpy(), positive_scores.cpu().numpy())

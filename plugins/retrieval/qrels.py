@@ -1,11 +1,13 @@
-"""The `qrels` stage: joins a collection's judgments to its queries and documents.
+"""The `qrels` stage: joins a collection's relevance judgments to its queries and documents.
 
-Its records are the queries, and every row that it leaves out, so that each appears in the account.
+The stage replaces the source's parts. The new records are one `Group` for each query and split, and a
+`DroppedRow` for every row that was left out, so that the source's account has them all. The documents are
+not records: they go into the source's `corpus` tables.
 """
 
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
@@ -13,162 +15,212 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace.errors import JobError
+from headrace.manifest import Split
 from headrace.plugin import Notes, Piece
-from headrace.plugins.retrieval.collection import JOINED, Fault
+from headrace.plugins.retrieval.collection import JOINED_FORMAT, DroppedRow
 from headrace.plugins.retrieval.join import RepeatedId, join, texts_at
 from headrace.plugins.retrieval.records import Group
 from headrace.plugins.retrieval.settings import RetrievalOptions
-from headrace.plugins.retrieval.tables import SCHEMA, Tabulate
+from headrace.plugins.retrieval.tables import INVALID_ROLE, SCHEMA, ReadTable
 from headrace.plugins.sources import splits
 from headrace.shards.parts import Listing, Part, bundle_pieces
 from headrace.shards.shard import Shard, put_table
 from headrace.steps.stage import StageOutput, Workspace, run_cached, run_step
 
 _HOLDOUT = "holdout"
-_DOCUMENT = ["id", "text", "key"]
+_CORPUS_COLUMNS = ["id", "text", "key"]
 
-Place = tuple[int, int, int]
-"""(part, piece, line)"""
+_Location = tuple[int, int, int]
+"""Where a row is in the source: its part, its piece within the part, and its line within the piece."""
+
+_SplitMap = dict[str, Split | None]
+"""For each split of the qrels that is used, the job's split that it goes to, or None if `holdout` decides."""
 
 
-def qrels(workspace: Workspace, listing: Listing) -> Listing:
+class _Query(NamedTuple):
+    location: _Location
+    text: str
+
+
+def join_qrels(workspace: Workspace, listing: Listing) -> Listing:
+    """Run the `qrels` stage on one collection. The table of each part and the join are cached separately."""
     source = workspace.job.sources[listing.source]
     options = RetrievalOptions.model_validate(source.options)
-    present = [mark.partition(":")[2] for mark in listing.marks if mark.startswith("qrels:")]
-    sides = _sides(source.name, present, options.eval_split, scored_only=source.role == "eval")
-    tables = run_step(workspace, Tabulate(), listing)
-    settings = "qrels", sides, options.min_grade, [part.origins for part in tables.parts]
+    available = [mark.partition(":")[2] for mark in listing.marks if mark.startswith("qrels:")]
+    split_map = _choose_splits(source.name, available, options.eval_split, is_eval_only=source.role == "eval")
+    tables = run_step(workspace, ReadTable(), listing)
+    cache_key = "qrels", split_map, options.min_grade, [part.origins for part in tables.parts]
     return run_cached(
-        workspace, tables, settings, lambda: _Join(workspace, tables, sides, options.min_grade).run()
+        workspace,
+        tables,
+        cache_key,
+        lambda: _QrelsJoin(workspace, tables, split_map, options.min_grade).run(),
     )
 
 
-def _sides(name: str, present: list[str], wanted: str | None, *, scored_only: bool) -> dict[str, Any]:
-    """For each split of the qrels that is used, its side, or None where `holdout` decides."""
-    scored = wanted or next((split for split in ("dev", "test") if split in present), _HOLDOUT)
-    if scored == _HOLDOUT:
-        if "train" not in present:
-            raise JobError(f"{name} has no train qrels. Set `eval_split` to one of: {', '.join(present)}.")
+def _choose_splits(
+    source_name: str, available: list[str], eval_split: str | None, *, is_eval_only: bool
+) -> _SplitMap:
+    """Choose the qrels to train and evaluate on. `eval_split` defaults to dev, then test, then `holdout`."""
+    eval_split = eval_split or next((split for split in ("dev", "test") if split in available), _HOLDOUT)
+    if eval_split == _HOLDOUT:
+        if "train" not in available:
+            raise JobError(
+                f"{source_name} has no train qrels. Set `eval_split` to one of: {', '.join(available)}."
+            )
         return {"train": None}
-    if scored not in present:
-        raise splits.missing(name, scored, [*present, _HOLDOUT])
-    return ({} if scored_only else {"train": "train"}) | {scored: "held_out"}
+    if eval_split not in available:
+        raise splits.missing(source_name, eval_split, [*available, _HOLDOUT])
+    split_map: _SplitMap = {} if is_eval_only else {"train": "train"}
+    split_map[eval_split] = "held_out"
+    return split_map
 
 
-class _Join:
-    def __init__(self, workspace: Workspace, listing: Listing, sides: dict[str, Any], min_grade: int) -> None:
-        self._store, self._parts, self._sides, self._min_grade = (
-            workspace.store,
-            listing.parts,
-            sides,
-            min_grade,
-        )
+class _QrelsJoin:
+    """One join of a collection's tables, which have the columns of `tables.SCHEMA`."""
+
+    def __init__(self, workspace: Workspace, listing: Listing, split_map: _SplitMap, min_grade: int) -> None:
+        self._store = workspace.store
+        self._parts = listing.parts
+        self._split_map = split_map
+        self._min_grade = min_grade
         self._tables = [Shard(self._store, part.data).table for part in listing.parts]
         self._notes = Notes()
-        self._found: dict[Place, list[Group | Fault]] = defaultdict(list)
+        self._records: dict[_Location, list[Group | DroppedRow]] = defaultdict(list)
 
     def run(self) -> StageOutput:
-        for place, reason, detail in self._rows(self._with_role("fault")):
-            self._found[place].append(Fault(reason, detail, True))
-        # Stored first, the documents are mapped from disk and not held in memory.
-        documents = (t.filter(pc.equal(t["role"], "corpus")).select(_DOCUMENT) for t in self._tables)
-        stored = [put_table(self._store, table) for table in documents if len(table)]
-        empty = SCHEMA.empty_table().select(_DOCUMENT)
-        corpus = pa.concat_tables([empty, *(Shard(self._store, name).table for name in stored)])
-        queries = self._queries()
-        used = set()
-        for split, groups in self._groups(corpus, queries).items():
-            for name, group in groups.items():
-                used.add(name)
-                self._found[queries[name][0]].append(self._checked(group, split))
-        for name, (place, _) in queries.items():
-            if name not in used:
-                self._found[place].append(
-                    Fault("query without judgments in a used split", f"id {name}", False)
-                )
-
-        pieces: dict[tuple[int, int], list[tuple[int, Group | Fault]]] = defaultdict(list)
-        for (part, piece, line), found in sorted(self._found.items(), key=lambda pair: pair[0]):
-            pieces[part, piece] += [(line, each) for each in found]
-        encoded = (
-            (self._parts[part].origins[piece], Piece(JOINED, msgspec.msgpack.encode(rows)))
-            for (part, piece), rows in pieces.items()
-        )
-        parts = [Part(origins, self._store.put_value(held)) for origins, held in bundle_pieces(encoded)]
+        """Join the tables. A group takes the location of its query, so that reports point to that line."""
+        for location, reason, detail in self._read_rows(self._select_roles(INVALID_ROLE)):
+            self._drop(location, reason, detail, is_invalid=True)
+        corpus_digests, corpus = self._store_corpus()
+        queries = self._read_queries()
+        judged_ids = set()
+        for split, groups in self._build_groups(corpus, queries).items():
+            for query_id, group in groups.items():
+                judged_ids.add(query_id)
+                self._add_group(queries[query_id].location, group, split)
+        for query_id, query in queries.items():
+            if query_id not in judged_ids:
+                self._drop(query.location, "query without judgments in a used split", f"id {query_id}")
+        parts = self._store_records()
         self._notes["documents in the corpus"] = len(corpus)
-        return StageOutput(parts=parts, notes=dict(self._notes), tables={"corpus": stored})
+        return StageOutput(parts=parts, notes=dict(self._notes), tables={"corpus": corpus_digests})
 
-    def _queries(self) -> dict[str, tuple[Place, str]]:
-        queries: dict[str, tuple[Place, str]] = {}
-        for place, name, text in self._rows(self._with_role("queries")):
-            first, first_text = queries.setdefault(name, (place, text))
-            if first_text != text:
+    def _store_corpus(self) -> tuple[list[str], pa.Table]:
+        """Store each part's documents, and return the digests and one table of all documents.
+
+        The table is read back from the store, so that it is memory-mapped and not held in memory.
+        """
+        documents = (t.filter(pc.equal(t["role"], "corpus")).select(_CORPUS_COLUMNS) for t in self._tables)
+        digests = [put_table(self._store, table) for table in documents if len(table)]
+        empty = SCHEMA.empty_table().select(_CORPUS_COLUMNS)
+        return digests, pa.concat_tables([empty, *(Shard(self._store, digest).table for digest in digests)])
+
+    def _read_queries(self) -> dict[str, _Query]:
+        """Return the queries by id. A repeated id is dropped if its text is the same, and else an error."""
+        queries: dict[str, _Query] = {}
+        for location, query_id, text in self._read_rows(self._select_roles("queries")):
+            first = queries.setdefault(query_id, _Query(location, text))
+            if first.text != text:
                 raise JobError(
-                    f"{self._origin(place)}: the query id '{name}' is already used at {self._origin(first)}."
+                    f"{self._origin(location)}: the query id '{query_id}' is already used at "
+                    f"{self._origin(first.location)}."
                 )
-            if first != place:
-                self._found[place].append(Fault("duplicate", f"same as {self._origin(first)}", False))
+            if first.location != location:
+                self._drop(location, "duplicate", f"same as {self._origin(first.location)}")
         return queries
 
-    def _groups(self, corpus: pa.Table, queries: dict[str, tuple[Place, str]]) -> dict[str, dict[str, Group]]:
-        judgments = self._with_role(*(f"qrels:{split}" for split in self._sides))
+    def _build_groups(self, corpus: pa.Table, queries: dict[str, _Query]) -> dict[str, dict[str, Group]]:
+        """Return the groups by qrels split and query id.
+
+        A judged document is a positive from `min_grade` up, and a negative below it. One that is missing or
+        empty is neither, but stays in `Group.judgments` for evaluation.
+        """
+        judgments = self._select_roles(*(f"qrels:{split}" for split in self._split_map))
         try:
             rows = join(judgments["text"].cast(pa.string()), corpus["id"], self._store.scratch)
-        except RepeatedId as repeated:
-            (first, name, _), (second, _, _) = self._rows(self._with_role("corpus").take(list(repeated.rows)))
+        except RepeatedId as error:
+            duplicates = self._select_roles("corpus").take(list(error.rows))
+            (first, document_id, _), (second, _, _) = self._read_rows(duplicates)
             raise JobError(
-                f"{self._origin(second)}: the document id '{name}' is already used at {self._origin(first)}."
+                f"{self._origin(second)}: the document id '{document_id}' is already used at "
+                f"{self._origin(first)}."
             ) from None
         texts = texts_at(corpus["text"], rows)
+        roles = judgments["role"].to_pylist()
+        grades = judgments["grade"].to_pylist()
 
-        groups: dict[str, dict[str, Group]] = {split: {} for split in self._sides}
-        columns = self._rows(judgments), judgments["role"].to_pylist(), judgments["grade"].to_pylist(), texts
-        for (place, query, document), role, grade, text in zip(*columns, strict=True):
+        groups: dict[str, dict[str, Group]] = {split: {} for split in self._split_map}
+        for (location, query_id, document_id), role, grade, text in zip(
+            self._read_rows(judgments), roles, grades, texts, strict=True
+        ):
             split = role.partition(":")[2]
-            if query not in queries:
-                self._found[place].append(Fault("judgment of a missing query", f"id {query}", False))
+            if query_id not in queries:
+                self._drop(location, "judgment of a missing query", f"id {query_id}")
                 continue
             group = groups[split].setdefault(
-                query, Group(queries[query][1], [], id=query, side=self._sides[split])
+                query_id, Group(queries[query_id].text, [], id=query_id, split=self._split_map[split])
             )
-            if document in group.judgments:
-                same = group.judgments[document] == grade
-                reason = "repeated judgment" if same else "judgment contradicts an earlier one"
-                self._found[place].append(Fault(reason, f"query {query}, document {document}", not same))
+            if document_id in group.judgments:
+                detail = f"query {query_id}, document {document_id}"
+                if group.judgments[document_id] == grade:
+                    self._drop(location, "repeated judgment", detail)
+                else:
+                    self._drop(location, "judgment contradicts an earlier one", detail, is_invalid=True)
                 continue
-            group.judgments[document] = grade
+            group.judgments[document_id] = grade
             if text is None:
                 effect = "it is not trained on, and in scoring it counts as not retrieved"
-                self._found[place].append(
-                    Fault("judgment of a missing document", f"id {document}; {effect}", False)
-                )
+                self._drop(location, "judgment of a missing document", f"id {document_id}; {effect}")
             elif text:
-                (group.positives if grade >= self._min_grade else group.negatives).append(text)
+                passages = group.positives if grade >= self._min_grade else group.negatives
+                passages.append(text)
                 self._notes[f"{split} judgments joined"] += 1
             else:
                 self._notes["judgments of empty documents, not trained on"] += 1
         return groups
 
-    def _checked(self, group: Group, split: str) -> Group | Fault:
+    def _add_group(self, location: _Location, group: Group, split: str) -> None:
+        """Add a group to the records, or drop it. Only a held-out query is kept without a positive."""
         if not group.query:
-            return Fault("empty query", f"id {group.id}", True)
-        if not group.positives and group.side != "held_out":
-            return Fault("query without a relevant document", f"id {group.id}, in {split}", False)
-        if not group.positives:
-            self._notes["scored queries without a relevant document, which score 0"] += 1
-        return group
+            self._drop(location, "empty query", f"id {group.id}", is_invalid=True)
+        elif not group.positives and group.split != "held_out":
+            self._drop(location, "query without a relevant document", f"id {group.id}, in {split}")
+        else:
+            if not group.positives:
+                self._notes["scored queries without a relevant document, which score 0"] += 1
+            self._records[location].append(group)
 
-    def _with_role(self, *roles: str) -> pa.Table:
-        chosen = (t.filter(pc.is_in(t["role"], pa.array(roles))) for t in self._tables)
+    def _drop(self, location: _Location, reason: str, detail: str, *, is_invalid: bool = False) -> None:
+        self._records[location].append(DroppedRow(reason, detail, is_invalid))
+
+    def _store_records(self) -> list[Part]:
+        """Store the records as new parts, in source order. Each piece keeps the origin that it had."""
+        pieces: dict[tuple[int, int], list[tuple[int, Group | DroppedRow]]] = defaultdict(list)
+        for (part, piece, line), records in sorted(self._records.items(), key=lambda item: item[0]):
+            pieces[part, piece] += [(line, record) for record in records]
+        encoded = (
+            (self._parts[part].origins[piece], Piece(JOINED_FORMAT, msgspec.msgpack.encode(rows)))
+            for (part, piece), rows in pieces.items()
+        )
+        return [Part(origins, self._store.put_value(bundle)) for origins, bundle in bundle_pieces(encoded)]
+
+    def _select_roles(self, *roles: str) -> pa.Table:
+        """Return the rows of all parts that have one of `roles`, with the added column `part`."""
+        tables = (table.filter(pc.is_in(table["role"], pa.array(roles))) for table in self._tables)
         return pa.concat_tables(
-            t.append_column("part", pa.array(np.full(len(t), n))) for n, t in enumerate(chosen)
+            table.append_column("part", pa.array(np.full(len(table), part)))
+            for part, table in enumerate(tables)
         )
 
-    def _rows(self, table: pa.Table) -> Iterator[tuple[Place, str, str]]:
-        part, piece, line, name, text = (
-            table[c].to_pylist() for c in ("part", "piece", "line", "id", "text")
+    def _read_rows(self, table: pa.Table) -> Iterator[tuple[_Location, str, str]]:
+        """Iterate over the location, `id` and `text` of the rows that `_select_roles` returned."""
+        parts, pieces, lines, ids, texts = (
+            table[column].to_pylist() for column in ("part", "piece", "line", "id", "text")
         )
-        return zip(zip(part, piece, line, strict=True), name, text, strict=True)
+        return zip(zip(parts, pieces, lines, strict=True), ids, texts, strict=True)
 
-    def _origin(self, place: Place) -> str:
-        return self._parts[place[0]].origins[place[1]].at(place[2])
+    def _origin(self, location: _Location) -> str:
+        """Return a location as the file and line that a message shows."""
+        part, piece, line = location
+        return self._parts[part].origins[piece].at(line)

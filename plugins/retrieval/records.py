@@ -1,4 +1,4 @@
-"""Retrieval's records and samples."""
+"""The types that retrieval stores between steps: `Group` is its record, and `Sample` its sample."""
 
 from typing import Literal
 
@@ -10,59 +10,76 @@ FIELDS = (
     *("query", "pos", "neg", "pos_scores", "neg_scores", "prompt", "answer", "neg_answer"),
     *("type", "batch_size", "train_group_size", "text"),
 )
+"""The names that a source's `fields` may map to other keys of its records."""
 
 DataType = Literal["normal", "only_1neg", "symmetric_class", "symmetric_sts", "symmetric_clustering"]
+"""The values of FlagEmbedding's `type`, which changes a record's group size, batch size or instruction."""
 
 
 def text_key(text: str) -> int:
-    """Names a passage or query by its content, so that equal texts are one wherever they occur."""
+    """Return a 64-bit hash that identifies a passage or query, so that equal texts are one everywhere."""
     return int.from_bytes(fingerprint(text.encode())[:8], "little")
 
 
 class Frame(Struct, frozen=True, array_like=True, gc=False):
-    """What an instruction puts around a text."""
+    """An instruction, formatted as the strings that go before and after a query or passage."""
 
     before: str = ""
     after: str = ""
 
     @property
     def key(self) -> int:
-        """A passage in this frame has the key `text_key(passage) ^ key`."""
+        """The frame's hash. A passage in this frame has the *framed key* `text_key(passage) ^ key`."""
         return text_key(f"{self.before}\0{self.after}")
 
 
 class Group(Struct, tag=True, array_like=True, gc=False):
-    """A query and its passages."""
+    """A query with its positive and negative passages. Every layout is parsed into this record.
+
+    The class name and the order of the fields are stored.
+    """
 
     query: str
     positives: list[str]
     negatives: list[str] = []
     positive_scores: list[float] = []
+    """A teacher's score for each positive, or empty if there are no scores."""
     negative_scores: list[float] = []
-    """A teacher's, one for each passage, or none at all."""
+    """The same for the negatives. The `teach` stage appends the scores of `Sample.mined`."""
     prompt: str | None = None
+    """The query's instruction, which overrides the job's and the model's."""
     answer: str = ""
+    """An answer to the query, which adds the answer terms to the loss."""
     negative_answers: list[str] = []
     data_type: DataType = "normal"
     batch_size: int = 0
+    """The queries in a step, or 0 if the record does not set it. The source's `batch_size` overrides it."""
     group_size: int = 0
+    """The passages to sample for the query, or 0 to use the source's `group_size`."""
     known: list[int] = []
-    """The keys of further passages that must not be this query's negatives."""
+    """The keys of further known positives, which must never be this query's negatives."""
     crop: int = 0
     """If not 0, `query` is a document, and each batch cuts two spans of at most this many tokens from it."""
     id: str = ""
-    side: Literal["train", "held_out"] | None = None
+    """For a query of a collection, its id."""
+    split: Literal["train", "held_out"] | None = None
+    """The split that a collection's qrels assign the query to, or None to let `holdout` decide."""
     judgments: dict[str, int] = {}
-    """For a query of a judged collection, the grade of each document, by id."""
+    """For a query of a collection, the relevance grade of each judged document, by document id."""
 
 
 class Sample(Struct, omit_defaults=True, gc=False):
+    """A group with its instructions, and with what the stages add to it. The field names are stored."""
+
     group: Group
     query_frame: Frame
     passage_frame: Frame
     mined: list[int] = []
-    """The keys of negatives that follow the group's own."""
+    """The keys of mined hard negatives. They come after `group.negatives`."""
     in_batch: bool = True
+    """Whether the query is also scored against in-batch negatives, and not only against its group."""
     bucket: int = 0
+    """Unless batches are mixed, all samples of a step have the same bucket."""
     batch_rows: int = 0
+    """The bucket's batch size, or 0 for `rows_per_step // batch_divisor`."""
     batch_divisor: int = 1

@@ -1,4 +1,4 @@
-"""Draws one group from a stored row. Every choice derives from the seed, the epoch and the sample."""
+"""Samples the positive and the negatives that a stored row contributes to a step."""
 
 import math
 from collections.abc import Mapping
@@ -10,79 +10,107 @@ import numpy as np
 
 from headrace.manifest import SourceEntry
 from headrace.plans.seeds import derive_seed, permutation
-from headrace.plugins.retrieval.passages import Passages
+from headrace.plugins.retrieval.passage_index import PassageIndex
 from headrace.plugins.retrieval.records import text_key
-from headrace.plugins.retrieval.rows import Stored
-from headrace.plugins.retrieval.tokenizer import Text, Tokenizer
+from headrace.plugins.retrieval.rows import ShardRow
+from headrace.plugins.retrieval.tokenizer import TokenizedText, Tokenizer
 from headrace.store import Store
 from headrace.store.hashing import fingerprint
 
 
 @dataclass(frozen=True)
-class Drawn:
-    row: Stored
-    keys: list[int]
-    """The positive and then the negatives."""
-    scores: list[float]
-    known: set[int]
-    """The passages that must not be this query's negatives."""
+class SampledGroup:
+    """A row, with the passages that were sampled for it in one epoch."""
+
+    row: ShardRow
+    passage_keys: list[int]
+    """The keys of the positive and then of the negatives."""
+    teacher_scores: list[float]
+    """The teacher's score for each of those passages, or NaN."""
+    known_positives: set[int]
+    """The keys of the passages that must not be this query's negatives."""
     spans: tuple[slice, slice] | None = None
+    """For a cropped document, the tokens that serve as the query and as the positive."""
 
     @property
-    def size(self) -> int:
-        """Its texts: the query, the passages, and then the answers."""
-        return 1 + len(self.keys) + len(self.row.answers)
+    def num_texts(self) -> int:
+        """The number of texts to embed: the query, the passages and the answers."""
+        return 1 + len(self.passage_keys) + len(self.row.answers)
 
 
-class Drawer:
+class GroupSampler:
+    """Samples groups from shard rows, and loads their texts.
+
+    It keeps no random state. A group depends only on the seed and the data, so all ranks sample the same
+    one, and a resumed run repeats it.
+    """
+
     def __init__(self, store: Store, recipe: Mapping[str, Any], sources: list[SourceEntry]) -> None:
-        self._store, self._recipe = store, recipe
-        self.passages = [Passages(store, source.tables) for source in sources]
+        self._store = store
+        self._recipe = recipe
+        self.passages = [PassageIndex(store, source.tables) for source in sources]
 
-    def draw(self, row: Stored, *seed: object) -> Drawn:
+    def sample(self, row: ShardRow, *seed: object) -> SampledGroup:
+        """Sample one positive and `row.group_size - 1` negatives. In training, `seed` includes the epoch.
+
+        Negatives are sampled without replacement, from a list that is repeated if it is too short. A known
+        positive of the query in any source is never a negative. If no negative is left, the group is only
+        the positive.
+        """
         if row.crop:
-            return self._crop(row, seed)
-        query = text_key(row.query)
-        known = {key for source in self.passages for key in source.positives_of(query).tolist()}
-        sample = derive_seed(seed, query, row.positives, row.query_id)
-        first = len(row.positives)
-        usable = [first + n for n, key in enumerate(row.negatives) if key not in known]
-        wanted = row.group_size - 1 if usable else 0
-        repeated = usable * -(-wanted // max(len(usable), 1))
-        places = [sample % first, *(repeated[n] for n in permutation(len(repeated), sample)[:wanted])]
+            return self._sample_spans(row, seed)
+        query_key = text_key(row.query)
+        known_positives = {key for source in self.passages for key in source.positives_of(query_key).tolist()}
+        row_seed = derive_seed(seed, query_key, row.positives, row.query_id)
         keys = row.positives + row.negatives
-        return Drawn(row, [keys[n] for n in places], [row.scores[n] for n in places], known)
+        num_positives = len(row.positives)
+        indices = [row_seed % num_positives]  # into `keys` and `row.scores`
+        negatives = [n for n, key in enumerate(row.negatives, num_positives) if key not in known_positives]
+        if negatives:
+            num_negatives = row.group_size - 1
+            repeated = negatives * math.ceil(num_negatives / len(negatives))
+            indices += [repeated[n] for n in permutation(len(repeated), row_seed)[:num_negatives]]
+        return SampledGroup(
+            row, [keys[n] for n in indices], [row.scores[n] for n in indices], known_positives
+        )
 
-    def texts(self, drawn: Drawn, source: int) -> list[Text]:
-        row = drawn.row
-        if drawn.spans:
-            document, *around = row.input_ids
-            pairs = zip(
-                drawn.spans, around[0::2], around[1::2], (row.query_frame, row.passage_frame), strict=True
-            )
+    def load_texts(self, group: SampledGroup, source: int) -> list[TokenizedText]:
+        """Return the group's query, then its passages, then its answers. `source` is the row's, by index."""
+        row = group.row
+        if group.spans:
+            document, *affixes = row.input_ids
+            frames = row.query_frame, row.passage_frame
             decode = self._tokenizer.encoder.decode
             return [
-                Text(np.array(a + document[span] + b), f.before, decode(document[span]))
-                for span, a, b, f in pairs
+                TokenizedText(
+                    np.array(prefix + document[span] + suffix), frame.before, decode(document[span])
+                )
+                for span, prefix, suffix, frame in zip(
+                    group.spans, affixes[0::2], affixes[1::2], frames, strict=True
+                )
             ]
         query, *answers = (
-            Text(np.array(ids), row.query_frame.before, text)
+            TokenizedText(np.array(ids), row.query_frame.before, text)
             for ids, text in zip(row.input_ids, (row.query, *row.answers), strict=True)
         )
-        return [query, *self.passages[source].get(drawn.keys, row.passage_frame), *answers]
+        return [query, *self.passages[source].get(group.passage_keys, row.passage_frame), *answers]
 
-    def _crop(self, row: Stored, seed: tuple[object, ...]) -> Drawn:
-        """Two independent spans. Each has from half to all of the most that it may have."""
-        document, *around = row.input_ids
+    def _sample_spans(self, row: ShardRow, seed: tuple[object, ...]) -> SampledGroup:
+        """Make a pair from two independent spans of a document, as Contriever does (Izacard et al., 2021).
+
+        A span's limit is the least of half the document, `row.crop`, and the room that its instruction and
+        the special tokens leave. Its length is uniform between half of that limit and all of it.
+        """
+        document, *affixes = row.input_ids
         key = int.from_bytes(fingerprint(np.array(document, "<u4").tobytes())[:8])
         spans = []
-        for side, limit in enumerate((self._recipe["query_len"], self._recipe["seq_len"])):
-            room = limit - len(around[2 * side]) - len(around[2 * side + 1])
-            most = max(min(len(document) // 2, row.crop, room), 1)
-            size = most - derive_seed(seed, key, side, "size") % (most // 2 + 1)
-            start = derive_seed(seed, key, side, "start") % (len(document) - size + 1)
-            spans.append(slice(start, start + size))
-        return Drawn(row, [key], [math.nan], {key}, (spans[0], spans[1]))
+        for n, max_tokens in enumerate((self._recipe["query_len"], self._recipe["seq_len"])):
+            room = max_tokens - len(affixes[2 * n]) - len(affixes[2 * n + 1])
+            max_length = max(min(len(document) // 2, row.crop, room), 1)
+            length = max_length - derive_seed(seed, key, n, "size") % (max_length // 2 + 1)
+            start = derive_seed(seed, key, n, "start") % (len(document) - length + 1)
+            spans.append(slice(start, start + length))
+        return SampledGroup(row, [key], [math.nan], {key}, (spans[0], spans[1]))
 
     @cached_property
     def _tokenizer(self) -> Tokenizer:

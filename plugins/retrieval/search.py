@@ -1,26 +1,35 @@
-"""Exact search in bounded memory."""
+"""Exact top-k search by dot product, in memory that does not grow with the corpus."""
 
 from collections.abc import Iterable
 
 import torch
 
-BLOCK = 8192
-_QUERIES_AT_ONCE = 2048
+MAX_DOCUMENTS_PER_BLOCK = 8192
+"""The size of the blocks that callers should pass to `search`."""
+
+_MAX_QUERIES_PER_CHUNK = 2048
 
 
 def search(
-    queries: torch.Tensor, blocks: Iterable[torch.Tensor], depth: int
+    queries: torch.Tensor, blocks: Iterable[torch.Tensor], top_k: int
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The scores and numbers of each query's `depth` best documents, which arrive a block at a time."""
-    groups = queries.split(_QUERIES_AT_ONCE)
-    best = [(group.new_empty(len(group), 0), group.new_empty(len(group), 0).long()) for group in groups]
-    seen = 0
+    """Return the scores and the indices of each query's best documents, best first, on the CPU.
+
+    `queries` is `[queries, dim]`, and each block is `[documents, dim]`. Indices count through all blocks.
+    Both results are `[queries, top_k]`, or narrower if there are fewer documents. The blocks are read once,
+    and each one's top k is merged into the top k so far.
+    """
+    chunks = queries.split(_MAX_QUERIES_PER_CHUNK)
+    best_scores = [chunk.new_empty(len(chunk), 0) for chunk in chunks]
+    best_indices = [chunk.new_empty(len(chunk), 0).long() for chunk in chunks]
+    block_start = 0
     for block in blocks:
-        for place, group in enumerate(groups):
-            found = (group @ block.T).topk(min(depth, len(block)))
-            scores = torch.cat([best[place][0], found.values], dim=1)
-            numbers = torch.cat([best[place][1], found.indices + seen], dim=1)
-            kept = scores.topk(min(depth, scores.shape[1]))
-            best[place] = kept.values, numbers.gather(1, kept.indices)
-        seen += len(block)
-    return torch.cat([scores for scores, _ in best]).cpu(), torch.cat([numbers for _, numbers in best]).cpu()
+        for n, chunk in enumerate(chunks):
+            block_top = (chunk @ block.T).topk(min(top_k, len(block)))
+            scores = torch.cat([best_scores[n], block_top.values], dim=1)
+            indices = torch.cat([best_indices[n], block_top.indices + block_start], dim=1)
+            top = scores.topk(min(top_k, scores.shape[1]))
+            best_scores[n] = top.values
+            best_indices[n] = indices.gather(1, top.indices)
+        block_start += len(block)
+    return torch.cat(best_scores).cpu(), torch.cat(best_indices).cpu()

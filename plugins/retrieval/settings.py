@@ -1,7 +1,7 @@
-"""The retrieval keys of a job."""
+"""The job keys of the `retrieval` kind and the `contrastive` objective."""
 
 import re
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, Self, get_args
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
 
@@ -9,62 +9,78 @@ from headrace.plugin import Settings
 from headrace.plugins.fields import check_fields
 from headrace.plugins.retrieval.records import FIELDS, Frame
 
-MEASURES = ("ndcg@10", "map", "mrr@10", "recall@100")
+Measure = Literal["ndcg@10", "map", "mrr@10", "recall@100"]
+MEASURES: tuple[Measure, ...] = get_args(Measure)
+"""The metrics that are computed for each query, and that a gate can compare. The first is its default."""
 
 
 class Mining(Settings):
+    """The keys under `mine`, which say how hard negatives are mined."""
+
     model: str = "bm25"
-    """`bm25`, or an embedder."""
+    """What ranks the passages for each query: `bm25`, or the name or path of an embedder."""
     ranks: tuple[NonNegativeInt, PositiveInt] = (10, 210)
-    """The window to draw from, counted from 0."""
+    """The window of ranks that negatives are drawn from, as `[first, end]`. Ranks count from 0, and `end` is
+    excluded."""
     count: PositiveInt = 15
-    """Negatives for each query."""
+    """The number of negatives to mine for each query."""
     below: Annotated[float, Field(gt=0, le=1)] | None = None
-    """Keeps only those that score under this share of the weakest positive's score."""
+    """A mined negative must score less than this fraction of the score of the query's weakest positive. This
+    filters out likely false negatives."""
 
     @model_validator(mode="after")
-    def _ordered(self) -> Self:
+    def _check_ranks(self) -> Self:
         if self.ranks[0] >= self.ranks[1]:
             raise ValueError("`ranks` is [first, end], and the first must be the lower.")
         return self
 
 
 class Clustering(Settings):
+    """The keys under `clusters`, which say how pairs are clustered."""
+
     model: str | None = None
-    """A frozen embedder. Default: the job's."""
+    """The frozen embedder whose embeddings are clustered. Default: the job's model."""
     size: PositiveInt = 256
-    """The pairs in a cluster."""
+    """The average number of query-passage pairs in a cluster."""
 
 
 class SmallSources(Settings):
+    """The keys under `small_sources`, which say what happens to files with few groups."""
+
     below: PositiveInt
-    """A file with fewer groups is small."""
+    """A file counts as small if it has fewer training groups than this."""
     policy: Literal["merge", "drop"] = "merge"
-    """`merge` batches such files together, and `drop` leaves them out."""
+    """`merge` batches the training groups of small files together, and `drop` leaves them out."""
 
 
 class RetrievalSettings(Settings):
+    """The retrieval keys at the top of a job."""
+
     query_len: Annotated[int, Field(ge=2)] | None = None
-    """Tokens of a query or answer. Default: `seq_len`."""
+    """The most tokens in a query or answer. Longer ones are truncated. Default: `seq_len`."""
     batching: Literal["mixed", "same_source", "clustered"] = "mixed"
-    """`mixed`, `same_source` or `clustered`. See [Batches](data/retrieval.md#batches)."""
+    """Where the queries of one step come from: anywhere (`mixed`), one file (`same_source`), or one cluster
+    of similar pairs (`clustered`). See [Batches](data/retrieval.md#batches)."""
     clusters: Clustering = Clustering()
-    """For `batching: clustered`."""
+    """How pairs are clustered for `batching: clustered`."""
     small_sources: SmallSources | None = None
-    """For `batching: same_source`."""
+    """What `batching: same_source` does with files that have few groups."""
     pooling: Literal["cls", "mean", "max", "lasttoken", "weightedmean"] | None = None
-    """`cls`, `mean`, `max`, `lasttoken` or `weightedmean`. Default: the model's."""
+    """How token embeddings are pooled into one for the text: `cls`, `mean`, `max`, `lasttoken` or
+    `weightedmean`. Default: the model's."""
     normalize: bool | None = None
-    """Whether vectors have length 1. Default: the model's."""
+    """Whether embeddings are scaled to length 1, which makes scores cosine similarities. Default: the
+    model's."""
     ignore_identical_ids: bool = False
-    """In scoring, leaves out a document whose id is the query's."""
+    """Whether evaluation ignores a retrieved document that has the same id as the query."""
     trust_remote_code: bool = False
-    """Lets models run their own code."""
+    """Whether the job's models may run the Python code that comes with them."""
     fast_tokenizer: bool = True
-    """false always uses `tokenizers`. See [Tokenizing](data/chat.md#tokenizing)."""
+    """Whether the fast tokenizer may be used. If false, `tokenizers` encodes every text. See
+    [Tokenizing](data/chat.md#tokenizing)."""
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    def _check_batching(self) -> Self:
         if self.small_sources and self.batching != "same_source":
             raise ValueError("`small_sources` goes with `batching: same_source`.")
         if self.clusters != Clustering() and self.batching != "clustered":
@@ -73,68 +89,86 @@ class RetrievalSettings(Settings):
 
 
 class RetrievalOptions(Settings):
+    """The retrieval keys of a source. At the top of a job, they are the defaults for all sources."""
+
     fields: dict[str, str] = Field(default_factory=dict)
-    """Maps the names that the kind knows to your own keys, as in `{prompt: question, completion:
-    answers.text.0}`."""
+    """Maps the names that the kind knows to the keys of your records, as in `{query: question, pos:
+    passage}`."""
     eval_split: str | None = None
-    """`holdout` scores the job's held-out share of the train queries, for tuning. Default: `dev`, else
-    `test`, else `holdout`."""
+    """The split of a collection's qrels to evaluate on. `holdout` evaluates on the job's held-out fraction of
+    the train queries, which suits tuning. Default: `dev`, else `test`, else `holdout`."""
     min_grade: PositiveInt = 1
-    """The lowest grade of a positive."""
+    """The lowest relevance grade that makes a judged document a positive. Lower grades make negatives."""
     group_size: PositiveInt = 8
-    """One positive and the rest negatives. Without negatives, a group is its positive."""
+    """The number of passages that are sampled for a query in a step: one positive, and the rest negatives. A
+    query without negatives gets only its positive."""
     batch_size: PositiveInt | None = None
-    """Queries in a step of this source, unless batches are mixed. Default: `rows_per_step`."""
+    """The number of queries in a step from this source. It is ignored with `batching: mixed`. Default:
+    `rows_per_step`."""
     no_in_batch_neg: bool = False
-    """Scores a query against its own group only. So does a file or folder name that ends so."""
+    """Whether each query is scored only against its own group, without in-batch negatives. A file or folder
+    whose name ends in `no_in_batch_neg` always is."""
     query_instruction: str | None = None
-    """Goes with each query and answer, unless the row has a `prompt`. Default: the model's prompt."""
+    """The instruction for each query and answer. A record's `prompt` overrides it. Default: the model's
+    prompt."""
     query_format: str = "{instruction}{text}"
-    """Joins the two, where there is an instruction."""
+    """How the instruction and a query are joined, if the job or the record gives an instruction. Must contain
+    `{instruction}` and `{text}` once each."""
     passage_instruction: str | None = None
-    """Goes with each passage. Default: the model's prompt."""
+    """The instruction for each passage. Default: the model's prompt."""
     passage_format: str = "{instruction}{text}"
-    """Likewise."""
+    """How `passage_instruction` and a passage are joined. Must contain `{instruction}` and `{text}` once
+    each."""
     mine: Mining | None = None
-    """Mines hard negatives. `{}` takes the defaults."""
+    """Mines hard negatives for the training queries. `{}` turns mining on with its defaults."""
     teacher: str | None = None
-    """A cross-encoder, whose logits score each positive and negative."""
+    """A cross-encoder that scores each training query's positives and negatives. `train.distill` learns from
+    its logits."""
 
     @field_validator("fields")
     @classmethod
-    def _known(cls, fields: dict[str, str]) -> dict[str, str]:
+    def _check_fields(cls, fields: dict[str, str]) -> dict[str, str]:
         return check_fields(fields, FIELDS)
 
     @field_validator("query_format", "passage_format")
     @classmethod
-    def _has_both_places(cls, form: str) -> str:
-        if form.count("{}") == 2:  # as FlagEmbedding writes it
-            form = form.replace("{}", "{instruction}", 1).replace("{}", "{text}")
-        if sorted(re.findall(r"\{instruction\}|\{text\}", form)) != ["{instruction}", "{text}"]:
+    def _check_placeholders(cls, template: str) -> str:
+        if template.count("{}") == 2:  # FlagEmbedding's formats have two positional placeholders
+            template = template.replace("{}", "{instruction}", 1).replace("{}", "{text}")
+        if sorted(re.findall(r"\{instruction\}|\{text\}", template)) != ["{instruction}", "{text}"]:
             raise ValueError("a format holds {instruction} and {text}, once each.")
-        return form
+        return template
 
 
-def frame_of(instruction: str, form: str) -> Frame:
-    """With no instruction, nothing is added."""
-    before, _, after = form.partition("{text}") if instruction else ("", "", "")
+def format_instruction(instruction: str, template: str) -> Frame:
+    """Fill in a `query_format` or `passage_format`. An empty instruction adds nothing to the text."""
+    if not instruction:
+        return Frame()
+    before, _, after = template.partition("{text}")
     return Frame(before.replace("{instruction}", instruction), after.replace("{instruction}", instruction))
 
 
 class ContrastiveSettings(Settings):
+    """The keys of the `contrastive` objective, under `train`."""
+
     temperature: PositiveFloat = 0.05
-    """Divides the dot products."""
+    """The softmax temperature. Dot products of embeddings are divided by it."""
     distill: Literal["kl_div", "m3"] | None = None
-    """`kl_div` adds the cross-entropy between the teacher's and the student's softmax over the group. `m3`
-    makes each member the target in turn, in the teacher's order, with earlier ones masked. Passages without a
-    score, such as mined ones, stay plain negatives."""
+    """The loss that learns from a teacher's scores. `kl_div` adds the cross-entropy between the teacher's and
+    the student's softmax over the group. `m3` makes each passage of the group the target in turn, first the
+    positive and then in the teacher's order, with the earlier ones masked. Passages without a score, such as
+    negatives that were mined without a `teacher`, stay plain negatives."""
     m3_weights: Literal["teacher", "equal"] = "teacher"
-    """Weights those terms by the teacher's softmax, or `equal`ly."""
+    """How `distill: m3` weights its targets: by the softmax of the teacher's scores (`teacher`), or uniformly
+    (`equal`)."""
     m3_soften: bool = False
-    """A positive's score p at or above the best negative's m becomes 0.8p + 0.2m."""
+    """Whether `distill: m3` softens the teacher's score p of a positive. If p is at least the best negative's
+    score m, it becomes 0.8p + 0.2m."""
     answer_norm: Annotated[float, Field(ge=0)] = 0.0
-    """The weight of the squared distance of an answer's norm from 1."""
+    """The weight of the penalty (norm - 1)^2 on each answer's embedding before normalization."""
     guide: str | None = None
-    """A frozen embedder. Negatives that it rates at least as high as the positive are masked."""
+    """A frozen embedder that finds false negatives. A negative is masked if the guide scores it at least as
+    high as the positive."""
     gradient_cache: bool = False
-    """Encodes twice, so that memory holds one sub-batch's activations. `micro_rows` then counts its texts."""
+    """Whether to use gradient caching, which encodes every text twice so that memory holds the activations
+    of only one micro-batch. `micro_rows` counts the texts in a micro-batch."""

@@ -1,4 +1,4 @@
-"""A source's samples and passages in memory, for the stages that need all of them."""
+"""All samples and passages of one source in memory, for the stages that need them at once."""
 
 from collections import ChainMap
 from collections.abc import Iterator, Mapping
@@ -13,43 +13,49 @@ from headrace.shards.parts import Item, Listing, RecordIndex
 from headrace.steps.stage import Workspace
 
 if TYPE_CHECKING:
-    from headrace.plugins.retrieval.frozen import Frozen
+    from headrace.plugins.retrieval.frozen import FrozenEmbedder
 
 
-class Contents:
-    """Nothing is read until it is asked for, so a cached stage costs nothing."""
+class SourceData:
+    """A source's settings, samples and passages, as a stage sees them.
+
+    The data is loaded on first use, so a stage whose result is cached reads none of it. A stage changes the
+    samples in place, and then calls `save`.
+    """
 
     def __init__(self, workspace: Workspace, listing: Listing) -> None:
-        self.job, self.store, self.pool, self.listing = (
-            workspace.job,
-            workspace.store,
-            workspace.pool,
-            listing,
-        )
+        self.job = workspace.job
+        self.store = workspace.store
+        self.pool = workspace.pool
+        self.listing = listing
         self.source = self.job.sources[listing.source]
         self.settings = RetrievalSettings.model_validate(self.job.kinds[self.source.kind].values)
         self.options = RetrievalOptions.model_validate(self.source.options)
-        self.share = self.job.held_out_fraction(self.source)
+        self.held_out_fraction = self.job.held_out_fraction(self.source)
 
     @cached_property
     def parts(self) -> list[list[Item[Sample]]]:
+        """The items of each part of the listing."""
         return [self.store.get_value(part.data, list[Item[Sample]]) for part in self.listing.parts]
 
     @property
     def samples(self) -> Iterator[Sample]:
+        """The samples of both splits, in source order."""
         return (item.value for items in self.parts for item in items)
 
     @cached_property
-    def training(self) -> list[Sample]:
-        masks = (record_index.held_out(self.share) for record_index in self._record_indexes)
+    def train_samples(self) -> list[Sample]:
+        """The samples that are not held out, in source order."""
+        masks = (record_index.held_out(self.held_out_fraction) for record_index in self._record_indexes)
         return [
-            i.value
-            for items, held in zip(self.parts, masks, strict=True)
-            for i in items
-            if not held[i.record]
+            item.value
+            for items, is_held_out in zip(self.parts, masks, strict=True)
+            for item in items
+            if not is_held_out[item.record]
         ]
 
-    def with_files(self) -> Iterator[tuple[Sample, str]]:
+    def samples_with_files(self) -> Iterator[tuple[Sample, str]]:
+        """Yield every sample with the name of the file that it came from."""
         for part, record_index, items in zip(
             self.listing.parts, self._record_indexes, self.parts, strict=True
         ):
@@ -57,31 +63,33 @@ class Contents:
 
     @cached_property
     def corpus(self) -> Corpus:
+        """The documents of a collection. It is empty for any other source."""
         return Corpus(self.store, self.listing.tables.get("corpus", []))
 
     @cached_property
     def passages(self) -> Mapping[int, str]:
-        """Every distinct passage, by key."""
-        own = (text for sample in self.samples for text in (*sample.group.positives, *sample.group.negatives))
-        return ChainMap({text_key(text): text for text in own}, self.corpus)  # type: ignore[arg-type]
+        """Every distinct passage of the groups and of the corpus, by key."""
+        texts = (text for s in self.samples for text in (*s.group.positives, *s.group.negatives))
+        return ChainMap({text_key(text): text for text in texts}, self.corpus)  # type: ignore[arg-type]
 
     @cached_property
-    def positives(self) -> dict[str, set[int]]:
-        """For each query text, the keys of its positives in any record."""
-        known: dict[str, set[int]] = {}
+    def known_positives(self) -> dict[str, set[int]]:
+        """For each query text, the keys of its positives in any record of either split."""
+        positives: dict[str, set[int]] = {}
         for group in (sample.group for sample in self.samples if not sample.group.crop):
-            known.setdefault(group.query, set()).update(map(text_key, group.positives), group.known)
-        return known
+            positives.setdefault(group.query, set()).update(map(text_key, group.positives), group.known)
+        return positives
 
-    def frozen(self, model: Model) -> "Frozen":
-        from headrace.plugins.retrieval.frozen import Frozen  # pool workers do without torch
+    def create_embedder(self, model: Model) -> "FrozenEmbedder":
+        """Return `model` as a frozen embedder that uses the job's device and pool."""
+        from headrace.plugins.retrieval.frozen import FrozenEmbedder  # pool workers must not import torch
 
-        return Frozen(
+        return FrozenEmbedder(
             model, self.store, self.job.execution.device, self.settings.trust_remote_code, self.pool
         )
 
     def save(self) -> list[str]:
-        """Stores the parts, with whatever was changed in their samples."""
+        """Store the parts, with the changes to their samples, and return their digests."""
         return [self.store.put_value(items) for items in self.parts]
 
     @cached_property

@@ -1,4 +1,7 @@
-"""Reads the pieces of a judged collection into Arrow tables, a part at a time. Ids are always strings."""
+"""Parses a collection's documents, queries and judgments into one Arrow table for each part.
+
+Ids are always strings, so that `007` and `7` stay distinct.
+"""
 
 import re
 from collections.abc import Iterator
@@ -14,28 +17,34 @@ from headrace.plugins.sources.streams import ENCODING_HINT
 from headrace.shards.shard import put_table
 from headrace.steps.stage import PartContext, Step
 
+INVALID_ROLE = "fault"
+"""The `role` of a row that could not be parsed."""
+
 SCHEMA = pa.schema(
     {
-        "role": pa.string(),  # corpus, queries, qrels:SPLIT, or fault
+        "role": pa.string(),  # corpus, queries, qrels:SPLIT, or INVALID_ROLE
         "piece": pa.uint32(),
         "line": pa.uint32(),
-        "id": pa.string(),  # a document's or query's; for a fault, its reason
-        "text": pa.large_string(),  # for a judgment, its document's id; for a fault, its detail
-        "key": pa.uint64(),
-        "grade": pa.int32(),
+        "id": pa.string(),  # for a judgment, its query's id; for an invalid row, the reason
+        "text": pa.large_string(),  # for a judgment, its document's id; for an invalid row, the detail
+        "key": pa.uint64(),  # the `text_key` of a document or query, and else 0
+        "grade": pa.int32(),  # a judgment's relevance grade, and else 0
     }
 )
 
-_IDS = {
-    "corpus": ("id", "docid", "corpusid", "documentid", "pid", "docno"),
-    "queries": ("id", "queryid", "qid", "topic"),
-}
-_TEXTS = ("text", "contents", "content", "body", "passage", "query", "question")
-_GRADES = ("score", "grade", "relevance", "rel", "label")
+# Column names as `_normalize_name` spells them, in order of preference.
+_DOCUMENT_ID_COLUMNS = ("docid", "corpusid", "documentid", "pid", "docno")
+_QUERY_ID_COLUMNS = ("queryid", "qid", "topic")
+_ID_COLUMNS = {"corpus": ("id", *_DOCUMENT_ID_COLUMNS), "queries": ("id", *_QUERY_ID_COLUMNS)}
+_TEXT_COLUMNS = ("text", "contents", "content", "body", "passage", "query", "question")
+_GRADE_COLUMNS = ("score", "grade", "relevance", "rel", "label")
+
 _NUMBER = re.compile(r"[-+]?\d{1,9}(\.\d*)?([eE][-+]?\d\d?)?")
 
 
-class Tabulate(Step):
+class ReadTable(Step):
+    """The cached step that parses one part of a collection into a table of `SCHEMA`."""
+
     name = "read"
 
     def settings(self) -> object:
@@ -44,35 +53,37 @@ class Tabulate(Step):
     def build(self, context: PartContext) -> str:
         rows = []
         for number, piece in enumerate(context.store.get_value(context.part.data, list[Piece])):
-            role, _, form = piece.format.rpartition(" ")
-            for place, (line, raw) in enumerate(_records(form, piece.data)):
+            role, _, piece_format = piece.format.rpartition(" ")
+            for index, (line, raw) in enumerate(_read_records(piece_format, piece.data)):
                 try:
                     if isinstance(raw, Invalid):
                         raise raw
                     if not role.startswith("qrels"):
-                        name, text = _text(role, raw)
-                        rows.append((role, number, line, name, text, text_key(text), 0))
-                    elif not (form == "first-lines" and place == 0 and _is_header(raw)):
-                        query, document, grade = parse_judgment(raw)
-                        rows.append((role, number, line, query, document, 0, grade))
-                except Invalid as why:
-                    rows.append(("fault", number, line, why.reason, why.detail, 0, 0))
+                        text_id, text = _parse_text(role, raw)
+                        rows.append((role, number, line, text_id, text, text_key(text), 0))
+                    elif not (piece_format == "first-lines" and index == 0 and _is_qrels_header(raw)):
+                        query_id, document_id, grade = parse_judgment(raw)
+                        rows.append((role, number, line, query_id, document_id, 0, grade))
+                except Invalid as error:
+                    rows.append((INVALID_ROLE, number, line, error.reason, error.detail, 0, 0))
         columns = zip(*rows, strict=True) if rows else [()] * len(SCHEMA)
         return put_table(context.store, pa.table(list(map(list, columns)), schema=SCHEMA))
 
 
 def has_header(head: bytes) -> bool:
-    """Whether one of a file's first lines names its columns, which may then stand in any order."""
+    """Return whether one of a file's first lines names an id column and a text or grade column."""
     for line in head[:2000].decode(errors="replace").splitlines()[:8]:
-        names = {_plain(cell.strip('" ')) for cell in re.split(r"[\t,;|]", line)}
-        if not (names.isdisjoint(_IDS["corpus"] + _IDS["queries"]) or names.isdisjoint(_TEXTS + _GRADES)):
+        names = {_normalize_name(cell.strip('" ')) for cell in re.split(r"[\t,;|]", line)}
+        has_id = not names.isdisjoint(_ID_COLUMNS["corpus"] + _ID_COLUMNS["queries"])
+        if has_id and not names.isdisjoint(_TEXT_COLUMNS + _GRADE_COLUMNS):
             return True
     return False
 
 
-def _records(form: str, data: bytes) -> Iterator[tuple[int, object]]:
-    if not form.endswith("lines"):
-        yield from formats.read(Piece(form, data))
+def _read_records(piece_format: str, data: bytes) -> Iterator[tuple[int, object]]:
+    """Yield each raw record of a piece with its line. In the `lines` formats a record is a non-blank line."""
+    if not piece_format.endswith("lines"):
+        yield from formats.read(Piece(piece_format, data))
         return
     for number, line in enumerate(data.split(b"\n")):
         try:
@@ -82,60 +93,74 @@ def _records(form: str, data: bytes) -> Iterator[tuple[int, object]]:
             yield number, Invalid("not UTF-8", ENCODING_HINT)
 
 
-def _text(role: str, raw: object) -> tuple[str, str]:
-    """A document's text is its title, a space, and its text."""
+def _parse_text(role: str, raw: object) -> tuple[str, str]:
+    """Return the id and text of a document or query. As in BEIR, a document's title and a space go first."""
     if isinstance(raw, str):
-        name, *parts = raw.split("\t")
-        if not parts:
+        text_id, *cells = raw.split("\t")
+        if not cells:
             raise Invalid("malformed row", "expected an id, a tab and the text")
-        return _id(name), " ".join(parts).strip()
-    record = _by_plain_names(raw)
-    if not record.keys() & {*_TEXTS, "title"}:
+        return _parse_id(text_id), " ".join(cells).strip()
+    record = _normalize_keys(raw)
+    if not record.keys() & {*_TEXT_COLUMNS, "title"}:
         raise Invalid("no text", keys_of(record))
     title = text_of(record.get("title"), "`title`") if role == "corpus" else ""
-    return _id(_first(record, _IDS[role])), f"{title} {text_of(_first(record, _TEXTS), '`text`')}".strip()
+    text_id = _parse_id(_get_first(record, _ID_COLUMNS[role]))
+    text = text_of(_get_first(record, _TEXT_COLUMNS), "`text`")
+    return text_id, f"{title} {text}".strip()
 
 
 def parse_judgment(raw: object) -> tuple[str, str, int]:
+    """Return a judgment's query id, document id and grade, or raise `Invalid`.
+
+    `raw` is a record with named columns, a BEIR line `query document grade`, or a TREC line
+    `query 0 document grade`.
+    """
     if isinstance(raw, str):
-        cells: list[Any] = _cells(raw)
+        cells: list[Any] = _split_cells(raw)
         if len(cells) not in (3, 4):
             expected = "`query document grade` or `query 0 document grade`"
             raise Invalid("malformed judgment", f"it has {len(cells)} columns; expected {expected}")
-        query, document, grade = cells[0], cells[-2], cells[-1]
+        query_id = cells[0]
+        document_id, grade = cells[-2:]
     else:
-        record = _by_plain_names(raw)
-        query, document = (_first(record, _IDS[role][1:]) for role in ("queries", "corpus"))
-        grade = _first(record, _GRADES)
-        grade = grade.strip() if isinstance(grade, str) else grade
+        record = _normalize_keys(raw)
+        query_id = _get_first(record, _QUERY_ID_COLUMNS)
+        document_id = _get_first(record, _DOCUMENT_ID_COLUMNS)
+        grade = _get_first(record, _GRADE_COLUMNS)
+        if isinstance(grade, str):
+            grade = grade.strip()
     if not _NUMBER.fullmatch(str(grade)) or float(grade) % 1 or abs(float(grade)) >= 1e9:
         raise Invalid("malformed judgment", f"the grade {grade!r} is not a whole number")
-    return _id(query), _id(document), int(float(grade))
+    return _parse_id(query_id), _parse_id(document_id), int(float(grade))
 
 
-def _cells(line: str) -> list[str]:
-    """Only tabs part the cells of a line that has enough of them, so an id there may hold a space."""
+def _split_cells(line: str) -> list[str]:
+    """Split a qrels line at its tabs, so that ids may hold spaces. With too few tabs, split at whitespace."""
     cells = line.strip().split("\t")
     return [cell.strip().strip('"') for cell in (cells if len(cells) > 2 else line.split())]
 
 
-def _is_header(raw: object) -> bool:
+def _is_qrels_header(raw: object) -> bool:
+    """Return whether a line has no digit, and so cannot be a judgment."""
     return isinstance(raw, str) and not any(character.isdigit() for character in raw)
 
 
-def _by_plain_names(raw: object) -> dict[str, Any]:
-    return {_plain(key): value for key, value in as_object(raw).items()}
+def _normalize_keys(raw: object) -> dict[str, Any]:
+    return {_normalize_name(key): value for key, value in as_object(raw).items()}
 
 
-def _plain(name: str) -> str:
+def _normalize_name(name: str) -> str:
+    """Return a column name in lower case and without separators, so that `Query ID` equals `query-id`."""
     return name.lower().replace("_", "").replace("-", "").replace(" ", "")
 
 
-def _first(record: dict[str, Any], keys: tuple[str, ...]) -> Any:
+def _get_first(record: dict[str, Any], keys: tuple[str, ...]) -> Any:
+    """Return the value of the first of `keys` that is not null in the record, or None."""
     return next((record[key] for key in keys if record.get(key) is not None), None)
 
 
-def _id(value: object) -> str:
+def _parse_id(value: object) -> str:
+    """Return an id as a string, or raise `Invalid`. The numbers 7 and 7.0 both give `7`."""
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     if isinstance(value, bool) or not isinstance(value, str | int) or not str(value).strip():

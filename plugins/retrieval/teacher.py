@@ -1,84 +1,98 @@
-"""The `teach` stage: scores each training query's positives and negatives with a cross-encoder."""
+"""The `teach` stage: scores each training query's passages with a cross-encoder, for distillation."""
 
 from collections.abc import Iterator
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
 from headrace.errors import JobError
 from headrace.models.resolve import Model, find_model
 from headrace.plugins.retrieval.records import text_key
-from headrace.plugins.retrieval.source_data import Contents
+from headrace.plugins.retrieval.source_data import SourceData
 from headrace.plugins.retrieval.vector_cache import VectorCache
 from headrace.shards.parts import Listing
 from headrace.steps.stage import StageOutput, Workspace, run_cached
 
 
-def teach(workspace: Workspace, listing: Listing) -> Listing:
-    contents = Contents(workspace, listing)
-    model = find_model(str(contents.options.teacher), contents.job.folder)
-    return run_cached(
-        workspace, listing, ("teach", model.identity, contents.share), lambda: _teach(contents, model)
-    )
+class _TeacherSpec(NamedTuple):
+    """All that a process on any machine needs to load the teacher."""
+
+    model: Model
+    identity: str
+    device: str
+    trust_remote_code: bool
 
 
-def _teach(contents: Contents, model: Model) -> StageOutput:
-    samples = [sample for sample in contents.training if not sample.group.crop]
+def add_teacher_scores(workspace: Workspace, listing: Listing) -> Listing:
+    """Run the `teach` stage on one source, or reuse its cached result."""
+    data = SourceData(workspace, listing)
+    model = find_model(str(data.options.teacher), data.job.folder)
+    cache_key = "teach", model.identity, data.held_out_fraction
+    return run_cached(workspace, listing, cache_key, lambda: _add_scores(data, model))
+
+
+def _add_scores(data: SourceData, model: Model) -> StageOutput:
+    """Score each sample's positives, negatives and mined negatives, replacing any scores that it has.
+
+    Scores are cached by query and passage, so the teacher sees only the pairs that are new.
+    """
+    samples = [sample for sample in data.train_samples if not sample.group.crop]
     pairs = [
-        (sample.group.query, text)
+        (sample.group.query, passage)
         for sample in samples
-        for text in (
+        for passage in (
             *sample.group.positives,
             *sample.group.negatives,
-            *map(contents.passages.__getitem__, sample.mined),
+            *(data.passages[key] for key in sample.mined),
         )
     ]
     if not pairs:
         return StageOutput()
-    teacher = model, model.identity, contents.job.execution.device, contents.settings.trust_remote_code
+    teacher = _TeacherSpec(model, model.identity, data.job.execution.device, data.settings.trust_remote_code)
 
-    def compute(runs: list[list[int]]) -> Iterator[NDArray[Any]]:
-        calls = [(teacher, [pairs[place] for place in run]) for run in runs]
-        yield from contents.pool.map(_score, calls, "teach", model=True)
-        _load.cache_clear()
+    def compute(chunks: list[list[int]]) -> Iterator[NDArray[Any]]:
+        calls = [(teacher, [pairs[n] for n in indices]) for indices in chunks]
+        yield from data.pool.map(_score_pairs, calls, "teach", model=True)
+        _load_teacher.cache_clear()  # frees the model's memory in this process
 
-    keys = [text_key(f"{query}\0{text}") for query, text in pairs]
-    scores = iter(
-        VectorCache(contents.store, "teacher", model.identity).get(keys, compute, "teach")[:, 0].tolist()
-    )
-    replaced = sum(bool(sample.group.positive_scores) for sample in samples)
+    keys = [text_key(f"{query}\0{passage}") for query, passage in pairs]
+    cache = VectorCache(data.store, "teacher", model.identity)
+    scores = iter(cache.get(keys, compute, "teach")[:, 0].tolist())
+    num_replaced = sum(bool(sample.group.positive_scores) for sample in samples)
     for sample in samples:
         group = sample.group
         group.positive_scores = [next(scores) for _ in group.positives]
         group.negative_scores = [next(scores) for _ in (*group.negatives, *sample.mined)]
     notes = {
         "passages scored by the teacher": len(pairs),
-        "groups whose own scores the teacher replaced": replaced,
+        "groups whose own scores the teacher replaced": num_replaced,
     }
-    return StageOutput(data=contents.save(), notes=notes)
+    return StageOutput(data=data.save(), notes=notes)
 
 
-def _score(teacher: tuple[Model, str, str, bool], pairs: list[tuple[str, str]]) -> NDArray[Any]:
-    scores: NDArray[Any] = _load(*teacher).predict(pairs, show_progress_bar=False)
+def _score_pairs(teacher: _TeacherSpec, pairs: list[tuple[str, str]]) -> NDArray[Any]:
+    """Return the teacher's logit for each (query, passage), with the shape `[pairs, 1]`."""
+    scores: NDArray[Any] = _load_teacher(teacher).predict(pairs, show_progress_bar=False)
     return scores[:, None]
 
 
 @lru_cache(1)
-def _load(model: Model, identity: str, device: str, trust_remote_code: bool) -> Any:
+def _load_teacher(teacher: _TeacherSpec) -> Any:
+    """Load the `CrossEncoder` once in this process. Raise `JobError` unless it gives one score for a pair."""
     import torch
     from sentence_transformers import CrossEncoder
 
     from headrace.models.precision import pick_device
 
-    model = model.here(identity)
+    model = teacher.model.here(teacher.identity)
     if (model.folder / "1_Pooling").exists():
         raise JobError(f"teacher: {model.name} is an embedder. Name a cross-encoder.")
     encoder = CrossEncoder(
         str(model.with_weights()),
-        device=str(pick_device(device)),
+        device=str(pick_device(teacher.device)),
         activation_fn=torch.nn.Identity(),  # distillation takes a softmax over logits
-        trust_remote_code=trust_remote_code,
+        trust_remote_code=teacher.trust_remote_code,
         local_files_only=True,
     )
     if encoder.num_labels != 1:

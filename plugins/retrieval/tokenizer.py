@@ -1,7 +1,8 @@
-"""Tokenizes texts as sentence-transformers does: with an instruction, a limit and special tokens."""
+"""Tokenizes texts as sentence-transformers does: with an instruction, truncation and special tokens."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,54 +13,84 @@ from headrace.plugins.retrieval.records import Frame
 from headrace.store import Store
 from headrace.tokenizer.encoder import Encoded, load_encoder
 
+Role = Literal["query", "passage"]
+"""Which of a model's two prompts a text takes."""
 
-class Text(NamedTuple):
-    """A text that is ready for a model."""
+
+class TokenizedText(NamedTuple):
+    """A query, passage or answer that is ready for an embedder."""
 
     ids: NDArray[Any]
+    """`[tokens]`, with the instruction and the special tokens, and without padding."""
     prompt: str
-    """The instruction before it, which some models leave out of their pooling."""
+    """The instruction before the text, which some models leave out of their pooling."""
     content: str
+    """The text without its instruction."""
 
 
 class Tokenizer:
+    """The job's tokenizer, loaded from the recipe. It needs neither torch nor the model."""
+
     def __init__(self, store: Store, recipe: Mapping[str, Any]) -> None:
         self.encoder = load_encoder(store, recipe["vocabulary"])
-        self._fast, self._lower = bool(recipe["fast"]), recipe["lower_case"]
-        self.prefix, self.suffix = self.encoder.vocabulary.prefix, self.encoder.vocabulary.suffix
+        self._is_fast = bool(recipe["fast"])
+        self._needs_lower_case = recipe["lower_case"]
+        # The ids of the special tokens around every text, such as [CLS] and [SEP].
+        self.prefix = self.encoder.vocabulary.prefix
+        self.suffix = self.encoder.vocabulary.suffix
 
-    def plain(self, texts: Sequence[str], *, exact: bool) -> Encoded:
-        return self.encoder.encode(
-            [t.lower() for t in texts] if self._lower else texts, fast=self._fast and not exact
-        )
+    def encode_plain(self, texts: Sequence[str], *, exact: bool) -> Encoded:
+        """Encode texts without special tokens or truncation. `exact` rules out the fast tokenizer."""
+        if self._needs_lower_case:
+            texts = [text.lower() for text in texts]
+        return self.encoder.encode(texts, fast=self._is_fast and not exact)
 
-    def framed(
-        self, texts: Sequence[tuple[Frame, str]], limit: int, *, exact: bool
+    def encode(
+        self, texts: Sequence[tuple[Frame, str]], max_length: int, *, exact: bool
     ) -> tuple[Encoded, NDArray[np.bool_]]:
-        """Also says which texts were cut."""
-        inner = self.plain([f"{frame.before}{text}{frame.after}" for frame, text in texts], exact=exact)
-        whole, room = np.diff(inner.offsets), limit - len(self.prefix) - len(self.suffix)
-        kept = np.minimum(whole, room)
-        # A model cannot embed no tokens at all, so such a text is one padding token.
-        offsets = np.cumsum([0, *np.maximum(kept + limit - room, 1).tolist()], dtype=np.int64)
+        """Encode each text in its frame, and return the ids and whether each text was truncated.
+
+        `max_length` includes the special tokens, which truncation never removes.
+        """
+        plain = self.encode_plain(
+            [f"{frame.before}{text}{frame.after}" for frame, text in texts], exact=exact
+        )
+        num_special = len(self.prefix) + len(self.suffix)
+        full_lengths = np.diff(plain.offsets)
+        lengths = np.minimum(full_lengths, max_length - num_special)
+        # A model cannot embed an empty sequence, so a text without any token becomes one padding token.
+        offsets = np.cumsum([0, *np.maximum(lengths + num_special, 1).tolist()], dtype=np.int64)
         ids = np.full(offsets[-1], self.encoder.vocabulary.pad, np.uint32)
-        ids[ranges(offsets[:-1] + len(self.prefix), kept)] = inner.ids[ranges(inner.offsets[:-1], kept)]
-        for place, token in enumerate(self.prefix):
-            ids[offsets[:-1] + place] = token
-        for place, token in enumerate(self.suffix, -len(self.suffix)):
-            ids[offsets[1:] + place] = token
-        return Encoded(ids, offsets, inner.suspect), whole > room
+        ids[ranges(offsets[:-1] + len(self.prefix), lengths)] = plain.ids[ranges(plain.offsets[:-1], lengths)]
+        for position, token in enumerate(self.prefix):
+            ids[offsets[:-1] + position] = token
+        for position, token in enumerate(self.suffix, -len(self.suffix)):
+            ids[offsets[1:] + position] = token
+        return Encoded(ids, offsets, plain.suspect), full_lengths > lengths
 
 
-def own_configuration(model: Model) -> dict[str, Any]:
-    """What a model's sentence-transformers files say about its input."""
-    names = "tokenizer_config.json", "config_sentence_transformers.json", "sentence_bert_config.json"
-    tokenizer, whole, module = map(model.json, names)
-    prompts = whole.get("prompts") or {}
-    default = prompts.get(whole.get("default_prompt_name"), "")
-    return {
-        "limit": module.get("max_seq_length") or tokenizer.get("model_max_length"),
-        "lower_case": bool(module.get("do_lower_case")),
-        "query": prompts.get("query") or default,
-        "passage": next(filter(None, map(prompts.get, ("document", "passage", "corpus"))), default),
-    }
+@dataclass(frozen=True)
+class InputConfig:
+    """What a model's configuration files say about its input."""
+
+    max_length: int | None
+    needs_lower_case: bool
+    prompts: dict[Role, str]
+    """The model's default instructions. One that it lacks is the empty string."""
+
+
+def read_input_config(model: Model) -> InputConfig:
+    """Read a model's input settings from its sentence-transformers files, without loading it."""
+    tokenizer_config = model.json("tokenizer_config.json")
+    model_config = model.json("config_sentence_transformers.json")
+    transformer_config = model.json("sentence_bert_config.json")
+    prompts = model_config.get("prompts") or {}
+    default = prompts.get(model_config.get("default_prompt_name"), "")
+    return InputConfig(
+        max_length=transformer_config.get("max_seq_length") or tokenizer_config.get("model_max_length"),
+        needs_lower_case=bool(transformer_config.get("do_lower_case")),
+        prompts={
+            "query": prompts.get("query") or default,
+            "passage": prompts.get("document") or prompts.get("passage") or prompts.get("corpus") or default,
+        },
+    )

@@ -1,4 +1,4 @@
-"""A cache of what a model gave for some content, so that a grown corpus embeds only its new documents."""
+"""A cache of a model's outputs by input, so that a corpus that has grown embeds only its new documents."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -14,48 +14,60 @@ from headrace.store import Store
 from headrace.store.hashing import digest_value
 from headrace.store.paths import sorted_glob, touch, write_file
 
-_SAVE_EVERY = 1024
+_MAX_VECTORS_PER_SEGMENT = 1024
 
-Compute = Callable[[list[list[int]]], Iterable[NDArray[Any]]]
-"""Yields the vectors for each run of places."""
+ComputeVectors = Callable[[list[list[int]]], Iterable[NDArray[Any]]]
+"""Takes chunks of indices into the requested keys, and yields the vectors `[len(chunk), dim]` of each."""
 
 
 class VectorCache:
-    """Vectors lie in the store in segments, and a folder for each model lists them."""
+    """Maps 64-bit keys to float32 vectors, such as embeddings or a teacher's scores.
 
-    def __init__(self, store: Store, *model: object) -> None:
+    `model_key` is all that decides a vector besides its key. The vectors are stored in *segments*, which are
+    Arrow tables in the store. A folder for each `model_key` lists them, with one empty file named for each
+    segment's digest. A corrupt segment is taken off that list, so its vectors are computed again.
+    """
+
+    def __init__(self, store: Store, *model_key: object) -> None:
         self._store = store
-        self._folder = store.root / "vectors" / digest_value(*model)
-        touch(self._folder)
+        self._folder = store.root / "vectors" / digest_value(*model_key)
+        touch(self._folder)  # garbage collection goes by the time of last use
         self._segments: list[NDArray[np.float32]] = []
-        self._places: dict[int, tuple[int, int]] = {}
+        self._locations: dict[int, tuple[int, int]] = {}  # key -> (segment, row)
         for marker in sorted_glob(self._folder, "[!.]*"):
             try:
-                self._add(marker.name)
+                self._open_segment(marker.name)
             except CorruptFileError:
                 marker.unlink(missing_ok=True)
 
-    def get(self, keys: Sequence[int], compute: Compute, label: str) -> NDArray[np.float32]:
-        """`compute` gets the places of the new `keys`. An interruption loses only the last few."""
-        missing = list({key: place for place, key in enumerate(keys) if key not in self._places}.values())
+    def get(self, keys: Sequence[int], compute: ComputeVectors, label: str) -> NDArray[np.float32]:
+        """Return the vectors `[keys, dim]`, computing each missing one once. `label` names the progress bar.
+
+        Each chunk is stored as soon as it arrives, so an interruption loses only the chunks in progress.
+        """
+        missing = list({key: index for index, key in enumerate(keys) if key not in self._locations}.values())
         with progress.bar(label, len(missing), "text") as bar:
-            runs = [missing[start : start + _SAVE_EVERY] for start in range(0, len(missing), _SAVE_EVERY)]
-            for places, computed in zip(runs, compute(runs), strict=True):
-                vectors = computed.astype(np.float32)
-                offsets = np.arange(len(places) + 1) * vectors.shape[1]
-                names = from_numpy(np.array([keys[place] for place in places], np.uint64))
-                name = put_table(
-                    self._store, pa.table({"key": names, "vector": token_column(vectors.ravel(), offsets)})
-                )
-                write_file(self._folder / name, b"")
-                self._add(name)
-                bar.update(len(places))
+            size = _MAX_VECTORS_PER_SEGMENT
+            chunks = [missing[start : start + size] for start in range(0, len(missing), size)]
+            for indices, vectors in zip(chunks, compute(chunks), strict=True):
+                self._add_segment([keys[index] for index in indices], vectors.astype(np.float32))
+                bar.update(len(indices))
         return np.stack(
-            [self._segments[segment][row] for segment, row in map(self._places.__getitem__, keys)]
+            [self._segments[segment][row] for segment, row in map(self._locations.__getitem__, keys)]
         )
 
-    def _add(self, name: str) -> None:
-        shard = Shard(self._store, name)
-        number = len(self._segments)
+    def _add_segment(self, keys: list[int], vectors: NDArray[np.float32]) -> None:
+        offsets = np.arange(len(keys) + 1) * vectors.shape[1]
+        columns = {
+            "key": from_numpy(np.array(keys, np.uint64)),
+            "vector": token_column(vectors.ravel(), offsets),
+        }
+        digest = put_table(self._store, pa.table(columns))
+        write_file(self._folder / digest, b"")
+        self._open_segment(digest)
+
+    def _open_segment(self, digest: str) -> None:
+        shard = Shard(self._store, digest)
+        segment = len(self._segments)
         self._segments.append(to_numpy(shard.table["vector"].chunk(0).values).reshape(len(shard), -1))
-        self._places |= {key: (number, row) for row, key in enumerate(shard.column("key").tolist())}
+        self._locations |= {key: (segment, row) for row, key in enumerate(shard.column("key").tolist())}

@@ -42,7 +42,7 @@ def batches(project, count=None, **options):
 
 
 def contents(batch, name):
-    return [batch["texts"][place].content for place in batch[name].tolist()]
+    return [batch["texts"][index].content for index in batch[name].tolist()]
 
 
 def candidates(batch):

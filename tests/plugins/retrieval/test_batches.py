@@ -165,7 +165,7 @@ def test_small_files_are_merged_or_dropped(search, policy, sizes):
     assert [batch["denominator"] for batch in batches(search)] == sizes
 
 
-def test_weights_are_shares_of_queries_whatever_the_batch_sizes(search):
+def test_weights_are_fractions_of_queries_whatever_the_batch_sizes(search):
     search.write("a.jsonl", pairs(40)[:30])
     search.write("b.jsonl", pairs(40)[30:])
     sources = [{"path": "a.jsonl", "weight": 1}, {"path": "b.jsonl", "weight": 3, "batch_size": 2}]

@@ -68,7 +68,7 @@ def test_a_grade_below_min_grade_is_never_a_positive(search):
     ]
 
 
-def test_bad_rows_are_counted_with_their_place_before_training(search):
+def test_bad_rows_are_counted_with_their_location_before_training(search):
     beir(
         search, DOCUMENTS, QUERIES, train="1\t007\t1\n1\tgone\t1\n9\t7\t1\n2\t7\thigh\n1\t007\t1\n1\t007\t0\n"
     )

@@ -8,7 +8,7 @@ from sentence_transformers.sentence_transformer.losses import MultipleNegativesR
 
 from headrace.parallel.ranks import Ranks
 from headrace.plans.seeds import derive_seed
-from headrace.plugins.retrieval.losses import losses
+from headrace.plugins.retrieval.losses import compute_losses
 from headrace.training.optimizer import accumulate
 from tests import tiny
 from tests.plugins.retrieval.data import groups, pairs
@@ -36,11 +36,11 @@ def step(learner, batch):
     return accumulate(learner, batch, 0, Ranks())["loss"], gradient(learner.module)
 
 
-def assert_same(found, loss, module):
+def assert_same(actual, loss, module):
     loss.backward()
     expected = gradient(module)
-    assert found[0] == pytest.approx(loss.item(), rel=1e-4)
-    assert (found[1] - expected).norm() < 1e-3 * expected.norm()
+    assert actual[0] == pytest.approx(loss.item(), rel=1e-4)
+    assert (actual[1] - expected).norm() < 1e-3 * expected.norm()
 
 
 class Reference:
@@ -50,24 +50,24 @@ class Reference:
     def raw(self, text):
         return self.model(self.model.preprocess([text]))["sentence_embedding"][0]
 
-    def log_chance(self, query, target, among, temperature=TEMPERATURE):
+    def logprob(self, query, target, among, temperature=TEMPERATURE):
         scores = torch.stack([torch.cosine_similarity(self.raw(query), self.raw(text), 0) for text in among])
         return (scores / temperature).log_softmax(0)[among.index(target)]
 
 
-def everything(records):
+def all_passages(records):
     return [text for record in records for text in record["pos"] + record["neg"]]
 
 
 @pytest.mark.parametrize("own_only", [False, True])
 def test_info_nce(search, own_only):
     records, reference = pairs(4, 2), Reference(search.model)
-    found = step(*start(search, records, {"no_in_batch_neg": own_only}))
+    actual = step(*start(search, records, {"no_in_batch_neg": own_only}))
     each = [
-        reference.log_chance(r["query"], r["pos"][0], everything([r] if own_only else records))
+        reference.logprob(r["query"], r["pos"][0], all_passages([r] if own_only else records))
         for r in records
     ]
-    assert_same(found, -sum(each) / 4, reference.model)
+    assert_same(actual, -sum(each) / 4, reference.model)
 
 
 def test_info_nce_is_that_of_sentence_transformers(search):
@@ -83,10 +83,10 @@ def test_info_nce_is_that_of_sentence_transformers(search):
 def test_kl_div(search):
     reference, total = Reference(search.model), 0
     for record in SCORED:
-        total -= reference.log_chance(record["query"], record["pos"][0], everything(SCORED))
+        total -= reference.logprob(record["query"], record["pos"][0], all_passages(SCORED))
         teacher = torch.tensor(record["pos_scores"] + record["neg_scores"]).softmax(0)
-        for text, chance in zip(everything([record]), teacher, strict=True):
-            total -= chance * reference.log_chance(record["query"], text, everything([record]))
+        for text, probability in zip(all_passages([record]), teacher, strict=True):
+            total -= probability * reference.logprob(record["query"], text, all_passages([record]))
     assert_same(step(*start(search, SCORED, distill="kl_div")), total / 4, reference.model)
 
 
@@ -100,23 +100,25 @@ def test_m3(search, weights, soften):
             (positive, record["pos"][0]),
             *sorted(zip(record["neg_scores"], record["neg"], strict=True), reverse=True),
         ]
-        shares = torch.tensor([score if weights == "teacher" else 0.0 for score, _ in ranked]).softmax(0)
-        left = everything(SCORED)
-        for (_, text), share in zip(ranked, shares, strict=True):
-            total -= share * reference.log_chance(record["query"], text, left)
+        target_weights = torch.tensor(
+            [score if weights == "teacher" else 0.0 for score, _ in ranked]
+        ).softmax(0)
+        left = all_passages(SCORED)
+        for (_, text), weight in zip(ranked, target_weights, strict=True):
+            total -= weight * reference.logprob(record["query"], text, left)
             left.remove(text)
-    found = step(*start(search, SCORED, distill="m3", m3_weights=weights, m3_soften=soften))
-    assert_same(found, total / 4, reference.model)
+    actual = step(*start(search, SCORED, distill="m3", m3_weights=weights, m3_soften=soften))
+    assert_same(actual, total / 4, reference.model)
 
 
 def test_the_answer_terms(search):
     reference, total = Reference(search.model), 0
     answers = [text for record in ANSWERED[:3] for text in (record["answer"], *record["neg_answer"])]
     for record in ANSWERED:
-        total -= reference.log_chance(record["query"], record["pos"][0], everything(ANSWERED))
+        total -= reference.logprob(record["query"], record["pos"][0], all_passages(ANSWERED))
         if answer := record.get("answer"):
-            total -= reference.log_chance(record["query"], answer, answers, 0.05)
-            total -= 0.25 * reference.log_chance(answer, record["pos"][0], everything(ANSWERED))
+            total -= reference.logprob(record["query"], answer, answers, 0.05)
+            total -= 0.25 * reference.logprob(answer, record["pos"][0], all_passages(ANSWERED))
             total += 0.5 * (reference.raw(answer).norm() - 1) ** 2
     assert_same(step(*start(search, ANSWERED, answer_norm=0.5)), total / 4, reference.model)
 
@@ -126,14 +128,14 @@ def test_a_guide_masks_what_it_rates_as_high_as_the_positive(search):
     guide = SentenceTransformer(str(tiny.save_encoder(search.folder / "guide", seed=1)), device="cpu")
     for record in records:
         query, positive, *others = guide.encode(
-            [record["query"], *record["pos"], *everything(records)], normalize_embeddings=True
+            [record["query"], *record["pos"], *all_passages(records)], normalize_embeddings=True
         )
         kept = [
             t
-            for t, v in zip(everything(records), others, strict=True)
+            for t, v in zip(all_passages(records), others, strict=True)
             if t in record["pos"] or query @ v < query @ positive
         ]
-        total -= reference.log_chance(record["query"], record["pos"][0], kept)
+        total -= reference.logprob(record["query"], record["pos"][0], kept)
         masked += 12 - len(kept)
     assert masked
     assert_same(step(*start(search, records, guide="guide")), total / 4, reference.model)
@@ -152,17 +154,18 @@ def test_with_dropout_gradient_caching_equals_chunks_that_keep_their_graphs(sear
     model = learner.module.eval()
     without_dropout = step(learner, batch)
     model.train()
-    found = step(learner, batch)
-    assert found[0] != pytest.approx(without_dropout[0], rel=1e-2)
+    actual = step(learner, batch)
+    assert actual[0] != pytest.approx(without_dropout[0], rel=1e-2)
 
     vectors = {}
-    for number, run in enumerate(model.sub_batches(batch["texts"], 3)):
+    for number, indices in enumerate(model.split_micro_batches(batch["texts"], 3)):
         torch.manual_seed(derive_seed(derive_seed(0, 0, 0, 0), number))
-        vectors |= zip(run, model([batch["texts"][place] for place in run]), strict=True)
-    whole = torch.stack([vectors[place] for place in sorted(vectors)])
-    assert_same(
-        found, losses(model.finish(whole), whole.norm(dim=1), batch, learner._settings)["info_nce"], model
+        vectors |= zip(indices, model([batch["texts"][n] for n in indices]), strict=True)
+    embeddings = torch.stack([vectors[n] for n in sorted(vectors)])
+    losses = compute_losses(
+        model.maybe_normalize(embeddings), embeddings.norm(dim=1), batch, learner._settings
     )
+    assert_same(actual, losses["info_nce"], model)
 
 
 def test_two_ranks_share_their_negatives_also_when_one_has_no_rows(search):
@@ -173,9 +176,9 @@ def test_two_ranks_share_their_negatives_also_when_one_has_no_rows(search):
     for batch in builder.loader("train", 1):
         loss, expected = step(builder.learner, batch)
         for rank in range(2):
-            found = load_file(search.folder / f"out.{rank}")[str(batch["step"])]
-            assert found[0].item() == pytest.approx(loss, rel=1e-4)
-            assert (found[1:] - expected).norm() <= 1e-3 * expected.norm()
+            actual = load_file(search.folder / f"out.{rank}")[str(batch["step"])]
+            assert actual[0].item() == pytest.approx(loss, rel=1e-4)
+            assert (actual[1:] - expected).norm() <= 1e-3 * expected.norm()
 
 
 def test_a_mined_negative_without_a_score_does_not_end_distillation(search):

@@ -104,7 +104,7 @@ def test_k_means_ends_with_each_point_nearest_its_own_centre():
 
 
 def test_a_search_in_blocks_is_exact(monkeypatch):
-    monkeypatch.setattr(searching, "_QUERIES_AT_ONCE", 3)
+    monkeypatch.setattr(searching, "_MAX_QUERIES_PER_CHUNK", 3)
     queries, documents = torch.randn(57, 4, generator=torch.Generator().manual_seed(0)).split([7, 50])
     assert torch.equal(
         searching.search(queries, documents.split(6), 10)[1], (queries @ documents.T).topk(10).indices
