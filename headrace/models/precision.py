@@ -10,6 +10,11 @@ from headrace.errors import JobError
 
 
 def pick_device(name: str) -> torch.device:
+    """Return this process's device for a `train.device` of `auto`, `cpu` or `cuda`.
+
+    Raise `JobError` if `cuda` is asked for and unavailable, or if the machine has CUDA devices but none left
+    for this local rank.
+    """
     if name == "cuda" and not torch.cuda.is_available():
         raise JobError("train.device: torch sees no CUDA device here.")
     if name != "cpu" and 0 < torch.cuda.device_count() <= int(os.environ.get("LOCAL_RANK", 0)):
@@ -20,9 +25,13 @@ def pick_device(name: str) -> torch.device:
 
 
 def uses_bf16(device: torch.device) -> bool:
+    """Return whether computation on `device` runs in bf16, which needs a GPU that supports it natively."""
     return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
 
 
 def autocast(device: torch.device) -> AbstractContextManager[Any]:
-    """Trained weights stay in fp32, since bf16 would round small updates away."""
+    """Return a context that computes in bf16 mixed precision, or has no effect if `device` does not use bf16.
+
+    Trainable weights stay in fp32, since bf16 would round small updates away.
+    """
     return torch.autocast(device.type, torch.bfloat16, enabled=uses_bf16(device))

@@ -1,4 +1,4 @@
-"""Finds a model's files, in a folder or on the Hugging Face hub."""
+"""Finds a model's files, in a folder, in an object store or on the Hugging Face hub."""
 
 import json
 import os
@@ -14,90 +14,125 @@ from headrace.store.hashing import digest_file, digest_value
 from headrace.store.paths import local_folder, to_store_path
 from headrace.strings.urls import scheme
 
-# Configuration, vocabulary and templates: small enough to fetch and hash on every run.
-_DESCRIPTION = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt"]
-_OTHER_RUNTIMES = ["onnx/*", "openvino/*", "original/*", "runs/*", "checkpoint-*/*"]
-_WEIGHTS = ["*.safetensors", "pytorch_model*.bin"]
+# The metadata is the configuration, vocabulary and templates: small enough to fetch and hash on every run.
+_METADATA_PATTERNS = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt"]
+_SAFETENSORS_PATTERN = "*.safetensors"
+_PYTORCH_BIN_PATTERN = "pytorch_model*.bin"
+# Copies for other runtimes, and what training left behind.
+_IGNORED_PATTERNS = ["onnx/*", "openvino/*", "original/*", "runs/*", "checkpoint-*/*"]
 
 
 @dataclass(frozen=True)
 class Model:
+    """A reference to the files of a `transformers` model, in a folder, in an object store or on the hub.
+
+    It holds no tensors. Headrace creates it, and a plugin receives it as `job.base_model`, `Setup.model` or
+    `Generation.model`. The metadata (configuration, vocabulary and templates) is always in `folder`. A hub
+    model's weights are downloaded only when they are needed, so preparing data does not wait for them:
+
+        hidden_size = model.config["hidden_size"]
+        tokenizer = AutoTokenizer.from_pretrained(model.folder)
+        module = AutoModel.from_pretrained(model.with_weights())
+
+    `name`, `folder`, `config` and `with_weights` are stable. The other members and the constructor are for
+    Headrace and its built-in plugins, and may change.
+    """
+
     name: str
+    """The name that the model was asked for by: a hub name, a path or a URL."""
     folder: Path
-    """Holds the model's description. A hub model's weights arrive when `transformers` loads them."""
+    """The local folder with the model's metadata. Use `with_weights` if the weights must be there too."""
     revision: str | None
-    """The hub's commit, or None for a local folder."""
-
-    @property
-    def location(self) -> str:
-        """What `from_pretrained` takes, along with `revision`."""
-        return self.name if self.revision else str(self.folder)
-
-    def here(self, identity: str) -> "Model":
-        """The same model, on a machine that it has been sent to."""
-        name = self.name if self.revision or scheme(self.name) else str(self.folder)
-        if (found := find_model(name, Path.cwd(), self.revision)).identity != identity:
-            raise JobError(f"{name} on {os.uname().nodename} is not the model that the job began with.")
-        return found
-
-    def with_weights(self) -> Path:
-        """The folder, once the weights and any code are in it too."""
-        if self.revision:
-            from huggingface_hub import snapshot_download
-
-            for weights in _WEIGHTS:  # the older format only where there is no other
-                if not any(self.folder.glob("*.safetensors")) or weights == _WEIGHTS[0]:
-                    wanted = [weights, f"*/{weights}", "*.py"]
-                    snapshot_download(
-                        self.name,
-                        revision=self.revision,
-                        allow_patterns=wanted,
-                        ignore_patterns=_OTHER_RUNTIMES,
-                        tqdm_class=progress.SilentTqdm,
-                    )
-        return self.folder
+    """The commit of a hub model, or None for any other model."""
 
     @cached_property
     def config(self) -> dict[str, Any]:
+        """The contents of `config.json`, or an empty dict if the model has no such file."""
         return self.json("config.json")
+
+    def with_weights(self) -> Path:
+        """Return `folder`, after downloading a hub model's weights and Python files into it."""
+        if self.revision:
+            self._download_weights(_SAFETENSORS_PATTERN)
+            if not any(self.folder.glob(_SAFETENSORS_PATTERN)):
+                self._download_weights(_PYTORCH_BIN_PATTERN)
+        return self.folder
+
+    # The remaining members are not stable.
+
+    @property
+    def location(self) -> str:
+        """The name or path to pass to `from_pretrained`, together with `revision`."""
+        return self.name if self.revision else str(self.folder)
 
     @property
     def context(self) -> int | None:
-        """The most positions that it takes, if its configuration says."""
+        """The context length in tokens, or None if the configuration does not state one."""
         config = {**self.config, **(self.config.get("text_config") or {})}
         return config.get("max_position_embeddings") or config.get("n_positions")
 
+    @cached_property
+    def identity(self) -> str:
+        """A hub model's commit, or else a digest of the metadata and weights, wherever they are."""
+        return self.revision or self._digest(
+            [*_METADATA_PATTERNS, _SAFETENSORS_PATTERN, _PYTORCH_BIN_PATTERN]
+        )
+
+    def description_digest(self) -> str:
+        """Return a digest of the metadata files alone, for cache keys that do not depend on the weights."""
+        return self._digest(_METADATA_PATTERNS)
+
     def json(self, name: str) -> dict[str, Any]:
-        """One of its files, or nothing if it lacks that."""
+        """Read one of the model's JSON files. Return an empty dict if the model has no such file."""
         path = self.folder / name
         try:
             return dict(json.loads(path.read_bytes())) if path.is_file() else {}
         except (ValueError, TypeError) as error:
             raise JobError(f"model: {path} is not valid JSON: {error}.") from None
 
-    def description_digest(self) -> str:
-        return self._digest(_DESCRIPTION)
+    def here(self, identity: str) -> "Model":
+        """Find this model again on the current machine, after the reference was sent from another one.
 
-    @cached_property
-    def identity(self) -> str:
-        """Changes with the weights, and not with the folder's path."""
-        return self.revision or self._digest(_DESCRIPTION + _WEIGHTS)
+        `identity` is the one that the sender computed. Raise `JobError` if the files here differ from it.
+        """
+        name = self.name if self.revision or scheme(self.name) else str(self.folder)
+        model = find_model(name, Path.cwd(), self.revision)
+        if model.identity != identity:
+            raise JobError(f"{name} on {os.uname().nodename} is not the model that the job began with.")
+        return model
+
+    def _download_weights(self, pattern: str) -> None:
+        from huggingface_hub import snapshot_download
+
+        snapshot_download(
+            self.name,
+            revision=self.revision,
+            allow_patterns=[pattern, f"*/{pattern}", "*.py"],
+            ignore_patterns=_IGNORED_PATTERNS,
+            tqdm_class=progress.SilentTqdm,
+        )
 
     def _digest(self, patterns: list[str]) -> str:
-        found = (*self.folder.glob("*"), *self.folder.glob("*/*"))
-        names = {path.relative_to(self.folder).as_posix(): path for path in found if path.is_file()}
+        """Hash the files that match one of `patterns`, in `folder` and in its direct subfolders."""
+        paths = (*self.folder.glob("*"), *self.folder.glob("*/*"))
+        files = {path.relative_to(self.folder).as_posix(): path for path in paths if path.is_file()}
         return digest_value(
             {
                 name: digest_file(path)
-                for name, path in names.items()
+                for name, path in files.items()
                 if any(fnmatch(path.name, pattern) for pattern in patterns)
-                and not any(fnmatch(name, pattern) for pattern in [*_OTHER_RUNTIMES, ".*"])
+                and not any(fnmatch(name, pattern) for pattern in [*_IGNORED_PATTERNS, ".*"])
             }
         )
 
 
 def find_model(name: str, folder: Path, revision: str | None = None) -> Model:
-    """Looks for `name` in an object store, as a folder relative to `folder`, and then on the hub."""
+    """Resolve `name` as a URL in an object store, else as a path relative to `folder`, else as a hub name.
+
+    A model in an object store is copied to this machine. Of a hub model only the metadata is downloaded, at
+    `revision` or else at the newest commit. Raise `JobError` if there is no such model, and `HeadraceError`
+    if the hub fails for another reason.
+    """
     if scheme(name):
         if not to_store_path(name).exists():
             raise JobError(f"model: there is no model at {name} that Headrace has saved.")
@@ -114,8 +149,8 @@ def find_model(name: str, folder: Path, revision: str | None = None) -> Model:
             snapshot_download(
                 name,
                 revision=revision,
-                allow_patterns=_DESCRIPTION,
-                ignore_patterns=_OTHER_RUNTIMES,
+                allow_patterns=_METADATA_PATTERNS,
+                ignore_patterns=_IGNORED_PATTERNS,
                 tqdm_class=progress.SilentTqdm,
             )
         )
