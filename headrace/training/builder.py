@@ -1,4 +1,4 @@
-"""Joins a job, a manifest and a model into a learner and its loaders."""
+"""Builds the learner and the loaders of a run from a job, a manifest and a model."""
 
 import logging
 from dataclasses import replace
@@ -18,7 +18,7 @@ from headrace.plugin.learner import Learner, Scoring, Setup
 from headrace.scores import Metrics
 from headrace.settings.job import Training
 from headrace.store.paths import StorePath
-from headrace.training.checkpoints import on_leader, trained_weights
+from headrace.training.checkpoints import gather_to_main, trainable_state
 from headrace.training.feed import Feed, ManifestFeed
 from headrace.training.loop import fit
 from headrace.workspace import Workspace
@@ -27,66 +27,74 @@ log = logging.getLogger(__name__)
 
 
 class RunBuilder:
+    """Builds one rank's learner and loaders, and trains or evaluates with them.
+
+    `training` is given apart from the job, because evaluating a model or continuing from one overrides some
+    of its keys. The model is loaded when `learner` is first read.
+    """
+
     def __init__(self, workspace: Workspace, manifest: StorePath, model: Model, training: Training) -> None:
-        self._job, self._manifest = workspace.job, manifest
-        store, contents = read_manifest(manifest)
-        execution = workspace.job.execution
+        self._job = workspace.job
+        self._manifest_path = manifest
+        store, manifest_contents = read_manifest(manifest)
         self.setup = Setup(
-            model,
-            training,
-            execution,
-            contents,
-            store,
-            self._job.folder,
-            pick_device(execution.device),
-            Ranks.current(),
+            model=model,
+            training=training,
+            execution=self._job.execution,
+            manifest=manifest_contents,
+            store=store,
+            folder=self._job.folder,
+            device=pick_device(self._job.execution.device),
+            ranks=Ranks.current(),
         )
 
     @cached_property
     def learner(self) -> Learner:
-        learner = self._new_learner()
-        if self._sharded:
+        """This rank's learner, with its model sharded if the job uses FSDP."""
+        learner = self._create_learner(self.setup.device)
+        if self._is_sharded:
             apply_fsdp(learner.layout(), self.setup.device)
         return learner
 
-    def finished(self) -> Learner | None:
-        """All ranks call it, and the leader gets a learner that holds the whole trained model."""
-        ranks = self.setup.ranks
-        if not self._sharded:
-            return self.learner if ranks.is_main else None
-        weights = on_leader(trained_weights(self.learner.module), ranks)
-        if not ranks.is_main:
-            return None
-        learner = self._new_learner(device=torch.device("cpu"))
-        for name, tensor in trained_weights(learner.module).items():
-            tensor.copy_(weights[name])
-        return learner
-
-    @property
-    def _sharded(self) -> bool:
-        return self.setup.execution.parallel == "fsdp" and self.setup.ranks.size > 1
-
-    def _new_learner(self, device: torch.device | None = None) -> Learner:
-        torch.manual_seed(derive_seed(self._job.seed, "weights"))
-        objective = self._job.objective
-        return objective.plugin.learner(
-            objective.settings, replace(self.setup, device=device or self.setup.device)
-        )
-
     def loader(self, split: Split, epochs: int | None = None) -> Loader:
-        job, ranks = self._job, self.setup.ranks if split == "train" else Ranks()
+        """Return a loader of this rank's training rows, or of all held-out rows, which one rank evaluates."""
+        ranks = self.setup.ranks if split == "train" else Ranks()
         return load(
-            self._manifest,
-            rows_per_step=job.training.rows_per_step,
+            self._manifest_path,
+            rows_per_step=self._job.training.rows_per_step,
             rank=ranks.rank,
             world_size=ranks.size,
-            seed=job.seed,
+            seed=self._job.seed,
             epochs=epochs,
             split=split,
-            plugins=job.folder,
+            plugins=self._job.folder,
         )
 
+    def planned(self) -> ManifestFeed:
+        """Return the feed of the manifest's training steps, and log each source's tokens and epochs."""
+        training = self._job.training
+        loader = self.loader("train", training.max_epochs)
+        steps = training.steps or loader.steps
+        assert steps is not None
+        log.info("Training for %d steps on %s.", steps, self.setup.device.type)
+        for index, epochs in loader.plan.epochs_by_source(steps).items():
+            source = self.setup.manifest.sources[index]
+            log.info(
+                f"  {source.name}: {source.tokens:,} tokens, {source.trained_tokens:,} trained, "
+                f"{epochs:.3g} epochs"
+            )
+        return ManifestFeed(loader, steps, self._job.execution.checkpoint_every)
+
+    def fit(self, feed: Feed, folder: StorePath) -> int:
+        """Train on `feed`, resuming from the run in `folder`, and return the run's total number of steps."""
+        return fit(self._job, self.setup, self.learner, feed, folder, self.score)
+
     def score(self, folder: StorePath, weights: str | None = None) -> Metrics:
+        """Return the metrics on the held-out split, and save the detailed results in `folder`.
+
+        `weights` is a digest of the weights, or None in the middle of training. The model is left in eval
+        mode.
+        """
         self.learner.module.eval()
         scoring = Scoring(self.loader("held_out"), folder, weights)
         with torch.no_grad():
@@ -94,19 +102,29 @@ class RunBuilder:
         scoring.units.save(folder)
         return metrics
 
-    def fit(self, feed: Feed, folder: StorePath) -> int:
-        return fit(self._job, self.setup, self.learner, feed, folder, self.score)
+    def finished(self) -> Learner | None:
+        """Return a learner with the full trained model on rank 0, ready to save, and None on other ranks.
 
-    def planned(self) -> ManifestFeed:
-        """Also says what each source holds, and how often the steps will pass over it."""
-        training = self._job.training
-        loader = self.loader("train", training.max_epochs)
-        steps = training.steps or loader.steps
-        assert steps is not None
-        log.info("Training for %d steps on %s.", steps, self.setup.device.type)
-        for number, epochs in loader.plan.epochs_by_source(steps).items():
-            each = self.setup.manifest.sources[number]
-            log.info(
-                f"  {each.name}: {each.tokens:,} tokens, {each.trained_tokens:,} trained, {epochs:.3g} epochs"
-            )
-        return ManifestFeed(loader, steps, self._job.execution.checkpoint_every)
+        Under FSDP this is a collective, so every rank must call it. The weights are gathered into a new,
+        unsharded learner on the CPU.
+        """
+        ranks = self.setup.ranks
+        if not self._is_sharded:
+            return self.learner if ranks.is_main else None
+        weights = gather_to_main(trainable_state(self.learner.module), ranks)
+        if not ranks.is_main:
+            return None
+        learner = self._create_learner(torch.device("cpu"))
+        for name, tensor in trainable_state(learner.module).items():
+            tensor.copy_(weights[name])
+        return learner
+
+    @property
+    def _is_sharded(self) -> bool:
+        return self.setup.execution.parallel == "fsdp" and self.setup.ranks.size > 1
+
+    def _create_learner(self, device: torch.device) -> Learner:
+        """Load the model, seeded so that newly initialized weights are the same on every rank and resume."""
+        torch.manual_seed(derive_seed(self._job.seed, "weights"))
+        objective = self._job.objective
+        return objective.plugin.learner(objective.settings, replace(self.setup, device=device))

@@ -1,12 +1,13 @@
-"""Checkpoints: trained weights, the optimiser and the loader's state. Each appears whole or not at all.
+"""Saves and restores checkpoints: the trainable weights, the optimizer's state and the feed's position.
 
-They hold whole tensors, so one that any number of ranks wrote resumes on any other.
+A checkpoint is a folder that is written atomically. It holds full tensors and not shards, so a run can resume
+on any number of ranks.
 """
 
 import json
 import logging
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypedDict
 
 import torch
 from safetensors import safe_open
@@ -25,78 +26,119 @@ log = logging.getLogger(__name__)
 
 FORMAT = 1
 
+_WEIGHTS_FILE = "weights.safetensors"
+_OPTIMIZER_FILE = "optimiser.safetensors"
+_STATE_FILE = "state.json"
+
+
+class CheckpointState(TypedDict):
+    """The contents of a checkpoint's `state.json`."""
+
+    format: int
+    """The version of the checkpoint's layout."""
+    step: int
+    """The number of steps that had been taken."""
+    seed: int
+    """The job's seed. All randomness derives from it and the step, so no generator state is saved."""
+    loader: dict[str, Any]
+    """The result of `Feed.state_dict`, whose keys depend on the feed."""
+    digests: dict[str, str]
+    """By file name, the digest of each of the checkpoint's other files."""
+
 
 class Checkpoints:
-    """All ranks call its methods."""
+    """The checkpoints of one run. `save` and `restore` are collectives: every rank must call them."""
 
     def __init__(
         self, folder: StorePath, module: torch.nn.Module, optimizer: Optimizer, feed: Feed, ranks: Ranks
     ) -> None:
-        self._folder, self._module, self._optimizer, self._feed, self._ranks = (
-            folder,
-            module,
-            optimizer,
-            feed,
-            ranks,
-        )
+        self._folder = folder
+        self._module = module
+        self._optimizer = optimizer
+        self._feed = feed
+        self._ranks = ranks
 
     def save(self, step: int, seed: int, keep: int) -> None:
-        """All randomness derives from `seed` and the step, so those two are the random state."""
-        weights = on_leader(trained_weights(self._module), self._ranks)
-        moments = on_leader(self._optimizer.tensors(), self._ranks)
+        """Write the checkpoint after `step` steps from rank 0, and delete all but the newest `keep`."""
+        weights = gather_to_main(trainable_state(self._module), self._ranks)
+        optimizer_state = gather_to_main(self._optimizer.state_tensors(), self._ranks)
         if not self._ranks.is_main:
             return
-        state = {"format": FORMAT, "step": step, "seed": seed, "loader": self._feed.state_dict()}
-        with write_folder(self._folder / f"step-{step:08d}") as draft:
-            save_file(weights, draft / "weights.safetensors")
-            save_file(moments, draft / "optimiser.safetensors")
-            state["digests"] = {path.name: digest_file(path) for path in draft.iterdir()}
-            (draft / "state.json").write_text(json.dumps(state))
-        for old in self._saved()[:-keep]:
-            remove_folder(old)
+        feed_state = self._feed.state_dict()
+        with write_folder(self._folder / f"step-{step:08d}") as staging:
+            save_file(weights, staging / _WEIGHTS_FILE)
+            save_file(optimizer_state, staging / _OPTIMIZER_FILE)
+            digests = {path.name: digest_file(path) for path in staging.iterdir()}
+            state = CheckpointState(format=FORMAT, step=step, seed=seed, loader=feed_state, digests=digests)
+            (staging / _STATE_FILE).write_text(json.dumps(state))
+        for path in self._list_complete()[:-keep]:
+            remove_folder(path)
 
     def restore(self) -> int:
-        """Loads the newest checkpoint that is whole, and returns the steps that it had taken."""
-        newest = self._ranks.broadcast(self._newest() if self._ranks.is_main else None)
+        """Load the newest intact checkpoint into the model, optimizer and feed. Return its step, or 0."""
+        newest = self._find_newest_intact() if self._ranks.is_main else None
+        newest = self._ranks.broadcast(newest)
         if newest is None:
             return 0
-        folder, state = local_folder(self._folder / newest[0]), newest[1]
-        with safe_open(folder / "weights.safetensors", "pt") as file:
-            for name, tensor in trained_weights(self._module).items():
+        folder_name, state = newest
+        folder = local_folder(self._folder / folder_name)
+        with safe_open(folder / _WEIGHTS_FILE, "pt") as file:
+            for name, tensor in trainable_state(self._module).items():
                 tensor.copy_(local_shard(file.get_tensor(name), tensor))
-        with safe_open(folder / "optimiser.safetensors", "pt") as file:
-            self._optimizer.load_tensors((name, file.get_tensor(name)) for name in file.keys())  # noqa: SIM118
+        with safe_open(folder / _OPTIMIZER_FILE, "pt") as file:
+            names = file.keys()
+            self._optimizer.load_state_tensors((name, file.get_tensor(name)) for name in names)
         self._feed.load_state_dict(state["loader"])
         return int(state["step"])
 
-    def _newest(self) -> tuple[str, dict[str, Any]] | None:
-        for leftover in set(sorted_glob(self._folder, "*")) - set(self._saved()):
+    def _find_newest_intact(self) -> tuple[str, CheckpointState] | None:
+        """Return the folder name and state of the newest checkpoint whose files match their digests.
+
+        The corrupt checkpoints after it are deleted, as is whatever an interrupted save left behind.
+        """
+        for leftover in set(sorted_glob(self._folder, "*")) - set(self._list_complete()):
             remove_folder(leftover)
-        for path in reversed(self._saved()):
+        for path in reversed(self._list_complete()):
             try:
                 folder = local_folder(path)
-                state = json.loads((folder / "state.json").read_bytes())
+                state: CheckpointState = json.loads((folder / _STATE_FILE).read_bytes())
                 check_format(str(path), state.get("format"), FORMAT)
                 if any(digest_file(folder / name) != expected for name, expected in state["digests"].items()):
                     raise ValueError("a file does not match its digest")
                 return path.name, state
             except (FileNotFoundError, KeyError, ValueError, CorruptFileError) as error:
-                log.warning("%s is damaged (%s), so the run goes on from before it.", path, error)
+                log.warning(
+                    "Checkpoint %s is corrupt (%s). "
+                    "Resuming from an earlier one, or from step 0 if there is none.",
+                    path,
+                    error,
+                )
                 remove_folder(path)
         return None
 
-    def _saved(self) -> list[StorePath]:
+    def _list_complete(self) -> list[StorePath]:
+        """Return the checkpoints that were written to the end, oldest first."""
         return [path for path in sorted_glob(self._folder, "step-*") if path.exists()]
 
 
-def trained_weights(module: torch.nn.Module) -> dict[str, torch.Tensor]:
-    """Frozen weights come from the base model, which the run's id fixes."""
-    stored = module.state_dict().keys()
-    trained = {name: p.detach() for name, p in module.named_parameters() if p.requires_grad}
-    return trained | {name: buffer for name, buffer in module.named_buffers() if name in stored}
+def trainable_state(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """Return the parameters that require a gradient and the persistent buffers, by name and without a copy.
+
+    Frozen parameters need no checkpoint: they come from the base model, which the run's id fixes.
+    """
+    persistent_names = module.state_dict().keys()
+    parameters = {name: p.detach() for name, p in module.named_parameters() if p.requires_grad}
+    return parameters | {name: buffer for name, buffer in module.named_buffers() if name in persistent_names}
 
 
-def on_leader(tensors: Mapping[str, torch.Tensor], ranks: Ranks) -> dict[str, torch.Tensor]:
-    """Whole, and in the leader's main memory. The other ranks get nothing."""
-    each = ((name, full_tensor(tensors[name])) for name in sorted(tensors))
-    return {name: tensor.cpu().contiguous() for name, tensor in each if ranks.is_main}
+def gather_to_main(tensors: Mapping[str, torch.Tensor], ranks: Ranks) -> dict[str, torch.Tensor]:
+    """Return the full tensors in CPU memory on rank 0, and an empty dict on other ranks.
+
+    This is a collective: every rank must call it, with the same names.
+    """
+    gathered = {}
+    for name in sorted(tensors):
+        tensor = full_tensor(tensors[name])
+        if ranks.is_main:
+            gathered[name] = tensor.cpu().contiguous()
+    return gathered

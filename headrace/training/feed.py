@@ -1,4 +1,4 @@
-"""Where the training loop gets its batches, and learns when to save."""
+"""Feeds, which supply the training loop with batches and decide when it saves a checkpoint."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Mapping
@@ -10,37 +10,50 @@ from headrace.plans.loader import Loader
 
 
 class Feed(ABC):
+    """A resumable stream of training batches. `headrace.rounds` has the feeds that read from a queue."""
+
     steps: int | None
-    """What the schedule plans for, if that is known."""
+    """The total number of steps that the learning-rate schedule spans, or None if it is not known."""
 
     @abstractmethod
-    def batches(self, done: int, save: Callable[[], None]) -> Generator[Batch, None, None]:
-        """A batch has been trained when the next is asked for. `save` checkpoints all that has been."""
+    def batches(self, steps_done: int, save: Callable[[], None], /) -> Generator[Batch, None, None]:
+        """Yield this rank's batches for the steps after the first `steps_done`.
+
+        The loop trains on a batch before it asks for the next. Between batches the feed may call `save`,
+        which checkpoints all steps so far. That is a collective, so all ranks must call it together.
+        """
 
     @abstractmethod
     def origins(self) -> list[str]:
-        """The records of the last batch."""
+        """Return where each record of the latest step came from, to report if training diverges."""
 
     @abstractmethod
-    def state_dict(self) -> dict[str, Any]: ...
+    def state_dict(self) -> dict[str, Any]:
+        """Return the feed's position as JSON values. Rank 0's is saved in each checkpoint."""
 
     @abstractmethod
-    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Move to the position that rank 0's `state_dict` returned. It is called before `batches`."""
 
 
 class ManifestFeed(Feed):
-    """The steps of one manifest."""
+    """A fixed number of steps from one manifest, with a checkpoint every `checkpoint_every` steps."""
 
     steps: int
 
-    def __init__(self, loader: Loader, steps: int, save_every: int) -> None:
-        self._loader, self.steps, self._save_every = loader, steps, save_every
+    def __init__(self, loader: Loader, steps: int, checkpoint_every: int) -> None:
+        self.steps = steps
+        self._loader = loader
+        self._checkpoint_every = checkpoint_every
 
-    def batches(self, done: int, save: Callable[[], None]) -> Generator[Batch, None, None]:
-        for number, batch in enumerate(islice(self._loader, self.steps - done), done + 1):
+    def batches(self, steps_done: int, save: Callable[[], None]) -> Generator[Batch, None, None]:
+        for step, batch in enumerate(islice(self._loader, self.steps - steps_done), steps_done + 1):
             yield batch
-            if number % self._save_every == 0:
+            if step % self._checkpoint_every == 0:
                 save()
+
+    def origins(self) -> list[str]:
+        return last_origins(self._loader)
 
     def state_dict(self) -> dict[str, Any]:
         return self._loader.state_dict()
@@ -48,9 +61,7 @@ class ManifestFeed(Feed):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._loader.load_state_dict(state)
 
-    def origins(self) -> list[str]:
-        return last_origins(self._loader)
-
 
 def last_origins(loader: Loader) -> list[str]:
+    """Return the origin of each record in the step that `loader` yielded last, over all ranks."""
     return [origin for _, origin in loader.plan.origins(loader.state_dict()["step"] - 1)]

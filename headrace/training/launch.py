@@ -1,4 +1,4 @@
-"""Starts a job's ranks with `torchrun`, and takes in what they report."""
+"""Starts a job's ranks with `torchrun`, and relays their logs, progress, errors and result."""
 
 import json
 import logging
@@ -23,72 +23,111 @@ from headrace.store.remote.lease import check_leases
 log = logging.getLogger(__name__)
 
 MARK = "\x1eheadrace "
-_PROGRAM = "headrace.cli.rank"
+"""The prefix of a line in which a rank sends a JSON message to `launch` on its standard output."""
 STORE_VARIABLE = "HEADRACE_RANKS_FILE"
+"""The environment variable with the path of the `FileStore` through which the ranks of one node connect."""
 
-_CAUSE = re.compile(r"Signal \d+ \((?!SIGTERM)\w+\) received by PID \d+|\w+Error: .*")
+_RANK_MODULE = "headrace.cli.rank"
+_MAX_OUTPUT_LINES = 200
+# Finds a fatal signal or an exception in torchrun's output. SIGTERM is only how it stops the remaining ranks.
+_FAILURE_PATTERN = re.compile(r"Signal \d+ \((?!SIGTERM)\w+\) received by PID \d+|\w+Error: .*")
 
 
-def launch(job: Job, assignment: dict[str, Any] | None, node: int = 0) -> Any:
-    """Returns rank 0's result. The first node has the assignment, and its rank 0 passes that on."""
-    faults: list[HeadraceError] = []
-    printed: deque[str] = deque(maxlen=200)
+def launch(job: Job, rank_config: dict[str, Any] | None, node: int = 0) -> Any:
+    """Run this node's ranks to the end, and return the result that they report.
+
+    Node 0 passes a `RankConfig` as a dict, which rank 0 broadcasts, and the other nodes pass None. A rank's
+    `HeadraceError` is raised again here with the same class and message. Any other failure also raises one.
+    """
+    rank_errors: list[HeadraceError] = []
+    output_tail: deque[str] = deque(maxlen=_MAX_OUTPUT_LINES)
     result = None
-    with _torchrun(job, assignment, node) as process, progress.RemoteBars() as bars:
-        for line in process.stdout or ():
+    with _start_torchrun(job, rank_config, node) as process, progress.RemoteBars() as bars:
+        assert process.stdout is not None
+        for line in process.stdout:
             check_leases()
             if not line.startswith(MARK):
-                printed.append(line)
+                output_tail.append(line)
                 continue
             match json.loads(line.removeprefix(MARK)):
                 case ["log", level, text]:
                     log.log(level, "%s", text)
-                case ["progress", label, share]:
-                    bars.show(label, share)
-                case ["fault", name, text]:
-                    faults.append(getattr(errors, name, HeadraceError)(text))
-                case ["result", result]:
-                    pass
-        if not process.wait():
-            return result
-    # Once one rank has failed, the others fail for the lack of it.
-    causes = _CAUSE.findall("".join(printed))
-    if killed := next((cause for cause in causes if cause.startswith("Signal")), None):
-        raise HeadraceError(f"A rank has died, perhaps for lack of memory: {killed}.")
-    raise faults[0] if faults else HeadraceError(f"torchrun failed: {(causes or [''.join(printed)])[0]}")
+                case ["progress", label, fraction]:
+                    bars.show(label, fraction)
+                case ["fault", class_name, text]:
+                    rank_errors.append(getattr(errors, class_name, HeadraceError)(text))
+                case ["result", value]:
+                    result = value
+        exit_code = process.wait()
+    if exit_code:
+        raise _find_root_cause(rank_errors, "".join(output_tail))
+    return result
+
+
+def _find_root_cause(rank_errors: list[HeadraceError], output: str) -> HeadraceError:
+    """Return the error that explains a failed launch.
+
+    Once one rank has failed, the others fail because it is gone. So a rank that was killed, and could report
+    nothing, comes first. Next is the earliest error that a rank reported, and last is torchrun's own output.
+    """
+    causes = _FAILURE_PATTERN.findall(output)
+    if signals := [cause for cause in causes if cause.startswith("Signal")]:
+        return HeadraceError(f"A rank has died, perhaps for lack of memory: {signals[0]}.")
+    if rank_errors:
+        return rank_errors[0]
+    return HeadraceError(f"torchrun failed: {causes[0] if causes else output}")
 
 
 @contextmanager
-def _torchrun(job: Job, assignment: dict[str, Any] | None, node: int) -> Iterator[subprocess.Popen[str]]:
+def _start_torchrun(
+    job: Job, rank_config: dict[str, Any] | None, node: int
+) -> Iterator[subprocess.Popen[str]]:
+    """Start `torchrun`, with the output of all its ranks on `stdout`.
+
+    The ranks inherit the standard input of torchrun, so the watchdogs of all of them watch the same pipe. It
+    closes when the context is left or this process dies, which ends them.
+    """
     execution = job.execution
     environment = {"OMP_NUM_THREADS": str(max(available_cores() // execution.devices, 1)), **os.environ}
     with tempfile.TemporaryDirectory() as folder:
-        if execution.nodes == 1:  # they meet in files, so no port is open to other machines
-            meeting = [
+        if execution.nodes == 1:
+            # Rendezvous through files and talk over loopback, so that no port is open to other machines.
+            rendezvous_args = [
                 "--rdzv-backend=c10d",
                 "--rdzv-conf=store_type=file",
                 f"--rdzv-endpoint={folder}/agents",
+                "--local-addr=127.0.0.1",
             ]
-            meeting += ["--local-addr=127.0.0.1"]
             loopback = "lo0" if sys.platform == "darwin" else "lo"
-            environment |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
-            environment |= {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", STORE_VARIABLE: f"{folder}/ranks"}
+            environment |= {
+                "GLOO_SOCKET_IFNAME": loopback,
+                "NCCL_SOCKET_IFNAME": loopback,
+                "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
+                STORE_VARIABLE: f"{folder}/ranks",
+            }
         else:
             host, _, port = str(execution.leader).rpartition(":")
-            meeting = [f"--node-rank={node}", f"--master-addr={host}", f"--master-port={port}"]
-        Path(folder, "assignment.json").write_text(json.dumps(assignment))
-        # The ranks inherit the standard input of torchrun, so all of them watch the same pipe.
+            rendezvous_args = [f"--node-rank={node}", f"--master-addr={host}", f"--master-port={port}"]
+        config_file = Path(folder, "rank_config.json")
+        config_file.write_text(json.dumps(rank_config))
         command = [
             *watched_command("torch.distributed.run", grace_seconds=None),
-            *meeting,
+            *rendezvous_args,
             f"--log-dir={folder}",
+            f"--nnodes={execution.nodes}",
+            f"--nproc-per-node={execution.devices}",
+            "--no-python",
+            *watched_command(_RANK_MODULE, grace_seconds=0),
+            str(job.file),
+            str(config_file),
         ]
-        command += [f"--nnodes={execution.nodes}", f"--nproc-per-node={execution.devices}", "--no-python"]
-        command += [*watched_command(_PROGRAM, grace_seconds=0), str(job.file), f"{folder}/assignment.json"]
-        pipes: dict[str, Any] = {
-            "stdin": subprocess.PIPE,
-            "stdout": subprocess.PIPE,
-            "stderr": subprocess.STDOUT,
-        }
-        with subprocess.Popen(command, env=environment, text=True, errors="replace", **pipes) as process:
+        with subprocess.Popen(
+            command,
+            env=environment,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+        ) as process:
             yield process

@@ -1,4 +1,4 @@
-"""The training loop, for every kind."""
+"""The training loop, which all kinds and objectives share."""
 
 import logging
 import math
@@ -15,11 +15,11 @@ from headrace.store.paths import StorePath, write_file
 from headrace.training.checkpoints import Checkpoints
 from headrace.training.feed import Feed
 from headrace.training.optimizer import Optimizer, accumulate
-from headrace.training.tracking import Tracking
+from headrace.training.tracking import MetricsLogger
 
 log = logging.getLogger(__name__)
 
-_NAMED = 10
+_MAX_ORIGINS_IN_MESSAGE = 10
 
 
 def fit(
@@ -28,51 +28,63 @@ def fit(
     learner: Learner,
     feed: Feed,
     folder: StorePath,
-    score: Callable[[StorePath], Metrics],
+    evaluate: Callable[[StorePath], Metrics],
 ) -> int:
-    """Takes the steps that the newest checkpoint in `folder` has not taken, and returns the number of all."""
-    execution, steps, ranks = job.execution, feed.steps, setup.ranks
-    optimizer = Optimizer(learner.module, job.training, steps)
+    """Train until `feed` ends, resuming from the run's newest checkpoint, and return the total of its steps.
+
+    Every rank calls this, with the run's `folder`. Only rank 0 logs metrics, and every `eval_every` steps
+    calls `evaluate` with a folder for the results. Raise `DivergedError` on all ranks if the loss or the
+    gradient norm is not finite.
+    """
+    execution, ranks = job.execution, setup.ranks
+    total_steps = feed.steps
+    optimizer = Optimizer(learner.module, job.training, total_steps)
     checkpoints = Checkpoints(folder / "checkpoints", learner.module, optimizer, feed, ranks)
-    done = checkpoints.restore()
-    if done:
-        log.info("Continuing after step %d%s.", done, f" of {steps}" if steps else "")
-    tracking = Tracking(job, setup, folder, done, steps) if ranks.is_main else None
-    idle_since = time.monotonic()
+    step = checkpoints.restore()  # the number of steps taken so far
+    if step:
+        log.info("Continuing after step %d%s.", step, f" of {total_steps}" if total_steps else "")
+    logger = MetricsLogger(job, setup, folder, step, total_steps) if ranks.is_main else None
+    wait_start = time.monotonic()
 
-    def save() -> None:
-        nonlocal idle_since
-        started = time.monotonic()
-        if tracking:
-            tracking.flush()
-        checkpoints.save(done, job.seed, execution.keep_checkpoints)
-        idle_since += time.monotonic() - started
+    def save_checkpoint() -> None:
+        nonlocal wait_start
+        save_start = time.monotonic()
+        if logger:
+            logger.flush()
+        checkpoints.save(step, job.seed, execution.keep_checkpoints)
+        wait_start += time.monotonic() - save_start  # saving does not count as waiting for data
 
-    with closing(tracking) if tracking else nullcontext(), closing(feed.batches(done, save)) as batches:
+    with (
+        closing(logger) if logger else nullcontext(),
+        closing(feed.batches(step, save_checkpoint)) as batches,
+    ):
         for batch in batches:
-            started = time.monotonic()
+            step_start = time.monotonic()
             learner.module.train()
-            metrics = accumulate(learner, batch, job.seed, ranks) | optimizer.step(done)
-            done += 1
+            metrics = accumulate(learner, batch, job.seed, ranks)
+            metrics = metrics | optimizer.step(step)
+            step += 1
             if not math.isfinite(metrics["loss"] + metrics["grad_norm"]):
-                raise ranks.broadcast(
-                    _diverged(done, feed.origins(), folder) if ranks.is_main else DivergedError()
-                )
-            if tracking:
-                tracking.step(done, metrics, time.monotonic() - started, started - idle_since)
-            if execution.eval_every and done % execution.eval_every == 0 and done != steps:
+                error = _report_divergence(step, feed.origins(), folder) if ranks.is_main else DivergedError()
+                raise ranks.broadcast(error)
+            if logger:
+                logger.log_step(step, metrics, time.monotonic() - step_start, step_start - wait_start)
+            # The final model is evaluated by a task of its own.
+            if execution.eval_every and step % execution.eval_every == 0 and step != total_steps:
                 with unshard(learner.module):
-                    if tracking:
-                        tracking.evaluation(done, score(folder / "evaluations" / f"step-{done:08d}"))
-            idle_since = time.monotonic()
-    return done
+                    if logger:
+                        logger.log_evaluation(step, evaluate(folder / "evaluations" / f"step-{step:08d}"))
+            wait_start = time.monotonic()
+    return step
 
 
-def _diverged(step: int, origins: list[str], folder: StorePath) -> DivergedError:
-    listed = folder / "diverged.txt"
-    write_file(listed, "".join(f"{origin}\n" for origin in origins).encode())
-    more = f", and {len(origins) - _NAMED:,} more in {listed}" if len(origins) > _NAMED else ""
+def _report_divergence(step: int, origins: list[str], folder: StorePath) -> DivergedError:
+    """List the step's records in `diverged.txt`, and return an error that names the first of them."""
+    path = folder / "diverged.txt"
+    write_file(path, "".join(f"{origin}\n" for origin in origins).encode())
+    num_omitted = len(origins) - _MAX_ORIGINS_IN_MESSAGE
+    more = f", and {num_omitted:,} more in {path}" if num_omitted > 0 else ""
     return DivergedError(
         f"Training diverged at step {step}: its loss or gradient is not finite. Lower `lr`, or look at its "
-        f"records: {', '.join(origins[:_NAMED])}{more}."
+        f"records: {', '.join(origins[:_MAX_ORIGINS_IN_MESSAGE])}{more}."
     )

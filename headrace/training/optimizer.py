@@ -1,4 +1,4 @@
-"""One step of AdamW, with its schedule."""
+"""Gradient accumulation, the AdamW update and the learning-rate schedule."""
 
 import math
 from collections import defaultdict
@@ -15,65 +15,79 @@ from headrace.plugin.learner import Learner
 from headrace.settings.job import Training
 
 
-def learning_rate(training: Training, step: int, steps: int | None) -> float:
-    """From step 0. Neither end has a rate of 0, which would waste a batch. With no end, it is constant."""
-    if steps is None:
+def compute_lr(training: Training, step: int, total_steps: int | None) -> float:
+    """Return the learning rate of a step, counted from 0: a linear warmup, and then `training.decay`.
+
+    Neither the first step nor the last has a rate of 0, which would waste a batch. Without `total_steps`, the
+    rate is constant.
+    """
+    if total_steps is None:
         return training.peak_lr
-    step = min(step, steps - 1)  # a round is finished even past `steps`
-    warmup = math.ceil(training.warmup * steps)
-    if step < warmup:
-        return training.peak_lr * (step + 1) / warmup
-    done = (step - warmup) / (steps - warmup)
-    factor = {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "none": 1.0}
-    return training.peak_lr * factor[training.decay]
+    step = min(step, total_steps - 1)  # a queue's last round is trained to its end, even past `total_steps`
+    warmup_steps = math.ceil(training.warmup * total_steps)
+    if step < warmup_steps:
+        return training.peak_lr * (step + 1) / warmup_steps
+    progress = (step - warmup_steps) / (total_steps - warmup_steps)
+    factors = {"cosine": (1 + math.cos(math.pi * progress)) / 2, "linear": 1 - progress, "none": 1.0}
+    return training.peak_lr * factors[training.decay]
 
 
 def accumulate(learner: Learner, batch: Batch, seed: int, ranks: Ranks) -> dict[str, float]:
-    """Leaves the gradient of the whole step on every rank, and returns the step's metrics."""
-    sums: dict[str, float | torch.Tensor] = defaultdict(float)
-    # Seeding by position makes dropout the same after a resume, with no generator state to keep.
+    """Backpropagate each term of a step's loss, and sum the gradients and the metrics over terms and ranks.
+
+    Return the summed metrics. This is a collective: every rank must call it.
+    """
+    local_metrics: dict[str, float | torch.Tensor] = defaultdict(float)
+    # Seeding each term by its position makes dropout the same after a resume, with no RNG state to save.
     torch.manual_seed(derive_seed(seed, batch["step"], ranks.rank, 0))
-    for number, term in enumerate(learner.terms(batch), 1):
+    for next_index, term in enumerate(learner.terms(batch), 1):
         if term.loss is not None:
             term.loss.backward()
         for name, value in term.metrics.items():
-            sums[name] += value
-        torch.manual_seed(derive_seed(seed, batch["step"], ranks.rank, number))
+            local_metrics[name] += value
+        torch.manual_seed(derive_seed(seed, batch["step"], ranks.rank, next_index))
     ranks.sum_gradients(p for p in learner.module.parameters() if p.requires_grad)
-    return ranks.sum_values({name: float(value) for name, value in sums.items()})
+    return ranks.sum_values({name: float(value) for name, value in local_metrics.items()})
 
 
 class Optimizer:
-    def __init__(self, module: torch.nn.Module, training: Training, steps: int | None) -> None:
-        self._training, self._steps = training, steps
+    """AdamW over a module's trainable parameters, with gradient clipping and the learning-rate schedule."""
+
+    def __init__(self, module: torch.nn.Module, training: Training, total_steps: int | None) -> None:
+        self._training = training
+        self._total_steps = total_steps
         self._parameters = {name: p for name, p in module.named_parameters() if p.requires_grad}
-        matrices = [p for p in self._parameters.values() if p.ndim > 1]
-        vectors = [p for p in self._parameters.values() if p.ndim <= 1]  # biases and norms do not decay
+        decay = [p for p in self._parameters.values() if p.ndim > 1]
+        no_decay = [p for p in self._parameters.values() if p.ndim <= 1]  # biases and norms
         groups: list[dict[str, Any]] = [
-            {"params": matrices, "weight_decay": training.weight_decay},
-            {"params": vectors},
+            {"params": decay, "weight_decay": training.weight_decay},
+            {"params": no_decay},
         ]
         self._adamw = torch.optim.AdamW(groups, betas=training.betas, weight_decay=0.0, fused=True)
 
     def step(self, step: int) -> dict[str, float]:
-        """Clips, updates and clears the gradient."""
-        norm = torch.nn.utils.clip_grad_norm_(self._parameters.values(), self._training.clip or math.inf)
-        rate = learning_rate(self._training, step, self._steps)
+        """Clip the gradients, update the weights for `step`, counted from 0, and zero the gradients.
+
+        Return `lr` and `grad_norm`, which is the norm before clipping.
+        """
+        grad_norm = torch.nn.utils.clip_grad_norm_(self._parameters.values(), self._training.clip or math.inf)
+        lr = compute_lr(self._training, step, self._total_steps)
         for group in self._adamw.param_groups:
-            group["lr"] = rate
+            group["lr"] = lr
         self._adamw.step()
         self._adamw.zero_grad()
-        return {"lr": rate, "grad_norm": float(full_tensor(norm))}
+        return {"lr": lr, "grad_norm": float(full_tensor(grad_norm))}
 
-    def tensors(self) -> dict[str, torch.Tensor]:
-        """The state, keyed by parameter name, so that it does not depend on their order."""
+    def state_tensors(self) -> dict[str, torch.Tensor]:
+        """Return AdamW's state under keys such as `NAME/exp_avg`, which do not depend on parameter order."""
         return {
             f"{name}/{key}": value
             for name, parameter in self._parameters.items()
             for key, value in self._adamw.state.get(parameter, {}).items()
         }
 
-    def load_tensors(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
+    def load_state_tensors(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
+        """Restore this rank's shard of the state from full tensors, keyed as in `state_tensors`."""
         for path, value in tensors:
             name, _, key = path.rpartition("/")
             parameter = self._parameters[name]

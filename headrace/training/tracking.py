@@ -1,4 +1,4 @@
-"""Reports a run's progress: to the log, to `metrics.jsonl`, and to the job's tracker."""
+"""Logs a run's metrics: to the terminal, to `metrics.jsonl` and to the job's experiment tracker."""
 
 import json
 import logging
@@ -22,53 +22,85 @@ log = logging.getLogger(__name__)
 
 FORMAT = 1
 
-_USUAL = ("loss", "lr", "grad_norm", "tokens", "computed_tokens")
+# Any other metric of a step is the objective's, and is added to the log line after the loss.
+_STANDARD_METRICS = ("loss", "lr", "grad_norm", "tokens", "computed_tokens")
 
 
-class Tracking:
-    def __init__(self, job: Job, setup: Setup, folder: StorePath, done: int, steps: int | None) -> None:
-        self._job, self._device, self._first, self._steps = job, setup.device, done, steps
-        # An object cannot be appended to, so a remote store gets a copy with each checkpoint.
-        local = setup.store.local / "runs" / folder.name if setup.store.remote else folder
-        assert isinstance(local, Path)
-        self._file, self._stored = local / "metrics.jsonl", folder / "metrics.jsonl"
-        write_file(self._file, b"".join(_lines_through(self._stored, done)))
-        self._tracker = _open_tracker(job, local) if job.execution.tracker else None
-        self._bar = progress.bar("train", steps, "step", done=done)
-        self._start, self._waited, self._worked = time.monotonic(), 0.0, 0.0
+class MetricsLogger:
+    """Records the metrics of each step and evaluation, and shows the progress bar. Only rank 0 has one.
 
-    def step(self, done: int, metrics: dict[str, float], seconds: float, waited: float) -> None:
-        """`waited` is the time before the step in which its batch was not ready."""
-        self._waited, self._worked = self._waited + waited, self._worked + seconds
-        share = self._waited / (self._waited + self._worked)
-        speed, memory = metrics.get("tokens", 0) / seconds, self._peak_memory() / 2**30
-        values = {**metrics, "tokens_per_second": speed, "memory_gib": memory}
-        values |= {"seconds": seconds, "waited_seconds": waited, "data_wait": share}
-        place, left = f"step {done}", ""
-        if self._steps:
-            pace = (time.monotonic() - self._start) / (done - self._first)
-            values["seconds_left"] = pace * max(self._steps - done, 0)
-            place, left = (
-                f"{place}/{self._steps}",
-                f"  {timedelta(seconds=round(values['seconds_left']))} left",
-            )
-        self._record(done, values)
+    `start_step` is the number of steps that the restored checkpoint had taken. Later lines are removed from
+    `metrics.jsonl`, because those steps are about to be taken again.
+    """
+
+    def __init__(
+        self, job: Job, setup: Setup, folder: StorePath, start_step: int, total_steps: int | None
+    ) -> None:
+        self._job = job
+        self._device = setup.device
+        self._start_step = start_step
+        self._total_steps = total_steps
+        # An object cannot be appended to, so for a remote store the file is local, and `flush` uploads it.
+        local_folder = setup.store.local / "runs" / folder.name if setup.store.remote else folder
+        assert isinstance(local_folder, Path)
+        self._local_file = local_folder / "metrics.jsonl"
+        self._stored_file = folder / "metrics.jsonl"
+        write_file(self._local_file, b"".join(_read_lines_through(self._stored_file, start_step)))
+        self._tracker = _open_tracker(job, local_folder) if job.execution.tracker else None
+        self._bar = progress.bar("train", total_steps, "step", done=start_step)
+        self._start_time = time.monotonic()
+        self._total_wait_seconds = 0.0
+        self._total_step_seconds = 0.0
+
+    def log_step(
+        self, step: int, metrics: dict[str, float], step_seconds: float, wait_seconds: float
+    ) -> None:
+        """Record a step, counted from 1, and log a line every `log_every` steps and at the last.
+
+        `wait_seconds` is how long the loop waited for the step's batch.
+        """
+        self._total_wait_seconds += wait_seconds
+        self._total_step_seconds += step_seconds
+        wait_fraction = self._total_wait_seconds / (self._total_wait_seconds + self._total_step_seconds)
+        tokens_per_second = metrics.get("tokens", 0) / step_seconds
+        memory_gib = self._peak_memory_bytes() / 2**30
+        values = {
+            **metrics,
+            "tokens_per_second": tokens_per_second,
+            "memory_gib": memory_gib,
+            "seconds": step_seconds,
+            "waited_seconds": wait_seconds,
+            "data_wait": wait_fraction,
+        }
+        position = f"step {step}"
+        time_left = ""
+        if self._total_steps:
+            seconds_per_step = (time.monotonic() - self._start_time) / (step - self._start_step)
+            values["seconds_left"] = seconds_per_step * max(self._total_steps - step, 0)
+            position += f"/{self._total_steps}"
+            time_left = f"  {timedelta(seconds=round(values['seconds_left']))} left"
+        self._record(step, values)
         self._bar.update()
-        if done % self._job.execution.log_every == 0 or done == self._steps:
-            own = "".join(f"  {name} {value:.3g}" for name, value in metrics.items() if name not in _USUAL)
+        if step % self._job.execution.log_every == 0 or step == self._total_steps:
+            objective_metrics = "".join(
+                f"  {name} {value:.3g}" for name, value in metrics.items() if name not in _STANDARD_METRICS
+            )
             log.info(
-                f"{place}  loss {metrics['loss']:.4f}{own}  lr {metrics['lr']:.2e}  "
-                f"{speed:,.0f} tokens/s  {memory:.1f} GiB  data wait {share:.2%}{left}"
+                f"{position}  loss {metrics['loss']:.4f}{objective_metrics}  lr {metrics['lr']:.2e}  "
+                f"{tokens_per_second:,.0f} tokens/s  {memory_gib:.1f} GiB  "
+                f"data wait {wait_fraction:.2%}{time_left}"
             )
 
-    def evaluation(self, done: int, metrics: Mapping[str, Any]) -> None:
-        numbers = {name: value for name, value in metrics.items() if isinstance(value, float)}
-        self._record(done, {f"held_out/{name}": value for name, value in numbers.items()})
-        log.info("step %d  held out: %s", done, "  ".join(f"{k} {v:.4f}" for k, v in numbers.items()))
+    def log_evaluation(self, step: int, metrics: Mapping[str, Any]) -> None:
+        """Record and log those held-out metrics that are floats. They are recorded as `held_out/NAME`."""
+        scalars = {name: value for name, value in metrics.items() if isinstance(value, float)}
+        self._record(step, {f"held_out/{name}": value for name, value in scalars.items()})
+        log.info("step %d  held out: %s", step, "  ".join(f"{k} {v:.4f}" for k, v in scalars.items()))
 
     def flush(self) -> None:
-        if self._stored != self._file:
-            copy_file(self._file, self._stored)
+        """Upload `metrics.jsonl` if the store is remote. The loop calls this before each checkpoint."""
+        if self._stored_file != self._local_file:
+            copy_file(self._local_file, self._stored_file)
 
     def close(self) -> None:
         self.flush()
@@ -76,25 +108,28 @@ class Tracking:
         if self._tracker:
             self._tracker.finish()
 
-    def _record(self, done: int, values: dict[str, float]) -> None:
-        with self._file.open("a") as file:
-            file.write(json.dumps({"format": FORMAT, "step": done, **values}) + "\n")
+    def _record(self, step: int, values: dict[str, float]) -> None:
+        """Append a line to `metrics.jsonl`, and send the same values to the tracker."""
+        with self._local_file.open("a") as file:
+            file.write(json.dumps({"format": FORMAT, "step": step, **values}) + "\n")
         if self._tracker:
-            self._tracker.log(values, step=done)
+            self._tracker.log(values, step=step)
 
-    def _peak_memory(self) -> int:
+    def _peak_memory_bytes(self) -> int:
+        """Return the peak of allocated CUDA memory, or on a CPU the process's peak resident set size."""
         if self._device.type == "cuda":
             return torch.cuda.max_memory_allocated(self._device)
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def _lines_through(file: StorePath, step: int) -> list[bytes]:
-    """Steps after the checkpoint are about to be taken again."""
+def _read_lines_through(file: StorePath, step: int) -> list[bytes]:
+    """Return the lines of a metrics file up to and including `step`, without one that a crash cut short."""
     lines = file.read_bytes().splitlines(keepends=True) if file.exists() else []
     return [line for line in lines if line.endswith(b"\n") and json.loads(line)["step"] <= step]
 
 
 def _open_tracker(job: Job, folder: Path) -> Any:
+    """Start the `accelerate` tracker that `train.tracker` names. `folder` is the run's local folder."""
     from accelerate import PartialState, tracking
 
     name = str(job.execution.tracker)

@@ -21,7 +21,7 @@ def assembled(job, store, manifest):
 
 
 def known_losses(learner, rows, ranks):
-    """Gives the model a head under which token 1 always costs 4 and token 2 always costs 2."""
+    """Give the model a head under which token 1 always costs 4 and token 2 always costs 2."""
     logits = torch.full((learner.module.lm_head.out_features,), -1e9)
     logits[:3] = torch.tensor([math.log(1 - math.exp(-4) - math.exp(-2)), -4, -2])
     ids = torch.tensor([[*row, *[0] * (4 - len(row))] for row in rows])

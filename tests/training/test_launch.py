@@ -22,7 +22,7 @@ import json, os, signal
 import psutil
 from headrace.plugin.registry import list_installed
 
-class Watched(installed("objective")["{objective}"].load()):
+class Watched(list_installed("objective")["{objective}"].load()):
     @classmethod
     def learner(cls, settings, setup):
         learner = super().learner(settings, setup)
@@ -37,14 +37,14 @@ class Watched(installed("objective")["{objective}"].load()):
             held = sum((p.to_local() if hasattr(p, "to_local") else p).numel() for p in trained)
             sockets = psutil.Process().net_connections() + psutil.Process().parent().net_connections()
             hosts = [each.laddr.ip for each in sockets if each.status == "LISTEN"]
-            seen = dict(share=held / sum(p.numel() for p in trained), passes=passes, hosts=hosts)
+            seen = dict(fraction=held / sum(p.numel() for p in trained), passes=passes, hosts=hosts)
             (setup.folder / f"rank-{{rank}}.json").write_text(json.dumps(seen))
 
         learner.terms = watched if setup.ranks.size > 1 else terms
         return learner
 """
 
-# Three rows give the ranks unequal shares.
+# Three rows cannot be divided evenly between two ranks.
 TRAIN = {"steps": 5, "rows_per_step": 3, "micro_rows": 1, "lr": 0.003, "checkpoint_every": 2, "device": "cpu"}
 TWO = "--set", "train.devices=2"
 
@@ -74,23 +74,23 @@ def assert_alike(report, expected):
     assert torch.cat([(ours[name] - theirs[name]).flatten() for name in theirs]).abs().mean() < 1e-5
 
 
-def assert_even(job, share):
+def assert_even(job, fraction):
     first, second = (json.loads((job.folder / f"rank-{rank}.json").read_text()) for rank in range(2))
     assert first["passes"] == second["passes"] != []
-    assert [first["share"], second["share"]] == pytest.approx([share] * 2, abs=0.01)
+    assert [first["fraction"], second["fraction"]] == pytest.approx([fraction] * 2, abs=0.01)
     assert set(first["hosts"] + second["hosts"]) == {"127.0.0.1"}
 
 
-@pytest.mark.parametrize(("parallel", "share"), [("ddp", 1), ("fsdp", 0.5)])
+@pytest.mark.parametrize(("parallel", "fraction"), [("ddp", 1), ("fsdp", 0.5)])
 @pytest.mark.parametrize("job", ["next_token", "contrastive", "grpo"], indirect=True)
 def test_a_run_that_loses_one_of_two_ranks_and_resumes_on_one_matches_an_undisturbed_run(
-    job, parallel, share
+    job, parallel, fraction
 ):
     job.write("kill", "")
     stopped = job.cli("run", *TWO, "--set", f"train.parallel={parallel}")
     assert (stopped.code, "A rank has died" in stopped.err) == (1, True), stopped.err
     assert stopped.err.count("step 3/5") == 1
-    assert_even(job, share)
+    assert_even(job, fraction)
     resumed = job.cli("run", "--json")
     assert "Continuing after step 2" in resumed.err
     assert_alike(json.loads(resumed.out), uninterrupted(job))
@@ -111,7 +111,7 @@ def test_two_nodes_finish_with_fsdp_what_one_rank_began(job, monkeypatch):
     assert "Continuing after step 2" in resumed.err
     assert resumed.code == 0, resumed.err
     assert_alike(json.loads(resumed.out), uninterrupted(job))
-    assert json.loads((job.folder / "rank-1.json").read_text())["share"] == pytest.approx(0.5, abs=0.01)
+    assert json.loads((job.folder / "rank-1.json").read_text())["fraction"] == pytest.approx(0.5, abs=0.01)
 
 
 def test_two_ranks_train_a_queue_as_one_does(fresh, mongod, database):

@@ -18,7 +18,7 @@ from headrace.models import Model
 from headrace.settings.job import Training
 from headrace.store.paths import hold_lock
 from headrace.tasks.evaluate import evaluate
-from headrace.training.optimizer import Optimizer, learning_rate
+from headrace.training.optimizer import Optimizer, compute_lr
 from tests import tiny
 from tests.support import sums
 
@@ -241,9 +241,9 @@ def test_progress_reaches_the_terminal_and_the_tracker(fresh):
 
 
 def test_the_rate_warms_up_and_then_decays():
-    rates = [learning_rate(Training(lr=1, warmup=0.2, decay="linear"), step, 10) for step in range(10)]
+    rates = [compute_lr(Training(lr=1, warmup=0.2, decay="linear"), step, 10) for step in range(10)]
     assert rates == pytest.approx([0.5, 1, 1, 7 / 8, 6 / 8, 5 / 8, 4 / 8, 3 / 8, 2 / 8, 1 / 8])
-    assert learning_rate(Training(lr=1, warmup=0), 5, 10) == pytest.approx(0.5)
+    assert compute_lr(Training(lr=1, warmup=0), 5, 10) == pytest.approx(0.5)
 
 
 def test_an_unfinished_run_survives_a_fault_of_the_job_and_the_loss_of_its_source(fresh, monkeypatch):
