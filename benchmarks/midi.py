@@ -1,4 +1,4 @@
-"""Reading and encoding POP909 beside MidiTok's REMI, and augmentation on one worker and on two.
+"""Times reading and encoding POP909 against MidiTok's REMI, and augmentation on one worker against two.
 
 python -m benchmarks.midi DATA
 """
@@ -17,15 +17,15 @@ from headrace.job.file import load_job
 from headrace.parallel.pool import Pool
 from headrace.plugin import Notes
 from headrace.plugins.music import encoding
-from headrace.plugins.music.files import MidiFile, example_of
-from headrace.plugins.music.records import merged, notes_of
+from headrace.plugins.music.midi_records import MidiFile, parse_midi_file
+from headrace.plugins.music.records import merge_tracks, unpack_notes
 from headrace.store import Store
 from headrace.tasks.augment import augment
 from headrace.tasks.download import download
 from headrace.tasks.parse import parse
 from headrace.workspace import Workspace
 
-RUNS = 3
+NUM_RUNS = 3
 AUGMENT = [
     {"use": "transpose", "variants": 8},
     {"use": "stretch_time", "by": "notes"},
@@ -35,50 +35,62 @@ AUGMENT = [
 ]
 
 
-def seconds(work: Callable[[], object]) -> float:
+def time_call(work: Callable[[], object]) -> float:
+    """Return the seconds that `work` takes."""
     start = time.perf_counter()
     work()
     return time.perf_counter() - start
 
 
-def ours(path: Path) -> int:
-    """From the file to all nine channels. Returns the notes."""
-    record = example_of(MidiFile(path.stem, path.read_bytes(), [0], [], None), Notes())
-    example, others = notes_of(record.example.notes), notes_of(merged(record.accompaniments).notes)
-    encoding.channels(encoding.encode(example, others, record.metres, record.tempo))
-    return len(example) + len(others)
+def encode_file(path: Path) -> int:
+    """Read a MIDI file and compute all nine channels. Return its number of notes."""
+    record = parse_midi_file(MidiFile(path.stem, path.read_bytes(), [0], [], None), Notes())
+    example = unpack_notes(record.example.notes)
+    accompaniment = unpack_notes(merge_tracks(record.accompaniments).notes)
+    encoding.compute_state_channels(encoding.encode(example, accompaniment, record.metres, record.tempo))
+    return len(example) + len(accompaniment)
 
 
-def encoding_ratio(files: list[Path]) -> float:
+def measure_encoding_speedup(files: list[Path]) -> float:
+    """Return how many times faster Headrace encodes `files` than the faster of two REMI configurations."""
     from miditok import REMI, TokenizerConfig
 
-    peers = [REMI(TokenizerConfig(use_programs=joined)) for joined in (False, True)]
-    sides = [ours, *(peer.encode for peer in peers)]
-    times = [[seconds(lambda side=side: list(map(side, files))) for side in sides] for _ in range(RUNS)]
-    own, *others = map(statistics.median, zip(*times, strict=True))
-    notes, best = sum(map(ours, files)), min(others)
-    print(f"{notes:,} notes. A second: {notes / own:,.0f}, REMI {notes / best:,.0f}. {best / own:.1f}x")
-    return best / own
+    baselines = [REMI(TokenizerConfig(use_programs=use_programs)) for use_programs in (False, True)]
+    encoders = [encode_file, *(baseline.encode for baseline in baselines)]
+    times = [
+        [time_call(lambda encode=encode: list(map(encode, files))) for encode in encoders]
+        for _ in range(NUM_RUNS)
+    ]
+    seconds, *baseline_seconds = map(statistics.median, zip(*times, strict=True))
+    remi_seconds = min(baseline_seconds)
+    notes = sum(map(encode_file, files))
+    speedup = remi_seconds / seconds
+    print(
+        f"{notes:,} notes. A second: {notes / seconds:,.0f}, REMI {notes / remi_seconds:,.0f}. {speedup:.1f}x"
+    )
+    return speedup
 
 
-def augmentation_ratio(data: Path) -> float:
+def measure_augmentation_speedup(data: Path) -> float:
+    """Return how many times faster the `augment` task runs on two workers than on one."""
     times: dict[int, list[float]] = {1: [], 2: []}
     pools = {workers: Pool(workers) for workers in times}
     with tempfile.TemporaryDirectory() as folder:
         job = {"kind": "music", "model": "google-t5/t5-small", "sources": [str(data)], "augment": AUGMENT}
         Path(folder, "job.yaml").write_text(json.dumps(job))
-        for run, workers in np.ndindex(RUNS + 1, 2):
+        for run, workers in np.ndindex(NUM_RUNS + 1, 2):
             store = Store.create(f"{folder}/{run}-{workers}")
             workspace = Workspace(load_job(f"{folder}/job.yaml"), store, pools[workers + 1])
             records = parse(workspace, download(workspace, 0))
-            times[workers + 1].append(seconds(lambda w=workspace, r=records: augment(w, r)))
+            times[workers + 1].append(time_call(lambda w=workspace, r=records: augment(w, r)))
     pools[2].close()
-    one, two = (statistics.median(each[1:]) for each in times.values())  # the first run is the start-up
+    one, two = (statistics.median(runs[1:]) for runs in times.values())  # the first run is a warm-up
     print(f"Augmentation: {one:.2f} s on one worker, {two:.2f} s on two. {one / two:.2f}x")
     return one / two
 
 
 if __name__ == "__main__":
     midi = Path(sys.argv[1]).absolute() / "midi"
-    ratios = augmentation_ratio(midi), encoding_ratio(sorted(midi.glob("pop909/*/*.mid")))
-    sys.exit(0 if ratios[0] >= 1.6 and ratios[1] >= 3 else "A target was missed.")
+    augmentation_speedup = measure_augmentation_speedup(midi)
+    encoding_speedup = measure_encoding_speedup(sorted(midi.glob("pop909/*/*.mid")))
+    sys.exit(0 if augmentation_speedup >= 1.6 and encoding_speedup >= 3 else "A target was missed.")

@@ -1,4 +1,7 @@
-"""The augmenters of music. They draw only `rng.random()`, which is the same in every version of Python."""
+"""The built-in augmenters of the music kind.
+
+They call no method of `rng` but `random()`, the only one whose results are the same in every Python version.
+"""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -10,95 +13,104 @@ from msgspec.structs import replace
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from headrace.plugin import Augmenter, Drop, Settings
-from headrace.plugins.music import encoding, keys, vocabulary
-from headrace.plugins.music.records import DRUMS, Example, Notes, Track, merged, notes_of
+from headrace.plugins.music.encoding import compute_bars, to_ticks
+from headrace.plugins.music.key_names import transpose_key_names
+from headrace.plugins.music.records import DRUMS, Example, NoteArray, Track, merge_tracks, unpack_notes
+from headrace.plugins.music.vocabulary import TICKS_PER_QUARTER
 
 T = TypeVar("T")
 
-Chance = Annotated[float, Field(ge=0, le=1)]
+Probability = Annotated[float, Field(ge=0, le=1)]
 
-_BPM = re.compile(r"\d+(\.\d+)?(?= ?bpm\b)", re.IGNORECASE)
-
-
-def _pick(options: Sequence[T], rng: Random) -> T:
-    return options[int(rng.random() * len(options))]
+_BPM_PATTERN = re.compile(r"\d+(\.\d+)?(?= ?bpm\b)", re.IGNORECASE)
 
 
-def _some(options: Sequence[T], count: int | None, rng: Random) -> list[T]:
-    """In their own order."""
-    chosen = sorted(range(len(options)), key=lambda _: rng.random())[:count]
-    return [options[place] for place in sorted(chosen)]
+def _choose_one(items: Sequence[T], rng: Random) -> T:
+    return items[int(rng.random() * len(items))]
 
 
-def _with_notes(record: Example, change: Callable[[Notes], Notes]) -> Example:
-    example, *others = (
-        Track(change(notes_of(track.notes)).tobytes(), track.tags)
+def _choose_subset(
+    items: Sequence[T], max_count: int | None, drop_probability: float, rng: Random
+) -> list[T]:
+    """Sample up to `max_count` items without replacement, and then drop each at random. The order is kept."""
+    indices = sorted(range(len(items)), key=lambda _: rng.random())[:max_count]
+    return [items[index] for index in sorted(indices) if rng.random() >= drop_probability]
+
+
+def _map_notes(record: Example, transform: Callable[[NoteArray], NoteArray]) -> Example:
+    """Return a copy of `record` with `transform` applied to each track. It may change its argument."""
+    example, *accompaniments = (
+        Track(transform(unpack_notes(track.notes)).tobytes(), track.tags)
         for track in (record.example, *record.accompaniments)
     )
-    return replace(record, example=example, accompaniments=others)
+    return replace(record, example=example, accompaniments=accompaniments)
+
+
+def merge_context(record: Example) -> Example:
+    """Return a copy of `record` with exactly one description and one accompaniment. Either may be empty."""
+    return replace(
+        record,
+        descriptions=[" ".join(record.descriptions)],
+        accompaniments=[merge_tracks(record.accompaniments)],
+    )
 
 
 class Trivial(Augmenter[Example]):
-    """For music: joins the descriptions and merges the accompaniments. It is also done after any others."""
+    """For music: joins the descriptions and merges the accompaniments, which always happens last anyway."""
 
     record_type = Example
     random = False
 
     def augment(self, record: Example, rng: Random) -> Iterator[Example]:
-        yield joined(record)
-
-
-def joined(record: Example) -> Example:
-    return replace(
-        record, descriptions=[" ".join(record.descriptions)], accompaniments=[merged(record.accompaniments)]
-    )
+        yield merge_context(record)
 
 
 class TransposeSettings(Settings):
     semitones: Annotated[list[Annotated[int, Field(ge=-127, le=127)]], Field(min_length=1)] = Field(
         default_factory=lambda: list(range(-5, 7))
     )
-    """One of these is drawn."""
+    """The intervals to transpose by, in semitones. Each variant draws one of them."""
 
 
 class Transpose(Augmenter[Example]):
-    """For music: moves all notes but drums, and the keys that the descriptions name."""
+    """For music: transposes all notes except drums, and the keys that the descriptions name."""
 
     Settings = TransposeSettings
     record_type = Example
 
     def augment(self, record: Example, rng: Random) -> Iterator[Example]:
-        shift = _pick(self.settings.semitones, rng)
+        semitones = _choose_one(self.settings.semitones, rng)
 
-        def moved(notes: Notes) -> Notes:
-            notes["pitch"][notes["instrument"] != DRUMS] += shift
+        def transpose(notes: NoteArray) -> NoteArray:
+            notes["pitch"][notes["instrument"] != DRUMS] += semitones
             if ((notes["pitch"] < 0) | (notes["pitch"] > 127)).any():
-                raise Drop("transposed out of range", f"{record.id}, by {shift:+} semitones")
+                raise Drop("transposed out of range", f"{record.id}, by {semitones:+} semitones")
             return notes
 
-        descriptions = [keys.transposed(text, shift) for text in record.descriptions]
-        yield replace(_with_notes(record, moved), descriptions=descriptions)
+        descriptions = [transpose_key_names(text, semitones) for text in record.descriptions]
+        yield replace(_map_notes(record, transpose), descriptions=descriptions)
 
 
 class StretchTimeSettings(Settings):
     factors: Annotated[list[Annotated[float, Field(ge=0.01, le=100)]], Field(min_length=1)] = Field(
         default_factory=lambda: [0.8, 0.9, 1, 1.1, 1.25]
     )
-    """One of these is drawn."""
+    """The factors to multiply the playing time by. Each variant draws one of them."""
     by: Literal["tempo", "notes"] = "tempo"
-    """`tempo`, or `notes`, which changes the notes' values and not the bars."""
+    """`tempo` changes the tempo, and phrases such as `120 bpm` in the descriptions. `notes` changes the times
+    and durations of the notes, and keeps the tempo and the length of a bar."""
 
 
 class StretchTime(Augmenter[Example]):
-    """For music: makes a piece longer or shorter, by its tempo or by its notes' values."""
+    """For music: makes a piece longer or shorter, by changing its tempo or its note values."""
 
     Settings = StretchTimeSettings
     record_type = Example
 
     def augment(self, record: Example, rng: Random) -> Iterator[Example]:
-        factor = _pick(self.settings.factors, rng)
+        factor = _choose_one(self.settings.factors, rng)
 
-        def stretched(notes: Notes) -> Notes:
+        def stretch(notes: NoteArray) -> NoteArray:
             notes["time"] *= factor
             notes["duration"] *= factor
             return notes
@@ -107,55 +119,60 @@ class StretchTime(Augmenter[Example]):
             metres = [
                 (time * factor, numerator, denominator) for time, numerator, denominator in record.metres
             ]
-            yield replace(_with_notes(record, stretched), metres=metres)
+            yield replace(_map_notes(record, stretch), metres=metres)
         else:
-            texts = [
-                _BPM.sub(lambda found: f"{float(found[0]) / factor:.0f}", text)
+            descriptions = [
+                _BPM_PATTERN.sub(lambda match: f"{float(match[0]) / factor:.0f}", text)
                 for text in record.descriptions
             ]
-            yield replace(record, tempo=record.tempo / factor, descriptions=texts)
+            yield replace(record, tempo=record.tempo / factor, descriptions=descriptions)
 
 
 class VaryVelocitySettings(Settings):
     shift: Annotated[int, Field(ge=0, le=126)] = 12
-    """The most that is added to all notes, or taken from them."""
+    """The largest amount, up or down, by which the velocities of all notes are shifted together."""
     jitter: Annotated[int, Field(ge=0, le=126)] = 0
-    """The same for each note alone."""
+    """The largest further amount, up or down, by which each note's velocity is changed on its own."""
 
 
 class VaryVelocity(Augmenter[Example]):
-    """For music: shifts all velocities by one amount, and each by a small one of its own."""
+    """For music: shifts all velocities by one random amount, and adds random jitter to each."""
 
     Settings = VaryVelocitySettings
     record_type = Example
 
     def augment(self, record: Example, rng: Random) -> Iterator[Example]:
-        shift, jitter = _pick(range(-self.settings.shift, self.settings.shift + 1), rng), self.settings.jitter
-        bits = np.random.PCG64(int(rng.random() * 2**53))  # its raw stream is the same in every NumPy
+        max_shift, max_jitter = self.settings.shift, self.settings.jitter
+        shift = _choose_one(range(-max_shift, max_shift + 1), rng)
+        bit_generator = np.random.PCG64(
+            int(rng.random() * 2**53)
+        )  # its raw stream is the same in every NumPy
 
-        def varied(notes: Notes) -> Notes:
-            own = (bits.random_raw(len(notes)) % (2 * jitter + 1)).astype(np.int16) - jitter
-            notes["velocity"] = np.clip(notes["velocity"] + shift + own, 1, 127)
+        def vary(notes: NoteArray) -> NoteArray:
+            jitter = (bit_generator.random_raw(len(notes)) % (2 * max_jitter + 1)).astype(
+                np.int16
+            ) - max_jitter
+            notes["velocity"] = np.clip(notes["velocity"] + shift + jitter, 1, 127)
             return notes
 
-        yield _with_notes(record, varied)
+        yield _map_notes(record, vary)
 
 
 class ChooseAccompanimentsSettings(Settings):
     tags: list[str] | None = None
-    """Keeps only those with one of these."""
+    """Keeps only the accompaniments that have one of these tags. Case is ignored."""
     without: list[str] = Field(default_factory=list)
-    """Keeps only those with none of these tags."""
+    """Keeps only the accompaniments that have none of these tags. Case is ignored."""
     count: NonNegativeInt | None = None
-    """The most to keep."""
-    drop: Chance = 0
-    """The chance that each is dropped."""
+    """The most accompaniments to keep, chosen at random."""
+    drop: Probability = 0
+    """The probability with which each remaining accompaniment is dropped."""
     required: bool = False
-    """Refuses an example that is left with none."""
+    """Drops an example if none of its accompaniments passes `tags` and `without`."""
 
 
 class ChooseAccompaniments(Augmenter[Example]):
-    """For music: keeps some of the accompaniments, by their tags and by chance."""
+    """For music: keeps a subset of the accompaniments, chosen by their tags and at random."""
 
     Settings = ChooseAccompanimentsSettings
     record_type = Example
@@ -165,61 +182,78 @@ class ChooseAccompaniments(Augmenter[Example]):
         return bool(settings.count or settings.drop)
 
     def augment(self, record: Example, rng: Random) -> Iterator[Example]:
-        def has(track: Track, tags: list[str]) -> bool:
-            return not {tag.lower() for tag in tags}.isdisjoint(map(str.lower, track.tags))
-
-        tags, without = self.settings.tags, self.settings.without
-        fitting = [t for t in record.accompaniments if (tags is None or has(t, tags)) and not has(t, without)]
-        if self.settings.required and not fitting:
+        settings = self.settings
+        candidates = [
+            track
+            for track in record.accompaniments
+            if (settings.tags is None or _has_any_tag(track, settings.tags))
+            and not _has_any_tag(track, settings.without)
+        ]
+        if settings.required and not candidates:
             raise Drop("no accompaniment with these tags", record.id)
-        chosen = _some(fitting, self.settings.count, rng)
-        yield replace(record, accompaniments=[each for each in chosen if rng.random() >= self.settings.drop])
+        yield replace(record, accompaniments=_choose_subset(candidates, settings.count, settings.drop, rng))
+
+
+def _has_any_tag(track: Track, tags: list[str]) -> bool:
+    return not {tag.lower() for tag in tags}.isdisjoint(map(str.lower, track.tags))
 
 
 class ChooseDescriptionsSettings(Settings):
     count: NonNegativeInt | None = None
-    """The most to keep. Default: 1, or all if `drop` is set."""
-    drop: Chance = 0
-    """The chance that each is dropped."""
+    """The most descriptions to keep, chosen at random. Default: 1, or all if `drop` is set."""
+    drop: Probability = 0
+    """The probability with which each remaining description is dropped."""
 
 
 class ChooseDescriptions(Augmenter[Example]):
-    """For music: keeps some of the descriptions, by chance."""
+    """For music: keeps a random subset of the descriptions."""
 
     Settings = ChooseDescriptionsSettings
     record_type = Example
 
     def augment(self, record: Example, rng: Random) -> Iterator[Example]:
         count = 1 if self.settings.count is None and not self.settings.drop else self.settings.count
-        chosen = _some(record.descriptions, count, rng)
-        yield replace(record, descriptions=[each for each in chosen if rng.random() >= self.settings.drop])
+        yield replace(
+            record, descriptions=_choose_subset(record.descriptions, count, self.settings.drop, rng)
+        )
 
 
 class CropBarsSettings(Settings):
     bars: PositiveInt = 16
-    """The window's length."""
+    """The number of bars to keep."""
 
 
 class CropBars(Augmenter[Example]):
-    """For music: keeps the notes that start in a window of bars, which holds the anchor."""
+    """For music: keeps the notes that start in a random window of bars that contains the anchor."""
 
     Settings = CropBarsSettings
     record_type = Example
 
     def augment(self, record: Example, rng: Random) -> Iterator[Example]:
-        every, size = notes_of(merged([record.example, *record.accompaniments]).notes), self.settings.bars
-        ticks = encoding.to_ticks(every["time"])
-        starts, _, lengths = encoding.bars(record.metres, int(ticks.max()))
-        anchor = int(np.searchsorted(starts, ticks[every["anchor"]][0], side="right")) - 1
-        first = _pick(range(max(anchor - size + 1, 0), max(min(anchor, len(starts) - size), 0) + 1), rng)
-        begin, end = int(starts[first]), int(starts[first] + lengths[first : first + size].sum())
+        window_bars = self.settings.bars
+        all_notes = unpack_notes(merge_tracks([record.example, *record.accompaniments]).notes)
+        all_ticks = to_ticks(all_notes["time"])
+        bars = compute_bars(record.metres, int(all_ticks.max()))
+        anchor_bar = int(np.searchsorted(bars.starts, all_ticks[all_notes["anchor"]][0], side="right")) - 1
+        # The window lies within the piece, unless the piece is shorter than it.
+        min_first_bar = max(anchor_bar - window_bars + 1, 0)
+        max_first_bar = max(min(anchor_bar, len(bars.starts) - window_bars), 0)
+        first_bar = _choose_one(range(min_first_bar, max_first_bar + 1), rng)
+        start = int(bars.starts[first_bar])
+        end = start + int(bars.lengths[first_bar : first_bar + window_bars].sum())
 
-        def cropped(notes: Notes) -> Notes:
-            own = encoding.to_ticks(notes["time"])
-            notes = notes.compress((own >= begin) & (own < end))
-            notes["time"] = np.maximum(notes["time"] - begin / vocabulary.TICKS, 0)
+        def crop(notes: NoteArray) -> NoteArray:
+            ticks = to_ticks(notes["time"])
+            notes = notes.compress((ticks >= start) & (ticks < end))
+            notes["time"] = np.maximum(notes["time"] - start / TICKS_PER_QUARTER, 0)
             return notes
 
-        moved = {max(int(encoding.to_ticks(time)) - begin, 0): (n, d) for time, n, d in record.metres}
-        metres = [(tick / vocabulary.TICKS, *metre) for tick, metre in moved.items() if tick < end - begin]
-        yield replace(_with_notes(record, cropped), metres=metres)
+        # All metres up to the window's start land on tick 0, where the last of them wins.
+        metre_at = {
+            max(int(to_ticks(time)) - start, 0): (numerator, denominator)
+            for time, numerator, denominator in record.metres
+        }
+        metres = [
+            (tick / TICKS_PER_QUARTER, *metre) for tick, metre in metre_at.items() if tick < end - start
+        ]
+        yield replace(_map_notes(record, crop), metres=metres)

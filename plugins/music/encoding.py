@@ -1,155 +1,203 @@
-"""Turns notes into event tokens, and those into channels, with no loop over notes. `reading` undoes it."""
+"""Encodes notes as event tokens, and computes the state channels and the loss mask of those tokens.
+
+The representation is close to REMI (Huang and Yang, 2020, "Pop Music Transformer"). Everything here is
+vectorized, with no loop over notes. `decoding` is the inverse.
+"""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from headrace.plugin import Drop
-from headrace.plugins.music import vocabulary as v
-from headrace.plugins.music.records import DRUMS, Metre, Notes
-from headrace.plugins.music.vocabulary import FIRST, Event
+from headrace.plugins.music import vocabulary as vocab
+from headrace.plugins.music.records import DRUMS, Metre, NoteArray
+from headrace.plugins.music.vocabulary import FIRST_TOKEN, Event
 
-Ints = NDArray[np.int64]
-_Slots = list[tuple[Event, Any, Any]]
-"""(event, its value, how often it stands)"""
+IntArray = NDArray[np.int64]
 
-_BEAT_TICKS = np.array([v.bar_ticks(1, denominator) for _, denominator in v.METRES])
+_Slot = tuple[Event, Any, Any]
+"""(event, value, repeats). The last two are scalars, or arrays with an entry for each bar or each note."""
+
+# By index into `vocab.METRES`.
+_TICKS_PER_BAR = np.array([vocab.bar_ticks(*metre) for metre in vocab.METRES])
+_TICKS_PER_BEAT = np.array([vocab.bar_ticks(1, denominator) for _, denominator in vocab.METRES])
+
+_ACCOMPANIMENT_COLUMN = list(vocab.CHANNEL_SIZES).index("accompaniment") - 1  # among the state channels
+
+
+class Bars(NamedTuple):
+    """The bars of a piece. Each field has the shape `[bars]`."""
+
+    starts: IntArray
+    """In ticks."""
+    metres: IntArray
+    """As indices into `vocabulary.METRES`."""
+    lengths: IntArray
+    """In ticks."""
 
 
 def to_ticks(quarters: Any) -> Any:
-    """The nearest tick, and of two the later, whatever the rounding of the float."""
-    return np.floor(np.asarray(quarters) * v.TICKS + 0.5 + 1e-6).astype(np.int64)
+    """Round times in quarter notes to the nearest tick. A tie rounds up, even with floating-point error."""
+    return np.floor(np.asarray(quarters) * vocab.TICKS_PER_QUARTER + 0.5 + 1e-6).astype(np.int64)
 
 
-def bars(metres: Sequence[Metre], last_tick: int) -> tuple[Ints, Ints, Ints]:
-    """The start, metre and length of each bar, through the one that holds `last_tick`.
+def compute_bars(metres: Sequence[Metre], last_tick: int) -> Bars:
+    """Return the bars up to the one that holds `last_tick`, or raise `Drop` if they cannot be encoded.
 
-    A new metre starts a new bar, so the one before it may be short.
+    A change of metre starts a new bar, so the bar before it may be short.
     """
-    changes = {int(to_ticks(time)): (numerator, denominator) for time, numerator, denominator in metres}
-    firsts = [tick for tick in changes if tick <= last_tick]
-    columns, total = [], 0
-    for first, following in zip(firsts, [*list(changes)[1:], None], strict=False):
-        if changes[first] not in v.METRES:
-            raise _beyond("the metre {}/{}".format(*changes[first]))
-        size, end = v.bar_ticks(*changes[first]), min(following or last_tick + 1, last_tick + 1)
-        if (total := total + (end - first) // size) > v.MOST_BARS:
-            raise _beyond(f"more than {v.MOST_BARS:,} bars")
-        starts = np.arange(first, end, size)
-        lengths = np.full(len(starts), size) if following is None else np.minimum(following - starts, size)
-        columns.append((starts, np.full(len(starts), v.METRES.index(changes[first])), lengths))
-    starts, numbers, lengths = map(np.concatenate, zip(*columns, strict=True))
-    return starts, numbers, lengths
+    metre_at = {int(to_ticks(time)): (numerator, denominator) for time, numerator, denominator in metres}
+    changes = [tick for tick in metre_at if tick <= last_tick]
+    sections = []
+    num_bars = 0
+    for change, next_change in zip(changes, [*list(metre_at)[1:], None], strict=False):
+        metre = metre_at[change]
+        if metre not in vocab.METRES:
+            raise _out_of_vocabulary("the metre {}/{}".format(*metre))
+        full_length = vocab.bar_ticks(*metre)
+        end = min(next_change or last_tick + 1, last_tick + 1)
+        num_bars += (end - change) // full_length
+        if num_bars > vocab.MAX_BARS:
+            raise _out_of_vocabulary(f"more than {vocab.MAX_BARS:,} bars")
+        starts = np.arange(change, end, full_length)
+        if next_change is None:
+            lengths = np.full(len(starts), full_length)
+        else:
+            lengths = np.minimum(next_change - starts, full_length)
+        sections.append((starts, np.full(len(starts), vocab.METRES.index(metre)), lengths))
+    return Bars(*map(np.concatenate, zip(*sections, strict=True)))
 
 
-def encode(example: Notes, accompaniment: Notes, metres: Sequence[Metre], tempo: float) -> NDArray[np.uint16]:
-    """Strict: raises `Drop` for whatever the vocabulary cannot hold."""
+def encode(
+    example: NoteArray, accompaniment: NoteArray, metres: Sequence[Metre], tempo: float
+) -> NDArray[np.uint16]:
+    """Return the event tokens of a piece, shape `[tokens]`. Raise `Drop` for any value out of vocabulary.
+
+    1. Quantize the notes, and sort them into sections: each bar's accompaniment, and then its example.
+    2. List the slots of a note and of a bar: the events that it may emit, in order, each with its value and
+       its number of repeats. An event that is left out, such as an unchanged velocity, has 0 repeats.
+    3. Fill a table of tokens and one of repeats, both `[bars + notes, slots]`, in which each bar's row comes
+       just before the rows of its notes.
+    4. Read the table row by row with `np.repeat`, and put START and TEMPO before it and END after it.
+    """
     notes = np.concatenate([accompaniment, example])
-    _check(notes, tempo)
-    times, durations = to_ticks(notes["time"]), np.maximum(to_ticks(notes["duration"]), 1)
-    starts, metre, lengths = bars(metres, int(times.max()))
-    bar, learned = (
-        np.searchsorted(starts, times, side="right") - 1,
-        np.arange(len(notes)) >= len(accompaniment),
-    )
-    section = 2 * bar + learned
-    velocity = notes["velocity"] // v.VELOCITY_STEP
-    order = np.lexsort([velocity, durations, notes["pitch"], notes["instrument"], times, section])
-    notes, times, durations, velocity = notes[order], times[order], durations[order], velocity[order]
-    bar, learned, section = bar[order], learned[order], section[order]
+    _check_ranges(notes, tempo)
+    times = to_ticks(notes["time"])
+    durations = np.maximum(to_ticks(notes["duration"]), 1)
+    velocities = notes["velocity"] // vocab.VELOCITY_STEP
+    bars = compute_bars(metres, int(times.max()))
+    note_bars = np.searchsorted(bars.starts, times, side="right") - 1
+    is_example = np.arange(len(notes)) >= len(accompaniment)
+    sections = 2 * note_bars + is_example
+    order = np.lexsort([velocities, durations, notes["pitch"], notes["instrument"], times, sections])
+    notes, times, durations, velocities = notes[order], times[order], durations[order], velocities[order]
+    note_bars, is_example, sections = note_bars[order], is_example[order], sections[order]
 
-    opens = _changes(section)
-    per_note: _Slots = [
-        (Event.ACCOMPANIMENT, 0, opens & ~learned),
-        (Event.ANCHOR, 0, notes["anchor"] & learned),
-        (Event.POSITION, times - starts[bar], opens | _changes(times)),
-        (Event.INSTRUMENT, notes["instrument"], _changes(notes["instrument"])),
-        (Event.VELOCITY, velocity, _changes(velocity)),
+    is_section_start = _differs_from_previous(sections)
+    is_section_end = np.append(is_section_start[1:], True)
+    note_slots: list[_Slot] = [
+        (Event.ACCOMPANIMENT, 0, is_section_start & ~is_example),
+        (Event.ANCHOR, 0, notes["anchor"] & is_example),
+        (Event.POSITION, times - bars.starts[note_bars], is_section_start | _differs_from_previous(times)),
+        (Event.INSTRUMENT, notes["instrument"], _differs_from_previous(notes["instrument"])),
+        (Event.VELOCITY, velocities, _differs_from_previous(velocities)),
         (Event.PITCH, notes["pitch"], 1),
-        (Event.HOLD, 0, (durations - 1) // v.HOLD_TICKS),
-        (Event.DURATION, (durations - 1) % v.HOLD_TICKS, 1),
-        (Event.EXAMPLE, 0, np.append(opens[1:], True) & ~learned),
+        (Event.HOLD, 0, (durations - 1) // vocab.HOLD_TICKS),
+        (Event.DURATION, (durations - 1) % vocab.HOLD_TICKS, 1),
+        (Event.EXAMPLE, 0, is_section_end & ~is_example),
     ]
-    whole = np.array([v.bar_ticks(*each) for each in v.METRES])[metre]
-    per_bar: _Slots = [
+    bar_slots: list[_Slot] = [
         (Event.BAR, 0, 1),
-        (Event.METRE, metre, _changes(metre)),
-        (Event.SHORT_BAR, lengths, lengths < whole),
+        (Event.METRE, bars.metres, _differs_from_previous(bars.metres)),
+        (Event.SHORT_BAR, bars.lengths, bars.lengths < _TICKS_PER_BAR[bars.metres]),
     ]
 
-    # A line of slots for each bar and each note, with every bar's line before its notes'.
-    lines = (
-        np.searchsorted(bar, np.arange(len(starts))) + np.arange(len(starts)),
-        np.arange(len(notes)) + bar + 1,
-    )
-    tokens, counts = np.zeros((2, len(starts) + len(notes), len(per_note)), np.int64)
-    for places, slots in zip(lines, (per_bar, per_note), strict=True):
-        for slot, (event, value, count) in enumerate(slots):
-            tokens[places, slot], counts[places, slot] = FIRST[event] + value, count
-    opening = [FIRST[Event.START], FIRST[Event.TEMPO] + _tempo_number(tempo)]
-    return np.concatenate([opening, np.repeat(tokens.ravel(), counts.ravel()), [FIRST[Event.END]]]).astype(
-        np.uint16
-    )
+    # The row of a bar or a note is the number of bars and notes that precede it.
+    bar_indices = np.arange(len(bars.starts))
+    bar_rows = np.searchsorted(note_bars, bar_indices) + bar_indices
+    note_rows = np.arange(len(notes)) + note_bars + 1
+    tokens, repeats = np.zeros((2, len(bar_rows) + len(note_rows), len(note_slots)), np.int64)
+    for rows, slots in ((bar_rows, bar_slots), (note_rows, note_slots)):
+        for column, (event, value, count) in enumerate(slots):
+            tokens[rows, column] = FIRST_TOKEN[event] + value
+            repeats[rows, column] = count
+
+    header = [FIRST_TOKEN[Event.START], FIRST_TOKEN[Event.TEMPO] + _quantize_tempo(tempo)]
+    body = np.repeat(tokens.ravel(), repeats.ravel())
+    return np.concatenate([header, body, [FIRST_TOKEN[Event.END]]]).astype(np.uint16)
 
 
-def channels(tokens: NDArray[Any]) -> NDArray[np.uint8]:
-    """[tokens, 8]: the state after each token, which only that token and earlier ones decide."""
-    events, values, places = v.EVENT_OF[tokens], v.VALUE_OF[tokens], np.arange(len(tokens))
+def compute_state_channels(tokens: NDArray[Any]) -> NDArray[np.uint8]:
+    """Return the state after each token, shape `[tokens, 8]`. `vocabulary.CHANNEL_SIZES` lists the columns.
 
-    def latest(*wanted: Event) -> Ints:
-        """For each place, that of the last such event, or 0, where START stands."""
-        among = np.zeros(len(Event), bool)
-        among[list(wanted)] = True
-        return np.maximum.accumulate(places * among[events])
+    A row depends only on its token and the earlier ones, so it reveals nothing that the model must predict.
+    `EventDecoder.state_channels` computes the same values one token at a time.
+    """
+    events, values = vocab.EVENT_OF[tokens], vocab.VALUE_OF[tokens]
+    indices = np.arange(len(tokens))
 
-    def one_more_than_last(event: Event) -> Any:
-        found = latest(event)
-        return values[found] + (found > 0)
+    def find_latest(*event_types: Event) -> IntArray:
+        """Return for each token the index of the latest such event, or 0, which is the index of START."""
+        is_match = np.zeros(len(Event), bool)
+        is_match[list(event_types)] = True
+        return np.maximum.accumulate(indices * is_match[events])
+
+    def latest_value_plus_one(event: Event) -> Any:
+        """Return for each token 1 + the value of the latest such event, or 0 if there was none."""
+        latest = find_latest(event)
+        return values[latest] + (latest > 0)
 
     bar = np.cumsum(events == Event.BAR)
-    position = values[latest(Event.POSITION, Event.BAR, Event.ACCOMPANIMENT, Event.EXAMPLE)]
-    beat, tick = np.divmod(position, _BEAT_TICKS[values[latest(Event.METRE)]])
-    accompanying = events[latest(Event.ACCOMPANIMENT, Event.EXAMPLE)] == Event.ACCOMPANIMENT
-    anchor = latest(Event.ANCHOR)
-    from_anchor = (np.minimum(bar - bar[anchor], v.BAR_CYCLE - 1) + 1) * (anchor > 0)
-    lasts = map(one_more_than_last, (Event.INSTRUMENT, Event.PITCH, Event.VELOCITY))
-    columns = [bar % v.BAR_CYCLE, beat, tick, *lasts, accompanying, from_anchor]
+    # The other three events have the value 0, so they reset the position.
+    position = values[find_latest(Event.POSITION, Event.BAR, Event.ACCOMPANIMENT, Event.EXAMPLE)]
+    beat, tick = np.divmod(position, _TICKS_PER_BEAT[values[find_latest(Event.METRE)]])
+    instrument, pitch, velocity = map(latest_value_plus_one, (Event.INSTRUMENT, Event.PITCH, Event.VELOCITY))
+    is_accompaniment = events[find_latest(Event.ACCOMPANIMENT, Event.EXAMPLE)] == Event.ACCOMPANIMENT
+    anchor = find_latest(Event.ANCHOR)
+    from_anchor = (np.minimum(bar - bar[anchor], vocab.BAR_CYCLE - 1) + 1) * (anchor > 0)
+    columns = [bar % vocab.BAR_CYCLE, beat, tick, instrument, pitch, velocity, is_accompaniment, from_anchor]
     return np.stack([column.astype(np.uint8) for column in columns], axis=1)
 
 
-def trained(tokens: NDArray[Any], states: NDArray[np.uint8]) -> NDArray[np.bool_]:
-    """All that generation must choose. The accompaniment and the tokens around it are given."""
-    given = (tokens == FIRST[Event.START]) | (tokens == FIRST[Event.EXAMPLE])
-    chosen: NDArray[np.bool_] = ~given & (states[:, list(v.CHANNELS).index("accompaniment") - 1] == 0)
-    return chosen
+def compute_loss_mask(tokens: NDArray[Any], state_channels: NDArray[np.uint8]) -> NDArray[np.bool_]:
+    """Return which tokens are trained, shape `[tokens]`: those that the model samples during generation.
+
+    START, the accompaniment and the two markers around it are context only.
+    """
+    is_marker = (tokens == FIRST_TOKEN[Event.START]) | (tokens == FIRST_TOKEN[Event.EXAMPLE])
+    loss_mask: NDArray[np.bool_] = ~is_marker & (state_channels[:, _ACCOMPANIMENT_COLUMN] == 0)
+    return loss_mask
 
 
-def _tempo_number(tempo: float) -> int:
-    return int(np.floor((tempo - v.TEMPOS.start) / v.TEMPOS.step + 0.5))
+def _quantize_tempo(tempo: float) -> int:
+    """Return the index of the nearest of `vocab.TEMPOS`, which is out of range if the tempo is."""
+    return int(np.floor((tempo - vocab.TEMPOS.start) / vocab.TEMPOS.step + 0.5))
 
 
-def _changes(values: NDArray[Any]) -> NDArray[np.bool_]:
+def _differs_from_previous(values: NDArray[Any]) -> NDArray[np.bool_]:
+    """Return whether each value differs from the one before it. The first always does."""
     return np.append(True, values[1:] != values[:-1])
 
 
-def _check(notes: Notes, tempo: float) -> None:
-    if not 0 <= _tempo_number(tempo) < len(v.TEMPOS):
-        raise _beyond(f"the tempo {tempo:.4g}")
-    longest = (v.MOST_HOLDS + 1) * v.HOLD_TICKS / v.TICKS
+def _check_ranges(notes: NoteArray, tempo: float) -> None:
+    """Raise `Drop` if the tempo or a field of a note is out of vocabulary."""
+    if not 0 <= _quantize_tempo(tempo) < len(vocab.TEMPOS):
+        raise _out_of_vocabulary(f"the tempo {tempo:.4g}")
+    max_duration = (vocab.MAX_HOLDS + 1) * vocab.HOLD_TICKS / vocab.TICKS_PER_QUARTER
     limits = {
         "time": (0, 1e7),
-        "duration": (0, longest),
+        "duration": (0, max_duration),
         "pitch": (0, 127),
         "velocity": (1, 127),
         "instrument": (0, DRUMS),
     }
-    for name, (lowest, highest) in limits.items():
-        outside = notes[name][~((notes[name] >= lowest) & (notes[name] <= highest))]
-        if len(outside):
-            raise _beyond(f"a note with the {name} {outside[0]:g}")
+    for name, (low, high) in limits.items():
+        out_of_range = notes[name][~((notes[name] >= low) & (notes[name] <= high))]  # which includes NaN
+        if len(out_of_range):
+            raise _out_of_vocabulary(f"a note with the {name} {out_of_range[0]:g}")
 
 
-def _beyond(what: str) -> Drop:
+def _out_of_vocabulary(what: str) -> Drop:
     return Drop("beyond the vocabulary", f"it has {what}")

@@ -1,131 +1,181 @@
-"""Writes a MIDI file from a description, and an accompaniment if there is one."""
+"""Generates a MIDI file from a description and an optional accompaniment, by constrained sampling."""
 
 import logging
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from transformers import AutoTokenizer, DynamicCache
 
 from headrace.errors import JobError
 from headrace.models.loading import load_model
 from headrace.plugin import Drop, Generation, Notes
-from headrace.plugins.music import encoding, vocabulary
+from headrace.plugins.music.decoding import EventDecoder
+from headrace.plugins.music.encoding import encode
 from headrace.plugins.music.midi import read_midi, write_midi
 from headrace.plugins.music.model import MusicModel
-from headrace.plugins.music.reading import Reader
-from headrace.plugins.music.records import NOTE
-from headrace.plugins.music.vocabulary import FIRST, Event
+from headrace.plugins.music.records import NOTE_DTYPE
+from headrace.plugins.music.vocabulary import EVENT_OF, FIRST_TOKEN, Event
 
 log = logging.getLogger(__name__)
 
-_TOKENS, _TOKENS_A_BAR, _SILENT_BARS = 1024, 256, 8
-_WITHIN_A_NOTE = {Event.ANCHOR, Event.POSITION, Event.INSTRUMENT, Event.VELOCITY, Event.PITCH, Event.HOLD}
+_DEFAULT_MAX_TOKENS = 1024
+_DEFAULT_MAX_TOKENS_PER_BAR = 256  # raises the default for a long accompaniment
+_MAX_FIRST_NOTE_BAR = 8  # without an accompaniment
+_MID_NOTE_EVENTS = {Event.ANCHOR, Event.POSITION, Event.INSTRUMENT, Event.VELOCITY, Event.PITCH, Event.HOLD}
 
 
-def generate(wanted: Generation) -> dict[str, Any]:
-    given = _bars_of(wanted.given) if wanted.given else []
-    model: MusicModel = load_model(MusicModel, wanted.model)
-    ids = AutoTokenizer.from_pretrained(wanted.model.folder)(
-        wanted.prompt, truncation=True, max_length=model.config.description_len
-    )["input_ids"]
-    writer = Writer(
-        model,
-        model.describe(ids or [0]),
-        1.0 if wanted.temperature is None else wanted.temperature,
-        wanted.seed,
-    )
-    if not writer.compose(given, wanted.max_tokens or max(_TOKENS, _TOKENS_A_BAR * len(given))):
-        log.info(
-            "The piece ends at the limit of tokens, after %d bars. --max-tokens raises it.",
-            writer.reader.bars,
+class Accompaniment(NamedTuple):
+    """The tokens of an accompaniment, which are forced during generation."""
+
+    header: list[int]
+    """START and the tempo."""
+    bars: list[list[int]]
+    """For each bar, the tokens from its BAR to where the example's notes would begin."""
+
+
+def generate(request: Generation) -> dict[str, Any]:
+    """Sample a piece, write it as a MIDI file, and return the result of `headrace generate`."""
+    accompaniment = _read_accompaniment(request.given) if request.given else None
+    model: MusicModel = load_model(MusicModel, request.model)
+    tokenizer = AutoTokenizer.from_pretrained(request.model.folder)
+    prompt_ids = tokenizer(request.prompt, truncation=True, max_length=model.config.description_len)[
+        "input_ids"
+    ]
+    temperature = 1.0 if request.temperature is None else request.temperature
+    sampler = ConstrainedSampler(model, model.describe(prompt_ids or [0]), temperature, request.seed)
+
+    default_max_tokens = _DEFAULT_MAX_TOKENS
+    if accompaniment:
+        default_max_tokens = max(
+            default_max_tokens, _DEFAULT_MAX_TOKENS_PER_BAR * (len(accompaniment.bars) + 1)
         )
-    reader, out = writer.reader, wanted.out or _free_name()
+    has_ended = sampler.sample_piece(accompaniment, request.max_tokens or default_max_tokens)
+    piece = sampler.decoder
+    if not has_ended:
+        log.info(
+            "The piece ends at the limit of tokens, after %d bars. --max-tokens raises it.", piece.num_bars
+        )
+
+    path = request.out or _find_unused_path()
     try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        out.write_bytes(write_midi(reader.notes, reader.metres, reader.tempo))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(write_midi(piece.notes, piece.metres, piece.tempo))
     except OSError as error:
-        raise JobError(f"Cannot write {out}: {error.strerror}.") from None
-    notes = sum(not note.accompanies for note in reader.notes)
+        raise JobError(f"Cannot write {path}: {error.strerror}.") from None
+    num_notes = sum(not note.accompanies for note in piece.notes)
     return {
-        "text": f"Wrote {notes:,} notes in {reader.bars:,} bars to {out}",
-        "file": str(out),
-        "notes": notes,
-        "bars": reader.bars,
+        "text": f"Wrote {num_notes:,} notes in {piece.num_bars:,} bars to {path}",
+        "file": str(path),
+        "notes": num_notes,
+        "bars": piece.num_bars,
     }
 
 
-class Writer:
-    """Chooses only among the tokens that keep the piece well formed."""
+class ConstrainedSampler:
+    """Samples one piece from a model, masking the tokens that would make it malformed.
+
+    `description` is what `MusicModel.describe` returned. A `temperature` of 0 means greedy decoding.
+    """
 
     def __init__(self, model: MusicModel, description: torch.Tensor, temperature: float, seed: int) -> None:
-        self._model, self._description, self._temperature = model, description, temperature
-        self._random = torch.Generator().manual_seed(seed)
-        self.reader = Reader()
-        self._rows: list[list[int]] = []
-        self._past, self._seen = DynamicCache(), 0
+        self.decoder = EventDecoder()
+        """Holds the piece so far."""
+        self._model = model
+        self._description = description
+        self._temperature = temperature
+        self._generator = torch.Generator().manual_seed(seed)
+        self._context: list[list[int]] = []  # the model's input, [tokens, 9]
+        self._kv_cache = DynamicCache()
+        self._num_cached = 0
 
-    def compose(self, given: list[list[int]], most: int) -> bool:
-        """`given` is the opening, and then each bar of an accompaniment. Says whether the piece ended."""
-        reader, last_bar = self.reader, len(given) - 1
-        self._put([*given[0], *given[1]] if given else [FIRST[Event.START]])
-        while most > 0 or reader.anchor_bar is None or reader.last in _WITHIN_A_NOTE:
-            allowed, most = reader.choices(), most - 1
-            if given:
-                allowed &= vocabulary.EVENT_OF != Event.METRE
-                allowed[FIRST[Event.END]] &= reader.bars == last_bar
-            silent = reader.anchor_bar is None and reader.bars >= (last_bar if given else _SILENT_BARS)
-            allowed[FIRST[Event.BAR]] &= not (silent or reader.bars == last_bar)
-            token = self._choose(torch.from_numpy(allowed))
-            self._put(given[reader.bars + 1] if given and token == FIRST[Event.BAR] else [token])
-            if token == FIRST[Event.END]:
+    def sample_piece(self, accompaniment: Accompaniment | None, max_tokens: int) -> bool:
+        """Sample into `decoder`, and return whether the model ended the piece before the limit did.
+
+        Whenever the model starts a bar, the accompaniment of that bar is inserted. Only sampled tokens count
+        towards `max_tokens`, which is exceeded as far as needed to finish a note and to have at least one.
+        """
+        decoder = self.decoder
+        if accompaniment:
+            self._append([*accompaniment.header, *accompaniment.bars[0]])
+        else:
+            self._append([FIRST_TOKEN[Event.START]])
+        num_sampled = 0
+        while (
+            num_sampled < max_tokens or decoder.anchor_bar is None or decoder.last_event in _MID_NOTE_EVENTS
+        ):
+            token = self._sample_token(torch.from_numpy(self._allowed_tokens(accompaniment)))
+            num_sampled += 1
+            if accompaniment and token == FIRST_TOKEN[Event.BAR]:
+                self._append(accompaniment.bars[decoder.num_bars])
+            else:
+                self._append([token])
+            if token == FIRST_TOKEN[Event.END]:
                 return True
         return False
 
-    def _put(self, tokens: Iterable[int]) -> None:
+    def _allowed_tokens(self, accompaniment: Accompaniment | None) -> NDArray[np.bool_]:
+        """Return the decoder's mask, narrowed to keep the accompaniment's bars, or to end a long silence."""
+        decoder = self.decoder
+        allowed = decoder.allowed_tokens()
+        if accompaniment:
+            is_last_bar = decoder.num_bars == len(accompaniment.bars)
+            allowed &= EVENT_OF != Event.METRE
+            allowed[FIRST_TOKEN[Event.END]] &= is_last_bar
+            allowed[FIRST_TOKEN[Event.BAR]] &= not is_last_bar
+        elif decoder.anchor_bar is None and decoder.num_bars >= _MAX_FIRST_NOTE_BAR:
+            allowed[FIRST_TOKEN[Event.BAR]] = False
+        return allowed
+
+    def _append(self, tokens: Iterable[int]) -> None:
         for token in tokens:
-            self.reader.read(token)
-            self._rows.append([token, *self.reader.channels()])
+            self.decoder.feed(token)
+            self._context.append([token, *self.decoder.state_channels()])
 
     @torch.no_grad()
-    def _choose(self, allowed: torch.Tensor) -> int:
-        limit = self._model.config.seq_len
-        if len(self._rows) > limit:  # it goes on from the last half, as training continues a long piece
-            self._rows, self._seen = self._rows[-max(limit // 2, 1) :], 0
-        if len(self._rows) - self._seen != 1 or not self._seen:
-            self._past, self._seen = DynamicCache(), 0
-        rows = torch.tensor(self._rows[self._seen :], device=self._model.device)
-        logits = (
-            self._model(rows, [len(rows)], [self._description], self._past)[-1]
-            .cpu()
-            .masked_fill(~allowed, -torch.inf)
-        )
-        self._seen = len(self._rows)
+    def _sample_token(self, allowed: torch.Tensor) -> int:
+        """Run the model on the context, and sample one of the `allowed` tokens, a `[VOCAB_SIZE]` mask."""
+        seq_len = self._model.config.seq_len
+        if len(self._context) > seq_len:
+            # Keep the last half. Training also has samples that begin in the middle of a piece.
+            self._context = self._context[-max(seq_len // 2, 1) :]
+            self._num_cached = 0
+        # The model extends a filled cache by one token only, so after several it starts again.
+        if len(self._context) - self._num_cached != 1 or not self._num_cached:
+            self._kv_cache = DynamicCache()
+            self._num_cached = 0
+        channels = torch.tensor(self._context[self._num_cached :], device=self._model.device)
+        logits = self._model(channels, [len(channels)], [self._description], self._kv_cache)[-1]
+        self._num_cached = len(self._context)
+
+        logits = logits.cpu().masked_fill(~allowed, -torch.inf)
         if not self._temperature:
             return int(logits.argmax())
-        return int(
-            torch.multinomial(
-                ((logits - logits.max()) / self._temperature).softmax(0), 1, generator=self._random
-            )
-        )
+        probabilities = ((logits - logits.max()) / self._temperature).softmax(0)
+        return int(torch.multinomial(probabilities, 1, generator=self._generator))
 
 
-def _bars_of(path: Path) -> list[list[int]]:
+def _read_accompaniment(path: Path) -> Accompaniment:
+    """Encode all tracks of a MIDI file as one accompaniment, or raise `JobError`."""
     try:
         score = read_midi(path.read_bytes(), Notes())
-        if not score.voices:
+        if not score.tracks:
             raise Drop("no notes")
-        notes = np.concatenate([voice.notes for voice in score.voices])
-        tokens = encoding.encode(np.empty(0, NOTE), notes, score.metres, score.tempo)[:-1]
+        notes = np.concatenate([track.notes for track in score.tracks])
+        tokens = encode(np.empty(0, NOTE_DTYPE), notes, score.metres, score.tempo)[:-1]  # without END
     except OSError as error:
         raise JobError(f"Cannot read {path}: {error.strerror}.") from None
-    except Drop as why:
-        raise JobError(f"{path}: {why.reason}{f': {why.detail}' if why.detail else ''}.") from None
-    return [each.tolist() for each in np.split(tokens, np.flatnonzero(tokens == FIRST[Event.BAR]))]
+    except Drop as drop:
+        detail = f": {drop.detail}" if drop.detail else ""
+        raise JobError(f"{path}: {drop.reason}{detail}.") from None
+    header, *bars = np.split(tokens, np.flatnonzero(tokens == FIRST_TOKEN[Event.BAR]))
+    return Accompaniment(header.tolist(), [bar.tolist() for bar in bars])
 
 
-def _free_name() -> Path:
-    names = (Path(f"generated-{number}.mid") for number in range(1, 10**9))
-    return next(name for name in names if not name.exists())
+def _find_unused_path() -> Path:
+    """Return the first `generated-N.mid` that does not exist in the working directory."""
+    paths = (Path(f"generated-{number}.mid") for number in range(1, 10**9))
+    return next(path for path in paths if not path.exists())

@@ -1,4 +1,4 @@
-"""The music kind."""
+"""The music kind, which connects the modules of this package to the engine."""
 
 from __future__ import annotations
 
@@ -16,13 +16,15 @@ from headrace.plans.batch import Collator
 from headrace.plugin import Drop, Generation, Guess, Kind, Notes, Peek, Tokenized, View
 from headrace.plugins.fields import as_record, check_found
 from headrace.plugins.guessing import parsed
-from headrace.plugins.music import augmenters, encoding, layouts, rows, vocabulary
+from headrace.plugins.music import encoding, tokenization, vocabulary
+from headrace.plugins.music.augmenters import merge_context
+from headrace.plugins.music.json_records import parse_json_record
 from headrace.plugins.music.midi import require_symusic
-from headrace.plugins.music.records import Example, notes_of
-from headrace.plugins.music.rows import Encoded
+from headrace.plugins.music.records import Example, unpack_notes
 from headrace.plugins.music.settings import MODEL_TYPE, MusicOptions, MusicSettings
-from headrace.plugins.music.showing import Viewer
-from headrace.plugins.music.source import MIDI
+from headrace.plugins.music.source import MIDI_FORMAT
+from headrace.plugins.music.tokenization import EncodedExample
+from headrace.plugins.music.viewer import Viewer
 from headrace.store.versions import check_format
 from headrace.tokenizer.encoder import load_encoder
 from headrace.tokenizer.resolve import resolve_tokenizer
@@ -37,22 +39,27 @@ if TYPE_CHECKING:
 
 DEFAULT_SEQ_LEN = 1024
 
-_SMALL_MODEL = "google-t5/t5-small"
+_SUGGESTED_TEXT_ENCODER = "google-t5/t5-small"
 
 
-class Music(Kind[Example, Encoded]):
-    """MIDI notes with an accompaniment and a description. Trains a decoder that writes MIDI."""
+class Music(Kind[Example, EncodedExample]):
+    """MIDI notes with an accompaniment and a description. Trains a decoder that writes MIDI.
+
+    The job's model is a text encoder, or a music model from an earlier run. Its tokenizer is used only for
+    the descriptions: the notes have the fixed vocabulary in `vocabulary`.
+    """
 
     Settings = MusicSettings
     Options = MusicOptions
     record_type = Example
-    sample_type = Encoded
+    sample_type = EncodedExample
     objective = "next_event"
     batch_keys = frozenset({"channels"})
     source = "midi"
 
     @classmethod
     def resolve(cls, job: JobInfo, settings: MusicSettings, store: Store) -> dict[str, Any]:
+        """Return the recipe. `events` is the event vocabulary's version, and `vocabulary` the tokenizer."""
         require_symusic()
         if job.training.lora:
             raise JobError("train.lora: the decoder of music is small and trained whole. Remove `lora`.")
@@ -69,23 +76,22 @@ class Music(Kind[Example, Encoded]):
 
     @classmethod
     def parse(cls, raw: object, options: MusicOptions, notes: Notes) -> Example:
-        return (
-            raw
-            if isinstance(raw, Example)
-            else layouts.parse_record(as_record(raw, options.fields, notes), notes)
-        )
+        if isinstance(raw, Example):  # the `midi` source has parsed a MIDI file already
+            return raw
+        return parse_json_record(as_record(raw, options.fields, notes), notes)
 
     @classmethod
     def recognise(cls, peek: Peek) -> Guess | None:
-        if MIDI in peek.marks:
+        if MIDI_FORMAT in peek.marks:
             remark = (
                 "Each file's first track is learnt, and the others accompany it. `example_tracks` chooses."
             )
-            return Guess(4, _SMALL_MODEL, remark=remark)
-        return Guess(4, _SMALL_MODEL) if parsed(cls, peek) else None
+            return Guess(4, _SUGGESTED_TEXT_ENCODER, remark=remark)
+        return Guess(4, _SUGGESTED_TEXT_ENCODER) if parsed(cls, peek) else None
 
     @classmethod
     def identity(cls, record: Example) -> bytes:
+        """Return the record's content, so that copies under another `id` or `piece` are duplicates."""
         return msgspec.msgpack.encode(msgspec.structs.replace(record, id="", piece=""))
 
     @classmethod
@@ -94,42 +100,46 @@ class Music(Kind[Example, Encoded]):
 
     @classmethod
     def select(cls, settings: MusicSettings, parts: Iterable[Candidates]) -> Iterator[Candidates]:
-        for part in parts:  # such rows stay in the shard, which thus holds each piece whole
-            part.drop_rows(
-                dict.fromkeys(np.flatnonzero(part.targets == 0).tolist(), Drop("only accompaniment"))
-            )
+        """Drop the rows that have no trained token.
+
+        Dropping them here and not in `tokenize` leaves them in the shard, from which `Viewer` decodes an
+        example's rows in order.
+        """
+        for part in parts:
+            untrained_rows = np.flatnonzero(part.targets == 0).tolist()
+            part.drop_rows(dict.fromkeys(untrained_rows, Drop("only accompaniment")))
             yield part
 
     @classmethod
     def check(cls, options: MusicOptions, account: Account) -> None:
         check_found(options.fields, account)
 
-    def convert(self, record: Example, notes: Notes) -> list[Encoded]:
-        record = augmenters.joined(record)
-        example, accompaniment = notes_of(record.example.notes), notes_of(record.accompaniments[0].notes)
+    def convert(self, record: Example, notes: Notes) -> list[EncodedExample]:
+        """Encode the record as one sequence of event tokens, with one description."""
+        record = merge_context(record)
+        example = unpack_notes(record.example.notes)
+        accompaniment = unpack_notes(record.accompaniments[0].notes)
         notes["examples without a description"] += not record.descriptions[0]
         notes["examples without an accompaniment"] += not len(accompaniment)
         if not len(example):
             raise Drop("no notes", f"{record.id}: an augmenter left none")
         try:
             tokens = encoding.encode(example, accompaniment, record.metres, record.tempo)
-        except Drop as why:
-            raise Drop(why.reason, f"{record.id}: {why.detail}") from None
-        return [Encoded(record.id, record.descriptions[0], tokens.astype("<u2").tobytes())]
+        except Drop as drop:
+            raise Drop(drop.reason, f"{record.id}: {drop.detail}") from None
+        return [EncodedExample(record.id, record.descriptions[0], tokens.astype("<u2").tobytes())]
 
-    def tokenize(self, samples: list[Encoded], notes: Notes, *, exact: bool) -> Tokenized:
-        return rows.tokenize(
-            samples, self.capacity, self.options, partial(self._description_ids, notes), notes
-        )
+    def tokenize(self, samples: list[EncodedExample], notes: Notes, *, exact: bool) -> Tokenized:
+        tokenize_descriptions = partial(self._tokenize_descriptions, notes)
+        return tokenization.tokenize(samples, self.capacity, self.options, tokenize_descriptions, notes)
 
     def collator(self, manifest: Manifest) -> Collator:
-        from headrace.plugins.language.collate import Collate  # pool workers do without torch
+        from headrace.plugins.language.collate import Collate  # pool workers must not import torch
         from headrace.plugins.music.collate import collate
 
         check_format("The manifest's music vocabulary", self.recipe["events"], vocabulary.VERSION)
-        return partial(
-            collate, packed=Collate(self.store, self.capacity, vocabulary.FIRST[vocabulary.Event.PAD])
-        )
+        pad_id = vocabulary.FIRST_TOKEN[vocabulary.Event.PAD]
+        return partial(collate, collate_tokens=Collate(self.store, self.capacity, pad_id))
 
     def show(self, source: SourceEntry, row: Row) -> View:
         return self._viewer.view(*row.samples[0])
@@ -149,15 +159,19 @@ class Music(Kind[Example, Encoded]):
     def _viewer(self) -> Viewer:
         return Viewer()
 
-    def _description_ids(self, notes: Notes, texts: Sequence[str]) -> list[NDArray[np.uint32]]:
-        """With the text encoder's own special tokens, and never empty."""
+    def _tokenize_descriptions(self, notes: Notes, texts: Sequence[str]) -> list[NDArray[np.uint32]]:
+        """Return each text's ids with the text encoder's special tokens, truncated to `description_len`.
+
+        A text with no ids at all gets one padding token, since cross-attention needs at least one key.
+        """
         encoder = load_encoder(self.store, self.recipe["vocabulary"])
-        prefix, suffix, encoded = (
-            encoder.vocabulary.prefix,
-            encoder.vocabulary.suffix,
-            encoder.encode(texts, fast=False),
+        prefix, suffix = encoder.vocabulary.prefix, encoder.vocabulary.suffix
+        encoded = encoder.encode(texts, fast=False)
+        max_text_tokens = self.recipe["description_len"] - len(prefix) - len(suffix)
+        notes["descriptions cut to description_len"] += int(
+            (np.diff(encoded.offsets) > max_text_tokens).sum()
         )
-        room = self.recipe["description_len"] - len(prefix) - len(suffix)
-        notes["descriptions cut to description_len"] += int((np.diff(encoded.offsets) > room).sum())
-        each = ([*prefix, *encoded.of(number)[:room].tolist(), *suffix] for number in range(len(texts)))
-        return [np.array(ids or [encoder.vocabulary.pad], np.uint32) for ids in each]
+        sequences = (
+            [*prefix, *encoded.of(index)[:max_text_tokens].tolist(), *suffix] for index in range(len(texts))
+        )
+        return [np.array(ids or [encoder.vocabulary.pad], np.uint32) for ids in sequences]

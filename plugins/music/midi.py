@@ -1,4 +1,4 @@
-"""Reads and writes MIDI files, with `symusic`."""
+"""Reads and writes MIDI files with `symusic`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,120 +7,141 @@ from typing import Any
 
 import numpy as np
 
-from headrace import plugin
 from headrace.errors import JobError
-from headrace.plugin import Invalid
-from headrace.plugins.music import pairing, vocabulary
-from headrace.plugins.music.keys import signature_name
-from headrace.plugins.music.reading import Note
-from headrace.plugins.music.records import DRUMS, NOTE, Metre, Notes
+from headrace.plugin import Invalid, Notes
+from headrace.plugins.music.decoding import DecodedNote
+from headrace.plugins.music.key_names import key_signature_name
+from headrace.plugins.music.note_pairing import repair_note_pairs
+from headrace.plugins.music.records import DRUMS, NOTE_DTYPE, Metre, NoteArray
+from headrace.plugins.music.vocabulary import TICKS_PER_QUARTER
 
-_FAMILIES = (
+# General MIDI has 16 families of 8 programs each, and `DRUMS` follows them.
+_INSTRUMENT_FAMILIES = (
     *("piano", "tuned percussion", "organ", "guitar", "bass", "strings", "ensemble", "brass", "reed", "pipe"),
     *("synth lead", "synth pad", "synth effects", "folk instrument", "percussion", "sound effects", "drums"),
 )
-_WRITTEN_TICKS = 20 * vocabulary.TICKS
+# The ticks of a written file in one tick of the vocabulary, which gives the usual 480 to a quarter note.
+_OUTPUT_TICK_SCALE = 20
 
 
 @dataclass(frozen=True)
-class Voice:
-    """A track's notes on one instrument."""
+class MidiTrack:
+    """The notes that one track of a MIDI file plays on one instrument."""
 
     name: str
     instrument: int
-    notes: Notes
+    notes: NoteArray
 
     @property
     def family(self) -> str:
-        return _FAMILIES[self.instrument // 8]
+        """The instrument's General MIDI family, such as `piano`, or else `drums`."""
+        return _INSTRUMENT_FAMILIES[self.instrument // 8]
 
 
 @dataclass(frozen=True)
 class Score:
-    voices: list[Voice]
-    """Those that have notes."""
+    """What the music kind uses of a MIDI file."""
+
+    tracks: list[MidiTrack]
+    """The tracks that have notes."""
     metres: list[Metre]
+    """The time signatures. The first is at time 0, and is 4/4 if the file has none there."""
     tempo: float
+    """The tempo at the first note, in quarter notes a minute."""
     key: str | None
+    """The name of the first key signature, such as `G major`."""
 
 
 def require_symusic() -> None:
+    """Raise `JobError` unless the optional dependency `symusic` is installed."""
     if find_spec("symusic") is None:
         raise JobError(
             "The music kind needs symusic. Install Headrace with its extra: pip install '.[music]'"
         )
 
 
-def read_midi(data: bytes, notes: plugin.Notes) -> Score:
-    """Of overlapping notes of one pitch, the first to start is the first to end."""
+def read_midi(data: bytes, notes: Notes) -> Score:
+    """Parse a MIDI file, or raise `Invalid`. What is left out or assumed is counted in the report's `notes`.
+
+    Overlapping notes of one pitch are paired first in, first out.
+    """
     import symusic
 
     if not data.startswith(b"MThd"):
         raise Invalid("not MIDI", "it does not begin with MThd")
-    data, reversed_notes, unended = pairing.repair(data)
+    repair = repair_note_pairs(data)
     try:
-        score = symusic.Score.from_midi(data)
+        score = symusic.Score.from_midi(repair.data)
     except (RuntimeError, ValueError, IndexError) as error:
         raise Invalid(
             "not MIDI", str(error).removeprefix("MiniMidi: ").removesuffix(": iostream error")
         ) from None
-    if score.tpq <= 0:
+    ticks_per_quarter = score.tpq
+    if ticks_per_quarter <= 0:
         raise Invalid("not MIDI", "its header gives 0 ticks to a beat")
 
-    every = [_voice(track, score.tpq) for track in score.tracks]
-    voices = [Voice(each.name, each.instrument, each.notes[each.notes["duration"] > 0]) for each in every]
+    all_tracks = [_convert_track(track, ticks_per_quarter) for track in score.tracks]
+    tracks = [track for track in all_tracks if len(track.notes)]
     tempos, signatures = score.tempos, score.time_signatures
-    notes["notes of zero length, left out"] += (
-        reversed_notes + score.note_num() - sum(len(each.notes) for each in voices)
-    )
-    notes["notes that never end, left out"] += unended
-    notes["files whose later tempos are not encoded"] += len({each.mspq for each in tempos}) > 1
+    num_zero_length = score.note_num() - sum(len(track.notes) for track in tracks)
+    notes["notes of zero length, left out"] += repair.num_reversed + num_zero_length
+    notes["notes that never end, left out"] += repair.num_unterminated
+    notes["files whose later tempos are not encoded"] += len({tempo.mspq for tempo in tempos}) > 1
     notes["files without a time signature at the start, taken as 4/4"] += (
         not signatures or signatures[0].time > 0
     )
-    metres = [
-        (0.0, 4, 4),
-        *((each.time / score.tpq, each.numerator, each.denominator) for each in signatures),
-    ]
-    start = min((each.notes["time"].min() for each in voices if len(each.notes)), default=0) * score.tpq
-    opening = [each for each in tempos if each.time <= start + 0.5] or tempos[:1]
-    keys = [signature_name(each.key, bool(each.tonality)) for each in score.key_signatures[:1]]
-    return Score(
-        [each for each in voices if len(each.notes)],
-        list({time: (time, *metre) for time, *metre in metres}.values()),  # type: ignore[arg-type]
-        6e7 / max(opening[-1].mspq, 1) if opening else 120.0,
-        next(iter(keys), None),
-    )
+
+    metres_by_time: dict[float, Metre] = {0.0: (0.0, 4, 4)}  # of several at one time, the last one holds
+    for signature in signatures:
+        time = signature.time / ticks_per_quarter
+        metres_by_time[time] = (time, signature.numerator, signature.denominator)
+
+    first_note_tick = min((track.notes["time"].min() for track in tracks), default=0) * ticks_per_quarter
+    opening_tempos = [tempo for tempo in tempos if tempo.time <= first_note_tick + 0.5] or tempos[:1]
+    bpm = 6e7 / max(opening_tempos[-1].mspq, 1) if opening_tempos else 120.0  # mspq: microseconds a quarter
+
+    key = None
+    if key_signatures := score.key_signatures:
+        key = key_signature_name(key_signatures[0].key, bool(key_signatures[0].tonality))
+    return Score(tracks, list(metres_by_time.values()), bpm, key)
 
 
-def _voice(track: Any, ticks: int) -> Voice:
-    columns, instrument = track.notes.numpy(), DRUMS if track.is_drum else track.program
-    notes = np.zeros(len(track.notes), NOTE)
-    notes["time"], notes["duration"] = columns["time"] / ticks, columns["duration"] / ticks
-    notes["pitch"], notes["velocity"], notes["instrument"] = columns["pitch"], columns["velocity"], instrument
+def _convert_track(track: Any, ticks_per_quarter: int) -> MidiTrack:
+    """Convert a `symusic.Track`, leaving out its notes of zero length."""
+    columns = track.notes.numpy()
+    instrument = DRUMS if track.is_drum else track.program
+    notes = np.zeros(len(track.notes), NOTE_DTYPE)
+    notes["time"] = columns["time"] / ticks_per_quarter
+    notes["duration"] = columns["duration"] / ticks_per_quarter
+    notes["pitch"] = columns["pitch"]
+    notes["velocity"] = columns["velocity"]
+    notes["instrument"] = instrument
     try:
-        return Voice(track.name.strip(), instrument, notes)
+        name = track.name.strip()
     except UnicodeDecodeError:
-        return Voice("", instrument, notes)
+        name = ""
+    return MidiTrack(name, instrument, notes[notes["duration"] > 0])
 
 
-def write_midi(notes: Sequence[Note], metres: Sequence[tuple[int, int, int]], tempo: float) -> bytes:
-    """A track for each instrument of the example, and then for each of the accompaniment."""
+def write_midi(notes: Sequence[DecodedNote], metres: Sequence[tuple[int, int, int]], tempo: float) -> bytes:
+    """Return a MIDI file with a track for each instrument of the example, and then of the accompaniment.
+
+    The times of `notes` and `metres` are in the vocabulary's ticks, as `EventDecoder` gives them.
+    """
     import symusic
 
-    score, scale = symusic.Score(_WRITTEN_TICKS), _WRITTEN_TICKS // vocabulary.TICKS
+    scale = _OUTPUT_TICK_SCALE
+    score = symusic.Score(scale * TICKS_PER_QUARTER)
     score.tempos.append(symusic.Tempo(0, tempo))
     for tick, numerator, denominator in metres:
         score.time_signatures.append(symusic.TimeSignature(tick * scale, numerator, denominator))
-    for accompanies, instrument in sorted({(note.accompanies, note.instrument) for note in notes}):
-        track = symusic.Track(
-            "accompaniment" if accompanies else "example", instrument % DRUMS, instrument == DRUMS
-        )
-        for note in (
-            note for note in notes if (note.accompanies, note.instrument) == (accompanies, instrument)
-        ):
-            track.notes.append(
-                symusic.Note(note.time * scale, note.duration * scale, note.pitch, note.velocity)
-            )
+    for is_accompaniment, instrument in sorted({(note.accompanies, note.instrument) for note in notes}):
+        name = "accompaniment" if is_accompaniment else "example"
+        track = symusic.Track(name, instrument % DRUMS, instrument == DRUMS)
+        for note in notes:
+            if (note.accompanies, note.instrument) == (is_accompaniment, instrument):
+                track.notes.append(
+                    symusic.Note(note.time * scale, note.duration * scale, note.pitch, note.velocity)
+                )
         score.tracks.append(track)
     return bytes(score.dumps_midi())

@@ -1,6 +1,7 @@
-"""A decoder over the nine channels, which cross-attends to a frozen text encoder.
+"""The music model: a transformer decoder over event tokens that cross-attends to a frozen text encoder.
 
-Importing this module lets `AutoModel.from_pretrained` load one, as `MusicModel.from_pretrained` does.
+Importing this module registers the model with `transformers`, so that `AutoModel.from_pretrained` loads it.
+The attribute names of the modules are the keys of saved weights, and must not change.
 """
 
 from collections.abc import Sequence
@@ -29,10 +30,13 @@ from transformers.models.llama.modeling_llama import (
 
 from headrace.plugins.music import vocabulary
 from headrace.plugins.music.settings import MODEL_TYPE
+from headrace.plugins.music.vocabulary import CHANNEL_SIZES, VOCAB_SIZE
 from headrace.store.versions import check_format
 
 
 class MusicConfig(PreTrainedConfig):
+    """The configuration of a `MusicModel`, which is saved as its `config.json`."""
+
     model_type = MODEL_TYPE
 
     def __init__(
@@ -45,108 +49,152 @@ class MusicConfig(PreTrainedConfig):
         seq_len: int = 1024,
         description_len: int = 128,
         format: int = vocabulary.VERSION,
-        **others: Any,
+        **kwargs: Any,
     ) -> None:
         self.text_encoder = text_encoder or {"model_type": "t5"}
-        self.layers, self.width, self.heads, self.dropout = layers, width, heads, dropout
-        self.seq_len, self.description_len, self.format = seq_len, description_len, format
-        super().__init__(**others)
+        """The text encoder's configuration, as a dict."""
+        self.layers = layers
+        """The number of decoder layers."""
+        self.width = width
+        """The decoder's hidden size."""
+        self.heads = heads
+        """The number of heads in each self-attention and cross-attention."""
+        self.dropout = dropout
+        """The dropout probability on each residual branch."""
+        self.seq_len = seq_len
+        """The most event tokens in a training sample, which is also the context length of generation."""
+        self.description_len = description_len
+        """The number of tokens that a description is truncated to."""
+        self.format = format
+        """The version of the event vocabulary that the model was trained on."""
+        super().__init__(**kwargs)
 
 
 class _Attention(nn.Module):
-    """Each sample attends to its own keys alone."""
+    """Multi-head attention over packed samples, in which each sample attends only to its own keys."""
 
-    def __init__(self, width: int, source_width: int, heads: int) -> None:
+    def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.heads = heads
-        self.query, self.output = nn.Linear(width, width, bias=False), nn.Linear(width, width, bias=False)
-        self.key_value = nn.Linear(source_width, 2 * width, bias=False)
+        self.query = nn.Linear(width, width, bias=False)
+        self.output = nn.Linear(width, width, bias=False)
+        self.key_value = nn.Linear(width, 2 * width, bias=False)
 
-    def project(self, states: Tensor, source: Tensor) -> list[Tensor]:
-        """The query, key and value, each [1, heads, tokens, head width]."""
-        each = self.query(states), *self.key_value(source).chunk(2, -1)
-        return [values.unflatten(1, (self.heads, -1)).transpose(0, 1)[None] for values in each]
+    def project(self, query_states: Tensor, key_value_states: Tensor) -> list[Tensor]:
+        """Return the query, key and value, each `[1, heads, tokens, head_dim]`."""
+        projections = self.query(query_states), *self.key_value(key_value_states).chunk(2, -1)
+        return [projection.unflatten(1, (self.heads, -1)).transpose(0, 1)[None] for projection in projections]
 
     def forward(
-        self, projected: Sequence[Tensor], lengths: list[int], key_lengths: list[int], causal: bool
+        self, qkv: Sequence[Tensor], query_lengths: list[int], key_lengths: list[int], is_causal: bool
     ) -> Tensor:
-        pieces = (
-            each.split(sizes, 2)
-            for each, sizes in zip(projected, (lengths, key_lengths, key_lengths), strict=True)
+        """Attend within each sample, given the results of `project`. Return `[query tokens, width]`."""
+        query, key, value = qkv
+        samples = zip(
+            query.split(query_lengths, 2), key.split(key_lengths, 2), value.split(key_lengths, 2), strict=True
         )
         attended = [
-            scaled_dot_product_attention(q, k.to(v.dtype), v, is_causal=causal)
-            for q, k, v in zip(*pieces, strict=True)
+            scaled_dot_product_attention(q, k.to(v.dtype), v, is_causal=is_causal) for q, k, v in samples
         ]
         output: Tensor = self.output(torch.cat(attended, 2)[0].transpose(0, 1).flatten(1))
         return output
 
 
-class _Layer(GradientCheckpointingLayer):
-    def __init__(self, config: MusicConfig, shape: LlamaConfig, number: int) -> None:
+class _DecoderLayer(GradientCheckpointingLayer):
+    """A pre-norm block: causal self-attention with RoPE, cross-attention to the text, and a gated MLP."""
+
+    def __init__(self, config: MusicConfig, llama_config: LlamaConfig, layer_index: int) -> None:
         super().__init__()
-        self.number, self.dropout = number, nn.Dropout(config.dropout)
-        self.own, self.cross = (_Attention(config.width, config.width, config.heads) for _ in range(2))
+        self.number = layer_index
+        self.dropout = nn.Dropout(config.dropout)
+        self.own = _Attention(config.width, config.heads)  # self-attention
+        self.cross = _Attention(config.width, config.heads)
         self.norms = nn.ModuleList(LlamaRMSNorm(config.width) for _ in range(3))
-        self.mlp = LlamaMLP(shape)
+        self.mlp = LlamaMLP(llama_config)
 
     def forward(
         self,
-        states: Tensor,
-        text: Tensor,
-        rotation: tuple[Tensor, Tensor],
+        hidden_states: Tensor,  # [tokens, width]
+        text_states: Tensor,  # [description tokens, width]
+        position_embeddings: tuple[Tensor, Tensor],
         lengths: list[int],
         text_lengths: list[int],
-        past: DynamicCache | None,
+        kv_cache: DynamicCache | None,
     ) -> Tensor:
-        normed = self.norms[0](states)
+        normed = self.norms[0](hidden_states)
         query, key, value = self.own.project(normed, normed)
-        query, key = apply_rotary_pos_emb(query, key, *rotation)
+        query, key = apply_rotary_pos_emb(query, key, *position_embeddings)
         key_lengths = lengths
-        if past is not None:
-            key, value = past.update(key, value, self.number)
+        if kv_cache is not None:
+            key, value = kv_cache.update(key, value, self.number)
             key_lengths = [key.shape[2]]
-        states = states + self.dropout(
-            self.own([query, key, value], lengths, key_lengths, key_lengths == lengths)
+        is_causal = key_lengths == lengths  # one new token after cached ones attends to all keys
+        hidden_states = hidden_states + self.dropout(
+            self.own([query, key, value], lengths, key_lengths, is_causal)
         )
-        states = states + self.dropout(
-            self.cross(self.cross.project(self.norms[1](states), text), lengths, text_lengths, False)
-        )
-        output: Tensor = states + self.dropout(self.mlp(self.norms[2](states)))
+
+        qkv = self.cross.project(self.norms[1](hidden_states), text_states)
+        hidden_states = hidden_states + self.dropout(self.cross(qkv, lengths, text_lengths, False))
+
+        output: Tensor = hidden_states + self.dropout(self.mlp(self.norms[2](hidden_states)))
         return output
 
 
 class MusicModel(PreTrainedModel):
+    """A decoder that predicts the next MIDI event from the earlier events and a text description.
+
+    The input at each position is the sum of the embeddings of nine channels: the event token, and eight that
+    follow from the tokens so far (see `vocabulary.CHANNEL_SIZES`). Only the event token is predicted. Every
+    layer cross-attends to the description, as the frozen `text_encoder` encodes it.
+
+    The folder of a trained model holds the decoder, the text encoder and its tokenizer:
+
+        model = MusicModel.from_pretrained(folder)
+        tokenizer = AutoTokenizer.from_pretrained(folder)
+        description = model.describe(tokenizer("A slow air.")["input_ids"])
+        logits = model(channels, [len(channels)], [description])  # channels: [tokens, 9]
+
+    `from_pretrained` is the stable part of this class. It raises `JobError` for a model that was trained on
+    another version of the vocabulary. The `generate` of `transformers` does not apply, because each sampled
+    token needs its channels: use `headrace generate`.
+    """
+
     config_class = MusicConfig
     supports_gradient_checkpointing = True
-    _no_split_modules: ClassVar[list[str]] = ["_Layer"]  # type: ignore[misc]
+    _no_split_modules: ClassVar[list[str]] = ["_DecoderLayer"]  # type: ignore[misc]
 
     def __init__(self, config: MusicConfig) -> None:
         super().__init__(config)
         check_format("The model's music vocabulary", config.format, vocabulary.VERSION)
-        text = AutoConfig.for_model(**config.text_encoder)
-        shape = LlamaConfig(
+        text_config = AutoConfig.for_model(**config.text_encoder)
+        # This only sizes the MLP and the rotary embedding, which are Llama's.
+        llama_config = LlamaConfig(
             hidden_size=config.width, intermediate_size=3 * config.width, num_attention_heads=config.heads
         )
-        self.text_encoder = AutoModelForTextEncoding.from_config(text)
+        self.text_encoder = AutoModelForTextEncoding.from_config(text_config)
         self.text_input = nn.Sequential(
-            nn.LayerNorm(text.hidden_size), nn.Linear(text.hidden_size, config.width)
+            nn.LayerNorm(text_config.hidden_size), nn.Linear(text_config.hidden_size, config.width)
         )
-        self.embeddings = nn.Embedding(sum(vocabulary.CHANNELS.values()), config.width)
-        self.rotary = LlamaRotaryEmbedding(shape)
-        self.layers = nn.ModuleList(_Layer(config, shape, number) for number in range(config.layers))
-        self.norm, self.head = (
-            LlamaRMSNorm(config.width),
-            nn.Linear(config.width, vocabulary.SIZE, bias=False),
+        self.embeddings = nn.Embedding(
+            sum(CHANNEL_SIZES.values()), config.width
+        )  # all channels' tables in one
+        self.rotary = LlamaRotaryEmbedding(llama_config)
+        self.layers = nn.ModuleList(
+            _DecoderLayer(config, llama_config, index) for index in range(config.layers)
         )
+        self.norm = LlamaRMSNorm(config.width)
+        self.head = nn.Linear(config.width, VOCAB_SIZE, bias=False)
         self.post_init()  # type: ignore[no-untyped-call]
 
     @torch.no_grad()
     def describe(self, description_ids: Sequence[int]) -> Tensor:
-        """[tokens, width of the text encoder]"""
-        ids = torch.tensor([description_ids], device=self.device)
-        states: Tensor = self.text_encoder.eval()(input_ids=ids).last_hidden_state[0]
-        return states
+        """Encode the token ids of one description, and return `[description tokens, encoder's hidden size]`.
+
+        There must be at least one id. The text encoder runs in eval mode, and without gradients.
+        """
+        input_ids = torch.tensor([description_ids], device=self.device)
+        hidden_states: Tensor = self.text_encoder.eval()(input_ids=input_ids).last_hidden_state[0]
+        return hidden_states
 
     def forward(
         self,
@@ -155,21 +203,27 @@ class MusicModel(PreTrainedModel):
         descriptions: Sequence[Tensor],
         past: DynamicCache | None = None,
     ) -> Tensor:
-        """The logits of each next event, for samples that lie end to end in `channels`, [tokens, 9].
+        """Return the logits of the event after each position, shape `[tokens, VOCAB_SIZE]`.
 
-        `descriptions` has what `describe` gave for each sample. With `past`, which holds one sample, the
-        first call takes any number of tokens and each later call one.
+        `channels` is `[tokens, 9]`, and holds samples end to end without padding: for a row of a batch, it is
+        `batch["channels"][row, : sum(lengths)]`. For each sample, `lengths` has its number of tokens, and
+        `descriptions` the result of `describe`. A sample attends only to its own past and description.
+
+        `past` is a key-value cache for a single sample, and is updated in place. The first call with it takes
+        any number of tokens, and each later call exactly one.
         """
-        firsts = torch.tensor([0, *accumulate(vocabulary.CHANNELS.values())][:-1], device=channels.device)
-        states = self.embeddings(channels + firsts).sum(1)
-        positions = torch.cat([torch.arange(length) for length in lengths]) + (
-            0 if past is None else past.get_seq_length()
-        )
-        rotation = self.rotary(states, positions[None].to(channels.device))
-        text, text_lengths = self.text_input(torch.cat(list(descriptions))), list(map(len, descriptions))
+        table_offsets = torch.tensor([0, *accumulate(CHANNEL_SIZES.values())][:-1], device=channels.device)
+        hidden_states = self.embeddings(channels + table_offsets).sum(1)
+        num_cached = 0 if past is None else past.get_seq_length()
+        position_ids = torch.cat([torch.arange(length) for length in lengths]) + num_cached
+        position_embeddings = self.rotary(hidden_states, position_ids[None].to(channels.device))
+        text_states = self.text_input(torch.cat(list(descriptions)))
+        text_lengths = [len(description) for description in descriptions]
         for layer in self.layers:
-            states = layer(states, text, rotation, lengths, text_lengths, past)
-        logits: Tensor = self.head(self.norm(states))
+            hidden_states = layer(
+                hidden_states, text_states, position_embeddings, lengths, text_lengths, past
+            )
+        logits: Tensor = self.head(self.norm(hidden_states))
         return logits
 
 

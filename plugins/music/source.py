@@ -1,6 +1,6 @@
-"""The source for music. It reads MIDI files where it finds any, and else does as `files` does."""
+"""The `midi` source, which reads MIDI files if a path has any, and otherwise acts as the `files` source."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import PurePosixPath
 from typing import Annotated, Any, Literal
 
@@ -10,8 +10,13 @@ from pydantic import Field, StrictInt, field_validator
 from headrace.errors import JobError
 from headrace.plugin import Drop, Notes, Origin, Piece, SourceContext
 from headrace.plugins.fields import plain_key
-from headrace.plugins.music.files import FACTS, PLACE, MidiFile, example_of
 from headrace.plugins.music.midi import require_symusic
+from headrace.plugins.music.midi_records import (
+    BUILTIN_PLACEHOLDERS,
+    PLACEHOLDER_PATTERN,
+    MidiFile,
+    parse_midi_file,
+)
 from headrace.plugins.sources import formats
 from headrace.plugins.sources.files import Files
 from headrace.plugins.sources.finding import find_files
@@ -19,29 +24,34 @@ from headrace.plugins.sources.settings import FileSettings
 from headrace.plugins.sources.streams import File, check_size, open_bytes
 from headrace.settings.base import suggest
 
-MIDI = "midi"
+MIDI_FORMAT = "midi"
+"""The `Piece.format` of a `MidiFile`, and the mark by which `headrace init` learns that a source has any."""
 
-_SUFFIXES = (".mid", ".midi", ".kar")
+_MIDI_SUFFIXES = (".mid", ".midi", ".kar")
 
 
 class MidiSettings(FileSettings):
+    """The keys of a `midi` source."""
+
     example_tracks: Annotated[list[StrictInt | dict[Literal["program"], int] | str], Field(min_length=1)] = (
         Field(default=[0])
     )
-    """The tracks to learn: names, places among the tracks with notes, or `{program: N}`. Each other track is
-    an accompaniment, tagged with its name and its family, such as `bass` or `drums`."""
+    """The tracks to learn. Each is a name, an index from 0 among the tracks that have notes, or `{program:
+    N}`. Every other track is an accompaniment, tagged with its name and its instrument family, such as `bass`
+    or `drums`."""
     description: list[str] = Field(default_factory=list)
-    """One or more formats, such as `"{name} by {artist}"`. Default: the sidecar's column of that name, else
-    from the file."""
+    """One or more format strings for a file's descriptions, such as `"{name} by {artist}"`. Default: the
+    sidecar's column of that name, else from the file."""
     sidecar: str | None = None
-    """A table or JSONL file with a row for each MIDI file, inside the source or beside the job."""
+    """A table or JSONL file with a row of metadata for each MIDI file, inside the source or beside the
+    job."""
     sidecar_key: str | None = None
-    """The column that holds a file's name or path. The suffix and leading zeros do not matter. Default: its
-    first column."""
+    """The sidecar's column that holds each file's name or path. The suffix and leading zeros are ignored.
+    Default: its first column."""
 
     @field_validator("example_tracks", "description", mode="before", json_schema_input_type=Any)
     @classmethod
-    def _listed(cls, value: object) -> object:
+    def _wrap_in_list(cls, value: object) -> object:
         values = value if isinstance(value, list) else [value]
         if {} in values:
             raise ValueError("expected a name, a number or {program: N}.")
@@ -49,111 +59,130 @@ class MidiSettings(FileSettings):
 
 
 class Midi(Files):
-    """For music: MIDI files with their descriptions, or raw examples as JSONL."""
+    """For music: reads MIDI files and their descriptions, or examples as JSON records."""
 
     Settings = MidiSettings
     general = False
-    part_bytes = 1 << 17  # MIDI is dense, and variants multiply it
+    part_bytes = 1 << 17  # small, because MIDI is dense and augmentation multiplies it
 
     def check(self, context: SourceContext) -> None:
         require_symusic()
         super().check(context)
 
     def cut(self, context: SourceContext) -> Iterator[tuple[Origin, Piece]]:
-        every = self.settings.model_copy(update={"include": self.settings.include or "*"})
-        found = find_files(SourceContext(context.path, context.folder, context.store, Notes()), every)
-        files = [file for file in found if file.suffix in _SUFFIXES]
-        if not files:
+        """Yield one piece for each MIDI file, with its sidecar row. Without MIDI files, defer to `Files`."""
+        # This search has its own notes, since `Files.cut` would count the same ones again.
+        search_context = SourceContext(context.path, context.folder, context.store, Notes())
+        search_settings = self.settings.model_copy(update={"include": self.settings.include or "*"})
+        all_files = find_files(search_context, search_settings)
+        midi_files = [file for file in all_files if file.suffix in _MIDI_SUFFIXES]
+        if not midi_files:
             yield from super().cut(context)
             return
-        context.marks.add(MIDI)
-        rows = _Sidecar(self.settings, context, found)
+        context.marks.add(MIDI_FORMAT)
+        sidecar = _Sidecar(self.settings, context, all_files)
+        templates = _resolve_templates(self.settings, sidecar.columns)
         context.notes["files that are not MIDI by their name, skipped"] += (
-            len(found) - len(files) - rows.among_files
+            len(all_files) - len(midi_files) - sidecar.is_inside_source
         )
-        for file in files:
+        for file in midi_files:
             with open_bytes(file) as stream:
                 data = stream.read(self.settings.max_record_bytes + 1)
             check_size(file.name, len(data), self.settings)
-            name, row = PurePosixPath(file.name).stem, rows.of(file)
+            row = sidecar.find_row(file)
             context.notes["files without a row in the sidecar"] += bool(self.settings.sidecar) and row is None
-            midi = MidiFile(name, data, self.settings.example_tracks, rows.formats, row)
-            yield Origin(file.name, unit="file"), Piece(MIDI, msgspec.msgpack.encode(midi))
-        if self.settings.sidecar and not any(map(rows.of, files)):
+            midi = MidiFile(PurePosixPath(file.name).stem, data, self.settings.example_tracks, templates, row)
+            yield Origin(file.name, unit="file"), Piece(MIDI_FORMAT, msgspec.msgpack.encode(midi))
+        if self.settings.sidecar and not any(map(sidecar.find_row, midi_files)):
             raise JobError(
-                f"{self.settings.sidecar}: no value in its column '{rows.key}' names a file, such as "
-                f"'{PurePosixPath(files[0].name).stem}'. Name the right column with `sidecar_key`."
+                f"{self.settings.sidecar}: no value in its column '{sidecar.key_column}' names a file, such "
+                f"as '{PurePosixPath(midi_files[0].name).stem}'. Name the right column with `sidecar_key`."
             )
 
     @staticmethod
     def read(piece: Piece, notes: Notes) -> Iterator[tuple[int, object]]:
-        if piece.format != MIDI:
+        """Yield a MIDI file's `Example`, or its `Drop`. Any other piece gives its raw records."""
+        if piece.format != MIDI_FORMAT:
             yield from formats.read(piece)
             return
         try:
-            yield 0, example_of(msgspec.msgpack.decode(piece.data, type=MidiFile), notes)
-        except Drop as why:
-            yield 0, why
+            yield 0, parse_midi_file(msgspec.msgpack.decode(piece.data, type=MidiFile), notes)
+        except Drop as drop:
+            yield 0, drop
 
 
 class _Sidecar:
-    """A table with a row for each file, whose values fill the formats of the descriptions."""
+    """The table with a row of metadata for each MIDI file. It is empty if the source has no `sidecar`."""
 
-    def __init__(self, settings: MidiSettings, context: SourceContext, found: list[File]) -> None:
+    def __init__(self, settings: MidiSettings, context: SourceContext, source_files: list[File]) -> None:
+        self.key_column = settings.sidecar_key and plain_key(settings.sidecar_key)
+        self.columns: dict[str, None] = {}  # an ordered set
+        self.is_inside_source = False
         self._rows: dict[str, dict[str, str]] = {}
-        self.key, self.among_files = settings.sidecar_key and plain_key(settings.sidecar_key), False
-        columns: dict[str, None] = {}
-        if name := settings.sidecar:
-            inside = [file for file in found if f"/{file.name}".endswith(f"/{name}")]
-            self.among_files = bool(inside)
-            for origin, row in _records(inside[0] if inside else File(name, context.folder / name), settings):
-                columns |= dict.fromkeys(row)
-                self.key = self.key or next(iter(row), "")
-                if self.key not in row:
-                    raise JobError(f"{origin}: it lacks the column '{self.key}'. {suggest(self.key, row)}")
-                if self._rows.setdefault(_plain(row[self.key]), row) != row:
-                    raise JobError(f"{origin}: an earlier row also describes '{row[self.key]}'.")
-        formats = settings.description or (["{description}"] if "description" in columns else [])
-        self.formats = [PLACE.sub(lambda found: f"{{{plain_key(found[1])}}}", each) for each in formats]
-        if name and not self.formats:
-            raise JobError(
-                f"{name} has no column 'description'. Give the source a `description` with {{COLUMN}} in it."
-            )
-        for wanted in {wanted for each in self.formats for wanted in PLACE.findall(each)} - {
-            *columns,
-            *FACTS,
-        }:
-            raise JobError(
-                f"description: there is no value '{wanted}'. {suggest(wanted, [*columns, *FACTS])}"
-            )
+        name = settings.sidecar
+        if not name:
+            return
+        matches = [file for file in source_files if f"/{file.name}".endswith(f"/{name}")]
+        self.is_inside_source = bool(matches)
+        sidecar_file = matches[0] if matches else File(name, context.folder / name)
+        for origin, row in _read_rows(sidecar_file, settings):
+            self.columns |= dict.fromkeys(row)
+            key = self.key_column = self.key_column or next(iter(row), "")
+            if key not in row:
+                raise JobError(f"{origin}: it lacks the column '{key}'. {suggest(key, row)}")
+            first_row = self._rows.setdefault(_normalize_name(row[key]), row)
+            if first_row != row:
+                raise JobError(f"{origin}: an earlier row also describes '{row[key]}'.")
 
-    def of(self, file: File) -> dict[str, str] | None:
-        """A row names a file by any end of its path, the longest first."""
-        parts = _plain(file.name).split("/")
-        names = (_plain("/".join(parts[start:])) for start in range(len(parts)))
-        return next(filter(None, map(self._rows.get, names)), None)
+    def find_row(self, file: File) -> dict[str, str] | None:
+        """Return the row whose key matches the most trailing components of the file's path, if any does."""
+        parts = _normalize_name(file.name).split("/")
+        for start in range(len(parts)):
+            if row := self._rows.get(_normalize_name("/".join(parts[start:]))):
+                return row
+        return None
 
 
-def _records(file: File, settings: MidiSettings) -> Iterator[tuple[str, dict[str, str]]]:
-    for origin, piece in formats.cut(
-        file, FileSettings(encoding=settings.encoding, sheet=settings.sheet), Notes()
-    ):
+def _resolve_templates(settings: MidiSettings, columns: Collection[str]) -> list[str]:
+    """Return the source's description templates. Raise `JobError` if a placeholder can never have a value."""
+    templates = settings.description
+    if not templates and "description" in columns:
+        templates = ["{description}"]
+    if settings.sidecar and not templates:
+        raise JobError(
+            f"{settings.sidecar} has no column 'description'. "
+            "Give the source a `description` with {COLUMN} in it."
+        )
+    # Placeholders are normalized as the sidecar's column names are.
+    templates = [
+        PLACEHOLDER_PATTERN.sub(lambda match: f"{{{plain_key(match[1])}}}", text) for text in templates
+    ]
+    available = [*columns, *BUILTIN_PLACEHOLDERS]
+    for template in templates:
+        for name in PLACEHOLDER_PATTERN.findall(template):
+            if name not in available:
+                raise JobError(f"description: there is no value '{name}'. {suggest(name, available)}")
+    return templates
+
+
+def _read_rows(file: File, settings: MidiSettings) -> Iterator[tuple[str, dict[str, str]]]:
+    """Yield the origin of each row of a sidecar, and its non-null values as text, by normalized column."""
+    file_settings = FileSettings(encoding=settings.encoding, sheet=settings.sheet)
+    for origin, piece in formats.cut(file, file_settings, Notes()):
         for line, row in formats.read(piece):
             if not isinstance(row, dict):
                 cause = f"{row.reason}: {row.detail}" if isinstance(row, Drop) else "it is not an object"
                 raise JobError(f"{origin.at(line)}: {cause}.")
-            yield (
-                origin.at(line),
-                {plain_key(key): _text(value) for key, value in row.items() if value is not None},
-            )
+            values = {plain_key(key): _to_text(value) for key, value in row.items() if value is not None}
+            yield origin.at(line), values
 
 
-def _text(value: object) -> str:
-    return ", ".join(map(_text, value)) if isinstance(value, list) else str(value).strip()
+def _to_text(value: object) -> str:
+    return ", ".join(map(_to_text, value)) if isinstance(value, list) else str(value).strip()
 
 
-def _plain(name: str) -> str:
-    """Without its suffix, and without the zeros that a spreadsheet takes from `007`."""
+def _normalize_name(name: str) -> str:
+    """Strip a file name's MIDI suffix, and the leading zeros that a spreadsheet would strip from `007`."""
     path = PurePosixPath(name.replace("\\", "/"))
-    name = str(path.with_suffix("") if path.suffix.lower() in _SUFFIXES else path)
+    name = str(path.with_suffix("") if path.suffix.lower() in _MIDI_SUFFIXES else path)
     return str(int(name)) if name.isdecimal() else name

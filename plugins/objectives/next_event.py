@@ -1,4 +1,4 @@
-"""The `next_event` objective."""
+"""The `next_event` objective, which trains the music model."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 class NextEvent(Objective):
-    """For music: cross-entropy on the example's events, given the accompaniment and the description."""
+    """For music: cross-entropy on the example's event tokens, given its accompaniment and description."""
 
     Settings = NextEventSettings
     needs = frozenset({"channels"})
@@ -20,6 +20,6 @@ class NextEvent(Objective):
 
     @classmethod
     def learner(cls, settings: NextEventSettings, setup: Setup) -> Learner:
-        from headrace.plugins.music.learner import MusicLearner
+        from headrace.plugins.music.learner import MusicLearner  # it imports torch
 
         return MusicLearner(settings, setup)

@@ -36,7 +36,7 @@ def track(name, pitch, program=0):
 
 
 def midi(*tracks):
-    """A tick of the file is one of the vocabulary's."""
+    """Return a MIDI file with 24 ticks to a quarter note, as the vocabulary has."""
     sink = io.BytesIO()
     mido.MidiFile(ticks_per_beat=24, tracks=list(map(mido.MidiTrack, tracks))).save(file=sink)
     return sink.getvalue()

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from headrace.plugins.music.keys import transposed
+from headrace.plugins.music.key_names import transpose_key_names
 from tests.plugins.music.data import note, played, tune, tunes
 from tests.support import real
 
@@ -43,12 +43,12 @@ def test_transpose_spares_drums_and_keeps_the_key_true(music):
     ],
 )
 def test_only_keys_are_moved_in_a_description(text, expected):
-    assert transposed(text, 2) == expected
+    assert transpose_key_names(text, 2) == expected
 
 
 @given(st.integers(-30, 30), st.sampled_from(["C major", "in F#", "Eb:min", "G# minor"]))
 def test_moving_a_key_there_and_back_changes_nothing(shift, key):
-    assert transposed(transposed(f"Tune, {key}.", shift), -shift) == f"Tune, {key}."
+    assert transpose_key_names(transpose_key_names(f"Tune, {key}.", shift), -shift) == f"Tune, {key}."
 
 
 def test_a_refusal_is_counted_under_its_id_and_any_other_fault_fails_with_its_traceback(music):

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 
 from headrace.manifest import read_manifest
 from headrace.plugin import Drop, Invalid, Notes
-from headrace.plugins.music import pairing
-from headrace.plugins.music.files import MidiFile, example_of
+from headrace.plugins.music import note_pairing
+from headrace.plugins.music.decoding import EventDecoder
 from headrace.plugins.music.kind import Music
-from headrace.plugins.music.reading import Reader
+from headrace.plugins.music.midi_records import MidiFile, parse_midi_file
 from headrace.plugins.music.settings import MusicOptions
 from headrace.shards import Shard
 from tests.plugins.music.data import midi, note, off, on, played, track, tune
@@ -184,7 +184,7 @@ _KEYS = st.sampled_from(["id", "descs", "accomps", "ticks_per_beat", "metre", "t
 
 def encodes(record):
     (sample,) = Music({}, MusicOptions(), None).convert(record, Notes())
-    return len(Reader(memoryview(sample.tokens).cast("H")).notes) > 0
+    return len(EventDecoder(memoryview(sample.tokens).cast("H")).notes) > 0
 
 
 @settings(max_examples=300)
@@ -206,7 +206,7 @@ def test_any_damage_to_a_file_gives_tokens_or_a_reason(changes):
     for place, byte in changes:
         data[place % len(data)] = byte
     with contextlib.suppress(Drop):
-        assert encodes(example_of(MidiFile("a", bytes(data), [0], [], None), Notes()))
+        assert encodes(parse_midi_file(MidiFile("a", bytes(data), [0], [], None), Notes()))
 
 
 _EVENTS = st.sampled_from(
@@ -236,7 +236,7 @@ def test_the_scan_finds_the_note_events_that_mido_does(events):
                 )
             )
     data = midi([message.copy(time=wait) for message, wait in events])
-    runs = pairing._note_events(data, 22, len(data))
+    runs = note_pairing._scan_note_events(data, 22, len(data))
     assert [
         each for run in runs for each in zip(*(column.tolist() for column in run[:3]), strict=True)
     ] == expected
@@ -280,5 +280,5 @@ def test_the_real_files_are_kept_and_decode_to_exactly_their_quantised_notes(mus
             pieces[entry.origins[record].file] += shard.tokens("input_ids", row)[1:].tolist()
     assert len(pieces) >= report["records"]["kept"]
     for path, tokens in pieces.items():
-        decoded = Counter((*each[:4], each.instrument == 128) for each in Reader(tokens).notes)
+        decoded = Counter((*each[:4], each.instrument == 128) for each in EventDecoder(tokens).notes)
         assert decoded == quantised_by_mido(path), path

@@ -7,9 +7,9 @@ from PIL import Image
 
 import headrace
 from headrace.plugins.music import encoding
-from headrace.plugins.music.reading import Note, Reader
-from headrace.plugins.music.records import NOTE, anchored
-from headrace.plugins.music.vocabulary import CHANNELS, METRES
+from headrace.plugins.music.decoding import DecodedNote, EventDecoder
+from headrace.plugins.music.records import NOTE_DTYPE, ensure_anchor
+from headrace.plugins.music.vocabulary import CHANNEL_SIZES, METRES
 from tests.plugins.music.data import note, played, tune, tunes
 
 _NOTES = st.tuples(
@@ -24,7 +24,7 @@ _METRES = st.lists(st.tuples(st.integers(1, 200), st.sampled_from(METRES)), min_
 
 @st.composite
 def pieces(draw):
-    """(tokens, the notes, the metres by tick)"""
+    """Draw a piece, and return its tokens, its notes, and its metres with times in ticks."""
     example, accompaniment = (
         draw(st.lists(_NOTES, min_size=1, max_size=8)),
         draw(st.lists(_NOTES, max_size=5)),
@@ -32,14 +32,15 @@ def pieces(draw):
     changes = draw(_METRES)
     metres = [(sum(wait for wait, _ in changes[:n]), *metre) for n, (_, metre) in enumerate(changes)]
     own, other = (
-        np.array([(t / 24, d / 24, *rest, False) for t, d, *rest in each], NOTE)
+        np.array([(t / 24, d / 24, *rest, False) for t, d, *rest in each], NOTE_DTYPE)
         for each in (example, accompaniment)
     )
     own["anchor"][draw(st.integers(0, len(own) - 1))] = True
-    tokens = encoding.encode(anchored(own), other, [(tick / 24, n, d) for tick, n, d in metres], 100)
+    tokens = encoding.encode(ensure_anchor(own), other, [(tick / 24, n, d) for tick, n, d in metres], 100)
     return (
         tokens,
-        [Note(*each, False) for each in example] + [Note(*each, True) for each in accompaniment],
+        [DecodedNote(*each, False) for each in example]
+        + [DecodedNote(*each, True) for each in accompaniment],
         metres,
     )
 
@@ -47,24 +48,24 @@ def pieces(draw):
 @given(pieces())
 def test_decoding_gives_exactly_the_notes_and_bars(piece):
     tokens, notes, metres = piece
-    reader, last = Reader(tokens.tolist()), max(each.time for each in notes)
-    assert (sorted(reader.notes), reader.tempo) == (sorted(notes), 100)
+    decoder, last = EventDecoder(tokens.tolist()), max(each.time for each in notes)
+    assert (sorted(decoder.notes), decoder.tempo) == (sorted(notes), 100)
     given_bars, found_bars = (
-        encoding.bars([(t / 24, n, d) for t, n, d in each], last) for each in (metres, reader.metres)
+        encoding.compute_bars([(t / 24, n, d) for t, n, d in each], last) for each in (metres, decoder.metres)
     )
     np.testing.assert_equal(found_bars[:2], given_bars[:2])
 
 
 @given(pieces())
 def test_the_channels_at_a_position_depend_only_on_the_tokens_up_to_it(piece):
-    tokens, reader = piece[0], Reader()
-    channels = encoding.channels(tokens)
-    assert (channels < list(CHANNELS.values())[1:]).all()
+    tokens, decoder = piece[0], EventDecoder()
+    channels = encoding.compute_state_channels(tokens)
+    assert (channels < list(CHANNEL_SIZES.values())[1:]).all()
     for place, token in enumerate(tokens.tolist()):
-        reader.read(token)
-        assert channels[place].tolist() == reader.channels()
+        decoder.feed(token)
+        assert channels[place].tolist() == decoder.state_channels()
     for end in range(1, len(tokens), 7):
-        assert np.array_equal(encoding.channels(tokens[:end]), channels[:end])
+        assert np.array_equal(encoding.compute_state_channels(tokens[:end]), channels[:end])
 
 
 def test_the_channels_say_where_a_note_is(music):
