@@ -1,4 +1,7 @@
-"""The program of one rank. `headrace.training.launch` starts it, and reads what it prints."""
+"""The program of one training rank. `headrace.training.launch` starts it with `torchrun`.
+
+A rank reports to the launcher on standard output, in lines that are `MARK` followed by a JSON list.
+"""
 
 import json
 import logging
@@ -14,52 +17,64 @@ from headrace.flows.prepare import build_round
 from headrace.steps.fit import RankConfig, run_rank
 from headrace.training.launch import MARK, STORE_VARIABLE
 
-# A rank may wait long for the leader, as while a queue is empty. One that dies is noticed at once.
+# A rank may wait long for rank 0, as while a queue is empty. A rank that dies is still noticed at once.
 _COLLECTIVE_TIMEOUT = timedelta(days=7)
 
 
-def main(job_file: str, assignment_file: str) -> int:
+def main(job_file: str, config_file: str) -> int:
+    """Join the process group, train, and return the exit code. Errors are sent to the launcher.
+
+    `config_file` has the `RankConfig` as JSON. Only node 0 knows it, so rank 0 broadcasts it.
+    """
     import torch
     import torch.distributed as dist
 
     from headrace.parallel.ranks import Ranks
 
-    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     if rank == 0:
         logging.getLogger("headrace").setLevel(logging.INFO)
-        logging.getLogger().addHandler(_Reporter())
+        logging.getLogger().addHandler(_LauncherHandler())
+
+    def send_progress(label: str, fraction: float) -> None:
+        if rank == 0:
+            _send_to_launcher("progress", label, fraction)
+
     try:
         if torch.cuda.is_available() and int(os.environ["LOCAL_RANK"]) < torch.cuda.device_count():
             torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-        file = os.environ.get(STORE_VARIABLE)
+        rendezvous_file = os.environ.get(STORE_VARIABLE)
+        init_method = f"file://{rendezvous_file}" if rendezvous_file else None
         backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
-        dist.init_process_group(backend, f"file://{file}" if file else None, _COLLECTIVE_TIMEOUT, size, rank)
-        given = Ranks.current().broadcast(json.loads(Path(assignment_file).read_bytes()))
-        with progress.watch_progress(
-            lambda label, share: _say("progress", label, share) if rank == 0 else None
-        ):
-            _say("result", run_rank(RankConfig(**given), job_file, build_round))
+        dist.init_process_group(backend, init_method, _COLLECTIVE_TIMEOUT, world_size, rank)
+        config = Ranks.current().broadcast(json.loads(Path(config_file).read_bytes()))
+        with progress.watch_progress(send_progress):
+            steps = run_rank(RankConfig(**config), job_file, build_round)
+            _send_to_launcher("result", steps)
         dist.barrier()
     except HeadraceError as error:
-        _say("fault", type(error).__name__, str(error))
+        _send_to_launcher("fault", type(error).__name__, str(error))
         return 1
     except Exception:
-        _say("fault", "HeadraceError", f"Rank {rank} failed:\n{traceback.format_exc()[-3000:]}")
+        _send_to_launcher("fault", "HeadraceError", f"Rank {rank} failed:\n{traceback.format_exc()[-3000:]}")
         return 1
     return 0
 
 
-class _Reporter(logging.Handler):
+class _LauncherHandler(logging.Handler):
+    """Sends log records to the launcher, which logs them in its own process."""
+
     def emit(self, record: logging.LogRecord) -> None:
-        _say("log", record.levelno, self.format(record))
+        _send_to_launcher("log", record.levelno, self.format(record))
 
 
-def _say(*message: object) -> None:
+def _send_to_launcher(*message: object) -> None:
+    """Write a message on a line of its own, in one call, since all ranks share standard output."""
     os.write(1, f"\n{MARK}{json.dumps(message)}\n".encode())
 
 
 if __name__ == "__main__":
-    code = main(*sys.argv[1:])
+    exit_code = main(*sys.argv[1:])
     sys.stdout.flush()
-    # After a fault the process group may never close, and gloo may abort in Python's shutdown.
-    os._exit(code)
+    # After an error the process group may never close, and gloo may abort in Python's shutdown.
+    os._exit(exit_code)
