@@ -14,7 +14,7 @@ import pytest
 import yaml
 from PIL import Image
 
-from headrace.cli.arguments import parse
+from headrace.cli.app import command_name
 from headrace.cli.main import main
 from headrace.cli.schema import reference
 from headrace.cli.schema.keys import all_keys
@@ -122,7 +122,7 @@ def test_the_commands_of_a_page_run(page, home, models, capsys):
         assert main(["run", "job.yaml", "--set", f"seed={seed}", *QUICK]) == 0
         capsys.readouterr()
     for command in commands(page):
-        verb = parse(command).command
+        verb = command_name(command)
         if verb not in ("serve", "deploy", "join") and page.stem not in NEED_A_SERVICE:
             flags = {"init": ["--workers", "1"], "generate": ["--max-tokens", "40"]}.get(verb, QUICK)
             assert main([*command, *flags]) == 0, capsys.readouterr().err

@@ -1,1 +1,1 @@
-"""The `headrace` command."""
+"""The `headrace` command. `main` is the entry point, `app` lists the commands, and `commands` holds them."""

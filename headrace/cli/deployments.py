@@ -1,4 +1,4 @@
-"""Creates what the files in deployments/ describe, for a user's own jobs."""
+"""Creates Prefect work pools, deployments and automations for jobs, from the templates in deployments/."""
 
 import json
 import os
@@ -25,103 +25,148 @@ from prefect.types.entrypoint import EntrypointType
 from prefect.workers.process import ProcessWorker
 from pydantic import ValidationError
 
+from headrace.cli.flags import JobFlags
+from headrace.cli.flow_setup import FlowParameters, flow_parameters
 from headrace.errors import HeadraceError, JobError
 from headrace.flows.pipeline import pipeline
 from headrace.job import Job
+from headrace.orchestration.server import refuse_passwords
+
+
+class PipelineParameters(FlowParameters):
+    """The parameters that a deployment passes to the `pipeline` flow."""
+
+    workers: int | None
 
 
 @dataclass(frozen=True)
-class Deployed:
+class JobDeployment:
+    """A job to deploy. Creating one raises `JobError` if Prefect would reject its name or schedule."""
+
     job: Job
-    parameters: dict[str, Any]
-    """Those of its pipeline."""
+    parameters: PipelineParameters
 
     def __post_init__(self) -> None:
         if set(self.job.name) & set("/%&><{}"):
             raise JobError(f"name: Prefect allows none of /%&><{{}} in '{self.job.name}'.")
-        self.schedules()
+        self.build_schedules()
 
-    def schedules(self) -> list[CronSchedule | IntervalSchedule]:
-        given = self.job.schedule
+    @property
+    def name(self) -> str:
+        """The name of the pipeline's deployment, as FLOW/NAME."""
+        return f"{pipeline.name}/{self.job.name}"
+
+    def build_schedules(self) -> list[CronSchedule | IntervalSchedule]:
+        """Convert the job's `schedule` into a list of Prefect's, which has one schedule or none."""
+        schedule = self.job.schedule
         try:
-            if given and given.cron:
-                return [CronSchedule(cron=given.cron, timezone=given.timezone)]
-            return (
-                [IntervalSchedule(interval=given.every, timezone=given.timezone)]
-                if given and given.every
-                else []
-            )
+            if schedule and schedule.cron:
+                return [CronSchedule(cron=schedule.cron, timezone=schedule.timezone)]
+            if schedule and schedule.every:
+                return [IntervalSchedule(interval=schedule.every, timezone=schedule.timezone)]
         except ValidationError as error:
-            raise JobError(
-                f"{self.job.name}: schedule: {error.errors()[0]['msg'].removeprefix('Value error, ')[:200]}"
-            ) from None
+            cause = error.errors()[0]["msg"].removeprefix("Value error, ")[:200]
+            raise JobError(f"{self.job.name}: schedule: {cause}") from None
+        return []
+
+    def to_runner_deployment(self) -> RunnerDeployment:
+        """Return the pipeline's deployment for `headrace serve`: it has no work pool, and trains itself."""
+        template = _read_template("prefect.yaml", {})["deployments"][0]
+        deployment = pipeline.to_deployment(
+            self.job.name,
+            schedules=self.build_schedules(),
+            parameters=dict(self.parameters),
+            tags=template["tags"],
+            concurrency_limit=ConcurrencyLimitConfig(**template["concurrency_limit"]),
+            entrypoint_type=EntrypointType.MODULE_PATH,
+        )
+        assert isinstance(deployment, RunnerDeployment)
+        return deployment
 
 
-def deploy(jobs: Sequence[Deployed], pools: Mapping[str, str]) -> None:
-    """`pools` gives the names to use for `cpu` and `gpu`. Doing it again updates the deployments."""
+def load_deployments(job_files: Sequence[str], flags: JobFlags) -> list[JobDeployment]:
+    """Load each job and open its store. Raises `JobError` if two jobs have the same name."""
+    refuse_passwords(list(flags.overrides))
+    deployments: list[JobDeployment] = []
+    for file in job_files:
+        with flags.open_workspace(file) as workspace:
+            job = workspace.job
+            if any(job.name == other.job.name for other in deployments):
+                raise JobError(f"{file}: another job is also named '{job.name}'. Give each a `name`.")
+            parameters = flow_parameters(file, workspace, flags)
+            deployments.append(JobDeployment(job, {**parameters, "workers": flags.workers}))
+    return deployments
+
+
+def deploy_to_pools(deployments: Sequence[JobDeployment], pools: Mapping[str, str]) -> None:
+    """Create the work pools, and each job's two deployments and automations. A second call updates them.
+
+    `pools` gives the names to use in place of the templates' `cpu` and `gpu`. Existing pools stay unchanged.
+    """
+    _create_work_pools(pools)
+    _run_prefect_deploy([spec for deployment in deployments for spec in _build_specs(deployment, pools)])
     with get_client(sync_client=True) as client:
-        for pool in _read("pools.yaml", {}):
-            template = ProcessWorker.get_default_base_job_template()
-            try:
-                client.create_work_pool(
-                    WorkPoolCreate(**pool | {"name": pools[pool["name"]]}, base_job_template=template)
-                )
-            except ObjectAlreadyExists:
-                continue
-    deployments = []
-    for each in jobs:
-        values = {"NAME": each.job.name, "JOB": each.parameters["job"], "STORE": each.parameters["store"]}
-        whole, training = _read("prefect.yaml", {f"{{{{ $HEADRACE_{k} }}}}": v for k, v in values.items()})[
-            "deployments"
-        ]
-        whole["parameters"] |= each.parameters
-        whole["schedules"] = [
-            schedule.model_dump(mode="json", exclude_none=True) for schedule in each.schedules()
-        ]
-        deployments += [
-            one | {"work_pool": one["work_pool"] | {"name": pools[one["work_pool"]["name"]]}}
-            for one in (whole, training)
-        ]
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "prefect.yaml").write_text(yaml.safe_dump({"pull": [], "deployments": deployments}))
-        environment = os.environ | {"PREFECT_API_URL": str(get_current_settings().api.url)}
-        command = [sys.executable, "-m", "prefect", "--no-prompt", "deploy", "--all"]
-        done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
-    if done.returncode:
-        raise HeadraceError(f"`prefect deploy` failed:\n{(done.stdout + done.stderr)[-2000:]}")
+        for deployment in deployments:
+            create_automations(deployment.job.name, client.read_deployment_by_name(deployment.name).id)
+
+
+def create_automations(job_name: str, deployment_id: UUID) -> None:
+    """Create the automations of a job's pipeline deployment, or update those that exist."""
+    substitutions = {"$pipeline": str(deployment_id), "$name": job_name}
     with get_client(sync_client=True) as client:
-        for each in jobs:
-            automate(each.job.name, client.read_deployment_by_name(f"{pipeline.name}/{each.job.name}").id)
-
-
-def served(each: Deployed) -> RunnerDeployment:
-    """The pipeline's deployment with no pool: whoever serves it runs all of it."""
-    described = _read("prefect.yaml", {})["deployments"][0]
-    deployment = pipeline.to_deployment(
-        each.job.name,
-        schedules=each.schedules(),
-        parameters=each.parameters,
-        tags=described["tags"],
-        concurrency_limit=ConcurrencyLimitConfig(**described["concurrency_limit"]),
-        entrypoint_type=EntrypointType.MODULE_PATH,
-    )
-    assert isinstance(deployment, RunnerDeployment)
-    return deployment
-
-
-def automate(name: str, deployment: UUID) -> None:
-    with get_client(sync_client=True) as client:
-        for values in _read("automations.yaml", {"$pipeline": str(deployment), "$name": name}):
-            automation = AutomationCore.model_validate(values)
+        for spec in _read_template("automations.yaml", substitutions):
+            automation = AutomationCore.model_validate(spec)
             if existing := client.read_automations_by_name(automation.name):
                 client.update_automation(existing[0].id, automation)
             else:
                 client.create_automation(automation)
 
 
-def _read(name: str, values: Mapping[str, str]) -> Any:
-    """Values are put in after parsing, so none can change the structure."""
+def _create_work_pools(pools: Mapping[str, str]) -> None:
+    with get_client(sync_client=True) as client:
+        for spec in _read_template("pools.yaml", {}):
+            spec["name"] = pools[spec["name"]]
+            job_template = ProcessWorker.get_default_base_job_template()
+            try:
+                client.create_work_pool(WorkPoolCreate(**spec, base_job_template=job_template))
+            except ObjectAlreadyExists:
+                continue
+
+
+def _build_specs(deployment: JobDeployment, pools: Mapping[str, str]) -> list[dict[str, Any]]:
+    """Return a job's two entries in `prefect.yaml`: the pipeline, and the training that it hands off."""
+    substitutions = {
+        "{{ $HEADRACE_NAME }}": deployment.job.name,
+        "{{ $HEADRACE_JOB }}": deployment.parameters["job"],
+        "{{ $HEADRACE_STORE }}": deployment.parameters["store"],
+    }
+    pipeline_spec, train_spec = _read_template("prefect.yaml", substitutions)["deployments"]
+    pipeline_spec["parameters"] |= deployment.parameters
+    pipeline_spec["schedules"] = [
+        schedule.model_dump(mode="json", exclude_none=True) for schedule in deployment.build_schedules()
+    ]
+    for spec in (pipeline_spec, train_spec):
+        spec["work_pool"]["name"] = pools[spec["work_pool"]["name"]]
+    return [pipeline_spec, train_spec]
+
+
+def _run_prefect_deploy(specs: list[dict[str, Any]]) -> None:
+    """Run `prefect deploy --all` on a temporary `prefect.yaml` that lists these deployments."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "prefect.yaml").write_text(yaml.safe_dump({"pull": [], "deployments": specs}))
+        environment = os.environ | {"PREFECT_API_URL": str(get_current_settings().api.url)}
+        command = [sys.executable, "-m", "prefect", "--no-prompt", "deploy", "--all"]
+        process = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+    if process.returncode:
+        raise HeadraceError(f"`prefect deploy` failed:\n{(process.stdout + process.stderr)[-2000:]}")
+
+
+def _read_template(name: str, substitutions: Mapping[str, str]) -> Any:
+    """Read a YAML file of deployments/, and replace placeholders in its strings.
+
+    The values go in after parsing, escaped as JSON, so that none can change the structure.
+    """
     text = json.dumps(yaml.safe_load((files("headrace") / "deployments" / name).read_text()))
-    for place, value in values.items():
-        text = text.replace(place, json.dumps(value)[1:-1])
+    for placeholder, value in substitutions.items():
+        text = text.replace(placeholder, json.dumps(value)[1:-1])
     return json.loads(text)

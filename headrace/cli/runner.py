@@ -6,7 +6,7 @@ import sys
 
 from prefect.runner import Runner
 
-from headrace.cli.deployments import Deployed, served
+from headrace.cli.deployments import JobDeployment
 from headrace.job.file import load_job
 
 
@@ -15,7 +15,7 @@ def main(parameters_json: str) -> None:
     runner = Runner("headrace")
     for parameters in json.loads(parameters_json):
         job = load_job(parameters["job"], parameters["overrides"])
-        runner.add_deployment(served(Deployed(job, parameters)))
+        runner.add_deployment(JobDeployment(job, parameters).to_runner_deployment())
     asyncio.run(runner.start())
 
 

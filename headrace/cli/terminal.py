@@ -13,19 +13,20 @@ from headrace.strings.escape import escape_control_chars
 
 
 @contextmanager
-def reserved_stdout() -> Iterator[TextIO]:
-    """Yields standard output. Meanwhile, what a plugin or library prints goes to standard error."""
-    output = sys.stdout
-    if isinstance(output, TextIOWrapper):  # a locale may lack some of the data's characters
-        output.reconfigure(errors="backslashreplace")
+def reserve_stdout() -> Iterator[TextIO]:
+    """Yield the real standard output, and meanwhile send what plugins or libraries print to stderr."""
+    stdout = sys.stdout
+    if isinstance(stdout, TextIOWrapper):  # the locale may lack some of the data's characters
+        stdout.reconfigure(errors="backslashreplace")
     with redirect_stdout(sys.stderr):
-        yield output
+        yield stdout
 
 
 @contextmanager
-def logging_to_stderr() -> Iterator[None]:
-    """Prefect adds no console output beside a handler with a formatter and a public class name."""
-    handler = AboveBars()
+def log_to_stderr() -> Iterator[None]:
+    """Print log records on standard error until the block ends."""
+    # Prefect adds no console handler if the root logger has one with a formatter and a public class name.
+    handler = TqdmHandler()
     handler.setFormatter(logging.Formatter())
     logging.getLogger("headrace").setLevel(logging.INFO)
     logging.getLogger().addHandler(handler)
@@ -35,10 +36,11 @@ def logging_to_stderr() -> Iterator[None]:
         logging.getLogger().removeHandler(handler)
 
 
-class AboveBars(logging.Handler):
+class TqdmHandler(logging.Handler):
+    """Prints Headrace's records, and the warnings of libraries other than Prefect, above progress bars."""
+
     def emit(self, record: logging.LogRecord) -> None:
         is_warning = record.levelno >= logging.WARNING
         if record.name.startswith("headrace") or (is_warning and not record.name.startswith("prefect")):
-            tqdm.write(
-                ("warning: " if is_warning else "") + escape_control_chars(self.format(record)), sys.stderr
-            )
+            prefix = "warning: " if is_warning else ""
+            tqdm.write(prefix + escape_control_chars(self.format(record)), sys.stderr)

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from headrace.cli.commands.plugins import PluginsResult
 from headrace.cli.main import main
 from headrace.errors import JobError
 from headrace.job.file import load_job
@@ -40,7 +41,7 @@ from tests.support import ROOT, chat, sums
         ),
     ],
 )
-def test_a_fault_in_the_job_exits_2_with_one_message(project, keys, message):
+def test_an_error_in_the_job_exits_2_with_one_message(project, keys, message):
     assert message in project.job(sums(1), **keys).refusal()
 
 
@@ -125,6 +126,7 @@ def test_the_summary_shows_the_account_and_the_metrics(fresh):
 def test_plugins_lists_what_is_installed(capsys):
     assert main(["plugins", "--json"]) == 0
     listed = json.loads(capsys.readouterr().out)
+    assert list(listed) == list(PluginsResult.__annotations__)
     assert {"chat", "text"} <= listed["kinds"].keys()
     assert not [text for group in listed.values() for text in group.values() if not text or "Cannot" in text]
 

@@ -23,10 +23,10 @@ def init(project, monkeypatch, capsys):
     def run(*arguments, model=project.model, code=0):
         flags = "--model", model, "--store", project.store, "--workers", 1, "--json"
         assert main(["init", *map(str, (*arguments, *flags))]) == code, capsys.readouterr().err
-        said = capsys.readouterr()
+        printed = capsys.readouterr()
         if code:
-            return said.err
-        report = json.loads(said.out)
+            return printed.err
+        report = json.loads(printed.out)
         with open(report["job"]) as job:
             assert yaml.safe_load(job) == report["keys"]
         return report
@@ -126,7 +126,7 @@ def test_real_data_prepares_from_the_job_that_init_writes(project, init, bert, r
     assert records["kept"] + records["held_out"] >= 0.9 * (records["read"] - unusable)
 
 
-def test_help_and_a_fault_in_the_job_import_nothing_heavy(project):
+def test_help_and_an_error_in_the_job_import_nothing_heavy(project):
     project.job(sums(1), sorces=1)
     program = "import sys\nfrom headrace.cli.main import main\nprint(main(sys.argv[1:]), *sys.modules)"
     code, *modules = subprocess.check_output(

@@ -1,6 +1,5 @@
 """Lists what programs may rely on, a fact to a line. docs/reference/plugins.md says the same in words."""
 
-import argparse
 import dataclasses
 import inspect
 from importlib import import_module
@@ -10,7 +9,7 @@ from pydantic import BaseModel
 from pydantic_core import to_json
 
 import headrace.plugin
-from headrace.cli.arguments import build_parser
+from headrace.cli.app import app
 from headrace.cli.schema.keys import all_keys
 from headrace.plugin.registry import GROUPS, list_installed
 
@@ -93,10 +92,11 @@ def _callable(path, function):
 
 
 def _flags():
-    (commands,) = (a for a in build_parser()._actions if isinstance(a, argparse._SubParsersAction))
-    for name, command in commands.choices.items():
-        for action in command._actions:
-            yield from (f"headrace {name} {flag}" for flag in action.option_strings or [action.metavar])
+    for name in app:
+        if not name.startswith("-"):  # cyclopts lists --help and --version as commands
+            arguments = app[name].assemble_argument_collection().filter_by(show=True)
+            flags = [*app[name].help_flags, *(flag for argument in arguments for flag in argument.names)]
+            yield from (f"headrace {name} {flag}" for flag in flags)
 
 
 def _keys():

@@ -1,12 +1,13 @@
-"""Looks at files, and has the kinds say what they are. It is the first half of `headrace init`."""
+"""The first half of `headrace init`: reads the start of each file, and asks the kinds what it is."""
 
 import glob
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import groupby, islice, takewhile
+from itertools import groupby, islice
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 from headrace.errors import JobError
 from headrace.job.build import reader_for
@@ -19,122 +20,169 @@ from headrace.plugins.sources.streams import File
 from headrace.store import Store
 from headrace.strings.urls import redact
 
-_RECORDS = 200
+_MAX_RECORDS_PER_FILE = 200
+
+
+class SourceLocation(TypedDict):
+    """The keys of a source that say where its data is."""
+
+    path: str
+    include: NotRequired[str]
+    """The pattern for one file within `path`, if that file has no path of its own, as in an archive."""
 
 
 @dataclass(frozen=True)
-class Found:
-    """Data that can be one source of a job."""
+class DetectedSource:
+    """Data that a kind has recognised, and that can be one entry in a job's `sources`."""
 
-    place: dict[str, str]
-    """Its `path`, and in an archive its `include`."""
+    location: SourceLocation
     name: str
+    """The file or path, without passwords, for messages."""
     kind: str
     guess: Guess
     role: str = "train"
 
-    @property
-    def reading(self) -> object:
-        return self.kind, self.guess.source, self.role
+    def can_merge_with(self, other: "DetectedSource") -> bool:
+        """Return whether both have the same kind, source keys and role, so that one entry can read both."""
+        return (self.kind, self.guess.source, self.role) == (other.kind, other.guess.source, other.role)
 
 
-class Survey:
+class Detector:
+    """Finds the sources in some paths, which are relative to the job's `folder`.
+
+    With a `kind`, only kinds that share its objective are asked, and it wins any file that it recognises.
+    """
+
     def __init__(self, folder: Path, store: Store, kind: str | None) -> None:
-        self._folder, self._store, self._wanted = folder, store, kind
+        self._folder = folder
+        self._store = store
+        self._preferred_kind = kind
         self.kinds: dict[str, type[Kind[Any, Any]]] = dict(load_installed("kind"))
         if kind:
-            wanted: type[Kind[Any, Any]] = PluginRef("kind", kind, folder).plugin
-            mixing = {name: each for name, each in self.kinds.items() if each.objective == wanted.objective}
-            self.kinds = mixing | {kind: wanted}
-        self.unread: list[str] = []
-        """The files that are left out, each with the cause."""
+            preferred: type[Kind[Any, Any]] = PluginRef("kind", kind, folder).plugin
+            compatible = {
+                name: plugin for name, plugin in self.kinds.items() if plugin.objective == preferred.objective
+            }
+            self.kinds = compatible | {kind: preferred}
+        self.skipped: list[str] = []
+        """A message for each file that is left out, with the cause."""
 
-    def sources(self, paths: Sequence[str]) -> list[Found]:
-        """As few as can be: one for a path, or for a folder's files of one suffix, if they are read alike."""
-        each = {path: list(self._look(path)) for path in paths}
-        tests = _test_files([one.name for found in each.values() for one in found if one])
-        sources: list[Found] = []
-        for path, found in each.items():
-            known = [replace(one, role="eval") if one.name in tests else one for one in found if one]
-            if len(known) == len(found) and all(one.reading == known[0].reading for one in known):
-                sources.append(_together(known, path))
+    def detect_sources(self, paths: Sequence[str]) -> list[DetectedSource]:
+        """Return as few sources as possible: one for a path, a glob pattern or, failing those, a file."""
+        files_by_path = {path: list(self._detect_files(path)) for path in paths}
+        test_files = _find_test_files(
+            [file.name for files in files_by_path.values() for file in files if file]
+        )
+        sources: list[DetectedSource] = []
+        for path, files in files_by_path.items():
+            recognised = [
+                replace(file, role="eval") if file.name in test_files else file for file in files if file
+            ]
+            if len(recognised) == len(files) and _can_merge(recognised):
+                sources.append(_merge(recognised, path))
             else:
-                sources += self._by_pattern(known)
+                sources += self._merge_by_suffix(recognised)
         return sources
 
-    def _look(self, path: str) -> Iterator[Found | None]:
+    def _detect_files(self, path: str) -> Iterator[DetectedSource | None]:
+        """Yield a source for each file in `path`, or None for a file that is left out.
+
+        If a kind's own source plugin reads the path as a whole, such as a BEIR collection, yield only that.
+        """
         for name, kind in self.kinds.items():
-            with suppress(JobError):  # its files are looked at one by one then
-                reader, context = self._open(path, kind.source)
-                if kind.source and next(reader.cut(context), None) and context.marks:
+            with suppress(JobError):  # the path's files are then looked at one by one
+                reader, context = self._open_source(path, kind.source)
+                if not kind.source:
+                    continue
+                first_part = next(reader.cut(context), None)  # reading it sets `context.marks`
+                if first_part and context.marks:
                     guess = kind.recognise(Peek(path, marks=frozenset(context.marks)))
                     if guess:
-                        yield Found({"path": path}, redact(path), name, guess)
+                        yield DetectedSource({"path": path}, redact(path), name, guess)
                         return
-        reader, context = self._open(path, None)
+        reader, context = self._open_source(path, None)
         if not isinstance(reader, Files):
             raise JobError(
                 f"{redact(path)}: `init` looks only at files. Write this source into the job yourself."
             )
         for file in reader.files(context):
             try:
-                yield self._recognised(path, file, reader)
+                yield self._detect_file(path, file, reader)
             except JobError as error:
-                self.unread.append(str(error))
+                self.skipped.append(str(error))
                 yield None
 
-    def _open(self, path: str, preferred: str | None) -> tuple[Source, SourceContext]:
-        plugin: type[Source] = PluginRef("source", reader_for(path, preferred, ())).plugin
+    def _open_source(self, path: str, preferred_source: str | None) -> tuple[Source, SourceContext]:
+        plugin: type[Source] = PluginRef("source", reader_for(path, preferred_source, ())).plugin
         return plugin(plugin.Settings()), SourceContext(path, self._folder, self._store, Notes())
 
-    def _recognised(self, path: str, file: File, reader: Files) -> Found:
+    def _detect_file(self, path: str, file: File, reader: Files) -> DetectedSource:
+        """Show a file's first records to every kind, and take the best guess. Raises `JobError` for none."""
         pieces = formats.cut(file, reader.settings, Notes())
-        raws = list(islice((raw for _, piece in pieces for _, raw in formats.read(piece)), _RECORDS))
-        peek = Peek(file.name, [raw for raw in raws if not isinstance(raw, Drop)])
-        guesses = [(name, guess) for name, kind in self.kinds.items() if (guess := kind.recognise(peek))]
+        all_records = (record for _, piece in pieces for _, record in formats.read(piece))
+        records = list(islice(all_records, _MAX_RECORDS_PER_FILE))
+        peek = Peek(file.name, [record for record in records if not isinstance(record, Drop)])
+        guesses = {name: guess for name, kind in self.kinds.items() if (guess := kind.recognise(peek))}
         if not guesses:
-            raise JobError(f"{file.name}: {_described(raws)}.")
-        name, guess = max(guesses, key=lambda pair: (pair[0] == self._wanted, pair[1].certainty))
-        inner = file.name.removeprefix(f"{redact(path)}/")
-        alone = (self._folder / file.name).is_file() or file.name.startswith(("hf://", "s3://"))
-        return Found(
-            {"path": file.name} if alone else {"path": path, "include": glob.escape(inner)},
-            file.name,
-            name,
-            guess,
-        )
+            raise JobError(f"{file.name}: {_explain_unrecognised(records)}.")
+        best = max(guesses, key=lambda name: (name == self._preferred_kind, guesses[name].certainty))
+        location: SourceLocation
+        if (self._folder / file.name).is_file() or file.name.startswith(("hf://", "s3://")):
+            location = {"path": file.name}
+        else:
+            member = file.name.removeprefix(f"{redact(path)}/")
+            location = {"path": path, "include": glob.escape(member)}
+        return DetectedSource(location, file.name, best, guesses[best])
 
-    def _by_pattern(self, files: list[Found]) -> Iterator[Found]:
-        for pattern, group in groupby(files, _pattern):
-            alike = list(group)
+    def _merge_by_suffix(self, files: list[DetectedSource]) -> Iterator[DetectedSource]:
+        """Merge consecutive files into FOLDER/*.SUFFIX, where that pattern matches them and no others."""
+        for pattern, group in groupby(files, _suffix_pattern):
+            members = list(group)
             matches = {str(PurePosixPath(name)) for name in glob.glob(pattern, root_dir=self._folder)}
-            same = all(one.reading == alike[0].reading for one in alike)
-            whole = len(alike) > 1 and same and matches == {one.name for one in alike}
-            yield from [_together(alike, pattern)] if whole else alike
+            if len(members) > 1 and _can_merge(members) and matches == {file.name for file in members}:
+                yield _merge(members, pattern)
+            else:
+                yield from members
 
 
-def _together(files: list[Found], path: str) -> Found:
-    return replace(max(files, key=lambda one: one.guess.demands), place={"path": path}, name=redact(path))
+def _can_merge(files: list[DetectedSource]) -> bool:
+    return all(file.can_merge_with(files[0]) for file in files)
 
 
-def _test_files(names: list[str]) -> set[str]:
-    """Those named for validation or test, beside one for training. Shared folders say nothing."""
-    shared = len(list(takewhile(lambda same: len(set(same)) == 1, zip(*names, strict=False))))
-    shared = (names[0][:shared] if names else "").rfind("/") + 1
-    own = {name[shared:]: name for name in names}
-    tests = {own[name] for split in ("validation", "test") for name in splits.named_for(split, list(own))}
-    return tests if splits.named_for("train", list(own)) and len(tests) < len(own) else set()
+def _merge(files: list[DetectedSource], path: str) -> DetectedSource:
+    """Return one source at `path`, with the guess of the file that demands most of the model."""
+    most_demanding = max(files, key=lambda file: file.guess.demands)
+    return replace(most_demanding, location={"path": path}, name=redact(path))
 
 
-def _pattern(found: Found) -> str:
-    path = PurePosixPath(found.name)
+def _find_test_files(names: list[str]) -> set[str]:
+    """Return the files that are named for validation or test, provided that one is named for training.
+
+    The folders that all files share are ignored, because their names say nothing about a split.
+    """
+    prefix = os.path.commonprefix(names)  # noqa: RUF071  `commonpath` would mangle URLs
+    prefix_length = prefix.rfind("/") + 1
+    full_names = {name[prefix_length:]: name for name in names}
+    short_names = list(full_names)
+    test_files = {
+        full_names[name] for split in ("validation", "test") for name in splits.named_for(split, short_names)
+    }
+    if splits.named_for("train", short_names) and len(test_files) < len(full_names):
+        return test_files
+    return set()
+
+
+def _suffix_pattern(file: DetectedSource) -> str:
+    """Return the glob pattern for all files with this file's folder and suffix."""
+    path = PurePosixPath(file.name)
     return str(PurePosixPath(glob.escape(str(path.parent)), f"*{path.suffix}"))
 
 
-def _described(raws: Sequence[object]) -> str:
-    if not raws:
+def _explain_unrecognised(records: Sequence[object]) -> str:
+    """Say what a file holds that no kind has recognised, going by its first readable record."""
+    if not records:
         return "it holds no records"
-    first = next((raw for raw in raws if not isinstance(raw, Drop)), raws[0])
+    first = next((record for record in records if not isinstance(record, Drop)), records[0])
     if isinstance(first, Drop):
         return f"{first.reason}: {first.detail}"
     return f"its layout is unknown: {keys_of(first) if isinstance(first, Mapping) else describe(first)}"

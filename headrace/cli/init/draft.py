@@ -1,36 +1,36 @@
-"""`headrace init`: drafts a job from a survey of the data, and tries it on the data."""
+"""The second half of `headrace init`: drafts a job for the detected sources, and tries it on their data."""
 
 import logging
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
-import numpy as np
-
-from headrace.cli.init.detect import Found, Survey
-from headrace.cli.summary import Report
+from headrace.cli.init.detect import DetectedSource, Detector
 from headrace.errors import JobError
 from headrace.flows.prepare import prepare_data
 from headrace.job.build import build_job
 from headrace.manifest import read_manifest
 from headrace.parallel.pool import Pool, available_cores
 from headrace.plugin import Remedy
-from headrace.reports.results import prepare_result
+from headrace.reports.results import RecordCounts, prepare_result
 from headrace.steps.select import PreparedData
 from headrace.store import Store
 from headrace.strings.escape import one_line_yaml
 from headrace.strings.urls import scheme
 from headrace.workspace import Workspace
 
-_PARTS = 16
-_UNBOUNDED = 1 << 18
+_MAX_TRIAL_PARTS = 16
+_MAX_SKIPPED_SHOWN = 10
+_UNLIMITED_SEQ_LEN = 1 << 18
 
 
 @dataclass(frozen=True)
 class InitOptions:
+    """The flags of `headrace init`. Where one is None, `init` chooses."""
+
     kind: str | None
     model: str | None
     chat_template: str | None
@@ -38,30 +38,41 @@ class InitOptions:
     workers: int | None
 
 
-def init(paths: Sequence[str], file: Path, wishes: InitOptions) -> Report:
-    """A job that fails on its data is written all the same, since an edit of it is the cure."""
+class InitResult(TypedDict):
+    """The result of `headrace init`. The counts are those of the parts that the job was tried on."""
+
+    job: str
+    """The absolute path of the job file."""
+    keys: dict[str, Any]
+    """The content of the job file."""
+    remarks: list[str]
+    """Sentences on what was guessed or left out, for the user to check."""
+    records: RecordCounts
+    notes: dict[str, int]
+
+
+def write_job(paths: Sequence[str], file: Path, options: InitOptions) -> InitResult:
+    """Write a new job file for the data in `paths`, after trying it on the first parts of each source.
+
+    A job that fails on its data is written before the `JobError` is raised, so that the user can edit it.
+    """
     file = file.absolute()
     if file.exists():
         raise JobError(f"{file} exists. Remove it, or name another with --out.")
+    folder = file.parent
     try:
-        file.parent.mkdir(parents=True, exist_ok=True)
+        folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise JobError(f"Cannot create {file.parent}: {error.strerror}.") from None
-    store = Store.create(wishes.store or file.parent / ".headrace")
-    with store.in_use(), closing(Pool(wishes.workers or available_cores())) as pool:
-        survey = Survey(file.parent, store, wishes.kind)
-        found = survey.sources([_from(file.parent, path) for path in paths])
-        draft = _Draft(file, store, pool, _keys(found, survey, wishes, file.parent))
-        draft.remarks += [f"Left out: {each}" for each in survey.unread]
-        draft.remarks += [f"{each.name}: {each.guess.remark}" for each in found if each.guess.remark]
-        draft.remarks += [
-            f"{each.name}: by its name, it is scored and not trained on."
-            for each in found
-            if each.role == "eval"
-        ]
-        draft.workspace().resolve_model()  # a wrong name is no reason to write a job
+        raise JobError(f"Cannot create {folder}: {error.strerror}.") from None
+    store = Store.create(options.store or folder / ".headrace")
+    with store.in_use(), closing(Pool(options.workers or available_cores())) as pool:
+        detector = Detector(folder, store, options.kind)
+        sources = detector.detect_sources([_relative_to(folder, path) for path in paths])
+        keys = _choose_keys(sources, detector, options, folder)
+        draft = _JobDraft(file, store, pool, keys, _list_remarks(sources, detector.skipped))
+        draft.create_workspace().resolve_model()  # with a wrong model name, no job is written
         try:
-            report = prepare_result(draft.fitted(found))
+            trial = prepare_result(draft.try_on_data(sources))
         except JobError as error:
             draft.write()
             raise JobError(f"{file} is written, but needs an edit before it works: {error}") from None
@@ -70,79 +81,106 @@ def init(paths: Sequence[str], file: Path, wishes: InitOptions) -> Report:
         "job": str(file),
         "keys": draft.keys,
         "remarks": draft.remarks,
-        "records": report["records"],
-        "notes": report["notes"],
+        "records": trial["records"],
+        "notes": trial["notes"],
     }
 
 
-def _keys(found: list[Found], survey: Survey, wishes: InitOptions, folder: Path) -> dict[str, Any]:
-    if not found:
-        causes = "".join(f"\n  {each}" for each in survey.unread[:10])
+def _choose_keys(
+    sources: list[DetectedSource], detector: Detector, options: InitOptions, folder: Path
+) -> dict[str, Any]:
+    """Return the job's keys. The source with the best guess decides the kind and the default model."""
+    if not sources:
+        causes = "".join(f"\n  {message}" for message in detector.skipped[:_MAX_SKIPPED_SHOWN])
         raise JobError(f"No kind knows this data. Write a job whose `fields` name its keys.{causes}")
-    main = max(found, key=lambda each: (each.kind == wishes.kind, each.guess.certainty, each.guess.demands))
-    if wishes.kind not in (None, main.kind):
+    main = max(
+        sources,
+        key=lambda source: (source.kind == options.kind, source.guess.certainty, source.guess.demands),
+    )
+    if options.kind not in (None, main.kind):
         raise JobError(
-            f"--kind {wishes.kind}: no file has a layout of that kind. {main.name} is {main.kind}."
+            f"--kind {options.kind}: no file has a layout of that kind. {main.name} is {main.kind}."
         )
-    for other in found:
-        if survey.kinds[other.kind].objective != survey.kinds[main.kind].objective:
+    for other in sources:
+        if detector.kinds[other.kind].objective != detector.kinds[main.kind].objective:
             raise JobError(
                 f"{main.name} is {main.kind} and {other.name} is {other.kind}, which one job cannot mix. "
                 "Choose with --kind, or name fewer paths."
             )
-    model = wishes.model or main.guess.model
+    model = options.model or main.guess.model
     keys: dict[str, Any] = {
         "kind": main.kind,
-        "model": _from(folder, model) if Path(model).exists() else model,
+        "model": _relative_to(folder, model) if Path(model).exists() else model,
     }
-    if wishes.chat_template:
-        keys["chat_template"] = _from(folder, wishes.chat_template)
-    sources = []
-    for each in found:
-        own = {"kind": each.kind} if each.kind != main.kind else {}
-        own |= {"role": each.role} if each.role != "train" else {}
-        source = {**each.place, **own, **each.guess.source}
-        sources.append(source if len(source) > 1 else source["path"])
-        keys |= each.guess.job
-    return keys | {"sources": sources}
+    if options.chat_template:
+        keys["chat_template"] = _relative_to(folder, options.chat_template)
+    for source in sources:
+        keys |= source.guess.job
+    keys["sources"] = [_to_job_entry(source, main.kind) for source in sources]
+    return keys
+
+
+def _to_job_entry(source: DetectedSource, job_kind: str) -> object:
+    """Return an entry of the job's `sources`: a mapping without the defaults, or else just the path."""
+    entry = dict(source.location)
+    if source.kind != job_kind:
+        entry["kind"] = source.kind
+    if source.role != "train":
+        entry["role"] = source.role
+    entry |= source.guess.source
+    return entry if len(entry) > 1 else entry["path"]
+
+
+def _list_remarks(sources: list[DetectedSource], skipped: list[str]) -> list[str]:
+    remarks = [f"Left out: {message}" for message in skipped]
+    remarks += [f"{source.name}: {source.guess.remark}" for source in sources if source.guess.remark]
+    for source in sources:
+        if source.role == "eval":
+            remarks.append(f"{source.name}: by its name, it is scored and not trained on.")
+    return remarks
 
 
 @dataclass
-class _Draft:
+class _JobDraft:
+    """A job that is not yet written. Trying it on the data may add to its `keys` and `remarks`."""
+
     file: Path
     store: Store
     pool: Pool
     keys: dict[str, Any]
-    remarks: list[str] = field(default_factory=list)
+    remarks: list[str]
 
-    def workspace(self) -> Workspace:
+    def create_workspace(self) -> Workspace:
+        """Build the job from the keys as they are now, and return a workspace for it."""
         return Workspace(build_job(self.keys, self.file, ()), self.store, self.pool)
 
-    def fitted(self, found: list[Found]) -> PreparedData:
-        cut = [number for number, each in enumerate(found) if each.guess.cuts]
-        if cut:
-            with _quiet():  # the last try gives the same warnings
-                self._size_or_remedy(cut, next(filter(None, (each.guess.remedy for each in found)), None))
-        prepared = prepare_data(self.workspace(), _PARTS)
+    def try_on_data(self, sources: list[DetectedSource]) -> PreparedData:
+        """Choose `seq_len` if long samples would be truncated, and prepare each source's first parts."""
+        truncating = [number for number, source in enumerate(sources) if source.guess.cuts]
+        if truncating:
+            remedy = next((source.guess.remedy for source in sources if source.guess.remedy), None)
+            with _suppress_warnings():  # the final trial gives the same warnings
+                self._choose_seq_len_with_remedy(truncating, remedy)
+        prepared = prepare_data(self.create_workspace(), _MAX_TRIAL_PARTS)
         if prepared.incomplete is not None:
-            self.remarks.append(f"Only the first {_PARTS} parts of each source were tried.")
+            self.remarks.append(f"Only the first {_MAX_TRIAL_PARTS} parts of each source were tried.")
         return prepared
 
     def write(self) -> None:
-        sources = "".join(f"  - {one_line_yaml(each)}\n" for each in self.keys["sources"])
-        keys = "".join(
-            f"{name}: {one_line_yaml(value)}\n" for name, value in self.keys.items() if name != "sources"
-        )
+        """Write the job file, with a line for each key and for each source."""
+        lines = [f"{key}: {one_line_yaml(value)}\n" for key, value in self.keys.items() if key != "sources"]
+        lines += ["sources:\n", *(f"  - {one_line_yaml(entry)}\n" for entry in self.keys["sources"])]
         try:
-            self.file.write_text(f"{keys}sources:\n{sources}", "utf-8")
+            self.file.write_text("".join(lines), "utf-8")
         except OSError as error:
             raise JobError(f"Cannot write {self.file}: {error.strerror}.") from None
 
-    def _size_or_remedy(self, sources: list[int], remedy: Remedy | None) -> None:
+    def _choose_seq_len_with_remedy(self, source_numbers: list[int], remedy: Remedy | None) -> None:
+        """Choose `seq_len`. If that fails, apply the kind's remedy, such as a chat template, and retry."""
         try:
-            self._size(sources)
+            self._choose_seq_len(source_numbers)
         except JobError as error:
-            # An error that the remedy's key would cure names that key.
+            # An error that the remedy's key would fix names that key.
             if not remedy or remedy.key in self.keys or remedy.key not in str(error):
                 raise
             path = self.file.with_name(remedy.file)
@@ -150,33 +188,42 @@ class _Draft:
                 path.write_text(remedy.content, "utf-8")
             self.keys[remedy.key] = remedy.file
             self.remarks.append(remedy.remark)
-            self._size(sources)
+            self._choose_seq_len(source_numbers)
 
-    def _size(self, sources: list[int]) -> None:
-        """Tokenizes without a limit, and takes the least power of two that holds all, if the model can."""
-        workspace = self.workspace()
-        usual, context = workspace.recipes[workspace.job.kind]["seq_len"], workspace.base_model.context
-        unbounded = {name: recipe | {"seq_len": _UNBOUNDED} for name, recipe in workspace.recipes.items()}
-        workspace = Workspace(workspace.job, self.store, self.pool, unbounded)
-        manifest = read_manifest(prepare_data(workspace, _PARTS).manifest)[1]
+    def _choose_seq_len(self, source_numbers: list[int]) -> None:
+        """Set `seq_len` to the smallest power of two that holds every sample of these sources.
+
+        It is capped at the model's context, and is never below the kind's default. The lengths come from
+        tokenizing the first parts without a limit.
+        """
+        workspace = self.create_workspace()
+        default_seq_len = workspace.recipes[workspace.job.kind]["seq_len"]
+        context = workspace.base_model.context
+        recipes = {
+            name: recipe | {"seq_len": _UNLIMITED_SEQ_LEN} for name, recipe in workspace.recipes.items()
+        }
+        workspace = Workspace(workspace.job, self.store, self.pool, recipes)
+        manifest = read_manifest(prepare_data(workspace, _MAX_TRIAL_PARTS).manifest)[1]
         kind = workspace.kind(manifest, manifest.kind)
-        counts = [kind.lengths(manifest.sources[number]) for number in sources]
-        longest = max(map(len, counts)) - 1
-        # Some encoders count two positions that no token can take.
-        limit = context - context % 8 if context else _UNBOUNDED
-        self.keys["seq_len"] = seq_len = max(min(1 << (longest - 1).bit_length(), limit), usual)
+        histograms = [kind.lengths(manifest.sources[number]) for number in source_numbers]
+        longest = max(map(len, histograms)) - 1
+        # Round down, because some encoders count two positions that no token can take.
+        max_seq_len = context - context % 8 if context else _UNLIMITED_SEQ_LEN
+        power_of_two = 1 << (longest - 1).bit_length()
+        seq_len = max(min(power_of_two, max_seq_len), default_seq_len)
+        self.keys["seq_len"] = seq_len
         if longest > seq_len:
-            longer, total = (
-                int(np.concatenate([c[start:] for c in counts]).sum()) for start in (seq_len + 1, 0)
-            )
+            too_long = sum(int(histogram[seq_len + 1 :].sum()) for histogram in histograms)
+            total = sum(int(histogram.sum()) for histogram in histograms)
             self.remarks.append(
-                f"The model's context of {seq_len:,} tokens is too short for {longer:,} of {total:,} "
+                f"The model's context of {seq_len:,} tokens is too short for {too_long:,} of {total:,} "
                 f"{kind.unit}, which are cut or dropped. The longest has {longest:,} tokens."
             )
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def _suppress_warnings() -> Iterator[None]:
+    """Silence all logging up to the level WARNING."""
     logging.disable(logging.WARNING)
     try:
         yield
@@ -184,10 +231,8 @@ def _quiet() -> Iterator[None]:
         logging.disable(logging.NOTSET)
 
 
-def _from(folder: Path, path: str) -> str:
-    """A path from here, as a job in `folder` names it."""
-    return (
-        path
-        if scheme(path) or os.path.isabs(path)
-        else os.path.relpath(os.path.abspath(path), folder.resolve())
-    )
+def _relative_to(folder: Path, path: str) -> str:
+    """Make a path relative to `folder` instead of the working directory, unless it is absolute or a URL."""
+    if scheme(path) or os.path.isabs(path):
+        return path
+    return os.path.relpath(os.path.abspath(path), folder.resolve())

@@ -1,65 +1,82 @@
-"""The JSON Schema of a job file, with the keys of all installed plugins."""
+"""Builds the JSON Schema of a job file, with the keys of all installed plugins."""
 
 import re
 from typing import Any
 
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, models_json_schema
 
-from headrace.cli.schema.keys import all_keys, meanings
+from headrace.cli.schema.keys import Section, all_keys, read_field_docstrings
 from headrace.plugin.registry import list_installed
 
 Schema = dict[str, Any]
 
-_OWN_PLUGIN = {"type": "string", "pattern": ":"}
+_STRING = {"type": "string"}
+_IMPORT_PATH = {"type": "string", "pattern": ":"}
+"""A plugin that is not installed, and is named as `module:Class`."""
+_MARKDOWN_LINK = re.compile(r"\[([^]]+)]\([^)]+\)")
 
 
-class _Described(GenerateJsonSchema):
+class _SchemaGenerator(GenerateJsonSchema):
+    """Pydantic's generator, with no field titles, and with each field's docstring as its description."""
+
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
 
     def model_schema(self, schema: Any) -> JsonSchemaValue:
-        found = super().model_schema(schema)
-        for name, text in meanings(schema["cls"]).items():
-            if name in found["properties"]:
-                found["properties"][name]["description"] = re.sub(r"\[([^]]+)]\([^)]+\)", r"\1", text)
-        return found
+        json_schema = super().model_schema(schema)
+        for name, docstring in read_field_docstrings(schema["cls"]).items():
+            if name in json_schema["properties"]:
+                json_schema["properties"][name]["description"] = _MARKDOWN_LINK.sub(r"\1", docstring)
+        return json_schema
 
 
-def job_schema() -> Schema:
-    keys = list(all_keys())
-    names, shared = models_json_schema(
-        [(each.model, "validation") for each in keys], schema_generator=_Described
+def build_job_schema() -> Schema:
+    """Return the schema of a job file. Each section accepts the keys of the engine and of every plugin."""
+    key_groups = list(all_keys())
+    refs, generated = models_json_schema(
+        [(keys.model, "validation") for keys in key_groups], schema_generator=_SchemaGenerator
     )
-    definitions = dict(shared["$defs"])
+    definitions = dict(generated["$defs"])
 
-    def properties(*places: str) -> Schema:
-        """Plugins may give one key different types."""
-        found: dict[str, list[Schema]] = {}
-        for each in (each for each in keys if each.where in places):
-            name = names[each.model, "validation"]["$ref"].rpartition("/")[2]
-            definitions.pop(name, None)
-            for key, value in shared["$defs"][name]["properties"].items():
-                found[key] = [*(other for other in found.get(key, []) if other != value), value]
-        return {key: each[0] if len(each) == 1 else {"anyOf": each} for key, each in found.items()}
+    def merge_properties(*sections: Section) -> Schema:
+        """Merge the properties of these sections' classes, and remove those classes from `definitions`.
 
-    def mapping(group: str, key: str, required: list[str], known: Schema) -> Schema:
-        """`key` names a plugin. One from a file beside the job may bring any keys."""
-        described = {name: value for name, value in known[key].items() if name == "description"}
+        A key that plugins define differently accepts any of their definitions.
+        """
+        variants: dict[str, list[Schema]] = {}
+        for keys in key_groups:
+            if keys.where not in sections:
+                continue
+            class_name = refs[keys.model, "validation"]["$ref"].rpartition("/")[2]
+            definitions.pop(class_name, None)
+            for key, schema in generated["$defs"][class_name]["properties"].items():
+                variants[key] = [*(other for other in variants.get(key, []) if other != schema), schema]
         return {
-            "type": "object",
-            "required": required,
-            "properties": known
-            | {key: described | {"anyOf": [{"enum": [*list_installed(group)]}, _OWN_PLUGIN]}},
-            "if": {"required": [key], "properties": {key: _OWN_PLUGIN}},
-            "else": {"propertyNames": {"enum": [*known]}},
+            key: schemas[0] if len(schemas) == 1 else {"anyOf": schemas} for key, schemas in variants.items()
         }
 
-    job = mapping("kind", "kind", ["kind", "model", "sources"], properties("job", "both"))
-    top, text = job["properties"], {"type": "string"}
-    top["sources"]["items"] = {
-        "anyOf": [text, mapping("source", "use", ["path"], properties("source", "both"))]
+    job = _build_section("kind", "kind", ["kind", "model", "sources"], merge_properties("job", "both"))
+    source = _build_section("source", "use", ["path"], merge_properties("source", "both"))
+    augmenter = _build_section("augmenter", "use", ["use"], merge_properties("augment"))
+    properties = job["properties"]
+    properties["sources"]["items"] = {"anyOf": [_STRING, source]}
+    properties["augment"]["items"] = {"anyOf": [_STRING, augmenter]}
+    properties["train"] |= _build_section("objective", "objective", [], merge_properties("train"))
+    properties["schedule"]["anyOf"].insert(0, _STRING)
+    return {"$schema": _SchemaGenerator.schema_dialect, "title": "Headrace job", **job, "$defs": definitions}
+
+
+def _build_section(group: str, plugin_key: str, required: list[str], properties: Schema) -> Schema:
+    """Return the schema of a mapping whose `plugin_key` names a plugin of `group`.
+
+    Unknown keys are refused, unless the plugin is named by an import path: that one may add any keys.
+    """
+    plugin_schema = {name: value for name, value in properties[plugin_key].items() if name == "description"}
+    plugin_schema["anyOf"] = [{"enum": [*list_installed(group)]}, _IMPORT_PATH]
+    return {
+        "type": "object",
+        "required": required,
+        "properties": properties | {plugin_key: plugin_schema},
+        "if": {"required": [plugin_key], "properties": {plugin_key: _IMPORT_PATH}},
+        "else": {"propertyNames": {"enum": [*properties]}},
     }
-    top["augment"]["items"] = {"anyOf": [text, mapping("augmenter", "use", ["use"], properties("augment"))]}
-    top["train"] |= mapping("objective", "objective", [], properties("train"))
-    top["schedule"]["anyOf"].insert(0, text)
-    return {"$schema": _Described.schema_dialect, "title": "Headrace job", **job, "$defs": definitions}

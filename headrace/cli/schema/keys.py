@@ -1,4 +1,4 @@
-"""The keys of a job file, by where they stand, with what the source of their models says of them."""
+"""Lists the settings classes that define a job file's keys, and reads the docstring of each key."""
 
 import ast
 import inspect
@@ -7,52 +7,71 @@ from dataclasses import dataclass
 from functools import cache
 from itertools import pairwise
 from textwrap import dedent
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from headrace.plugin.registry import load_installed
 from headrace.settings.base import Settings
 from headrace.settings.job import AugmentKeys, Execution, JobKeys, SourceKeys, Training
 
-Where = Literal["job", "both", "source", "augment", "train"]
-"""`both` is on a source, or at the top of the job for all sources."""
+Section = Literal["job", "both", "source", "augment", "train"]
+"""The part of a job file that a key belongs in. `both` means on a source, or at the top for all sources."""
+
+_SECTION_BY_PLUGIN_GROUP: dict[str, Section] = {
+    "kind": "job",
+    "source": "source",
+    "augmenter": "augment",
+    "objective": "train",
+}
+
+
+class PluginName(NamedTuple):
+    """A plugin's group, such as `kind`, and its name within that group."""
+
+    group: str
+    name: str
 
 
 @dataclass(frozen=True)
-class Keys:
-    where: Where
+class KeyGroup:
+    """The keys that one settings class defines."""
+
+    where: Section
     model: type[Settings]
-    owner: tuple[str, str] | None = None
-    """The type and name of the plugin that brings them."""
+    owner: PluginName | None = None
+    """The plugin that adds these keys, or None for the engine's."""
 
 
-def all_keys() -> Iterator[Keys]:
-    yield from (Keys("job", JobKeys), Keys("source", SourceKeys), Keys("augment", AugmentKeys))
-    yield from (Keys("train", Training), Keys("train", Execution))
-    places: dict[str, Where] = {
-        "kind": "job",
-        "source": "source",
-        "augmenter": "augment",
-        "objective": "train",
-    }
-    for group, where in places.items():
+def all_keys() -> Iterator[KeyGroup]:
+    """Yield the engine's keys, and then those of every installed plugin."""
+    yield KeyGroup("job", JobKeys)
+    yield KeyGroup("source", SourceKeys)
+    yield KeyGroup("augment", AugmentKeys)
+    yield KeyGroup("train", Training)
+    yield KeyGroup("train", Execution)
+    for group, section in _SECTION_BY_PLUGIN_GROUP.items():
         for name, plugin in load_installed(group):
-            yield Keys(where, plugin.Settings, (group, name))
+            yield KeyGroup(section, plugin.Settings, PluginName(group, name))
             if group == "kind":
-                yield Keys("both", plugin.Options, (group, name))
+                yield KeyGroup("both", plugin.Options, PluginName(group, name))
 
 
 @cache
-def meanings(model: type[object]) -> dict[str, str]:
-    """The docstring after each field. Pydantic can read them too, but would on every start."""
-    found: dict[str, str] = {}
-    for each in reversed([each for each in model.__mro__ if issubclass(each, Settings)]):
+def read_field_docstrings(model: type[object]) -> dict[str, str]:
+    """Return the docstring after each field of a settings class and its bases, as one line.
+
+    Pydantic can read them too, but would parse the source at every start of the program.
+    """
+    docstrings: dict[str, str] = {}
+    for base in reversed(model.__mro__):
+        if not issubclass(base, Settings):
+            continue
         try:
-            (node,) = ast.parse(dedent(inspect.getsource(each))).body
-        except (OSError, TypeError):  # it was made at run time
+            (node,) = ast.parse(dedent(inspect.getsource(base))).body
+        except (OSError, TypeError):  # the class was made at run time, and has no source
             continue
         assert isinstance(node, ast.ClassDef)
-        for field, after in pairwise(node.body):
-            match field, after:
+        for statement, following in pairwise(node.body):
+            match statement, following:
                 case ast.AnnAssign(target=ast.Name(id=name)), ast.Expr(value=ast.Constant(value=str(text))):
-                    found[name] = " ".join(text.split())
-    return found
+                    docstrings[name] = " ".join(text.split())
+    return docstrings

@@ -1,4 +1,4 @@
-"""Writes docs/reference/settings.md and docs/job.schema.json from the settings models: `make docs`."""
+"""The program behind `make docs`: writes docs/reference/settings.md and docs/job.schema.json."""
 
 import json
 import sys
@@ -9,19 +9,21 @@ from typing import get_args
 from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
-from headrace.cli.schema.json_schema import job_schema
-from headrace.cli.schema.keys import all_keys, meanings
+from headrace.cli.schema.json_schema import build_job_schema
+from headrace.cli.schema.keys import PluginName, Section, all_keys, read_field_docstrings
 from headrace.settings.base import Settings
 from headrace.strings.escape import one_line_yaml
 
-_PLACES = {
+_MIB = 1 << 20
+_GIB = 1 << 30
+_SECTION_TITLES: dict[Section, str] = {
     "job": "At the top of a job",
     "both": "On a source, or at the top for all sources",
     "source": "On a source",
     "augment": "On an augmenter",
     "train": "Under `train`",
 }
-_OPENING = """# Settings
+_INTRODUCTION = """# Settings
 
 Every key of a job file. `make docs` writes this page from the settings models, so edit those. A size is
 a number of bytes, or is written as `500MB` or `2GiB`.
@@ -29,46 +31,58 @@ a number of bytes, or is written as `500MB` or `2GiB`.
 
 
 def pages() -> dict[str, str]:
+    """Return the content of each generated file, by its path within docs/."""
     return {
-        "reference/settings.md": _settings(),
-        "job.schema.json": json.dumps(job_schema(), indent=1) + "\n",
+        "reference/settings.md": _INTRODUCTION + "".join(map(_render_section, _SECTION_TITLES)),
+        "job.schema.json": json.dumps(build_job_schema(), indent=1) + "\n",
     }
 
 
-def _settings() -> str:
-    text = _OPENING
-    for where, title in _PLACES.items():
-        owners: dict[str, list[tuple[str, str] | None]] = {}
-        for keys in (each for each in all_keys() if each.where == where):
-            for row in _rows(keys.model, ""):
-                owners.setdefault(row, []).append(keys.owner)
-        text += f"\n## {title}\n"
-        for shared in dict.fromkeys(map(tuple, owners.values())):
-            plugins = [owner for owner in shared if owner]
-            if plugins:
-                text += f"\nFor the {plugins[0][0]} {', '.join(f'`{name}`' for _, name in plugins)}:\n"
-            text += "\n| Key | Default | Meaning |\n|---|---|---|\n"
-            text += "".join(row for row, each in owners.items() if tuple(each) == shared)
+def _render_section(section: Section) -> str:
+    """Return a section in Markdown. Keys that the same plugins define in the same way share one table."""
+    owners_by_row: dict[str, list[PluginName | None]] = {}
+    for keys in all_keys():
+        if keys.where == section:
+            for row in _render_rows(keys.model, ""):
+                owners_by_row.setdefault(row, []).append(keys.owner)
+    rows_by_owners: dict[tuple[PluginName | None, ...], list[str]] = {}
+    for row, row_owners in owners_by_row.items():
+        rows_by_owners.setdefault(tuple(row_owners), []).append(row)
+
+    text = f"\n## {_SECTION_TITLES[section]}\n"
+    for owners, rows in rows_by_owners.items():
+        if plugins := [owner for owner in owners if owner]:
+            names = ", ".join(f"`{plugin.name}`" for plugin in plugins)
+            text += f"\nFor the {plugins[0].group} {names}:\n"
+        text += "\n| Key | Default | Meaning |\n|---|---|---|\n" + "".join(rows)
     return text
 
 
-def _rows(model: type[Settings], prefix: str) -> Iterator[str]:
+def _render_rows(model: type[Settings], prefix: str) -> Iterator[str]:
+    """Yield a table row for each key, nested ones included.
+
+    If a field's docstring ends with " Default: ...", that text is shown in place of the field's default.
+    """
     for name, field in model.model_fields.items():
-        meaning, _, stated = meanings(model).get(name, "").partition(" Default: ")
-        yield f"| `{prefix}{name}` | {stated.removesuffix('.') or _default(field)} | {meaning} |\n"
-        for inner in (field.annotation, *get_args(field.annotation)):
-            if isinstance(inner, type) and issubclass(inner, Settings):
-                yield from _rows(inner, f"{prefix}{name}.")
+        meaning, _, stated_default = read_field_docstrings(model).get(name, "").partition(" Default: ")
+        default = stated_default.removesuffix(".") or _format_default(field)
+        yield f"| `{prefix}{name}` | {default} | {meaning} |\n"
+        for nested in (field.annotation, *get_args(field.annotation)):
+            if isinstance(nested, type) and issubclass(nested, Settings):
+                yield from _render_rows(nested, f"{prefix}{name}.")
 
 
-def _default(field: FieldInfo) -> str:
+def _format_default(field: FieldInfo) -> str:
+    """Return the cell for a field's default. A whole number of MiB is taken for a size."""
     if field.is_required():
         return "required"
     value = field.get_default(call_default_factory=True)
-    if value in (None, [], {}) or isinstance(value, Settings):
-        return "" if isinstance(value, Settings) else "none"
-    if type(value) is int and value and not value % (1 << 20):
-        return f"`{value >> 30}GiB`" if value >> 30 else f"`{value >> 20}MiB`"
+    if isinstance(value, Settings):  # its keys have rows of their own
+        return ""
+    if value in (None, [], {}):
+        return "none"
+    if type(value) is int and value and value % _MIB == 0:
+        return f"`{value // _GIB}GiB`" if value >= _GIB else f"`{value // _MIB}MiB`"
     return f"`{one_line_yaml(to_jsonable_python(value))}`"
 
 

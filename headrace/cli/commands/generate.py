@@ -1,0 +1,113 @@
+"""`headrace generate JOB PROMPT`: a model's answer to one prompt."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, TypedDict
+
+from cyclopts import Parameter
+
+from headrace.cli.flags import NO_FLAGS, POSITIVE, JobFlags, Stdout, as_converter
+from headrace.errors import JobError
+from headrace.strings.urls import scheme
+
+if TYPE_CHECKING:
+    from headrace.models import Model
+    from headrace.plugin import Kind
+
+
+class GenerateResult(TypedDict):
+    """The result of `headrace generate`. A kind may add keys, as music adds `file`, `notes` and `bars`."""
+
+    model: str
+    """The model's location. For the link to a job's current model, the folder that it points to."""
+    text: str
+
+
+def _parse_temperature(text: str) -> float:
+    if not text.replace(".", "", 1).isdecimal():
+        raise ValueError(f"expected a number from 0 up, not '{text}'.")
+    return float(text)
+
+
+def _parse_seed(text: str) -> int:
+    """Parse any integer, and wrap it into the non-negative 64-bit range."""
+    try:
+        return int(text) % 2**63
+    except ValueError:
+        raise ValueError(f"expected a whole number, not '{text}'.") from None
+
+
+def generate(
+    job_or_model: Annotated[
+        str, Parameter(name="JOB", help="A job file, for its current model, or a model's folder or hub name.")
+    ],
+    prompt: Annotated[str, Parameter(help="A message, the start of a text, or a description.")],
+    /,
+    *,
+    model: Annotated[
+        str | None, Parameter(metavar="M", help="A folder or hub name, in place of the job's current model.")
+    ] = None,
+    attachment: Annotated[
+        Path | None,
+        Parameter(
+            name=("--with", "--accompaniment", "--image"),
+            metavar="FILE",
+            help="An image or MIDI file that goes with the prompt.",
+        ),
+    ] = None,
+    out: Annotated[
+        Path | None, Parameter(alias=("--output", "-o"), metavar="FILE", help="Where to write the result.")
+    ] = None,
+    max_tokens: Annotated[int | None, POSITIVE, Parameter(help="The most tokens to generate.")] = None,
+    temperature: Annotated[
+        float | None,
+        Parameter(
+            converter=as_converter(_parse_temperature),
+            metavar="T",
+            help="The sampling temperature. 0 takes the likeliest token.",
+        ),
+    ] = None,
+    seed: Annotated[
+        int,
+        Parameter(converter=as_converter(_parse_seed), metavar="N", help="The sampling seed. Default: 0."),
+    ] = 0,
+    flags: JobFlags = NO_FLAGS,
+    stdout: Stdout,
+) -> None:
+    """Find the model and the kind that can generate with it, and print what that kind generates."""
+    from headrace.plugin import Generation
+    from headrace.store.paths import resolve_link, to_store_path
+    from headrace.strings.escape import escape_control_chars
+
+    resolved, kind = _find_model_and_kind(job_or_model, model, flags)
+    location = str(resolve_link(to_store_path(resolved.name))) if scheme(resolved.name) else resolved.location
+    answer = kind.generate(Generation(resolved, prompt, attachment, out, max_tokens, temperature, seed))
+    result: GenerateResult = {"model": location, **answer}  # type: ignore[typeddict-item]
+    print(json.dumps(result) if flags.as_json else escape_control_chars(result["text"]), file=stdout)
+
+
+def _find_model_and_kind(
+    job_or_model: str, model_name: str | None, flags: JobFlags
+) -> tuple["Model", type["Kind[Any, Any]"]]:
+    """Return the model, and the job's kind. Without a job, take the first kind that accepts the model."""
+    from headrace.models.resolve import find_model
+    from headrace.plugin.registry import list_installed
+    from headrace.runs.history import history_of
+
+    if Path(job_or_model).is_file() or Path(job_or_model).suffix in (".yaml", ".yml"):
+        with flags.open_workspace(job_or_model, guarded=False) as workspace:
+            job, history = workspace.job, history_of(workspace)
+            if not (model_name or history.current):
+                raise JobError(
+                    f"{job.name} has no current model yet. Run `headrace run`, or name one with --model."
+                )
+            name = model_name or str(history.link)
+            kinds = [job.kinds[job.kind].plugin]
+    else:
+        name = model_name or job_or_model
+        kinds = [entry_point.load() for entry_point in list_installed("kind").values()]
+    model = find_model(name, Path.cwd())
+    for kind in kinds:
+        if kind.generates(model):
+            return model, kind
+    raise JobError(f"{name} is not a model that generates, or not one of this kind.")
