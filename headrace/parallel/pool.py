@@ -3,6 +3,8 @@
 This is the only module that uses mpire's private attributes, which it needs to survive a killed worker.
 """
 
+from __future__ import annotations
+
 import gc
 import multiprocessing
 import os
@@ -14,11 +16,12 @@ from contextlib import contextmanager, suppress
 from multiprocessing.connection import wait
 from queue import Empty, SimpleQueue
 from types import FrameType
-from typing import Any, TypeVar
-
-from mpire import WorkerPool
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from headrace.parallel import worker_logs
+
+if TYPE_CHECKING:
+    from mpire import WorkerPool
 
 T = TypeVar("T")
 
@@ -59,8 +62,10 @@ class Pool:
             yield from (function(*call) for call in arguments)
             return
         if self._pool is None:
+            from mpire import WorkerPool  # a command that starts no worker does not pay for it
+
             # The flow's process has threads, so it must not fork. A fork server pays for the imports once.
-            multiprocessing.set_forkserver_preload(["__main__", *PRELOAD])
+            multiprocessing.set_forkserver_preload(["__main__", "mpire", *PRELOAD])
             self._pool = WorkerPool(
                 self.workers, start_method="forkserver", keep_alive=True, shared_objects=_WorkerInitializer()
             )
