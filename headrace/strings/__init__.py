@@ -1,1 +1,1 @@
-"""Text helpers that depend on nothing else: URLs, redaction, decoding and escaping."""
+"""String functions that import nothing else from Headrace: URLs, redaction, decoding and escaping."""

@@ -1,17 +1,19 @@
-"""Makes users' text show as it is, whatever it holds: in a terminal, in Markdown and in YAML."""
+"""Escaping, so that any text from a user shows literally in a terminal, in Markdown and in YAML."""
 
 import re
 
 import yaml
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_CONTROL_CHARS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def escape_control_chars(text: str) -> str:
-    return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
+    """Replace control characters by their Python escapes, except for tabs and newlines."""
+    return _CONTROL_CHARS.sub(lambda match: repr(match[0])[1:-1], text)
 
 
 def code_block(text: str, language: str = "") -> str:
+    """Return `text` as a Markdown code block, with a fence that is longer than any in the text."""
     fence = "```"
     while fence in text:
         fence += "`"
@@ -19,11 +21,16 @@ def code_block(text: str, language: str = "") -> str:
 
 
 def inline_code(text: str) -> str:
-    """For a name, also in a table's cell."""
+    """Return a name as Markdown inline code that is also safe in a table cell.
+
+    Backticks, vertical bars and line breaks become spaces.
+    """
     return "`" + re.sub(r"[`|\s]", " ", text) + "`"
 
 
 def one_line_yaml(value: object) -> str:
+    """Return `value` as YAML in flow style, quoted where needed, to follow a key on the same line."""
+    # Within a list, a scalar gets no end-of-document marker.
     text = yaml.safe_dump(
         [value], default_flow_style=True, sort_keys=False, allow_unicode=True, width=1 << 20
     )

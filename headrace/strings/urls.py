@@ -1,4 +1,4 @@
-"""Addresses in a job."""
+"""URL schemes, and the redaction of secrets in URLs and job files."""
 
 import re
 from collections.abc import Mapping
@@ -6,41 +6,44 @@ from typing import Any
 
 _SCHEME = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]*)://")
 _PASSWORD = re.compile(r"(?<=://)[^\s/:@]*:(?!\d+/)\S*@")
-_SECRET = r"([\w-]*[_-])?(token|key|apikey|sig|signature|secret|password|credentials?|auth|code)"
-_SECRET_IN_URL = re.compile(rf"https?://[^\s/?]*@|://\S*[?&]({_SECRET}|[\w-]*token)=", re.IGNORECASE)
-_SECRET_NAME = re.compile(r"(\w*_)?(password|secret|token|api_key)", re.IGNORECASE)
+_SECRET_PARAMETER = r"([\w-]*[_-])?(token|key|apikey|sig|signature|secret|password|credentials?|auth|code)"
+_SECRET_IN_URL = re.compile(
+    rf"https?://[^\s/?]*@|://\S*[?&]({_SECRET_PARAMETER}|[\w-]*token)=", re.IGNORECASE
+)
+_SECRET_KEY = re.compile(r"(\w*_)?(password|secret|token|api_key)", re.IGNORECASE)
 
 
 def scheme(path: str) -> str:
-    """The scheme of a URL, or '' for a local path."""
-    found = _SCHEME.match(path)
-    return found[1].lower() if found else ""
+    """Return the lower-case scheme of a URL, or '' for a local path."""
+    match = _SCHEME.match(path)
+    return match[1].lower() if match else ""
 
 
 def redact(path: str) -> str:
-    """The address as logs and manifests show it: without the user, password and query, which hold secrets."""
+    """Return a URL without its user, password and query, which can hold secrets. Keep a local path."""
     if not scheme(path):
         return path
-    # A database's address has no @ in its path, so there even a password with a stray / or ? is removed.
-    user = r"(?<=://).*@" if scheme(path).startswith("mongodb") else r"(?<=://)[^/]*@"
-    return re.sub(user, "", strip_passwords(path), count=1).partition("?")[0]
+    # A MongoDB URI has no @ in its path, so even a password with an unescaped / or ? can be removed.
+    userinfo = r"(?<=://).*@" if scheme(path).startswith("mongodb") else r"(?<=://)[^/]*@"
+    return re.sub(userinfo, "", strip_passwords(path), count=1).partition("?")[0]
 
 
 def strip_passwords(text: str) -> str:
-    """For a message that may quote a part of the job."""
+    """Remove `user:password@` from every URL in a text, such as a message that quotes the job file."""
     return _PASSWORD.sub("", text)
 
 
 def has_secret(text: str) -> bool:
+    """Return whether a text holds a URL with credentials, or with a query parameter such as `token`."""
     return strip_passwords(text) != text or bool(_SECRET_IN_URL.search(text))
 
 
 def redact_values(value: Any) -> Any:
-    """A job or a record as plain values, with its addresses redacted and its secrets hidden."""
+    """Return a job or record as JSON values, with URLs redacted and keys such as `password` hidden."""
     if isinstance(value, Mapping):
         return {
-            str(k): "(hidden)" if _SECRET_NAME.fullmatch(str(k)) else redact_values(v)
-            for k, v in value.items()
+            str(key): "(hidden)" if _SECRET_KEY.fullmatch(str(key)) else redact_values(item)
+            for key, item in value.items()
         }
     if isinstance(value, list):
         return list(map(redact_values, value))

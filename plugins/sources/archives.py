@@ -1,4 +1,4 @@
-"""Unpacks zip and tar archives into the store, once for each content."""
+"""Safe extraction of zip and tar archives into the store, cached by the archive's content."""
 
 import stat
 import tarfile
@@ -10,41 +10,45 @@ from typing import IO, Self
 
 from headrace.errors import JobError
 from headrace.plugins.sources.formats.workbook import is_workbook
-from headrace.plugins.sources.streams import File, open_bytes, too_large
+from headrace.plugins.sources.streams import File, open_bytes, unpacked_size_error
 from headrace.store import Store
 from headrace.store.hashing import digest_file
 from headrace.store.local import touch
 from headrace.store.paths import hold_lock, write_folder
 
-SUFFIXES = (".zip", ".tar", ".tgz", ".tbz2", ".txz")
+_SUFFIXES = (".zip", ".tar", ".tgz", ".tbz2", ".txz")
 
-_SMALLEST_FILE = 512  # so that empty members count too
+_MEMBER_OVERHEAD_BYTES = 512  # counted for each member, so that many empty ones also reach the size limit
 
 
 def is_archive(file: File) -> bool:
+    """Return whether a file is a zip or tar archive, by magic number or suffix. Office files are not."""
     with open_bytes(file) as stream:
         head = stream.read(263)
     is_zip = head.startswith((b"PK\x03\x04", b"PK\x05\x06")) and file.suffix not in (".docx", ".ods")
     if is_zip and (file.suffix == ".xlsx" or is_workbook(file)):
         return False
-    return is_zip or head[257:] in (b"ustar\0", b"ustar ") or file.suffix in SUFFIXES
+    return is_zip or head[257:] in (b"ustar\0", b"ustar ") or file.suffix in _SUFFIXES
 
 
-def unpack(archive: File, store: Store, limit: int) -> Path:
+def unpack(archive: File, store: Store, max_bytes: int) -> Path:
+    """Return the folder with an archive's members, and extract them unless an earlier run has."""
     folder = store.local / "unpacked" / digest_file(archive.path)
     with hold_lock(folder.with_suffix(".lock")):
-        if not touch(folder):
-            with write_folder(folder) as draft:
+        is_cached = touch(folder)
+        if not is_cached:
+            with write_folder(folder) as temporary:
                 try:
-                    _extract(archive, draft, limit)
+                    _extract(archive, temporary, max_bytes)
                 except (zipfile.BadZipFile, tarfile.TarError, zlib.error, RuntimeError) as error:
                     raise JobError(f"{archive.name} cannot be unpacked: {error}.") from None
     return folder
 
 
-def _extract(archive: File, folder: Path, limit: int) -> None:
-    left = limit
-    for name, content in _members(archive):
+def _extract(archive: File, folder: Path, max_bytes: int) -> None:
+    """Write the members into `folder`. Refuse path traversal, links, duplicates and decompression bombs."""
+    remaining_bytes = max_bytes
+    for name, content in _iter_members(archive):
         member = PurePosixPath(name.replace("\\", "/"))
         if member.is_absolute() or ".." in member.parts or not member.parts or member.parts[0].endswith(":"):
             raise JobError(f"{archive.name} is refused: its member '{name}' points outside the archive.")
@@ -56,35 +60,36 @@ def _extract(archive: File, folder: Path, limit: int) -> None:
         except (FileExistsError, NotADirectoryError):
             raise JobError(f"{archive.name} is refused: it has two members named '{name}'.") from None
         with target:
-            left -= _SMALLEST_FILE
-            while left >= 0 and (block := content.read(1 << 20)):  # counts what arrives: a header can lie
-                left -= target.write(block)
-        if left < 0:
-            raise too_large(archive.name, limit)
+            remaining_bytes -= _MEMBER_OVERHEAD_BYTES
+            # The bytes are counted as they arrive, because a header can state a false size.
+            while remaining_bytes >= 0 and (block := content.read(1 << 20)):
+                remaining_bytes -= target.write(block)
+        if remaining_bytes < 0:
+            raise unpacked_size_error(archive.name, max_bytes)
 
 
-def _members(archive: File) -> Iterator[tuple[str, IO[bytes] | None]]:
-    """Every member but folders, with its content if it is a regular file."""
+def _iter_members(archive: File) -> Iterator[tuple[str, IO[bytes] | None]]:
+    """Yield the name and content of every member but folders. The content of a link or device is None."""
     with open_bytes(archive) as stream:
         is_zip = stream.read(2) == b"PK"
     with open_bytes(archive) as stream:
         if is_zip:
-            with zipfile.ZipFile(stream) as zipped:
-                for info in zipped.infolist():
+            with zipfile.ZipFile(stream) as zip_file:
+                for info in zip_file.infolist():
                     if not info.is_dir():
-                        with zipped.open(info) as content:
+                        with zip_file.open(info) as content:
                             yield info.filename, None if stat.S_ISLNK(info.external_attr >> 16) else content
         else:
-            with tarfile.open(fileobj=stream, mode="r|", tarinfo=_CheckedHeader) as tarred:
-                for member in tarred:
+            with tarfile.open(fileobj=stream, mode="r|", tarinfo=_StrictTarInfo) as tar_file:
+                for member in tar_file:
                     if not member.isdir():
-                        yield member.name, tarred.extractfile(member) if member.isfile() else None
-            while stream.read(1 << 20):  # a compressor checks its sum at the very end
+                        yield member.name, tar_file.extractfile(member) if member.isfile() else None
+            while stream.read(1 << 20):  # a decompressor verifies its checksum only at the very end
                 pass
 
 
-class _CheckedHeader(tarfile.TarInfo):
-    """`tarfile` takes a damaged or missing header for the end of the archive."""
+class _StrictTarInfo(tarfile.TarInfo):
+    """A tar header that raises if it is corrupt or missing, which `tarfile` takes for the archive's end."""
 
     @classmethod
     def fromtarfile(cls, archive: tarfile.TarFile) -> Self:
@@ -93,4 +98,4 @@ class _CheckedHeader(tarfile.TarInfo):
         except tarfile.HeaderError as error:
             if type(error).__name__ == "EOFHeaderError":
                 raise
-            raise tarfile.ReadError(f"it is damaged or cut short ({error})") from None
+            raise tarfile.ReadError(f"it is corrupt or truncated ({error})") from None

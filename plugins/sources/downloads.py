@@ -1,4 +1,4 @@
-"""Downloads into the store: concurrent, resumable, and revalidated on every run."""
+"""HTTP downloads into the store: concurrent, resumable, and revalidated on every run."""
 
 import asyncio
 import hashlib
@@ -14,11 +14,12 @@ from urllib.parse import unquote, urlsplit
 
 import aiohttp
 import msgspec
+import tenacity
 
 from headrace import progress
 from headrace.errors import HeadraceError, JobError
 from headrace.plugins.sources.settings import FileSettings
-from headrace.plugins.sources.streams import File, check_download
+from headrace.plugins.sources.streams import File, check_download_size
 from headrace.store import Store
 from headrace.store.hashing import digest_file, digest_value
 from headrace.store.paths import hold_lock, touch, write_file
@@ -28,180 +29,237 @@ T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
-_CONNECTIONS = 8
-_RESUMPTIONS = 20
-_PASSING_STATUSES = (408, 425, 429)
+_MAX_CONNECTIONS = 8
+_MAX_LOCKS = 16 * _MAX_CONNECTIONS  # each lock is an open file
+_MAX_RESUMES = 20
+_TRANSIENT_STATUSES = (408, 425, 429)
+_NETWORK_ERRORS = (aiohttp.ClientError, TimeoutError)
+_PERMANENT_ERRORS = (aiohttp.InvalidURL, aiohttp.ClientSSLError, aiohttp.TooManyRedirects)
 
 
 @dataclass(frozen=True)
 class Request:
+    """A file to download."""
+
     url: str
     sha256: str | None = None
+    """The expected checksum. A cached copy that has it is used without asking the server."""
     headers: Mapping[str, str] = field(default_factory=dict)
-    key: str | None = None
-    """Names the file across runs where its URL changes."""
+    cache_key: str | None = None
+    """Identifies the file across runs, if its URL changes between them. The default is the URL."""
 
 
-class _Copy(msgspec.Struct):
-    """What the server said of the bytes on disk."""
+class _Metadata(msgspec.Struct):
+    """What the server said about the bytes on disk. Stored beside them as `copy.json`."""
 
     name: str
     etag: str | None
     modified: str | None
     size: int | None
     digest: str | None = None
-    """Set once all bytes have arrived."""
+    """The digest of the content, or None while the download is incomplete."""
 
     @property
-    def validator(self) -> str | None:
+    def range_validator(self) -> str | None:
+        """The value for `If-Range`, which does not allow a weak ETag."""
         return self.etag if self.etag and not self.etag.startswith("W/") else self.modified
 
 
 def fetch(requests: Sequence[Request], store: Store, settings: FileSettings) -> list[File]:
+    """Download the files that are missing or have changed, and return all of them in the order requested."""
     downloads = [_Download(request, store, settings.max_download_bytes) for request in requests]
-    timeout = settings.timeout
 
-    async def all_of(batch: Sequence[_Download]) -> list[File]:
-        limits = aiohttp.ClientTimeout(total=None, sock_connect=timeout, sock_read=timeout)
-        connector = aiohttp.TCPConnector(limit=_CONNECTIONS)
+    async def run_batch(batch: Sequence[_Download]) -> list[File]:
+        timeout = aiohttp.ClientTimeout(total=None, sock_connect=settings.timeout, sock_read=settings.timeout)
+        connector = aiohttp.TCPConnector(limit=_MAX_CONNECTIONS)
         async with aiohttp.ClientSession(
-            connector=connector, timeout=limits, auto_decompress=False, trust_env=True
+            connector=connector, timeout=timeout, auto_decompress=False, trust_env=True
         ) as session:
             return await asyncio.gather(*(download.run(session) for download in batch))
 
     files: list[File] = []
-    for start in range(0, len(downloads), 16 * _CONNECTIONS):  # each lock is an open file
-        batch = downloads[start : start + 16 * _CONNECTIONS]
+    for start in range(0, len(downloads), _MAX_LOCKS):
+        batch = downloads[start : start + _MAX_LOCKS]
         with ExitStack() as locks:
             for folder in sorted(download.folder for download in batch):
                 locks.enter_context(hold_lock(folder / "lock"))
                 touch(folder)
-            files += run_to_end(all_of(batch))
+            files += run_to_end(run_batch(batch))
     return files
 
 
-def run_to_end(work: Coroutine[Any, Any, T]) -> T:
+def run_to_end(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Run a coroutine like `asyncio.run`, even if this thread has a running event loop, as in a notebook."""
     try:
         asyncio.get_running_loop()
     except RuntimeError:
         pass
-    else:  # as in a notebook
+    else:
         with ThreadPoolExecutor(1) as thread:
-            return thread.submit(asyncio.run, work).result()
-    return asyncio.run(work)
+            return thread.submit(asyncio.run, coroutine).result()
+    return asyncio.run(coroutine)
 
 
 class _Download:
-    def __init__(self, request: Request, store: Store, limit: int) -> None:
-        self._request, self._limit = request, limit
-        self._shown = redact(request.url)
-        self.folder = store.local / "downloads" / digest_value(request.key or request.url)
-        self._data, self._record = self.folder / "partial", self.folder / "copy.json"
+    """One file's download and its cache folder. The caller holds the folder's lock.
+
+    Bytes are appended to `partial`, which is renamed to `whole-DIGEST` once it is complete.
+    """
+
+    def __init__(self, request: Request, store: Store, max_bytes: int) -> None:
+        self.folder = store.local / "downloads" / digest_value(request.cache_key or request.url)
+        self._request = request
+        self._max_bytes = max_bytes
+        self._redacted_url = redact(request.url)
+        self._partial_path = self.folder / "partial"
+        self._metadata_path = self.folder / "copy.json"
 
     async def run(self, session: aiohttp.ClientSession) -> File:
-        copy = self._copy()
+        """Return the up-to-date file, after verifying its checksum if the request has one."""
+        cached = self._load_metadata()
         expected = (self._request.sha256 or "").lower()
-        if not (copy and copy.digest and expected and sha256(self._whole(copy)) == expected):
-            copy = await self._resuming(session)
-            if expected and (found := sha256(self._whole(copy))) != expected:
-                self._record.unlink()
-                raise JobError(f"{self._shown} has the SHA-256 {found}, not {self._request.sha256}.")
-        return File(copy.name, self._whole(copy))
+        if cached and cached.digest and expected and sha256_file(self._complete_path(cached)) == expected:
+            return File(cached.name, self._complete_path(cached))
+        metadata = await self._transfer_with_resumes(session)
+        path = self._complete_path(metadata)
+        if expected:
+            actual = sha256_file(path)
+            if actual != expected:
+                self._metadata_path.unlink()
+                raise JobError(f"{self._redacted_url} has the SHA-256 {actual}, not {self._request.sha256}.")
+        return File(metadata.name, path)
 
-    async def _resuming(self, session: aiohttp.ClientSession) -> _Copy:
-        attempts = 0
-        while True:
-            before = self._size()
-            try:
-                return await self._transfer(session)
-            except (aiohttp.InvalidURL, aiohttp.ClientSSLError, aiohttp.TooManyRedirects) as error:
-                raise JobError(f"Cannot download {self._shown}: {type(error).__name__}.") from None
-            except (aiohttp.ClientError, TimeoutError) as error:
-                # aiohttp's messages can hold the whole URL, secrets included.
-                cause = getattr(error, "strerror", None) or type(error).__name__
-                attempts += 1
-                if self._size() in (0, before) or attempts > _RESUMPTIONS:
-                    raise HeadraceError(f"Cannot download {self._shown}: {cause}.") from None
-                log.info("%s broke off after %d bytes (%s). Continuing.", self._shown, self._size(), cause)
+    async def _transfer_with_resumes(self, session: aiohttp.ClientSession) -> _Metadata:
+        """Transfer the file, and resume at once after a network error, as long as attempts make progress."""
+        size_before = 0
 
-    async def _transfer(self, session: aiohttp.ClientSession) -> _Copy:
-        old, have = self._copy(), self._size()
+        async def attempt() -> _Metadata:
+            nonlocal size_before
+            size_before = self._partial_size()
+            return await self._transfer(session)
+
+        def should_stop(state: tenacity.RetryCallState) -> bool:
+            return self._partial_size() in (0, size_before) or state.attempt_number > _MAX_RESUMES
+
+        def log_resume(state: tenacity.RetryCallState) -> None:
+            cause = _describe_error(state.outcome.exception() if state.outcome else None)
+            size = self._partial_size()
+            log.info("%s broke off after %d bytes (%s). Continuing.", self._redacted_url, size, cause)
+
+        retrying = tenacity.AsyncRetrying(
+            retry=tenacity.retry_if_exception(_is_transient),
+            stop=should_stop,
+            before_sleep=log_resume,
+            reraise=True,
+        )
+        try:
+            return await retrying(attempt)
+        except _PERMANENT_ERRORS as error:
+            raise JobError(f"Cannot download {self._redacted_url}: {type(error).__name__}.") from None
+        except _NETWORK_ERRORS as error:
+            raise HeadraceError(f"Cannot download {self._redacted_url}: {_describe_error(error)}.") from None
+
+    async def _transfer(self, session: aiohttp.ClientSession) -> _Metadata:
+        """Make one attempt: revalidate a complete copy, resume a partial one, or download from the start."""
+        cached = self._load_metadata()
+        offset = self._partial_size()
         headers = {**self._request.headers, "Accept-Encoding": "identity"}
-        if old and old.digest and old.etag:
-            headers["If-None-Match"] = old.etag
-        elif old and not old.digest and old.validator and have:
-            headers |= {"Range": f"bytes={have}-", "If-Range": old.validator}
+        if cached and cached.digest and cached.etag:
+            headers["If-None-Match"] = cached.etag
+        elif cached and not cached.digest and cached.range_validator and offset:
+            headers |= {"Range": f"bytes={offset}-", "If-Range": cached.range_validator}
 
         async with session.get(self._request.url, headers=headers) as response:
-            if old and old.digest and response.status == 304:
-                return old
-            continues = response.headers.get("Content-Range", "").startswith(f"bytes {have}-")
-            if "Range" in headers and response.status in (206, 416) and not continues:
-                self._record.unlink()
+            if cached and cached.digest and response.status == 304:
+                return cached
+            starts_at_offset = response.headers.get("Content-Range", "").startswith(f"bytes {offset}-")
+            if "Range" in headers and response.status in (206, 416) and not starts_at_offset:
+                self._metadata_path.unlink()  # so that the next request asks for the whole file
                 response.close()
                 return await self._transfer(session)
-            self._check(response)
-            copy = old if old and response.status == 206 else self._described(response)
-            if old and old.digest and copy.modified and msgspec.structs.replace(old, digest=None) == copy:
-                return old
-            check_download(self._shown, copy.size or 0, self._limit)
-            if copy is not old:
-                self._data.unlink(missing_ok=True)
-                write_file(self._record, msgspec.json.encode(copy))
+            self._check_status(response)
+            metadata = cached if cached and response.status == 206 else self._parse_metadata(response)
+            # An unchanged date, size and ETag show an unchanged file, so the body is not read.
+            can_compare = cached and cached.digest and metadata.modified
+            if cached and can_compare and msgspec.structs.replace(cached, digest=None) == metadata:
+                return cached
+            check_download_size(self._redacted_url, metadata.size or 0, self._max_bytes)
+            if metadata is not cached:
+                self._partial_path.unlink(missing_ok=True)
+                write_file(self._metadata_path, msgspec.json.encode(metadata))
             with (
-                self._data.open("ab") as file,
-                progress.bar(copy.name, copy.size, "B", done=file.tell()) as bar,
+                self._partial_path.open("ab") as file,
+                progress.bar(metadata.name, metadata.size, "B", done=file.tell()) as bar,
             ):
-                async for block in response.content.iter_any():
-                    check_download(self._shown, file.tell() + len(block), self._limit)
-                    bar.update(file.write(block))
-        if copy.size is not None and self._size() != copy.size:
+                async for chunk in response.content.iter_any():
+                    check_download_size(self._redacted_url, file.tell() + len(chunk), self._max_bytes)
+                    bar.update(file.write(chunk))
+        if metadata.size is not None and self._partial_size() != metadata.size:
             raise aiohttp.ClientPayloadError
-        copy.digest = digest_file(self._data)
-        # The version before this one stays, since another run may be reading it.
+        metadata.digest = digest_file(self._partial_path)
+        # The previous version stays, since another run may be reading it.
         for older in sorted(self.folder.glob("whole-*"), key=lambda path: path.stat().st_mtime_ns)[:-1]:
             older.unlink()
-        self._data.replace(self._whole(copy))
-        write_file(self._record, msgspec.json.encode(copy))
-        return copy
+        self._partial_path.replace(self._complete_path(metadata))
+        write_file(self._metadata_path, msgspec.json.encode(metadata))
+        return metadata
 
-    def _check(self, response: aiohttp.ClientResponse) -> None:
+    def _check_status(self, response: aiohttp.ClientResponse) -> None:
+        """Raise `HeadraceError`, which retries the task, for a transient status, and else `JobError`."""
         if response.status not in (200, 206):
-            passing = response.status >= 500 or response.status in _PASSING_STATUSES
-            raise (HeadraceError if passing else JobError)(
-                f"Cannot download {self._shown}: the server answered {response.status} {response.reason}."
+            is_transient = response.status >= 500 or response.status in _TRANSIENT_STATUSES
+            status = f"{response.status} {response.reason}"
+            raise (HeadraceError if is_transient else JobError)(
+                f"Cannot download {self._redacted_url}: the server answered {status}."
             )
 
-    def _described(self, response: aiohttp.ClientResponse) -> _Copy:
-        name = self._shown
-        offered = response.content_disposition and response.content_disposition.filename
-        if offered and PurePosixPath(offered).name != PurePosixPath(unquote(urlsplit(name).path)).name:
-            name = f"{name.rstrip('/')}/{PurePosixPath(offered).name}"
+    def _parse_metadata(self, response: aiohttp.ClientResponse) -> _Metadata:
+        """Read a response's headers. A file name that the URL lacks is appended, as it tells the format."""
+        name = self._redacted_url
+        filename = response.content_disposition and response.content_disposition.filename
+        if filename and PurePosixPath(filename).name != PurePosixPath(unquote(urlsplit(name).path)).name:
+            name = f"{name.rstrip('/')}/{PurePosixPath(filename).name}"
         etag = response.headers.get("ETag")
-        return _Copy(name, etag, _settled_date(response.headers), response.content_length)
+        return _Metadata(name, etag, _strong_last_modified(response.headers), response.content_length)
 
-    def _copy(self) -> _Copy | None:
+    def _load_metadata(self) -> _Metadata | None:
+        """Return the stored metadata, or None if it or the complete file is missing or corrupt."""
         try:
-            copy = msgspec.json.decode(self._record.read_bytes(), type=_Copy)
-            return copy if copy.digest is None or copy.digest == digest_file(self._whole(copy)) else None
+            metadata = msgspec.json.decode(self._metadata_path.read_bytes(), type=_Metadata)
+            if metadata.digest is None or metadata.digest == digest_file(self._complete_path(metadata)):
+                return metadata
         except (FileNotFoundError, msgspec.DecodeError):
-            return None
+            pass
+        return None
 
-    def _size(self) -> int:
-        return self._data.stat().st_size if self._data.exists() else 0
+    def _partial_size(self) -> int:
+        return self._partial_path.stat().st_size if self._partial_path.exists() else 0
 
-    def _whole(self, copy: _Copy) -> Path:
-        """A finished download is named by its content, so it never changes under a reader."""
-        return self.folder / f"whole-{copy.digest}"
+    def _complete_path(self, metadata: _Metadata) -> Path:
+        """Return the path of a complete download. It is named by content, so never changes under a reader."""
+        return self.folder / f"whole-{metadata.digest}"
 
 
-def sha256(path: Path) -> str:
+def sha256_file(path: Path) -> str:
+    """Return the SHA-256 of a file, in lower-case hex digits."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _settled_date(headers: Mapping[str, str]) -> str | None:
-    """Last-Modified counts seconds, so it cannot vouch for a file that was fetched within that second."""
+def _is_transient(error: BaseException) -> bool:
+    return isinstance(error, _NETWORK_ERRORS) and not isinstance(error, _PERMANENT_ERRORS)
+
+
+def _describe_error(error: BaseException | None) -> str:
+    """Name the cause of a network error. aiohttp's own messages can hold the whole URL, secrets included."""
+    return getattr(error, "strerror", None) or type(error).__name__
+
+
+def _strong_last_modified(headers: Mapping[str, str]) -> str | None:
+    """Return `Last-Modified` if it is at least a second before the response's `Date`, and else None.
+
+    The header counts whole seconds, so a file could change again within that second and keep its date.
+    """
     try:
         age = parsedate_to_datetime(headers["Date"]) - parsedate_to_datetime(headers["Last-Modified"])
     except (KeyError, ValueError, TypeError):

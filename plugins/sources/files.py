@@ -1,33 +1,38 @@
-"""The source for files, on disk or behind a URL."""
+"""The default source: files on disk, behind a URL or in an object store."""
 
 from collections.abc import Iterator
 from typing import ClassVar
 
 from headrace.plugin import Notes, Origin, Piece, Source, SourceContext
 from headrace.plugins.sources import buckets, formats
-from headrace.plugins.sources.finding import find_files, local_matches
+from headrace.plugins.sources.finding import find_files, match_local_path
 from headrace.plugins.sources.settings import FileSettings
 from headrace.plugins.sources.streams import File
 from headrace.strings.urls import scheme
 
 
 class Files(Source):
-    """JSONL, JSON, CSV, TSV, Excel, Parquet and text: a file, folder, glob, archive or URL."""
+    """JSONL, JSON, CSV, TSV, Excel, Parquet and text: a file, folder, glob, archive or URL.
+
+    `files` lists the files, and `headrace.plugins.sources.formats` cuts and reads each by its format. A
+    subclass that gets its files elsewhere, such as `Hub`, overrides `files` and `check`.
+    """
 
     Settings: ClassVar[type[FileSettings]] = FileSettings
     schemes: ClassVar[tuple[str, ...]] = ("", "http", "https", *buckets.SCHEMES)
 
     def check(self, context: SourceContext) -> None:
         if not scheme(context.path):
-            local_matches(context)
+            match_local_path(context)
 
     def files(self, context: SourceContext) -> list[File]:
+        """Return the source's data files in reading order, downloaded and unpacked where needed."""
         return find_files(context, self.settings)
 
     def cut(self, context: SourceContext) -> Iterator[tuple[Origin, Piece]]:
         for file in self.files(context):
-            if file.top:
-                context.folders[file.name] = str(file.path.parent), str(file.top)
+            if file.root:
+                context.folders[file.name] = str(file.path.parent), str(file.root)
             yield from formats.cut(file, self.settings, context.notes)
 
     @staticmethod

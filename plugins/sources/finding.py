@@ -1,4 +1,4 @@
-"""Finds the files that a source's path names: a file, folder, glob, archive or URL."""
+"""Discovery of the data files that a source's path names: a file, folder, glob, archive or URL."""
 
 import glob
 import os
@@ -10,138 +10,163 @@ from pathlib import Path, PurePosixPath
 from headrace.errors import JobError
 from headrace.plugin import SourceContext
 from headrace.plugins.sources import archives, buckets, splits
-from headrace.plugins.sources.formats import SUFFIXES
+from headrace.plugins.sources.formats import FORMATS_BY_SUFFIX
 from headrace.plugins.sources.settings import FileSettings
 from headrace.plugins.sources.streams import File, open_bytes
 from headrace.settings.base import suggest
 from headrace.strings.urls import redact, scheme
 
-_ABOUT_THE_DATA = re.compile(
+_METADATA_FILE = re.compile(
     r"(readme|licen[cs]e|notice|changelog|citation|dataset_infos?)(\.(md|txt|json))?", re.IGNORECASE
 )
-_WEB_PAGE = re.compile(rb"(\xef\xbb\xbf)?\s*<(!doctype html|html)", re.IGNORECASE)
+_HTML_START = re.compile(rb"(\xef\xbb\xbf)?\s*<(!doctype html|html)", re.IGNORECASE)
 
 
-def local_matches(context: SourceContext) -> list[File]:
-    """The files and folders that a local path names, in order of name."""
+def find_files(context: SourceContext, settings: FileSettings) -> list[File]:
+    """Return a source's data files, after downloading and unpacking them and applying `include` and `split`.
+
+    Raise `JobError` if there is none.
+    """
+    if scheme(context.path) in ("http", "https"):
+        matches = [_download(context, settings)]
+    else:
+        if scheme(context.path):
+            matches = buckets.sync_files(context.path, context.store, settings.max_download_bytes)
+        else:
+            matches = match_local_path(context)
+        if settings.sha256:
+            _verify_sha256(matches, settings.sha256)
+    files = [file for match in matches for file in expand(match, context, settings)]
+    # `expand` has filtered the files of folders and archives. Those that the path names directly remain.
+    direct = set(matches).intersection(files)
+    names = [file.name for file in direct if not settings.include or is_data(file.name, settings)]
+    selected = set(splits.named_for(settings.split, names) if settings.split else names)
+    files = [file for file in files if file not in direct or file.name in selected]
+    if names and settings.split and not files:
+        raise splits.missing(redact(context.path), settings.split, splits.present(names))
+    if not files:
+        hint = (
+            "`include` matches none" if settings.include else f"it looks for {', '.join(FORMATS_BY_SUFFIX)}"
+        )
+        raise JobError(f"{redact(context.path)} holds no data file: {hint}.")
+    return files
+
+
+def match_local_path(context: SourceContext) -> list[File]:
+    """Return the files and folders that a local path or glob names, sorted by name, or raise `JobError`."""
     pattern = os.path.expanduser(context.path)
-    if (context.folder / pattern).exists():
+    path = context.folder / pattern
+    if path.exists():
         names = [pattern]
     else:
         names = sorted(glob.glob(pattern, root_dir=context.folder, recursive=True))
-        if "**" in pattern:  # it names the files within the folders too
+        if "**" in pattern:  # it also matches the files in each folder, which would be read twice
             names = [name for name in names if not (context.folder / name).is_dir()]
     if not names:
-        wanted = context.folder / pattern
         if glob.has_magic(pattern):
-            raise JobError(f"No file matches {wanted}.")
-        beside = [path.name for path in wanted.parent.iterdir()] if wanted.parent.is_dir() else []
-        hint = suggest(wanted.name, beside)
-        raise JobError(f"There is no file or folder {wanted}.{f' {hint}' if hint.endswith('?') else ''}")
+            raise JobError(f"No file matches {path}.")
+        siblings = [sibling.name for sibling in path.parent.iterdir()] if path.parent.is_dir() else []
+        hint = suggest(path.name, siblings)
+        raise JobError(f"There is no file or folder {path}.{f' {hint}' if hint.endswith('?') else ''}")
     return [
         File(os.path.normpath(name), context.folder / name, (context.folder / name).parent) for name in names
     ]
 
 
-def find_files(context: SourceContext, settings: FileSettings) -> list[File]:
-    if scheme(context.path) in ("http", "https"):
-        roots = [_downloaded(context, settings)]
-    else:
-        roots = (
-            buckets.copied(context.path, context.store, settings.max_download_bytes)
-            if scheme(context.path)
-            else local_matches(context)
-        )
-        if settings.sha256:
-            _verify(roots, settings.sha256)
-    files = [file for root in roots for file in expand(root, context, settings)]
-    loose = set(roots).intersection(files)  # folders and archives have made their own choice
-    names = [file.name for file in loose if not settings.include or is_data(file.name, settings)]
-    chosen = set(splits.named_for(settings.split, names) if settings.split else names)
-    files = [file for file in files if file not in loose or file.name in chosen]
-    if names and settings.split and not files:
-        raise splits.missing(redact(context.path), settings.split, splits.present(names))
-    if not files:
-        hint = "`include` matches none" if settings.include else f"it looks for {', '.join(SUFFIXES)}"
-        raise JobError(f"{redact(context.path)} holds no data file: {hint}.")
-    return files
-
-
-def expand(root: File, context: SourceContext, settings: FileSettings) -> list[File]:
-    """A file itself, or the data files in a folder or archive."""
-    if root.path.is_dir():
-        return list(_in_folder(root, context, settings))
-    if archives.is_archive(root):
-        folder = archives.unpack(root, context.store, settings.max_unpacked_bytes)
-        return list(_in_folder(File(root.name, folder), context, settings))
-    return [root]
+def expand(match: File, context: SourceContext, settings: FileSettings) -> list[File]:
+    """Return the data files in a folder or archive. Any other file is returned as it is."""
+    if match.path.is_dir():
+        return list(_list_data_files(match, context, settings))
+    if archives.is_archive(match):
+        folder = archives.unpack(match, context.store, settings.max_unpacked_bytes)
+        return list(_list_data_files(File(match.name, folder), context, settings))
+    return [match]
 
 
 def is_data(name: str, settings: FileSettings) -> bool:
-    """Whether a file, named relative to its folder, is one to read."""
+    """Return whether to read a file, given its path relative to the source's folder.
+
+    `include` decides if it is set. Otherwise the file needs a known format, and must not be a README,
+    a licence or the like.
+    """
     if settings.include:
         return fnmatch(name, settings.include) or fnmatch(name, f"*/{settings.include}")
-    known = settings.format or File(name, Path(name)).suffix in SUFFIXES
-    return bool(known) and not _ABOUT_THE_DATA.fullmatch(PurePosixPath(name).name)
+    has_format = bool(settings.format) or File(name, Path(name)).suffix in FORMATS_BY_SUFFIX
+    return has_format and not _METADATA_FILE.fullmatch(PurePosixPath(name).name)
 
 
-def _in_folder(root: File, context: SourceContext, settings: FileSettings) -> Iterator[File]:
-    folder = root.path
-    while len(inside := _visible(folder)) == 1 and inside[0].is_dir():  # an archive's top folder
-        if splits.saved_dataset(folder, settings.split) is not None:
-            break
-        folder = inside[0]
-    saved = splits.saved_dataset(folder, settings.split)
-    names = [
-        path.relative_to(root.path).as_posix() for path in saved or _walk(root.path, context.store.local)
-    ]
-    if saved is None:
+def _list_data_files(root: File, context: SourceContext, settings: FileSettings) -> Iterator[File]:
+    """Yield the data files of the requested split below a folder, and count the others in the notes."""
+    saved_files = _find_saved_dataset(root.path, settings.split)
+    paths = saved_files or _walk(root.path, context.store.local)
+    names = [path.relative_to(root.path).as_posix() for path in paths]
+    if saved_files is None:
         for name in names:
             if not is_data(name, settings):
                 suffix = File(name, root.path).suffix or "no suffix"
                 context.notes[f"files that are not data, skipped ({suffix})"] += 1
         names = [name for name in names if is_data(name, settings)]
         if settings.split:
-            names, every = splits.named_for(settings.split, names), names
-            if not names:
-                raise splits.missing(root.name, settings.split, splits.present(every))
+            split_names = splits.named_for(settings.split, names)
+            if not split_names:
+                raise splits.missing(root.name, settings.split, splits.present(names))
+            names = split_names
         elif len(splits.present(names)) > 1:
-            found = " and ".join(splits.present(names))
-            context.notes[f"folders whose {found} files were all read; `split` picks one"] += 1
+            all_splits = " and ".join(splits.present(names))
+            context.notes[f"folders whose {all_splits} files were all read; `split` picks one"] += 1
     for name in names:
         yield File(name if root.name == "." else f"{root.name}/{name}", root.path / name, root.path)
 
 
-def _visible(folder: Path) -> list[Path]:
+def _find_saved_dataset(folder: Path, split: str | None) -> list[Path] | None:
+    """Return the files of a `save_to_disk` dataset in `folder`, or None if it holds none.
+
+    The dataset may be wrapped in folders that hold nothing else, as is usual in an archive.
+    """
+    while True:
+        entries = _list_visible(folder)
+        files = splits.list_saved_dataset(folder, split)
+        if files is not None or len(entries) != 1 or not entries[0].is_dir():
+            return files
+        folder = entries[0]
+
+
+def _list_visible(folder: Path) -> list[Path]:
+    """Return a folder's sorted entries, without hidden files, macOS metadata and Office lock files."""
     try:
         return sorted(path for path in folder.iterdir() if not path.name.startswith((".", "__MACOSX", "~$")))
     except OSError as error:
         raise JobError(f"Cannot read the folder {folder}: {error.strerror}.") from None
 
 
-def _walk(folder: Path, store: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    above = (*above, folder.resolve())
-    for path in _visible(folder):
+def _walk(folder: Path, store_folder: Path, ancestors: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """Yield the visible files below a folder in order. Skip the store, and symlinks that form a cycle."""
+    ancestors = (*ancestors, folder.resolve())
+    for path in _list_visible(folder):
         if not path.is_dir():
             yield path
-        elif path.resolve() not in (store, *above):
-            yield from _walk(path, store, above)
+        elif path.resolve() not in (store_folder, *ancestors):
+            yield from _walk(path, store_folder, ancestors)
 
 
-def _downloaded(context: SourceContext, settings: FileSettings) -> File:
-    from headrace.plugins.sources.downloads import Request, fetch  # pool workers do without aiohttp
+def _download(context: SourceContext, settings: FileSettings) -> File:
+    """Download the source's URL, and refuse an HTML page, such as a login form, in place of the data."""
+    from headrace.plugins.sources.downloads import Request, fetch  # keeps aiohttp out of pool workers
 
     (file,) = fetch([Request(context.path, settings.sha256)], context.store, settings)
     with open_bytes(file) as stream:
-        if _WEB_PAGE.match(stream.read(256)) and settings.format != "text":
-            raise JobError(f"{file.name} is a web page, not data. Give the address of the file itself.")
+        head = stream.read(256)
+    if _HTML_START.match(head) and settings.format != "text":
+        raise JobError(f"{file.name} is a web page, not data. Give the address of the file itself.")
     return file
 
 
-def _verify(files: list[File], expected: str) -> None:
-    from headrace.plugins.sources.downloads import sha256
+def _verify_sha256(files: list[File], expected: str) -> None:
+    """Raise `JobError` unless `files` is a single file with the expected checksum."""
+    from headrace.plugins.sources.downloads import sha256_file
 
     if len(files) > 1 or files[0].path.is_dir():
         raise JobError(f"{files[0].name}: `sha256` is for a source that is one file.")
-    if (found := sha256(files[0].path)) != expected.lower():
-        raise JobError(f"{files[0].name} has the SHA-256 {found}, not {expected}.")
+    actual = sha256_file(files[0].path)
+    if actual != expected.lower():
+        raise JobError(f"{files[0].name} has the SHA-256 {actual}, not {expected}.")

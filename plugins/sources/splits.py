@@ -1,4 +1,4 @@
-"""Picks the files of one split of a dataset."""
+"""Selection of the files that belong to one split of a dataset, such as `train` or `test`."""
 
 import json
 import re
@@ -12,30 +12,34 @@ _SYNONYMS = [{"train", "training"}, {"validation", "valid", "val", "dev"}, {"tes
 
 
 def named_for(split: str, names: Sequence[str]) -> list[str]:
-    """The names that have the split as a word, as `data/train-00000.parquet` has `train`.
+    """Return the paths that have the split or a synonym as a word, as `data/train-00000.parquet` has `train`.
 
     The innermost part of a path that names any split decides, so `training-data/test.csv` is no train file.
     """
     words = next((group for group in _SYNONYMS if split in group), {split})
-    wanted, any_split = _as_word(words), _as_word(words.union(*_SYNONYMS))
-    deciding = (next(filter(any_split.search, reversed(name.split("/"))), "") for name in names)
-    return [name for name, part in zip(names, deciding, strict=True) if wanted.search(part)]
+    this_split = _compile_words(words)
+    any_split = _compile_words(words.union(*_SYNONYMS))
+    deciding_parts = (next(filter(any_split.search, reversed(name.split("/"))), "") for name in names)
+    return [name for name, part in zip(names, deciding_parts, strict=True) if this_split.search(part)]
 
 
-def _as_word(words: set[str]) -> re.Pattern[str]:
+def _compile_words(words: set[str]) -> re.Pattern[str]:
+    """Return a pattern that finds any of the words, in any case, where no other letter touches it."""
     return re.compile(rf"(?<![a-z])({'|'.join(map(re.escape, sorted(words)))})(?![a-z])", re.IGNORECASE)
 
 
 def present(names: Sequence[str]) -> list[str]:
+    """Return which of `train`, `validation` and `test` have a file among these paths."""
     return [split for split in ("train", "validation", "test") if named_for(split, names)]
 
 
-def missing(where: str, split: str, known: Sequence[str]) -> JobError:
-    return JobError(f"{where} has no split '{split}'. {suggest(split, known)}")
+def missing(source_name: str, split: str, available: Sequence[str]) -> JobError:
+    """Return the error for a split that a source lacks, with a suggestion from those that it has."""
+    return JobError(f"{source_name} has no split '{split}'. {suggest(split, available)}")
 
 
-def saved_dataset(folder: Path, split: str | None) -> list[Path] | None:
-    """The files of a folder that `datasets` wrote with `save_to_disk`, or None for any other folder."""
+def list_saved_dataset(folder: Path, split: str | None) -> list[Path] | None:
+    """Return a split's files in a folder that `datasets` wrote with `save_to_disk`, or None for any other."""
     try:
         if (folder / "dataset_dict.json").is_file():
             splits = json.loads((folder / "dataset_dict.json").read_bytes())["splits"]
@@ -48,4 +52,4 @@ def saved_dataset(folder: Path, split: str | None) -> list[Path] | None:
         state = json.loads((folder / "state.json").read_bytes())
         return [folder / entry["filename"] for entry in state["_data_files"]]
     except (OSError, ValueError, KeyError, TypeError) as error:
-        raise JobError(f"{folder} is not a whole saved dataset: {error!r}.") from None
+        raise JobError(f"{folder} is not a complete saved dataset: {error!r}.") from None

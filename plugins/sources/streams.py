@@ -1,4 +1,4 @@
-"""Opens a data file: decompressed, and for text as UTF-8 with plain newlines."""
+"""Streaming reads of a data file: decompressed, and for text transcoded to UTF-8 with LF line endings."""
 
 import bz2
 import codecs
@@ -19,91 +19,141 @@ from headrace.errors import JobError
 from headrace.plugin import Notes
 from headrace.plugins.sources.settings import FileSettings
 from headrace.shards.parts import PART_BYTES
-from headrace.strings.encoding import evident_encoding, is_windows_1252
+from headrace.strings.encoding import HEAD_BYTES, detect_encoding, is_wide
 
+ENCODING_HINT = "If the file has another encoding, give the source one such as `encoding: cp1251`"
+
+_WINDOWS_1252_NOTE = "files read as Windows-1252; `encoding` names another"
 _COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zstd")
-
-_DECOMPRESSORS: dict[bytes, Callable[[Path], Any]] = {
+_OPENERS_BY_MAGIC: dict[bytes, Callable[[Path], Any]] = {
     b"\x1f\x8b": gzip.open,
     b"\xfd7zXZ\x00": lzma.open,
     b"\x28\xb5\x2f\xfd": lambda path: io.BufferedReader(pa.input_stream(str(path), compression="zstd")),
     **{b"BZh%d1AY&SY" % level: bz2.open for level in range(1, 10)},
 }
-ENCODING_HINT = "If the file has another encoding, give the source one such as `encoding: cp1251`"
 
 
 @dataclass(frozen=True)
 class File:
+    """A file or folder of a source, which may have been downloaded or unpacked."""
+
     name: str
-    """As messages and manifests show it."""
+    """The name that messages and manifests show, such as a redacted URL."""
     path: Path
-    top: Path | None = None
-    """The folder that paths in its records must stay inside. A download has none."""
+    """Where it is on this machine."""
+    root: Path | None = None
+    """The folder that paths in its records must stay inside. A single download has none."""
 
     @property
     def suffix(self) -> str:
-        """The suffix that tells the format, in lower case: that of `a.jsonl.gz` is `.jsonl`."""
+        """The lower-case suffix that names the format: `.jsonl` for `a.JSONL.gz`."""
         name = Path(self.name.lower())
         return (name.with_suffix("") if name.suffix in _COMPRESSED_SUFFIXES else name).suffix
 
 
 @contextmanager
 def open_bytes(file: File) -> Iterator[IO[bytes]]:
-    """The content says whether it is compressed, not the name. A fault in reading is a `JobError`."""
+    """Open a file for reading, and decompress it if its magic number says so, whatever its name.
+
+    An I/O or decompression error within the `with` block becomes a `JobError`.
+    """
     try:
-        with file.path.open("rb") as plain:
-            head = plain.peek(16)
-            opener = next((each for magic, each in _DECOMPRESSORS.items() if head.startswith(magic)), None)
-            with opener(file.path) if opener else plain as stream:
+        with file.path.open("rb") as raw:
+            head = raw.peek(16)
+            magic = next(filter(head.startswith, _OPENERS_BY_MAGIC), None)
+            with _OPENERS_BY_MAGIC[magic](file.path) if magic else raw as stream:
                 yield stream
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
-        cause = getattr(error, "strerror", None) or f"it is damaged or cut short ({error})"
+        cause = getattr(error, "strerror", None) or f"it is corrupt or truncated ({error})"
         raise JobError(f"Cannot read {file.name}: {cause}.") from None
 
 
 def blocks(
-    file: File, settings: FileSettings, notes: Notes, *, long_lines: bool = False
+    file: File, settings: FileSettings, notes: Notes, *, allow_long_lines: bool = False
 ) -> Iterator[tuple[int, bytes]]:
-    """Yields (first line, whole lines) of about `PART_BYTES`. Appending changes only the last block.
+    """Yield a text file as UTF-8 in blocks of whole lines, each after the number of its first line.
 
-    UTF-8 passes unchecked, so that a bad byte costs the record that holds it and not the file.
-    With `long_lines`, a line may be of any length, and a block may end within it.
+    A block has about `PART_BYTES`, and appending to the file changes only the last one. UTF-8 is not
+    validated here, so that a corrupt byte drops the record that holds it and not the whole file.
+    With `allow_long_lines`, a line may be of any length, and a block may end within it.
     """
+    encoding = _initial_encoding(file, settings)
+    max_line_bytes = settings.max_record_bytes
+    max_tail = PART_BYTES if allow_long_lines else max_line_bytes + 1
+    line = 1
+    total_size = 0
+    is_windows_1252 = False
     with open_bytes(file) as stream:
-        encoding = evident_encoding(stream.read(4)) or settings.encoding
-    line, size, limit, western = 1, 0, settings.max_record_bytes, False
-    with open_bytes(file) as stream:
-        is_utf8 = codecs.lookup(encoding or "utf-8").name.startswith("utf-8")
-        reader: IO[Any] = stream if is_utf8 else io.TextIOWrapper(stream, encoding, newline="\n")
+        needs_transcoding = not codecs.lookup(encoding or "utf-8").name.startswith("utf-8")
+        reader: IO[Any] = io.TextIOWrapper(stream, encoding, newline="\n") if needs_transcoding else stream
         try:
-            while block := reader.read(PART_BYTES) + reader.readline(PART_BYTES if long_lines else limit + 1):
-                if (size := size + len(block)) > settings.max_unpacked_bytes:
-                    raise too_large(file.name, settings.max_unpacked_bytes)
-                data = block.removeprefix(codecs.BOM_UTF8) if is_utf8 else block.encode()
+            while block := reader.read(PART_BYTES) + reader.readline(max_tail):
+                if encoding is None and not block[-1:].isascii():
+                    block += reader.read(3)  # detection needs the rest of a character that was cut
+                total_size += len(block)
+                if total_size > settings.max_unpacked_bytes:
+                    raise unpacked_size_error(file.name, settings.max_unpacked_bytes)
+                data = (block.encode() if needs_transcoding else block).removeprefix(codecs.BOM_UTF8)
+                # ASCII reads the same in UTF-8 and Windows-1252, so it leaves the encoding open.
                 if encoding is None and not data.isascii():
-                    if is_windows_1252(data):
-                        notes["files read as Windows-1252; `encoding` names another"] += not western
-                        data, western = data.decode("cp1252").encode(), True
-                    elif not western:
+                    detected = detect_encoding(data)
+                    if detected == "cp1252":
+                        notes[_WINDOWS_1252_NOTE] += not is_windows_1252
+                        is_windows_1252 = True
+                        data = data.decode(detected).encode()
+                    elif detected != "utf_8":
+                        raise _unknown_encoding_error(file, line, data)
+                    elif not is_windows_1252:
                         encoding = "utf-8"
-                if b"\r" in data:  # a file without any other line break is from an old Mac
-                    only = line == 1 and b"\n" not in data and not long_lines
-                    data = data.replace(b"\r" if only else b"\r\n", b"\n")
-                breaks = np.frombuffer(data, np.uint8) == 10
-                if len(data) > limit and not long_lines:
-                    sizes = np.diff(np.flatnonzero(breaks), prepend=-1, append=len(data)) - 1
+                if b"\r" in data:  # classic Mac OS ends lines with CR alone
+                    has_cr_endings = line == 1 and b"\n" not in data and not allow_long_lines
+                    data = data.replace(b"\r" if has_cr_endings else b"\r\n", b"\n")
+                is_newline = np.frombuffer(data, np.uint8) == ord("\n")
+                if len(data) > max_line_bytes and not allow_long_lines:
+                    sizes = np.diff(np.flatnonzero(is_newline), prepend=-1, append=len(data)) - 1
                     check_size(f"{file.name}:{line + int(sizes.argmax())}", int(sizes.max()), settings)
                 yield line, data
-                line += int(np.count_nonzero(breaks))  # quicker than `count`
+                line += int(np.count_nonzero(is_newline))  # faster than `bytes.count`
         except UnicodeError as error:
-            raise JobError(f"{file.name} is not valid {encoding}: {error}.") from None
+            raise JobError(f"{file.name} is not valid {encoding}: {error}. {ENCODING_HINT}.") from None
 
 
-def texts(file: File, found: Iterable[tuple[int, bytes]]) -> Iterator[str]:
-    """Decodes blocks, for formats in which a bad byte leaves the bounds of records in doubt."""
-    decoder, line = codecs.getincrementaldecoder("utf-8")(), 1
+def _initial_encoding(file: File, settings: FileSettings) -> str | None:
+    """Return the encoding that is known before the first block is read, or None to detect it later.
+
+    A file that announces Unicode in its first bytes is read as that, so that one source can mix such files
+    with others that need its `encoding` key.
+    """
+    with open_bytes(file) as stream:
+        head = stream.read(HEAD_BYTES)
+    if head.startswith(codecs.BOM_UTF8):
+        return "utf-8"
+    if not is_wide(head):
+        return settings.encoding
+    encoding = detect_encoding(head) or settings.encoding
+    if encoding is None:
+        raise JobError(f"{file.name}: not UTF-8. Give the source its `encoding`, such as `utf-16-le`.")
+    return codecs.lookup(encoding).name
+
+
+def _unknown_encoding_error(file: File, first_line: int, data: bytes) -> JobError:
+    """Return the error for a block in no detectable encoding, naming its first line that is not ASCII."""
+    line = first_line + next(n for n, text in enumerate(data.split(b"\n")) if not text.isascii())
+    return JobError(
+        f"{file.name}:{line}: not UTF-8. {ENCODING_HINT}. If it is UTF-8 with corrupt lines, set "
+        "`encoding: utf-8`."
+    )
+
+
+def decode_blocks(file: File, utf8_blocks: Iterable[tuple[int, bytes]]) -> Iterator[str]:
+    """Yield the text of each block, and raise `JobError` at the first byte that is not UTF-8.
+
+    This is for formats in which a corrupt byte leaves it unclear where the later records begin.
+    """
+    decoder = codecs.getincrementaldecoder("utf-8")()
+    line = 1
     try:
-        for line, data in found:  # noqa: B007  (the message has it)
+        for line, data in utf8_blocks:  # noqa: B007  (the error message uses it)
             yield decoder.decode(data)
         decoder.decode(b"", final=True)
     except UnicodeDecodeError as error:
@@ -111,15 +161,21 @@ def texts(file: File, found: Iterable[tuple[int, bytes]]) -> Iterator[str]:
         raise JobError(f"{file.name}:{line}: not UTF-8. {ENCODING_HINT}.") from None
 
 
-def check_size(place: str, size: int, settings: FileSettings, advice: str = "") -> None:
-    if size > (limit := settings.max_record_bytes):
-        raise JobError(f"{place}: the record is larger than `max_record_bytes: {limit}`. Raise that{advice}.")
-
-
-def too_large(name: str, limit: int) -> JobError:
-    return JobError(f"{name} unpacks to more than `max_unpacked_bytes: {limit}`.")
-
-
-def check_download(name: str, size: int, limit: int) -> None:
+def check_size(location: str, size: int, settings: FileSettings, advice: str = "") -> None:
+    """Raise `JobError` if a record exceeds `max_record_bytes`. `advice` continues the last sentence."""
+    limit = settings.max_record_bytes
     if size > limit:
-        raise JobError(f"{name} is larger than `max_download_bytes: {limit}`. Raise that to fetch it.")
+        raise JobError(
+            f"{location}: the record is larger than `max_record_bytes: {limit}`. Raise that{advice}."
+        )
+
+
+def check_download_size(name: str, size: int, max_bytes: int) -> None:
+    """Raise `JobError` if a download exceeds `max_download_bytes`."""
+    if size > max_bytes:
+        raise JobError(f"{name} is larger than `max_download_bytes: {max_bytes}`. Raise that to fetch it.")
+
+
+def unpacked_size_error(name: str, max_bytes: int) -> JobError:
+    """Return the error for a file that exceeds `max_unpacked_bytes`."""
+    return JobError(f"{name} unpacks to more than `max_unpacked_bytes: {max_bytes}`.")

@@ -1,4 +1,7 @@
-"""File formats. Each cuts a file into pieces, and reads records from a piece."""
+"""File formats, each with a function that cuts a file into pieces and one that reads a piece's records.
+
+A piece has a format of its own, which need not be the file's: CSV, Excel and JSON arrays all give `rows`.
+"""
 
 from collections.abc import Callable, Iterator
 
@@ -8,7 +11,7 @@ from headrace.plugins.sources.formats import arrow, delimited, json, rows, text,
 from headrace.plugins.sources.settings import FileSettings
 from headrace.plugins.sources.streams import File, open_bytes
 
-SUFFIXES = {
+FORMATS_BY_SUFFIX = {
     ".jsonl": "jsonl",
     ".ndjson": "jsonl",
     ".json": "json",
@@ -41,15 +44,18 @@ _READERS: dict[str, Callable[[bytes], Iterator[tuple[int, object]]]] = {
 
 
 def cut(file: File, settings: FileSettings, notes: Notes) -> Iterator[tuple[Origin, Piece]]:
-    name = settings.format or SUFFIXES.get(file.suffix) or _by_content(file)
+    """Cut a file into pieces. Its format is that of the settings, or else of its suffix or its content."""
+    name = settings.format or FORMATS_BY_SUFFIX.get(file.suffix) or _sniff_format(file)
     return _CUTTERS[name](file, settings.model_copy(update={"format": name}), notes)
 
 
 def read(piece: Piece) -> Iterator[tuple[int, object]]:
+    """Yield each record of a piece, or an `Invalid`, after its line or row counted from 0."""
     return _READERS[piece.format](piece.data)
 
 
-def _by_content(file: File) -> str:
+def _sniff_format(file: File) -> str:
+    """Recognise Parquet, Excel or JSON by the file's content, or raise `JobError`."""
     with open_bytes(file) as stream:
         head = stream.read(256)
     if head.startswith(b"PAR1"):
@@ -58,5 +64,7 @@ def _by_content(file: File) -> str:
         return "xlsx"
     if head.lstrip(b"\xef\xbb\xbf\xfe\xff\0 \t\r\n[").startswith(b"{"):
         return "json"
-    known = ", ".join(_CUTTERS)
-    raise JobError(f"{file.name}: its name does not tell its format. Give the source a `format`: {known}.")
+    format_names = ", ".join(_CUTTERS)
+    raise JobError(
+        f"{file.name}: its name does not tell its format. Give the source a `format`: {format_names}."
+    )

@@ -1,4 +1,4 @@
-"""JSON Lines, and JSON arrays. The content says which a file is, not its name."""
+"""JSON Lines and JSON arrays. A file's content decides which of the two it is, whatever its name."""
 
 import json
 import re
@@ -10,47 +10,59 @@ from headrace.errors import JobError
 from headrace.plugin import Invalid, Notes, Origin, Piece
 from headrace.plugins.sources.formats import rows
 from headrace.plugins.sources.settings import FileSettings
-from headrace.plugins.sources.streams import File, blocks, check_size, texts
+from headrace.plugins.sources.streams import File, blocks, check_size, decode_blocks
 
-_SPACE = re.compile(r"\s*")
+_WHITESPACE = re.compile(r"\s*")
+# The start of `{"data": [{...`, unless the list holds messages, in which case the object is one record.
 _WRAPPER = re.compile(rb'\s*\{\s*"(data|records|rows|examples|items)"\s*:\s*(?=\[\s*\{(?!\s*"(role|from)"))')
-_SNIFFED_LINES = 3
-_SNIFFED_RECORDS = 100
-_LONGEST_LITERAL = 12  # a pair of \u escapes
+_SNIFF_LINES = 3
+_SNIFF_RECORDS = 100
+# The longest token that can look complete or malformed only because the buffer ends in it: two \u escapes.
+_MAX_TOKEN_CHARS = 12
 
 
 def cut(file: File, settings: FileSettings, notes: Notes) -> Iterator[tuple[Origin, Piece]]:
-    sniffed = (data for _, data in blocks(file, settings, Notes(), long_lines=True) if not data.isspace())
-    head = next(sniffed, None)
+    """Cut a file into pieces. JSON Lines are passed on unparsed, while other JSON is split into `rows`."""
+    non_blank = (
+        data for _, data in blocks(file, settings, Notes(), allow_long_lines=True) if not data.isspace()
+    )
+    head = next(non_blank, None)
     if head is None:
         return
     wrapper = _WRAPPER.match(head)
-    if _has_a_record_per_line(head) and not (wrapper and b"\n{" not in head.strip()):
+    if _is_json_lines(head) and not (wrapper and b"\n{" not in head.strip()):
         for line, data in blocks(file, settings, notes):
             yield Origin(file.name, line), Piece("jsonl", data)
         return
     if wrapper:
         notes[f"JSON files whose records were taken from `{wrapper[1].decode()}`"] += 1
-    found = _Document(file, settings, notes).records(wrapped=bool(wrapper))
-    first = list(islice(found, _SNIFFED_RECORDS))
-    if len({line for line, _, _ in first}) == len(first):
-        yield from rows.pieces(Origin(file.name), chain(first, found), settings)
+    records = _JsonReader(file, settings, notes).iter_records(is_wrapped=bool(wrapper))
+    first_records = list(islice(records, _SNIFF_RECORDS))
+    if len({line for line, _, _ in first_records}) == len(first_records):
+        yield from rows.to_pieces(Origin(file.name), chain(first_records, records), settings)
     else:  # records that share a line are named by their number
-        numbered = ((number, record, "") for number, (_, record, _) in enumerate(chain(first, found), 1))
-        yield from rows.pieces(Origin(file.name, unit="row"), numbered, settings)
+        numbered = (
+            (number, record, "") for number, (_, record, _) in enumerate(chain(first_records, records), 1)
+        )
+        yield from rows.to_pieces(Origin(file.name, unit="row"), numbered, settings)
 
 
 def read_lines(data: bytes) -> Iterator[tuple[int, object]]:
+    """Yield the value on each line of JSON Lines, or an `Invalid`, after the line's index."""
+    # Files that were concatenated leave byte order marks at the start of lines.
     for number, line in enumerate(data.split(b"\n")):
         if line and not line.isspace():
-            yield number, rows.parse_json(line.removeprefix(b"\xef\xbb\xbf"))  # `cat` leaves marks within
+            yield number, rows.parse_json(line.removeprefix(b"\xef\xbb\xbf"))
 
 
-def _has_a_record_per_line(block: bytes) -> bool:
-    """A malformed first line does not make JSON Lines into one malformed document."""
-    lines = [line.strip() for line in block.lstrip().split(b"\n", _SNIFFED_LINES)[:_SNIFFED_LINES]]
-    later = [line.startswith(b"{") and isinstance(rows.parse_json(line), dict) for line in lines[1:]]
-    if later == [True, True]:  # within one document, a comma would part them
+def _is_json_lines(block: bytes) -> bool:
+    """Return whether a file's first block looks like JSON Lines.
+
+    Several lines are examined, so that a malformed first line does not pass for the start of a document.
+    """
+    lines = [line.strip() for line in block.lstrip().split(b"\n", _SNIFF_LINES)[:_SNIFF_LINES]]
+    is_object = [line.startswith(b"{") and isinstance(rows.parse_json(line), dict) for line in lines[1:]]
+    if is_object == [True, True]:  # within one document, a comma would separate them
         return True
     if lines[0] == b"{" or b"\r" in lines[0]:
         return False
@@ -59,83 +71,117 @@ def _has_a_record_per_line(block: bytes) -> bool:
     return len(lines) > 1 and lines[0].endswith(b"]") and not isinstance(rows.parse_json(lines[1]), Invalid)
 
 
-class _Document:
-    """Reads a run of JSON values, of which arrays give their items. It holds about one record at a time."""
+class _JsonReader:
+    """A streaming reader for a sequence of JSON values, each of which is a record or an array of records.
+
+    Only the current block and the current record are held in memory. `raw_decode` finds where a record ends.
+    If it fails near the end of the buffer, the record may be incomplete, so the buffer is doubled and the
+    record is parsed again.
+    """
 
     def __init__(self, file: File, settings: FileSettings, notes: Notes) -> None:
-        self._file, self._settings = file, settings
-        self._rest = texts(file, blocks(file, settings, notes, long_lines=True))
-        self._text, self._place, self._line, self._column = "", 0, 1, 0
-        self._decode = json.JSONDecoder().raw_decode
+        self._file = file
+        self._settings = settings
+        self._texts = decode_blocks(file, blocks(file, settings, notes, allow_long_lines=True))
+        self._buffer = ""
+        self._position = 0  # in the buffer
+        self._line = 1  # the line of the file at that position
+        self._column_offset = 0  # how many characters of the buffer's first line have been discarded
+        self._raw_decode = json.JSONDecoder().raw_decode
 
-    def records(self, *, wrapped: bool) -> Iterator[rows.Row]:
-        """If `wrapped`, the array is the only value of an object."""
-        if wrapped:
-            self._take("{")
-            self._value()
-            self._take(":")
-        while self._next():
-            if not self._take("["):
-                yield self._value()
+    def iter_records(self, *, is_wrapped: bool) -> Iterator[rows.Row]:
+        """Yield each record's JSON with its line. With `is_wrapped`, the file is `{"key": [records]}`."""
+        if is_wrapped:
+            self._accept("{")
+            self._read_value()
+            self._accept(":")
+        while self._peek():
+            if not self._accept("["):
+                yield self._read_value()
                 continue
-            while not self._take("]"):
-                yield self._value()
-                if not self._take(",") and self._next() != "]":
-                    self._fail("Expecting ',' or ']'", self._place)
-            if wrapped and not (self._take("}") and not self._next()):
-                self._fail("Expecting the end of the file after its list of records", self._place)
+            while not self._accept("]"):
+                yield self._read_value()
+                has_comma = self._accept(",")
+                if not has_comma and self._peek() != "]":
+                    self._fail("Expecting ',' or ']'", self._position)
+            if is_wrapped:
+                is_closed = self._accept("}")
+                if not is_closed or self._peek():
+                    self._fail("Expecting the end of the file after its list of records", self._position)
 
-    def _next(self) -> str:
-        """The next character that is no space, or nothing at the end."""
+    def _peek(self) -> str:
+        """Skip whitespace, and return the next character without consuming it, or "" at the end."""
         while True:
-            found = _SPACE.match(self._text, self._place)
-            self._advance(found.end() if found else self._place)
-            if self._place < len(self._text) or not self._more(1):
-                return self._text[self._place : self._place + 1]
+            match = _WHITESPACE.match(self._buffer, self._position)
+            self._advance(match.end() if match else self._position)
+            if self._position < len(self._buffer):
+                return self._buffer[self._position]
+            has_more = self._fill(1)
+            if not has_more:
+                return ""
 
-    def _take(self, character: str) -> bool:
-        found = self._next() == character
-        self._place += found
-        return found
+    def _accept(self, character: str) -> bool:
+        """Consume the next character if it is this one, and return whether it was."""
+        is_next = self._peek() == character
+        if is_next:
+            self._position += 1
+        return is_next
 
-    def _value(self) -> rows.Row:
-        self._next()
+    def _read_value(self) -> rows.Row:
+        """Consume one JSON value, and return its text with the line on which it starts."""
+        self._peek()
         while True:
-            held = len(self._text) - self._place
+            buffered_chars = len(self._buffer) - self._position
             try:
-                end = self._decode(self._text, self._place)[1]
-                if end < len(self._text) - _LONGEST_LITERAL or not self._more(1):
-                    row = self._line, self._text[self._place : end].encode(), ""
+                end = self._raw_decode(self._buffer, self._position)[1]
+                has_grown = False
+                if end >= len(self._buffer) - _MAX_TOKEN_CHARS:  # a number may continue in the next block
+                    has_grown = self._fill(1)
+                if not has_grown:
+                    row = self._line, self._buffer[self._position : end].encode(), ""
                     self._advance(end)
                     return row
             except json.JSONDecodeError as error:
-                cut_short = error.pos >= len(self._text) - _LONGEST_LITERAL or "Unterminated" in error.msg
-                if cut_short:
-                    check_size(f"{self._file.name}:{self._line}", held, self._settings)
-                if not (cut_short and self._more(held)):
+                is_incomplete = (
+                    error.pos >= len(self._buffer) - _MAX_TOKEN_CHARS or "Unterminated" in error.msg
+                )
+                has_grown = False
+                if is_incomplete:
+                    check_size(f"{self._file.name}:{self._line}", buffered_chars, self._settings)
+                    has_grown = self._fill(buffered_chars)
+                if not has_grown:
                     self._fail(error.msg.removesuffix(" at"), error.pos)
             except (ValueError, RecursionError) as error:
                 cause = "it is nested too deeply" if isinstance(error, RecursionError) else error
                 raise JobError(f"{self._file.name}:{self._line}: invalid JSON: {cause}.") from None
 
-    def _more(self, least: int) -> bool:
+    def _fill(self, min_chars: int) -> bool:
+        """Read at least `min_chars` more if the file has them, and return whether the buffer has grown.
+
+        Growing discards the text that has been consumed.
+        """
         added: list[str] = []
-        while sum(map(len, added)) < max(least, 1) and (text := next(self._rest, None)) is not None:
+        while sum(map(len, added)) < max(min_chars, 1) and (text := next(self._texts, None)) is not None:
             added.append(text)
         if any(added):
-            self._column = self._column_of(self._place) - 1
-            self._text, self._place = "".join([self._text[self._place :], *added]), 0
+            self._column_offset = self._column_at(self._position) - 1
+            self._buffer = "".join([self._buffer[self._position :], *added])
+            self._position = 0
         return any(added)
 
-    def _advance(self, place: int) -> None:
-        self._line, self._place = self._line + self._text.count("\n", self._place, place), place
+    def _advance(self, position: int) -> None:
+        """Move to a position in the buffer, and count the lines on the way."""
+        self._line += self._buffer.count("\n", self._position, position)
+        self._position = position
 
-    def _column_of(self, place: int) -> int:
-        start = self._text.rfind("\n", 0, place)
-        return place - start + (self._column if start < 0 else 0)
+    def _column_at(self, position: int) -> int:
+        """Return the column in the file, counted from 1, of a position in the buffer."""
+        start = self._buffer.rfind("\n", 0, position)
+        return position - start + (self._column_offset if start < 0 else 0)
 
-    def _fail(self, cause: str, place: int) -> NoReturn:
-        self._advance(place)
+    def _fail(self, cause: str, position: int) -> NoReturn:
+        """Raise `JobError` for a syntax error at a position in the buffer."""
+        self._advance(position)
         raise JobError(
-            f"{self._file.name}:{self._line}: invalid JSON: {cause} at column {self._column_of(place)}."
+            f"{self._file.name}:{self._line}: invalid JSON: {cause} at column {self._column_at(position)}."
         )

@@ -1,4 +1,4 @@
-"""Turns the rows of a table into records, named by its header."""
+"""Conversion of the rows of a CSV file or a sheet to records, whose keys are the names in the header."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
@@ -11,22 +11,24 @@ from headrace.plugins.fields import plain_key
 from headrace.plugins.sources.formats import rows
 from headrace.plugins.sources.streams import File
 
-Cells = tuple[int, list[str] | str]
-"""A row that is not blank: its first line, and its cells or what is wrong with it."""
+TableRow = tuple[int, list[str] | str]
+"""A row that is not blank: the number of its first line, and either its cells or an error message."""
 
-SNIFFED_ROWS = 50
+SNIFF_ROWS = 50
+"""How many rows are examined to find the delimiter and the header."""
 
 
-def records(file: File, table: Iterable[Cells], notes: Notes) -> Iterator[rows.Row]:
+def to_records(file: File, table: Iterable[TableRow], notes: Notes) -> Iterator[rows.Row]:
+    """Yield each row below the header as a JSON object. Titles and repeated headers are only counted."""
     rest = iter(table)
-    head = list(islice(rest, SNIFFED_ROWS))
+    head = list(islice(rest, SNIFF_ROWS))
     header: list[str] | None = None
-    start = header_line(head)
+    start = find_header_line(head)
     for line, cells in chain(head, rest):
         if line < start:
             notes["title lines above a table's header, skipped"] += 1
         elif header is None:
-            header = _names(file, line, cells)
+            header = _parse_header(file, line, cells)
         elif isinstance(cells, str):
             yield line, b"", cells
         elif len(header) > 1 and [c.strip().removeprefix("\ufeff") for c in cells[: len(header)]] == header:
@@ -34,20 +36,27 @@ def records(file: File, table: Iterable[Cells], notes: Notes) -> Iterator[rows.R
         elif len(cells) < len(header) or any(cells[len(header) :]):
             yield line, b"", f"it has {len(cells)} cells, and the header has {len(header)}"
         else:
-            yield line, msgspec.json.encode({k: v for k, v in zip(header, cells, strict=False) if k or v}), ""
+            record = {name: cell for name, cell in zip(header, cells, strict=False) if name or cell}
+            yield line, msgspec.json.encode(record), ""
 
 
-def header_line(head: Sequence[Cells]) -> int:
-    """The first row, unless it is a title: a lone phrase above rows that all have several cells."""
-    found = [(line, cells) for line, cells in head if isinstance(cells, list)]
-    for place, (line, cells) in enumerate(found[:5]):
+def find_header_line(head: Sequence[TableRow]) -> int:
+    """Return the line of the header if there is a title above it, and else 0.
+
+    A title is up to four rows with one filled cell each, above rows that all have several cells. A lone word
+    with no delimiter is taken for the header of a one-column table instead.
+    """
+    valid_rows = [(line, cells) for line, cells in head if isinstance(cells, list)]
+    for index, (line, cells) in enumerate(valid_rows[:5]):
         if sum(bool(cell.strip()) for cell in cells) > 1:
-            is_title = place and (" " in "".join(found[0][1]).strip() or len(found[0][1]) > 1)
-            return line if is_title and all(len(each) > 1 for _, each in found[place : place + 5]) else 0
+            first_cells = valid_rows[0][1]
+            has_title = index > 0 and (" " in "".join(first_cells).strip() or len(first_cells) > 1)
+            return line if has_title and all(len(row) > 1 for _, row in valid_rows[index : index + 5]) else 0
     return 0
 
 
-def _names(file: File, line: int, cells: list[str] | str) -> list[str]:
+def _parse_header(file: File, line: int, cells: list[str] | str) -> list[str]:
+    """Return the column names. Raise `JobError` if the row is malformed or two names mean the same key."""
     if isinstance(cells, str):
         raise JobError(f"{file.name}:{line}: the header is malformed: {cells}.")
     names = [cell.strip() for cell in cells]

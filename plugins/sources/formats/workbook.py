@@ -12,80 +12,95 @@ from headrace.errors import HeadraceError, JobError
 from headrace.plugin import Notes, Origin, Piece
 from headrace.plugins.sources.formats import rows, tables
 from headrace.plugins.sources.settings import FileSettings
-from headrace.plugins.sources.streams import File, too_large
+from headrace.plugins.sources.streams import File, unpacked_size_error
 from headrace.settings.base import suggest
 
-_SHARED_STRINGS_BYTES = 16  # times `max_record_bytes`: they are held in memory
+# openpyxl streams the sheets, but holds the shared strings in memory. They may take this many times
+# `max_record_bytes`.
+_MAX_SHARED_STRINGS_FACTOR = 16
 
 
 def is_workbook(file: File) -> bool:
+    """Return whether a file is an .xlsx workbook by its content, whatever its name."""
     try:
-        with zipfile.ZipFile(file.path) as zipped:
-            return "xl/workbook.xml" in zipped.namelist()
+        with zipfile.ZipFile(file.path) as zip_file:
+            return "xl/workbook.xml" in zip_file.namelist()
     except (zipfile.BadZipFile, OSError, NotImplementedError, ValueError):
         return False
 
 
 def cut(file: File, settings: FileSettings, notes: Notes) -> Iterator[tuple[Origin, Piece]]:
-    return rows.pieces(Origin(file.name), tables.records(file, _cells(file, settings), notes), settings)
+    """Cut the selected sheet of a workbook into pieces."""
+    records = tables.to_records(file, _read_table(file, settings), notes)
+    return rows.to_pieces(Origin(file.name), records, settings)
 
 
-def _cells(file: File, settings: FileSettings) -> Iterator[tables.Cells]:
+def _read_table(file: File, settings: FileSettings) -> Iterator[tables.TableRow]:
+    """Yield the rows of the selected sheet. A workbook that cannot be read raises `JobError`."""
     import openpyxl
 
     try:
         with file.path.open("rb") as stream:
             _check_sizes(file, stream, settings)
-            with warnings.catch_warnings(action="ignore"):  # of styles that it does not keep
+            with warnings.catch_warnings(action="ignore"):  # openpyxl warns of styles that it drops
                 book = openpyxl.load_workbook(stream, read_only=True, data_only=True)
             with closing(book):
-                yield from _rows(_sheet(file, book, settings.sheet))
+                yield from _iter_rows(_select_sheet(file, book, settings.sheet))
     except HeadraceError:
         raise
-    except Exception as error:  # it raises whatever its parsers do
-        raise JobError(f"{file.name} is not a whole .xlsx workbook: {error}.") from None
+    except Exception as error:  # openpyxl passes on whatever its parsers raise
+        raise JobError(f"{file.name} is not a valid .xlsx workbook: {error}.") from None
 
 
 def _check_sizes(file: File, stream: io.BufferedReader, settings: FileSettings) -> None:
-    """`zipfile` never gives more than a member's header states."""
+    """Raise `JobError` if the workbook unpacks to too much, or would take too much memory.
+
+    The sizes in the headers can be trusted, because `zipfile` never returns more than a header states.
+    """
     members = zipfile.ZipFile(stream).infolist()
-    if sum(each.file_size for each in members) > settings.max_unpacked_bytes:
-        raise too_large(file.name, settings.max_unpacked_bytes)
-    whole = sum(each.file_size for each in members if not each.filename.startswith("xl/worksheets/"))
-    if whole > max(_SHARED_STRINGS_BYTES * settings.max_record_bytes, 1 << 20):
+    if sum(member.file_size for member in members) > settings.max_unpacked_bytes:
+        raise unpacked_size_error(file.name, settings.max_unpacked_bytes)
+    in_memory_bytes = sum(
+        member.file_size for member in members if not member.filename.startswith("xl/worksheets/")
+    )
+    if in_memory_bytes > max(_MAX_SHARED_STRINGS_FACTOR * settings.max_record_bytes, 1 << 20):
         raise JobError(f"{file.name} has too much text to hold. Save it as CSV, or raise `max_record_bytes`.")
 
 
-def _sheet(file: File, book: Any, wanted: str | None) -> Any:
+def _select_sheet(file: File, book: Any, title: str | None) -> Any:
+    """Return the sheet with this title, or without a title the only sheet that has data."""
     sheets = {sheet.title: sheet for sheet in book.worksheets}
-    if wanted is not None:
-        if wanted not in sheets:
-            raise JobError(f"{file.name} has no sheet '{wanted}'. {suggest(wanted, sheets)}")
-        return sheets[wanted]
-    filled = [name for name, sheet in sheets.items() if next(_rows(sheet), None)]
-    if len(filled) > 1:
-        raise JobError(f"{file.name} has several sheets. Give the source a `sheet`: {', '.join(filled)}.")
-    return sheets[(filled or list(sheets))[0]]
+    if title is not None:
+        if title not in sheets:
+            raise JobError(f"{file.name} has no sheet '{title}'. {suggest(title, sheets)}")
+        return sheets[title]
+    with_data = [name for name, sheet in sheets.items() if next(_iter_rows(sheet), None)]
+    if len(with_data) > 1:
+        raise JobError(f"{file.name} has several sheets. Give the source a `sheet`: {', '.join(with_data)}.")
+    return sheets[(with_data or list(sheets))[0]]
 
 
-def _rows(sheet: Any) -> Iterator[tables.Cells]:
-    sheet.reset_dimensions()  # some writers state them wrongly, which would cut the table
+def _iter_rows(sheet: Any) -> Iterator[tables.TableRow]:
+    """Yield each row that is not blank as text cells, or as an error message if a cell holds an error."""
+    sheet.reset_dimensions()  # some writers state them wrongly, which would truncate the table
     width = 0
     for line, row in enumerate(sheet.iter_rows(), 1):
-        cells = [_text(cell.value) for cell in row]
-        if broken := next((cell.value for cell in row if cell.data_type == "e"), None):
-            yield line, f"a cell holds the error {broken}"
+        cells = [_format_cell(cell.value) for cell in row]
+        if cell_error := next((cell.value for cell in row if cell.data_type == "e"), None):
+            yield line, f"a cell holds the error {cell_error}"
         elif any(cell.strip() for cell in cells):
             width = max(width, len(cells), 2)  # empty cells at a row's end are not saved
             yield line, cells + [""] * (width - len(cells))
 
 
-def _text(value: object) -> str:
-    """As the sheet's CSV would have it."""
+def _format_cell(value: object) -> str:
+    """Return a cell's value as text, much as a CSV export of the sheet would have it."""
     if isinstance(value, str):
         return value.replace("_x000D_", "\r").replace("\r\n", "\n")
     if isinstance(value, datetime) and value.time() == time():
         return value.date().isoformat()
     if isinstance(value, float):
         return f"{value:.15g}"
-    return "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+    if isinstance(value, bool):
+        return str(value).lower()
+    return "" if value is None else str(value)

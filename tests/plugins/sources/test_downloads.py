@@ -45,6 +45,14 @@ def test_a_short_body_is_fetched_again_where_it_cannot_be_resumed(site, get, lac
     assert site.statuses == [200, 200]
 
 
+def test_a_transfer_is_resumed_a_bounded_number_of_times(site, get, monkeypatch):
+    monkeypatch.setattr("headrace.plugins.sources.downloads._MAX_RESUMES", 2)
+    site.faults = ["short"] * 4
+    with pytest.raises(HeadraceError, match=r"Cannot download .*: ClientPayloadError"):
+        get(site.add("/a.jsonl", BODY))
+    assert site.statuses == [200, 206, 206]
+
+
 def test_a_later_run_resumes_only_the_same_file(site, get):
     url = site.add("/a.jsonl", BODY)
     for content, status in [(BODY, 206), (BODY[::-1], 200)]:

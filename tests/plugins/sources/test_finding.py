@@ -75,7 +75,7 @@ class TestArchives:
             in project.job(sources=[{"path": name, "max_unpacked_bytes": 999}]).refusal()
         )
 
-    def test_a_damaged_one_is_refused(self, project, name, pack):
+    def test_a_corrupt_one_is_refused(self, project, name, pack):
         project.write(name, pack({"a.jsonl": jsonl(sums(50))})[:200])
         assert name in project.job(sources=[name]).refusal()
 
@@ -147,7 +147,7 @@ class TestHub:
         ]
         assert origins(project.job(sources=["hf://me/set/a"])) == ["hf://me/set/a/0.jsonl:1"]
 
-    def test_an_unknown_dataset_is_a_fault_of_the_job(self, project, publish):
+    def test_an_unknown_dataset_is_a_job_error(self, project, publish):
         assert "no dataset me/other" in project.job(sources=["hf://me/other"]).refusal()
 
 
@@ -173,4 +173,4 @@ def test_a_tar_never_loses_members_silently(fresh, damage):
         "bad checksum": packed[:-8] + bytes(4) + packed[-4:],
     }
     fresh.write("a.tar", content[damage])
-    assert "damaged or cut short" in fresh.job(sources=["a.tar"]).refusal()
+    assert "corrupt or truncated" in fresh.job(sources=["a.tar"]).refusal()

@@ -111,7 +111,6 @@ def test_records_know_their_lines(read):
     ("name", "content", "detail"),
     [
         ("a.jsonl", '{"a": "1"}\n{"a": oops}\n{"a": "3"}', "Expecting value at column 7"),
-        ("a.jsonl", b'{"a": "1"}\n{"a": "\xff"}\n{"a": "3"}', "encoding"),
         ("a.jsonl", '{"a": "1"}\n{"a": "\\ud800"}\n{"a": "3"}', "surrogate"),
         ("a.csv", 'a\n1\n"never closed\n3', "quotes"),
         ("a.csv", "a\n1\n2,2\n3", "2 cells"),
@@ -121,6 +120,14 @@ def test_a_malformed_record_costs_only_itself(read, name, content, detail):
     first, bad, last = values(read(name, content))
     assert [first, last] == [{"a": "1"}, {"a": "3"}]
     assert detail in bad.detail
+
+
+def test_a_stray_byte_among_ascii_is_windows_1252_unless_the_source_says_utf8(read):
+    content = b'{"a": "1"}\n{"a": "\xff"}\n{"a": "3"}'
+    assert values(read("a.jsonl", content)) == [{"a": "1"}, {"a": "ÿ"}, {"a": "3"}]
+    first, bad, last = values(read("a.jsonl", content, encoding="utf-8"))
+    assert [first, last] == [{"a": "1"}, {"a": "3"}]
+    assert "encoding" in bad.detail
 
 
 def test_a_malformed_first_line_costs_only_itself(read):
@@ -133,8 +140,8 @@ def test_a_malformed_first_line_costs_only_itself(read):
     [
         ("a.json", '[\n{"a": 1},\n{"a" 2}\n]', r"a\.json:3: invalid JSON"),
         ("a.json", '[\n{"a": 1},\n', r"a\.json:3: invalid JSON"),
-        ("a.jsonl.gz", gzip.compress(jsonl(ROWS).encode())[:-9], "cut short"),
-        ("a.parquet", parquet(ROWS)[:-9], "not a whole Parquet"),
+        ("a.jsonl.gz", gzip.compress(jsonl(ROWS).encode())[:-9], "truncated"),
+        ("a.parquet", parquet(ROWS)[:-9], "not a valid Parquet"),
         ("a.csv", "a,a\n1,2", "two columns named 'a'"),
         ("a.xyz", "hello", "`format`"),
     ],

@@ -174,20 +174,20 @@ _VALUES = st.recursive(
 
 
 @st.composite
-def damaged(draw, value):
-    """With one value somewhere inside replaced."""
+def corrupted(draw, value):
+    """Return a copy of `value` with one value somewhere inside it replaced."""
     if not (isinstance(value, dict | list) and value) or not draw(st.integers(0, 5)):
         return draw(_VALUES)
     key, copy = (
         draw(st.sampled_from(list(value) if isinstance(value, dict) else range(len(value)))),
         value.copy(),
     )
-    copy[key] = draw(damaged(value[key]))
+    copy[key] = draw(corrupted(value[key]))
     return copy
 
 
 @pytest.mark.parametrize("name", list_installed("kind"))
-@given(st.lists(st.sampled_from(RECORDS).flatmap(damaged), min_size=5, max_size=5))
+@given(st.lists(st.sampled_from(RECORDS).flatmap(corrupted), min_size=5, max_size=5))
 def test_any_record_is_parsed_or_refused_with_a_reason(name, records):
     kind = PluginRef("kind", name).plugin
     for raw in records:
@@ -207,8 +207,8 @@ def test_any_text_is_a_size_or_says_what_one_is(text):
 
 
 @given(st.lists(st.tuples(st.integers(0, 10**6), st.integers(0, 255)), max_size=3))
-def test_a_damaged_workbook_gives_records_or_a_clear_error(tmp_path_factory, changes):
-    data, path = bytearray(workbook([["text"], ["One"]])), tmp_path_factory.getbasetemp() / "damaged.xlsx"
+def test_a_corrupt_workbook_gives_records_or_a_clear_error(tmp_path_factory, changes):
+    data, path = bytearray(workbook([["text"], ["One"]])), tmp_path_factory.getbasetemp() / "corrupt.xlsx"
     for place, byte in changes:
         data[place % len(data)] = byte
     path.write_bytes(data)
