@@ -1,4 +1,7 @@
-"""Finds the URI that a source's path stands for. It is read at the last moment, and never shown."""
+"""Resolution of a source's path to a MongoDB URI.
+
+A URI can hold a password, so it is resolved only when it is needed, and is never stored or logged.
+"""
 
 import os
 
@@ -8,10 +11,11 @@ from headrace.strings.urls import scheme
 SCHEMES = ("mongodb", "mongodb+srv", "mongodb+env", "mongodb+secret")
 
 
-def uri_of(path: str) -> str:
+def resolve_uri(path: str) -> str:
+    """Return the URI in the environment variable or Secret block that `path` names, or else `path` itself."""
     name = path.partition("://")[2]
     if scheme(path) == "mongodb+secret":
-        return _secret(path, name)
+        return _load_secret(path, name)
     if scheme(path) != "mongodb+env":
         return path
     if not os.environ.get(name):
@@ -19,7 +23,8 @@ def uri_of(path: str) -> str:
     return os.environ[name]
 
 
-def _secret(path: str, name: str) -> str:
+def _load_secret(path: str, name: str) -> str:
+    """Return the value of a Secret block on the configured Prefect server."""
     from prefect.blocks.system import Secret
     from prefect.settings import get_current_settings
 

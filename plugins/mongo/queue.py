@@ -1,4 +1,9 @@
-"""The AgentRL layout as a queue. A lease is a `Record`'s field `headrace`, by the server's clock."""
+"""A queue of rollouts in a MongoDB database that has the AgentRL layout.
+
+A lease is stored in the field `headrace` of each `Record` that it covers: a token, a holder and an expiry
+time. Times come from the server's clock, so the trainers' clocks need not agree.
+docs/reference/data/rollouts.md lists the collections.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime, timedelta
@@ -11,121 +16,136 @@ from pymongo.database import Database
 from headrace.plugin import Origin, Piece
 from headrace.plugin.queue import Lease, PendingRecord, Queue
 from headrace.plugins.mongo.connection import Connection
-from headrace.plugins.mongo.documents import Document, id_as_text, id_from_text, in_batches, pieces
+from headrace.plugins.mongo.documents import Document, batched, id_from_text, id_to_text, to_pieces
 from headrace.plugins.mongo.settings import MongoSettings
 from headrace.store.paths import StorePath
 
 FORMAT = 1
+"""The version of the fields and documents that Headrace adds to the database."""
 
-_RECORDS_AT_ONCE = 500
-_IDS_AT_ONCE = 50_000
-_CALL_FIELDS = dict.fromkeys(
+_MAX_RECORDS_PER_BATCH = 500
+_MAX_IDS_PER_QUERY = 50_000
+_CALL_PROJECTION = dict.fromkeys(
     ("status", "request.messages", "request.tools", "response", "score", "advantage", "created_at_step"), True
 )
 
 
 class RecordQueue(Queue):
+    """The `Record` collection as a queue. `Queue` documents the methods.
+
+    Every write is idempotent, because the connection repeats it after an outage.
+    """
+
     settings: MongoSettings
 
     def __init__(self, path: str, settings: MongoSettings) -> None:
-        self.settings, self._connection = settings, Connection(path, settings)
-        self._do, self._split = self._connection.do, settings.split or "train"
+        self.settings = settings
+        self._connection = Connection(path, settings)
+        self._run = self._connection.run
+        self._split = settings.split or "train"
 
     def list_pending(self, limit: int, holder: str | None = None) -> list[PendingRecord]:
-        def read(database: Database[Any]) -> list[PendingRecord]:
-            now, waiting = _now(database), []
-            for record in database.Record.find(self._usable(limit), ["last_trained_step", "headrace"]):
-                last, lease = record.get("last_trained_step"), record.get("headrace") or {}
-                step = int(last) if isinstance(last, int | float) and last >= 0 else None
+        def find(database: Database[Any]) -> list[PendingRecord]:
+            now = _server_time(database)
+            pending = []
+            for record in database.Record.find(
+                self._eligible_query(limit), ["last_trained_step", "headrace"]
+            ):
+                step = record.get("last_trained_step")
+                last_step = int(step) if isinstance(step, int | float) and step >= 0 else None
+                lease = record.get("headrace") or {}
                 is_leased = "token" in lease and (lease["until"] > now or lease["holder"] == holder)
-                waiting.append(PendingRecord(id_as_text(record["_id"]), step, is_leased))
-            return sorted(waiting, key=lambda each: each.id)
+                pending.append(PendingRecord(id_to_text(record["_id"]), last_step, is_leased))
+            return sorted(pending, key=lambda record: record.id)
 
-        return self._do(read)
+        return self._run(find)
 
     def claim(self, wanted: Lease, holder: str, limit: int, rested: int) -> Lease:
-        """The server checks the conditions on each record as it changes it, so two holders never get one."""
+        """Lease those of the requested records that are still free.
 
-        def take(database: Database[Any]) -> Lease:
-            now, mine = _now(database), _held(wanted)
+        The server checks and updates each record atomically, so two holders never get the same one.
+        """
+
+        def update(database: Database[Any]) -> Lease:
+            now = _server_time(database)
+            leased = _lease_query(wanted)
             free = {
                 "headrace.until": {"$not": {"$gt": now}},
                 "headrace.holder": {"$ne": holder},
                 "last_trained_step": {"$not": {"$gt": max(rested, -1)}},
             }
-            lease = {"format": FORMAT, "token": wanted.token, "holder": holder, "until": self._until(now)}
+            lease = {"format": FORMAT, "token": wanted.token, "holder": holder, "until": self._expiry(now)}
             result = database.Record.update_many(
-                {"_id": mine["_id"], **self._usable(limit), **free}, {"$set": {"headrace": lease}}
+                {"_id": leased["_id"], **self._eligible_query(limit), **free}, {"$set": {"headrace": lease}}
             )
             if result.matched_count == len(wanted.ids):
                 return wanted
-            found = {id_as_text(record["_id"]) for record in database.Record.find(mine, {"_id": True})}
-            return Lease(wanted.token, [key for key in wanted.ids if key in found])
+            claimed = {id_to_text(record["_id"]) for record in database.Record.find(leased, {"_id": True})}
+            return Lease(wanted.token, [record_id for record_id in wanted.ids if record_id in claimed])
 
-        return self._do(take)
+        return self._run(update)
 
     def cut(self, ids: Sequence[str]) -> Iterator[tuple[Origin, Piece]]:
         step = self.global_step()
-        records = (
-            each for some in in_batches(ids, _RECORDS_AT_ONCE) for each in self._trajectories(some, step)
-        )
-        return pieces(f"{self._connection.shown}/Record", records)
+        batches = batched(ids, _MAX_RECORDS_PER_BATCH)
+        records = (record for batch in batches for record in self._load_trajectories(batch, step))
+        return to_pieces(f"{self._connection.redacted_path}/Record", records)
 
     def renew(self, lease: Lease) -> bool:
         def extend(database: Database[Any]) -> bool:
-            change = {"$set": {"headrace.until": self._until(_now(database))}}
-            return database.Record.update_many(_held(lease), change).matched_count == len(lease.ids)
+            update = {"$set": {"headrace.until": self._expiry(_server_time(database))}}
+            return database.Record.update_many(_lease_query(lease), update).matched_count == len(lease.ids)
 
-        return self._do(extend)
+        return self._run(extend)
 
     def acknowledge(self, lease: Lease, step: int) -> None:
-        # The count and the end of the lease are one change, so a second time finds nothing to count.
+        # One update both raises the count and ends the lease, so a repeated call matches no record.
         count = {
             "$add": [{"$convert": {"input": "$trained_count", "to": "int", "onError": 0, "onNull": 0}}, 1]
         }
-        change: list[Document] = [
+        pipeline: list[Document] = [
             {"$set": {"trained_count": count, "last_trained_step": step}},
             {"$unset": "headrace"},
         ]
-        self._do(lambda database: database.Record.update_many(_held(lease), change))
+        self._run(lambda database: database.Record.update_many(_lease_query(lease), pipeline))
 
     def fail(self, token: str, reasons: Mapping[str, str]) -> None:
-        changes = []
-        for key, reason in reasons.items():
-            note = {"format": {"$literal": FORMAT}, "reason": {"$literal": reason}, "status": "$status"}
-            change: list[Document] = [
+        """Set each record's status to `failed`, and replace its lease by the reason and its former status."""
+        updates = []
+        for record_id, reason in reasons.items():
+            failure = {"format": {"$literal": FORMAT}, "reason": {"$literal": reason}, "status": "$status"}
+            pipeline: list[Document] = [
                 {"$unset": "headrace"},
-                {"$set": {"status": "failed", "headrace": note}},
+                {"$set": {"status": "failed", "headrace": failure}},
             ]
-            changes.append(UpdateOne(_held(Lease(token, [key])), change))
-        if changes:
-            self._do(lambda database: database.Record.bulk_write(changes, ordered=False))
+            updates.append(UpdateOne(_lease_query(Lease(token, [record_id])), pipeline))
+        if updates:
+            self._run(lambda database: database.Record.bulk_write(updates, ordered=False))
 
     def requeue(self, lease: Lease) -> None:
-        self._do(lambda database: database.Record.update_many(_held(lease), {"$unset": {"headrace": True}}))
+        self._end_leases(_lease_query(lease))
 
     def release(self, holder: str, keep: Sequence[str]) -> None:
-        held = {"headrace.holder": holder, "headrace.token": {"$nin": list(keep)}}
-        self._do(lambda database: database.Record.update_many(held, {"$unset": {"headrace": True}}))
+        self._end_leases({"headrace.holder": holder, "headrace.token": {"$nin": list(keep)}})
 
     def register_consumer(self, holder: str) -> None:
-        self._do(
+        self._run(
             lambda database: database.HeadraceRun.replace_one(
                 {"_id": holder}, {"format": FORMAT}, upsert=True
             )
         )
 
     def has_consumer(self, holder: str) -> bool:
-        return self._do(lambda database: database.HeadraceRun.find_one({"_id": holder})) is not None
+        return self._run(lambda database: database.HeadraceRun.find_one({"_id": holder})) is not None
 
     def samplers(self) -> int | None:
-        return self._counter(f"{self._split}-running")
+        return self._read_counter(f"{self._split}-running")
 
     def global_step(self) -> int:
-        return self._counter("global_step") or 1
+        return self._read_counter("global_step") or 1
 
     def publish(self, global_step: int, weights: StorePath | None) -> None:
-        """The weights go first, so a sampler that sees the step finds them."""
+        """Write the weights' path and then the step, so that a sampler that sees the step finds them."""
 
         def write(database: Database[Any]) -> None:
             if weights:
@@ -135,71 +155,91 @@ class RecordQueue(Queue):
                 {"name": "global_step"}, {"$max": {"n": global_step}}, upsert=True
             )
 
-        self._do(write)
+        self._run(write)
 
     def close(self) -> None:
         self._connection.close()
 
-    def _usable(self, limit: int) -> Document:
-        usable = {
+    def _eligible_query(self, max_trained_count: int) -> Document:
+        """Return the filter for the records that may still be trained, whether or not they are leased."""
+        query: Document = {
             "split": self._split,
             "status": {"$in": self.settings.statuses},
             "score": {"$ne": None},
-            "trained_count": {"$not": {"$gte": limit}},  # a field that is missing has its default
+            "trained_count": {"$not": {"$gte": max_trained_count}},  # unlike $lt, matches a missing field
         }
-        return usable | ({"$and": [self.settings.query]} if self.settings.query else {})
+        if self.settings.query:
+            query["$and"] = [self.settings.query]
+        return query
 
-    def _until(self, now: datetime) -> datetime:
+    def _expiry(self, now: datetime) -> datetime:
         return now + timedelta(seconds=self.settings.lease_seconds)
 
-    def _counter(self, name: str) -> int | None:
-        found = self._do(lambda database: database.DistributedCounter.find_one({"name": name}))
-        return None if found is None else int(found.get("n") or 0)
+    def _end_leases(self, query: Document) -> None:
+        self._run(lambda database: database.Record.update_many(query, {"$unset": {"headrace": True}}))
 
-    def _trajectories(self, ids: Sequence[str], step: int) -> Iterator[tuple[str, Document | str]]:
-        """Three queries, however many records and links there are."""
+    def _read_counter(self, name: str) -> int | None:
+        """Return the value of a `DistributedCounter`, or None if there is none of that name."""
+        counter = self._run(lambda database: database.DistributedCounter.find_one({"name": name}))
+        return None if counter is None else int(counter.get("n") or 0)
+
+    def _load_trajectories(self, ids: Sequence[str], step: int) -> Iterator[tuple[str, Document | str]]:
+        """Yield each id with its rollout, or with an error message if one of its references is broken.
+
+        A rollout joins a `Record` with its model calls and its `Task`. Each of the three collections is
+        queried for the whole batch, rather than once for each record.
+        """
         keys = list(map(id_from_text, ids))
-        records = self._by_id("Record", keys, {"task": True, "traj": True, "score": True})
-        links = [
-            _target(link) for r in records.values() if isinstance(r.get("traj"), list) for link in r["traj"]
-        ]
-        calls = self._by_id("DispatchedSamplingTask", links, _CALL_FIELDS)
-        tasks = self._by_id("Task", [_target(r.get("task")) for r in records.values()], {"scores": True})
-        for name, key in zip(ids, keys, strict=True):
+        records = self._find_by_id("Record", keys, {"task": True, "traj": True, "score": True})
+        trajectories = [record["traj"] for record in records.values() if isinstance(record.get("traj"), list)]
+        call_keys = [_referenced_id(reference) for trajectory in trajectories for reference in trajectory]
+        calls_by_id = self._find_by_id("DispatchedSamplingTask", call_keys, _CALL_PROJECTION)
+        task_keys = [_referenced_id(record.get("task")) for record in records.values()]
+        tasks_by_id = self._find_by_id("Task", task_keys, {"scores": True})
+        for record_id, key in zip(ids, keys, strict=True):
             try:
                 record = records[key]
-                task, own = tasks[_target(record["task"])], [calls[_target(link)] for link in record["traj"]]
+                task = tasks_by_id[_referenced_id(record["task"])]
+                calls = [calls_by_id[_referenced_id(reference)] for reference in record["traj"]]
             except (KeyError, TypeError) as error:
-                yield name, f"its `task` or `traj` is missing, or links to no document: {error}"
+                yield record_id, f"its `task` or `traj` is missing, or links to no document: {error}"
                 continue
-            for call in own:
+            for call in calls:
                 call.setdefault("created_at_step", 0)
                 call.setdefault("status", None)
-            rewards = {"reward": record.get("score"), "group_rewards": task.get("scores") or []}
-            yield name, {"calls": own, "group": id_as_text(task["_id"]), "global_step": step, **rewards}
+            rollout = {
+                "calls": calls,
+                "group": id_to_text(task["_id"]),
+                "global_step": step,
+                "reward": record.get("score"),
+                "group_rewards": task.get("scores") or [],
+            }
+            yield record_id, rollout
 
-    def _by_id(self, collection: str, keys: list[Any], fields: Document) -> dict[Any, Document]:
-        def read(database: Database[Any]) -> dict[Any, Document]:
-            wanted = in_batches(list(dict.fromkeys(keys)), _IDS_AT_ONCE)
+    def _find_by_id(self, collection: str, keys: list[Any], projection: Document) -> dict[Any, Document]:
+        """Return the documents whose `_id` is in `keys`, by `_id`."""
+
+        def find(database: Database[Any]) -> dict[Any, Document]:
             cursors = (
-                database[collection].find({"_id": {"$in": some}}, fields, batch_size=len(some))
-                for some in wanted
+                database[collection].find({"_id": {"$in": batch}}, projection, batch_size=len(batch))
+                for batch in batched(list(dict.fromkeys(keys)), _MAX_IDS_PER_QUERY)
             )
             return {document["_id"]: document for cursor in cursors for document in cursor}
 
-        return self._do(read)
+        return self._run(find)
 
 
-def _target(link: object) -> object:
-    """A link that is of no use leads to None, which is no document's id."""
-    key = link.id if isinstance(link, DBRef) else link
+def _referenced_id(reference: object) -> object:
+    """Return the `_id` in a DBRef or a bare reference. A malformed one gives None, which matches nothing."""
+    key = reference.id if isinstance(reference, DBRef) else reference
     return None if isinstance(key, dict | list) else key
 
 
-def _held(lease: Lease) -> Document:
+def _lease_query(lease: Lease) -> Document:
+    """Return the filter for those of the lease's records that still carry its token."""
     return {"_id": {"$in": list(map(id_from_text, lease.ids))}, "headrace.token": lease.token}
 
 
-def _now(database: Database[Any]) -> datetime:
+def _server_time(database: Database[Any]) -> datetime:
     now: datetime = database.command("hello")["localTime"]
     return now

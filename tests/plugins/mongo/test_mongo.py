@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 from headrace.plugin.queue import Lease
-from headrace.plugins.mongo.documents import id_as_text, id_from_text
+from headrace.plugins.mongo.documents import id_from_text, id_to_text
 from headrace.plugins.mongo.queue import RecordQueue
 from headrace.plugins.mongo.settings import MongoSettings
 from headrace.training.optimizer import Optimizer
@@ -109,7 +109,7 @@ def test_a_plain_collection_serves_any_kind_and_is_not_changed(fresh, mongod, da
     st.builds(ObjectId) | st.integers(-(2**40), 2**40) | st.text() | st.text("0a", min_size=22, max_size=24)
 )
 def test_any_id_survives_as_text(value):
-    assert id_from_text(id_as_text(value)) == value
+    assert id_from_text(id_to_text(value)) == value
 
 
 def test_only_eligible_records_are_trained_and_a_second_run_has_nothing_to_do(queued, database):
