@@ -19,16 +19,16 @@ def hash_words(workspace: Workspace, parts: ListingRef) -> ListingRef:
     job, store = workspace.job, workspace.store
     listing, source = workspace.listing(parts)
     is_excluded = source.role == "exclude"
-    hashing = HashExcludedWords.of(job, source) if is_excluded else HashWords(job.kinds[source.kind])
+    hashing = HashExcludedWords.for_source(job, source) if is_excluded else HashWords(job.kinds[source.kind])
     listing = run_step(workspace, hashing, listing)
 
     def load_hashes(part: Part) -> tuple[RecordIndex, WordHashes]:
         return store.get_value(part.record_index, RecordIndex), WordHashes.load(store, part.word_hashes)
 
-    common = boilerplate.common(prefetch_map(load_hashes, listing.parts, store.threads))
+    common = boilerplate.find_common_ngrams(prefetch_map(load_hashes, listing.parts, store.threads))
     marking = MarkBoilerplate(
         (hashing.name, hashing.version, hashing.settings()),
         common.astype("<u8").tobytes(),
-        signed=job.dedup == "near" and not is_excluded,
+        needs_signatures=job.dedup == "near" and not is_excluded,
     )
     return workspace.save(run_step(workspace, marking, listing))

@@ -11,4 +11,4 @@ from headrace.workspace import Workspace
 def parse(workspace: Workspace, raw: ListingRef) -> ListingRef:
     """Read, convert and validate one source's raw records, reusing the parts that are cached."""
     listing, source = workspace.listing(raw)
-    return workspace.save(run_step(workspace, Parse.of(workspace.job, source), listing))
+    return workspace.save(run_step(workspace, Parse.for_source(workspace.job, source), listing))

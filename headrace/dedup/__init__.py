@@ -1,1 +1,1 @@
-"""Finds the records to leave out for what other records hold: duplicates, and overlap with test data."""
+"""Deduplication and decontamination: finds records that repeat other records, or overlap with test data."""

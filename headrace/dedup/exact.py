@@ -1,28 +1,35 @@
-"""Finds the records that repeat an earlier one."""
+"""Exact deduplication: finds the records whose `Kind.identity` equals that of an earlier record."""
 
 from pathlib import Path
 
 import numpy as np
 
-from headrace.dedup.removals import PLACE, Numbered, Pairs, places
+from headrace.dedup.removals import LOCATION, Matches, NumberedParts, locate_records
 from headrace.store.spill import PARTITIONS, Spill, find_repeated
 
-_HASHED = np.dtype([("high", "<u8"), ("low", "<u8"), ("place", PLACE)])
+_IDENTITY_ROW = np.dtype([("high", "<u8"), ("low", "<u8"), ("location", LOCATION)])
+"""The two halves of a record's 128-bit identity hash, and its location."""
 
 
-def duplicates(scratch: Path, parts: Numbered) -> Pairs:
-    """Of records with equal identities, the first that arrives stays."""
-    hashed = Spill(scratch, _HASHED, lambda rows: rows["low"] % PARTITIONS)
+def find_duplicates(scratch: Path, parts: NumberedParts) -> Matches:
+    """Match each duplicate with the first record that has its identity, in the order of `parts`.
+
+    The hashes are partitioned by value and spill to `scratch`, so only one partition must fit in memory.
+    """
+    identities = Spill(scratch, _IDENTITY_ROW, lambda rows: rows["low"] % PARTITIONS)
     for number, part in parts:
-        rows = np.empty(len(part.alive), _HASHED)
+        rows = np.empty(len(part.alive), _IDENTITY_ROW)
         rows["high"], rows["low"] = np.frombuffer(part.record_index.identities, "<u8").reshape(-1, 2).T
-        rows["place"] = places(number, part.record_index)
-        hashed.add(rows.compress(part.alive))
-    for rows in hashed.drain():
-        if not len(twice := find_repeated(rows["high"])):
+        rows["location"] = locate_records(number, part.record_index)
+        identities.add(rows.compress(part.alive))
+    for rows in identities.drain():
+        # One half of the hash rules out most records, which leaves few to sort by both halves.
+        repeated = find_repeated(rows["high"])
+        if not len(repeated):
             continue
-        rows = rows.compress(np.isin(rows["high"], twice))  # few are left to compare whole
-        rows = rows[np.lexsort((rows["low"], rows["high"]))]
-        first = np.ones(len(rows), bool)
-        first[1:] = (rows["high"][1:] != rows["high"][:-1]) | (rows["low"][1:] != rows["low"][:-1])
-        yield rows["place"][~first], rows["place"][first][np.cumsum(first) - 1][~first]
+        rows = rows.compress(np.isin(rows["high"], repeated))
+        rows = rows[np.lexsort((rows["low"], rows["high"]))]  # stable, so the earliest record comes first
+        is_first = np.ones(len(rows), bool)
+        is_first[1:] = (rows["high"][1:] != rows["high"][:-1]) | (rows["low"][1:] != rows["low"][:-1])
+        originals = rows["location"][is_first][np.cumsum(is_first) - 1]
+        yield rows["location"][~is_first], originals[~is_first]

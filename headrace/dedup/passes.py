@@ -1,15 +1,16 @@
-"""Opens a job's parts for `select`, without the records that go because of other records."""
+"""Runs a job's deduplication and decontamination passes in order, for the `select` task."""
 
 import logging
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from itertools import accumulate
 
 import numpy as np
 
-from headrace.dedup.decontaminate import Chosen, NgramIndex
-from headrace.dedup.exact import duplicates
-from headrace.dedup.minhash import near_duplicates
-from headrace.dedup.removals import Pairs, Removals
+from headrace.dedup.decontaminate import NgramIndex, ProtectedPart
+from headrace.dedup.exact import find_duplicates
+from headrace.dedup.minhash import find_near_duplicates
+from headrace.dedup.removals import Matches, Removals
 from headrace.dedup.word_hashes import OVERLAP_WORDS, WordHashes
 from headrace.errors import JobError
 from headrace.parallel.threads import prefetch_map
@@ -20,50 +21,65 @@ from headrace.workspace import Workspace
 
 log = logging.getLogger(__name__)
 
+_OVERLAP_RELATION = f"shares {OVERLAP_WORDS} words in a row with"
+
 
 class Deduplicator:
-    """Each pass sees only what those before it have left."""
+    """Finds the records that must be dropped because of other records, and opens parts without them.
+
+    `listings` has one listing for each of `Job.inputs`. Call `run_passes`, read the result with `iter_parts`,
+    and then call `close` to delete the temporary files.
+    """
 
     def __init__(self, workspace: Workspace, listings: Sequence[Listing]) -> None:
-        self._job, self._store, self._listings = workspace.job, workspace.store, listings
-        self._firsts = [0, *accumulate(len(listing.parts) for listing in listings)]
+        self._job = workspace.job
+        self._store = workspace.store
+        self._listings = listings
+        self._part_offsets = [0, *accumulate(len(listing.parts) for listing in listings)]
+        """For each source, the number of its first part. Parts are numbered across all sources."""
         self._removals: list[Removals] = []
-        self.excluded: dict[str, int] = {}
-        """By source with `role: exclude`, its records."""
+        self.excluded_counts: dict[str, int] = {}
+        """For each source with `role: exclude`, by name, the number of its records that have words."""
 
-    def sift(self) -> None:
-        job, store, shares = self._job, self._store, f"shares {OVERLAP_WORDS} words in a row with"
-        trained = [number for number, source in enumerate(job.sources) if source.role == "train"]
-        # Evaluation sources go first: a record that is on both sides must leave the training side.
-        every = sorted(range(len(job.sources)), key=trained.__contains__)
+    def run_passes(self) -> None:
+        """Run the passes that the job asks for. Each sees only the records that the earlier ones left.
+
+        The order is: overlap with excluded sources, exact duplicates, near duplicates, and overlap with
+        held-out records.
+        """
+        job, store = self._job, self._store
+        train_sources = [number for number, source in enumerate(job.sources) if source.role == "train"]
+        eval_sources = [number for number in range(len(job.sources)) if number not in train_sources]
+        # The first copy of a duplicate stays, and it must be the one in an evaluation source.
+        all_sources = eval_sources + train_sources
         if job.excluded:
-            pairs = NgramIndex(store, self._excluded()).overlapping(
-                self.parts(trained), lambda part: part.alive
-            )
-            self._remove(pairs, accounting.OVERLAPS_EXCLUDED, shares)
+            index = NgramIndex(store, self._iter_excluded_parts())
+            matches = index.find_overlaps(self.iter_parts(train_sources), lambda part: part.alive)
+            self._remove(matches, accounting.OVERLAPS_EXCLUDED, _OVERLAP_RELATION)
+            del index  # it is large, and the later passes need the memory
         if job.dedup != "none":
-            self._remove(duplicates(store.scratch, self.parts(every)), accounting.DUPLICATE, "same as")
+            matches = find_duplicates(store.scratch, self.iter_parts(all_sources))
+            self._remove(matches, accounting.DUPLICATE, "same as")
         if job.dedup == "near":
-            self._remove(near_duplicates(store, self.parts(every)), accounting.NEAR_DUPLICATE, "like")
+            matches = find_near_duplicates(store, self.iter_parts(all_sources))
+            self._remove(matches, accounting.NEAR_DUPLICATE, "like")
         if job.decontaminate:
-            held = NgramIndex(
-                store,
-                ((n, p.record_index, p.part.word_hashes, p.alive & p.held) for n, p in self.parts(every)),
+            index = NgramIndex(store, self._iter_held_out_parts(all_sources))
+            matches = index.find_overlaps(
+                self.iter_parts(train_sources), lambda part: part.alive & ~part.held
             )
-            pairs = held.overlapping(self.parts(trained), lambda part: part.alive & ~part.held)
-            self._remove(pairs, accounting.OVERLAPS_HELD_OUT, shares)
+            self._remove(matches, accounting.OVERLAPS_HELD_OUT, _OVERLAP_RELATION)
 
-    def parts(self, sources: Iterable[int], *, verify: bool = False) -> Iterator[tuple[int, Candidates]]:
+    def iter_parts(self, sources: Iterable[int], *, verify: bool = False) -> Iterator[tuple[int, Candidates]]:
+        """Yield each part of the sources with its number, after dropping what the passes have found so far.
+
+        `verify` also checks each shard against its digest.
+        """
         for source in sources:
-            share = self._job.held_out_fraction(self._job.sources[source])
-
-            def opened(part: Part, share: float = share) -> Candidates:
-                if verify:
-                    self._store.verify(part.data)
-                return Candidates(self._store, part, share)
-
-            parts = prefetch_map(opened, self._listings[source].parts, self._store.threads)
-            for number, part in enumerate(parts, self._firsts[source]):
+            held_out_fraction = self._job.held_out_fraction(self._job.sources[source])
+            open_part = partial(self._open_part, held_out_fraction=held_out_fraction, verify=verify)
+            parts = prefetch_map(open_part, self._listings[source].parts, self._store.threads)
+            for number, part in enumerate(parts, self._part_offsets[source]):
                 for removals in self._removals:
                     removals.apply(number, part)
                 yield number, part
@@ -72,20 +88,34 @@ class Deduplicator:
         for removals in self._removals:
             removals.close()
 
-    def _remove(self, pairs: Pairs, reason: str, relation: str) -> None:
-        parts = [part for listing in self._listings for part in listing.parts]
-        self._removals.append(Removals(self._store.scratch, parts, pairs, reason, relation))
+    def _open_part(self, part: Part, *, held_out_fraction: float, verify: bool) -> Candidates:
+        if verify:
+            self._store.verify(part.data)
+        return Candidates(self._store, part, held_out_fraction)
 
-    def _excluded(self) -> Iterator[tuple[int, RecordIndex, str, Chosen]]:
-        for place, source in enumerate(self._job.excluded, len(self._job.sources)):
-            self.excluded[source.name] = wordless = 0
-            for number, part in enumerate(self._listings[place].parts, self._firsts[place]):
+    def _remove(self, matches: Matches, reason: str, relation: str) -> None:
+        """Consume a pass's matches, so that `iter_parts` drops those records from now on."""
+        parts = [part for listing in self._listings for part in listing.parts]
+        self._removals.append(Removals(self._store.scratch, parts, matches, reason, relation))
+
+    def _iter_held_out_parts(self, sources: Iterable[int]) -> Iterator[ProtectedPart]:
+        for number, part in self.iter_parts(sources):
+            yield ProtectedPart(number, part.record_index, part.part.word_hashes, part.alive & part.held)
+
+    def _iter_excluded_parts(self) -> Iterator[ProtectedPart]:
+        """Yield the parts of the sources with `role: exclude`, and fill in `excluded_counts`."""
+        for source_number, source in enumerate(self._job.excluded, len(self._job.sources)):
+            num_records = num_with_words = 0
+            parts = self._listings[source_number].parts
+            for number, part in enumerate(parts, self._part_offsets[source_number]):
                 record_index = self._store.get_value(part.record_index, RecordIndex)
-                worded = int(np.count_nonzero(WordHashes.load(self._store, part.word_hashes).counts))
-                self.excluded[source.name] += worded
-                wordless += len(record_index.lines) - worded
-                yield number, record_index, part.word_hashes, np.ones(len(record_index.lines), bool)
-            if not self.excluded[source.name]:
+                num_records += len(record_index.lines)
+                num_with_words += int(np.count_nonzero(WordHashes.load(self._store, part.word_hashes).counts))
+                yield ProtectedPart(
+                    number, record_index, part.word_hashes, np.ones(len(record_index.lines), bool)
+                )
+            self.excluded_counts[source.name] = num_with_words
+            if not num_with_words:
                 raise JobError(f"{source.name} holds no records with words, so it would exclude nothing.")
-            if wordless:
-                log.warning("%s: %d records have no words, so they exclude nothing.", source.name, wordless)
+            if num_empty := num_records - num_with_words:
+                log.warning("%s: %d records have no words, so they exclude nothing.", source.name, num_empty)

@@ -1,60 +1,75 @@
-"""Records that go because of another record, in bounded memory."""
+"""Holds the result of a deduplication pass in bounded memory: which records to drop, and for which others."""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from headrace.errors import Drop
 from headrace.shards.candidates import Candidates
 from headrace.shards.parts import Part, RecordIndex
 from headrace.store.spill import PARTITIONS, Rows, Spill
 
-PLACE = np.dtype([(name, "<u4") for name in ("part", "record", "piece", "line")])
-"""A record. A part is named by its place among those of all sources."""
+LOCATION = np.dtype([(name, "<u4") for name in ("part", "record", "piece", "line")])
+"""Where a record is. Parts are numbered across all sources, and `piece` and `line` give its origin."""
 
-_PAIR = np.dtype([("goes", PLACE), ("for", PLACE)])
+_MATCH_ROW = np.dtype([("dropped", LOCATION), ("original", LOCATION)])
 
-Numbered = Iterable[tuple[int, Candidates]]
-Pairs = Iterable[tuple[Rows, Rows]]
-"""The places of records that go, and of those that they go for."""
+NumberedParts = Iterable[tuple[int, Candidates]]
+"""The input of a pass: parts, each with its number among the parts of all sources."""
+
+Matches = Iterable[tuple[Rows, Rows]]
+"""The output of a pass, in chunks of two `LOCATION` arrays: records to drop, and the record each matched."""
 
 
-def places(part: int, record_index: RecordIndex) -> NDArray[Any]:
-    found = np.empty(len(record_index.lines), PLACE)
-    found["part"], found["record"] = part, np.arange(len(found))
-    found["piece"], found["line"] = record_index.pieces, record_index.lines
-    return found
+def locate_records(part_number: int, record_index: RecordIndex) -> Rows:
+    """Return the `LOCATION` of every record of a part, shape `[records]`."""
+    locations = np.empty(len(record_index.lines), LOCATION)
+    locations["part"] = part_number
+    locations["record"] = np.arange(len(locations))
+    locations["piece"] = record_index.pieces
+    locations["line"] = record_index.lines
+    return locations
 
 
 class Removals:
-    def __init__(
-        self, scratch: Path, parts: Sequence[Part], pairs: Pairs, reason: str, relation: str
-    ) -> None:
-        """A drop's detail is `relation` and the other record's origin."""
-        self._parts, self._reason, self._relation = parts, reason, relation
-        self._pairs = Spill(
-            scratch, _PAIR, lambda rows: self._partition(rows["goes"]["part"].astype(np.int64))
-        )
-        self._open: tuple[int, Rows] | None = None
-        for going, staying in pairs:
-            rows = np.empty(len(going), _PAIR)
-            rows["goes"], rows["for"] = going, staying
-            self._pairs.add(rows)
+    """The matches of one pass, partitioned by the part of the dropped record and spilled to `scratch`.
 
-    def apply(self, number: int, part: Candidates) -> None:
-        partition = self._partition(number)
-        if self._open is None or self._open[0] != partition:
-            self._open = partition, self._pairs.partition(partition)
-        rows = self._open[1]
-        for (_, record, _, _), (other, _, piece, line) in rows[rows["goes"]["part"] == number].tolist():
-            origin = self._parts[other].origins[piece].at(line)
+    Each drop gets `reason`. Its detail is `relation` followed by the origin of the matched record, as in
+    "same as data.jsonl:12".
+    """
+
+    def __init__(
+        self, scratch: Path, parts: Sequence[Part], matches: Matches, reason: str, relation: str
+    ) -> None:
+        self._parts = parts
+        self._reason = reason
+        self._relation = relation
+        self._matches = Spill(
+            scratch, _MATCH_ROW, lambda rows: self._partition_of(rows["dropped"]["part"].astype(np.int64))
+        )
+        self._loaded: tuple[int, Rows] | None = None
+        """The number and the rows of the partition that was read last."""
+        for dropped, originals in matches:
+            rows = np.empty(len(dropped), _MATCH_ROW)
+            rows["dropped"], rows["original"] = dropped, originals
+            self._matches.add(rows)
+
+    def apply(self, part_number: int, part: Candidates) -> None:
+        """Drop the matched records from a part."""
+        partition = self._partition_of(part_number)
+        if self._loaded is None or self._loaded[0] != partition:
+            self._loaded = partition, self._matches.partition(partition)
+        rows = self._loaded[1]
+        matches = rows[rows["dropped"]["part"] == part_number].tolist()
+        for (_, record, _, _), (original_part, _, piece, line) in matches:
+            origin = self._parts[original_part].origins[piece].at(line)
             part.drop_record(record, Drop(self._reason, f"{self._relation} {origin}"))
 
     def close(self) -> None:
-        self._pairs.close()
+        self._matches.close()
 
-    def _partition(self, part: Any) -> Any:
-        return part * PARTITIONS // max(len(self._parts), 1)
+    def _partition_of(self, part_number: Any) -> Any:
+        """Map a part's number, or an array of them, to a partition. Neighbouring parts share one."""
+        return part_number * PARTITIONS // max(len(self._parts), 1)

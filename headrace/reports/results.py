@@ -114,7 +114,7 @@ def prepare_result(prepared: PreparedData) -> PrepareResult:
     return {
         "manifest": str(prepared.manifest),
         **_data_figures(manifest, manifest.sources),
-        "parts": {"built": prepared.built, "reused": parts - prepared.built},
+        "parts": {"built": prepared.parts_built, "reused": parts - prepared.parts_built},
         "drops": str(drops_file(prepared.manifest)),
         "sources": {source.name: _data_figures(manifest, [source]) for source in manifest.sources},
         "excluded": manifest.excluded,

@@ -1,4 +1,4 @@
-"""Applies the job's augmenters, in order, to each record."""
+"""The `augment` step: applies the job's augmenters, in order, to each record of a part."""
 
 from dataclasses import dataclass
 from random import Random
@@ -15,33 +15,51 @@ from headrace.steps.runner import PartContext, Step
 
 @dataclass(frozen=True)
 class Augment(Step):
+    """The step from records to augmented records. Each augmenter takes the output of the one before it.
+
+    A record passes an augmenter unchanged if it has another type than the augmenter takes, or if the
+    augmenter is random and the record is held out.
+
+    Each call gets its own generator, seeded by the job's seed, the record's identity, the augmenter's
+    position and the variant's number. So the output does not depend on which part a record falls in.
+    """
+
     name = "augment"
     kind: PluginRef[Kind[Any, Any]]
-    chain: tuple[Augmentation, ...]
+    augmentations: tuple[Augmentation, ...]
     seed: int
     held_out_fraction: float
 
     def settings(self) -> object:
-        chain = [(each.augmenter.code, each.augmenter.values, each.variants) for each in self.chain]
-        return self.kind.code, chain, self.seed, self.held_out_fraction
+        augmentations = [
+            (augmentation.augmenter.code, augmentation.augmenter.values, augmentation.variants)
+            for augmentation in self.augmentations
+        ]
+        return self.kind.code, augmentations, self.seed, self.held_out_fraction
 
     def build(self, context: PartContext) -> str:
         record_index = context.record_index()
-        held = record_index.held_out(self.held_out_fraction)
+        is_held_out = record_index.held_out(self.held_out_fraction)
         items = context.items(self.kind.plugin.record_type)
-        for stage, each in enumerate(self.chain):
-            augmenter, random = each.augmenter.plugin(each.augmenter.settings), each.random
+        for position, augmentation in enumerate(self.augmentations):
+            augmenter = augmentation.augmenter.plugin(augmentation.augmenter.settings)
+            is_random = augmentation.random
             outputs: list[Item[Any]] = []
-            variant, previous = 0, -1
+            variant = 0
+            previous_record = -1
             for item in items:
-                if not isinstance(item.value, augmenter.record_type) or (random and held[item.record]):
+                is_supported = isinstance(item.value, augmenter.record_type)
+                if not is_supported or (is_random and is_held_out[item.record]):
                     outputs.append(item)
                     continue
                 identity = record_index.identity(item.record)
-                for _ in range(each.variants):
-                    variant, previous = (variant + 1 if item.record == previous else 0), item.record
-                    rng = Random(derive_seed(self.seed, identity, stage, variant))
-                    outputs += _apply(context, each.augmenter.name, augmenter, item, rng)
+                for _ in range(augmentation.variants):
+                    # An earlier augmenter may have made several items of a record. The count runs on
+                    # through them, so that no two get the same seed.
+                    variant = variant + 1 if item.record == previous_record else 0
+                    previous_record = item.record
+                    rng = Random(derive_seed(self.seed, identity, position, variant))
+                    outputs += _apply(context, augmentation.augmenter.name, augmenter, item, rng)
             items = outputs
         return context.store.put_value(items)
 
@@ -49,10 +67,12 @@ class Augment(Step):
 def _apply(
     context: PartContext, name: str, augmenter: Augmenter[Any], item: Item[Any], rng: Random
 ) -> list[Item[Any]]:
-    def records(item: Item[Any]) -> list[Any]:
-        made = list(augmenter.augment(item.value, rng))
-        if not made:
-            raise Drop(f"removed by {name}")
-        return made
+    """Call an augmenter on one item. If it yields nothing, record a drop in the augmenter's name."""
 
-    return list(context.expand([item], records))
+    def augment(item: Item[Any]) -> list[Any]:
+        records = list(augmenter.augment(item.value, rng))
+        if not records:
+            raise Drop(f"removed by {name}")
+        return records
+
+    return list(context.flat_map([item], augment))

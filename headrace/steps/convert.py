@@ -1,4 +1,4 @@
-"""Turns records into samples."""
+"""The `convert` step: turns the records of a part into samples."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +12,7 @@ from headrace.steps.runner import PartContext, Step
 
 @dataclass(frozen=True)
 class KindStep(Step):
-    """A step that an instance of the kind does."""
+    """The base of the steps that call an instance of the kind, and so depend on its recipe and options."""
 
     kind: PluginRef[Kind[Any, Any]]
     recipe: dict[str, Any]
@@ -21,21 +21,24 @@ class KindStep(Step):
     def settings(self) -> object:
         return self.kind.code, self.recipe, self.options
 
-    def instance(self, context: PartContext) -> Kind[Any, Any]:
+    def create_kind(self, context: PartContext) -> Kind[Any, Any]:
         plugin = self.kind.plugin
         return plugin(self.recipe, plugin.Options.model_validate(self.options), context.store)
 
 
 class Convert(KindStep):
+    """The step that calls `Kind.convert` on each record. A record that gives no sample is dropped."""
+
     name = "convert"
 
     def build(self, context: PartContext) -> str:
-        kind = self.instance(context)
+        kind = self.create_kind(context)
 
-        def samples(item: Item[Any]) -> list[Any]:
-            made = kind.convert(item.value, context.notes)
-            if not made:
+        def convert(item: Item[Any]) -> list[Any]:
+            samples = kind.convert(item.value, context.notes)
+            if not samples:
                 raise Drop("gave no sample")
-            return made
+            return samples
 
-        return context.store.put_value(list(context.expand(context.items(kind.record_type), samples)))
+        records = context.items(kind.record_type)
+        return context.store.put_value(list(context.flat_map(records, convert)))

@@ -1,4 +1,4 @@
-"""Turns raw pieces into validated records, and opens the ledger that accounts for each."""
+"""The `parse` step: turns the raw pieces of a part into validated records, and creates its `RecordIndex`."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,12 +13,20 @@ from headrace.shards.parts import SPLITS, Item, Piece, RecordIndex
 from headrace.steps.runner import PartContext, Step
 from headrace.store import hashing
 
-_NO_HASH = bytes(hashing.DIGEST_SIZE)
-_CONTAINERS = (dict, list)
+_ZERO_HASH = bytes(hashing.DIGEST_SIZE)
+_CONTAINER_TYPES = (dict, list)
+_LAYOUT_ERRORS = (LookupError, TypeError, ValueError, AttributeError)
+"""What a converter raises on a record with an unexpected layout. Any other exception ends the job."""
 
 
 @dataclass(frozen=True)
 class Parse(Step):
+    """The step that reads each raw record, applies the source's converter, and calls `Kind.parse`.
+
+    Every record gets an entry in the record index, even one that is dropped, so that all can be accounted
+    for. Later steps refer to a record by its position there.
+    """
+
     name = "parse"
     reader: PluginRef[Source]
     converter: PluginRef[Converter] | None
@@ -27,7 +35,7 @@ class Parse(Step):
     max_depth: int
 
     @classmethod
-    def of(cls, job: Job, source: JobSource) -> Self:
+    def for_source(cls, job: Job, source: JobSource) -> Self:
         return cls(source.reader, source.converter, job.kinds[source.kind], source.options, source.max_depth)
 
     def settings(self) -> object:
@@ -43,10 +51,10 @@ class Parse(Step):
         kind = self.kind.plugin
         options = kind.Options.model_validate(self.options)
         lines: list[int] = []
-        items, pieces, identities, split_keys, sides, scores = [], [], [], [], [], []
-        for number, line, raw in self.read(context):
-            identity = split_key = _NO_HASH
-            side = score = None
+        items, pieces, identities, split_keys, splits, scores = [], [], [], [], [], []
+        for record_number, (piece_number, line, raw) in enumerate(self.read_records(context)):
+            identity = split_key = _ZERO_HASH
+            split = score = None
             try:
                 if isinstance(raw, Drop):
                     raise raw
@@ -54,60 +62,67 @@ class Parse(Step):
                 identity = split_key = hashing.fingerprint(kind.identity(record))
                 if (key := kind.split_key(record)) is not None:
                     split_key = hashing.fingerprint(key)
-                side, score = kind.side(record), kind.score(record)
-                items.append(Item(len(lines), record))
-            except Drop as why:
-                context.drop(len(lines), why)
+                split, score = kind.side(record), kind.score(record)
+                items.append(Item(record_number, record))
+            except Drop as drop:
+                context.drop(record_number, drop)
             except RecursionError:
-                context.drop(len(lines), Invalid("nested too deeply"))
+                context.drop(record_number, Invalid("nested too deeply"))
             except Exception as error:
-                error.add_note(f"The record is {context.part.origins[number].at(line)}.")
+                error.add_note(f"The record is {context.part.origins[piece_number].at(line)}.")
                 raise
-            pieces.append(number)
+            pieces.append(piece_number)
             lines.append(line)
             identities.append(identity)
             split_keys.append(split_key)
-            sides.append(SPLITS.index(side))
+            splits.append(SPLITS.index(split))
             scores.append(score)
-        scores = scores if scores.count(None) < len(scores) else []
+        if scores.count(None) == len(scores):
+            scores = []
         context.new_record_index = RecordIndex(
-            pieces, lines, b"".join(identities), b"".join(split_keys), bytes(sides), scores
+            pieces, lines, b"".join(identities), b"".join(split_keys), bytes(splits), scores
         )
         return context.store.put_value(items)
 
-    def read(self, context: PartContext) -> Iterator[tuple[int, int, object]]:
-        """Each raw record or `Drop`, after its piece and line."""
-        for number, piece in enumerate(context.store.get_value(context.part.data, list[Piece])):
-            for line, raw in self._read(context, number, piece):
-                yield number, line, raw
+    def read_records(self, context: PartContext) -> Iterator[tuple[int, int, object]]:
+        """Yield (piece number, line in the piece, raw record). A `Drop` stands for an unusable record."""
+        for piece_number, piece in enumerate(context.store.get_value(context.part.data, list[Piece])):
+            for line, raw in self._read_piece(context, piece_number, piece):
+                yield piece_number, line, raw
 
-    def _read(self, context: PartContext, number: int, piece: Piece) -> Iterator[tuple[int, object]]:
-        records = ((line, self._bounded(raw)) for line, raw in self.reader.plugin.read(piece, context.notes))
+    def _read_piece(
+        self, context: PartContext, piece_number: int, piece: Piece
+    ) -> Iterator[tuple[int, object]]:
+        """Yield a piece's (line, raw record) pairs. A converter may make several records of one line."""
+        records = (
+            (line, self._limit_depth(raw)) for line, raw in self.reader.plugin.read(piece, context.notes)
+        )
         if self.converter is None:
             yield from records
             return
         converter = self.converter.create()
-        made: list[object]
+        outputs: list[object]
         for line, raw in records:
             try:
-                made = [raw] if isinstance(raw, Drop) else list(converter.convert(raw))
-            except Drop as why:
-                made = [why]
-            except (
-                LookupError,
-                TypeError,
-                ValueError,
-                AttributeError,
-            ) as error:  # the record has another shape
-                made = [Invalid("converter failed", f"{type(error).__name__}: {error}")]
+                outputs = [raw] if isinstance(raw, Drop) else list(converter.convert(raw))
+            except Drop as drop:
+                outputs = [drop]
+            except _LAYOUT_ERRORS as error:
+                outputs = [Invalid("converter failed", f"{type(error).__name__}: {error}")]
             except Exception as error:
-                error.add_note(f"The record is {context.part.origins[number].at(line)}.")
+                error.add_note(f"The record is {context.part.origins[piece_number].at(line)}.")
                 raise
-            yield from ((line, each) for each in made or [Drop("removed by the converter")])
+            if not outputs:
+                outputs = [Drop("removed by the converter")]
+            for output in outputs:
+                yield line, output
 
-    def _bounded(self, raw: object) -> object:
-        level = [raw] if type(raw) in _CONTAINERS else []
+    def _limit_depth(self, raw: object) -> object:
+        """Return `raw`, or an `Invalid` if it nests dicts and lists more than `max_depth` levels deep."""
+        level = [raw] if type(raw) in _CONTAINER_TYPES else []
         for _ in range(self.max_depth):
-            if not (level := [each for each in get_referents(*level) if type(each) in _CONTAINERS]):
+            # `get_referents` lists the children of all containers of a level in one call, without recursion.
+            level = [child for child in get_referents(*level) if type(child) in _CONTAINER_TYPES]
+            if not level:
                 return raw
         return Invalid("nested too deeply", f"it has more levels than `max_depth: {self.max_depth}`")

@@ -1,6 +1,7 @@
-"""Decides what depends on more than one part: duplicates, overlap and the split.
+"""The work of the `select` task: deduplicates, decontaminates and splits, and publishes the manifest.
 
-It reads hashes and lengths a few parts at a time, never rewrites a shard, and publishes the manifest.
+These decisions depend on more than one part, so they are not cached like a `Step`. They need only hashes and
+lengths, which are read a few parts at a time. No shard is rewritten: the manifest lists the rows to use.
 """
 
 from collections.abc import Iterable, Sequence
@@ -15,7 +16,7 @@ from headrace.manifest import Manifest, ShardEntry, SourceEntry
 from headrace.shards.candidates import Candidates
 from headrace.shards.groups import Grouper
 from headrace.shards.parts import Listing
-from headrace.steps.tally import Tally
+from headrace.steps.tally import SourceTally
 from headrace.store import Store
 from headrace.store.paths import StorePath
 from headrace.workspace import Workspace
@@ -23,44 +24,57 @@ from headrace.workspace import Workspace
 
 @dataclass(frozen=True)
 class PreparedData:
+    """The result of the `select` task."""
+
     manifest: StorePath
-    built: int = 0
+    parts_built: int = 0
+    """The number of parts for which at least one step was not cached."""
     incomplete: int | None = None
-    """The first source of which only the leading parts were read."""
+    """The index of the first source of which only the leading parts were read, as in a preview."""
 
 
 def select_samples(workspace: Workspace, listings: Sequence[Listing]) -> PreparedData:
     """Deduplicate, split and group the tokenized parts of all sources, and publish the manifest."""
     job, store = workspace.job, workspace.store
     plugin = job.kinds[job.kind].plugin
-    kind = plugin(workspace.recipes[job.kind], plugin.Options(), store)
+    job_kind = plugin(workspace.recipes[job.kind], plugin.Options(), store)
     store.scratch.mkdir(parents=True, exist_ok=True)
-    with closing(Deduplicator(workspace, listings)) as sieve, NamedTemporaryFile(dir=store.scratch) as drops:
-        sieve.sift()
+    with (
+        closing(Deduplicator(workspace, listings)) as deduplicator,
+        NamedTemporaryFile(dir=store.scratch) as drops_file,
+    ):
+        deduplicator.run_passes()
         entries = []
         for number, source in enumerate(job.sources):
-            own, tally = job.kinds[source.kind], Tally(source, listings[number], drops)
-            distinct = (part for _, part in sieve.parts([number], verify=True))
-            entries.append(_entry(store, tally, own.plugin.select(own.settings, distinct), kind.capacity))
-            entries[-1].tokens, entries[-1].trained_tokens = kind.token_counts(entries[-1])
-            tally.check(own.plugin)
+            source_kind = job.kinds[source.kind]
+            tally = SourceTally(source, listings[number], drops_file)
+            deduplicated = (part for _, part in deduplicator.iter_parts([number], verify=True))
+            parts = source_kind.plugin.select(source_kind.settings, deduplicated)
+            entry = _build_source_entry(store, tally, parts, job_kind.capacity)
+            entry.tokens, entry.trained_tokens = job_kind.token_counts(entry)
+            tally.check(source_kind.plugin)
+            entries.append(entry)
         contents = Manifest(
             manifest.FORMAT,
             job.kind,
             workspace.recipes,
-            kind.capacity,
+            job_kind.capacity,
             job.shuffle,
-            kind.bucketed,
+            job_kind.bucketed,
             entries,
-            sieve.excluded,
+            deduplicator.excluded_counts,
         )
-        drops.flush()
-        path = manifest.publish_manifest(store, contents, Path(drops.name))
-    built = sum(part.built for listing in listings[: len(job.sources)] for part in listing.parts)
-    return PreparedData(path, built, next((each.source for each in listings if not each.complete), None))
+        drops_file.flush()
+        path = manifest.publish_manifest(store, contents, Path(drops_file.name))
+    parts_built = sum(part.built for listing in listings[: len(job.sources)] for part in listing.parts)
+    first_incomplete = next((listing.source for listing in listings if not listing.complete), None)
+    return PreparedData(path, parts_built, first_incomplete)
 
 
-def _entry(store: Store, tally: Tally, parts: Iterable[Candidates], capacity: int) -> SourceEntry:
+def _build_source_entry(
+    store: Store, tally: SourceTally, parts: Iterable[Candidates], capacity: int
+) -> SourceEntry:
+    """Count a source's records, group the surviving rows of each split, and return its manifest entry."""
     train, held_out = Grouper(store, capacity), Grouper(store, capacity)
     for part in parts:
         tally.add(part)

@@ -49,15 +49,16 @@ class HasStages:
 
     @classmethod
     def stages(cls, settings: Any, options: Any, listing: Listing) -> list[Stage]:
-        """Return the stages that a source needs, in order. It is asked anew at each `Position`."""
+        """Return the stages that a source needs, in order. The engine calls this at each `Position`."""
         raise NotImplementedError
 
 
 def find_stages(workspace: Workspace, parts: ListingRef, before: Position) -> list[Stage]:
-    """Return the stages that the source's kind wants to run before the given step."""
+    """Return the stages that the source's kind runs before the given step."""
     listing, source = workspace.listing(parts)
     kind = workspace.job.kinds[source.kind]
-    plugin, options = kind.plugin, kind.plugin.Options.model_validate(source.options)
+    plugin = kind.plugin
+    options = plugin.Options.model_validate(source.options)
     stages = plugin.stages(kind.settings, options, listing) if issubclass(plugin, HasStages) else []
     return [stage for stage in stages if stage.before == before]
 
@@ -69,44 +70,50 @@ def run_stage(workspace: Workspace, stage: Stage, parts: ListingRef) -> ListingR
         return workspace.save(stage.run(workspace, listing))
     except NotCachedError:
         assert isinstance(workspace, DryRun)
-        workspace.count(stage.name, len(listing.parts))
+        workspace.count_missing(stage.name, len(listing.parts))
         raise
 
 
 class StageOutput(Struct):
-    """What a stage made of a source."""
+    """The result of a stage for one source, as `run_cached` stores it. All strings are object digests."""
 
     data: list[str] | None = None
-    """For each part, its new data."""
+    """The new data of each part, or None to leave the data as it is."""
     parts: list[Part] | None = None
-    """Or new parts in their place."""
+    """The parts that replace all of the source's, or None to keep those."""
     notes: dict[str, int] = {}
+    """Counts to add to the source's notes."""
     tables: dict[str, list[str]] = {}
+    """By name, the Arrow files to add to `Listing.tables`."""
 
 
 def run_cached(
     workspace: Workspace, listing: Listing, settings: object, build: Callable[[], StageOutput]
 ) -> Listing:
-    """`settings` is all that decides the outcome, besides the content of the parts and tables."""
+    """Apply a stage's output to the listing, and call `build` for it only if it is not cached.
+
+    `settings` must hold all that decides the output, besides the kind's code and the content of the listing's
+    parts and tables. In a dry run, a cache miss raises `NotCachedError`.
+    """
     store = workspace.store
     code = workspace.job.kinds[workspace.job.sources[listing.source].kind].code
-    key = digest_value(
-        "stage", code, settings, [(p.data, p.record_index) for p in listing.parts], listing.tables
-    )
-    outcome = store.cache_get(key, StageOutput)
-    if outcome is None or not all(map(store.has, _files(outcome))):
+    part_digests = [(part.data, part.record_index) for part in listing.parts]
+    key = digest_value("stage", code, settings, part_digests, listing.tables)
+    output = store.cache_get(key, StageOutput)
+    if output is None or not all(map(store.has, _list_objects(output))):
         if isinstance(workspace, DryRun):
             raise NotCachedError
-        outcome = build()
-        store.cache_put(key, outcome)
-    workspace.used_objects.update(_files(outcome))
-    parts = listing.parts if outcome.parts is None else outcome.parts
-    if outcome.data is not None:
-        parts = [structs.replace(part, data=data) for part, data in zip(parts, outcome.data, strict=True)]
-    notes = dict(Counter(listing.notes) + Counter(outcome.notes))
-    return structs.replace(listing, parts=parts, notes=notes, tables=listing.tables | outcome.tables)
+        output = build()
+        store.cache_put(key, output)
+    workspace.used_objects.update(_list_objects(output))
+    parts = listing.parts if output.parts is None else output.parts
+    if output.data is not None:
+        parts = [structs.replace(part, data=data) for part, data in zip(parts, output.data, strict=True)]
+    notes = dict(Counter(listing.notes) + Counter(output.notes))
+    return structs.replace(listing, parts=parts, notes=notes, tables=listing.tables | output.tables)
 
 
-def _files(outcome: StageOutput) -> list[str]:
-    tables = [name for names in outcome.tables.values() for name in names]
-    return [*(outcome.data or []), *(part.data for part in outcome.parts or []), *tables]
+def _list_objects(output: StageOutput) -> list[str]:
+    """Return the digests of the objects that a stage's output refers to."""
+    tables = [digest for digests in output.tables.values() for digest in digests]
+    return [*(output.data or []), *(part.data for part in output.parts or []), *tables]

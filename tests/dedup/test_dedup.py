@@ -28,14 +28,16 @@ def dropped(job):
 
 @given(st.lists(st.lists(st.sampled_from("abc"), max_size=8), max_size=5), st.integers(1, 4))
 def test_runs_have_equal_hashes_just_if_they_have_equal_words(records, size):
-    hashes, starts = WordHashes.of([" ".join(each) for each in records]).grams(size)
+    hashes, starts = WordHashes.from_texts([" ".join(each) for each in records]).hash_ngrams(size)
     runs = [tuple(each[n : n + size]) for each in records for n in range(len(each) - size + 1)]
     assert len(runs) == len(starts)
     assert len(set(runs)) == len(set(hashes)) == len(set(zip(runs, hashes, strict=True)))
 
 
 def test_case_punctuation_and_width_do_not_count_and_chinese_is_cut_up():
-    one, other, chinese = WordHashes.of(["Don't STOP, now_1!", "don t  stop \uff4eow 1", "你好a世界"]).apart()
+    one, other, chinese = WordHashes.from_texts(
+        ["Don't STOP, now_1!", "don t  stop \uff4eow 1", "你好a世界"]
+    ).split_records()
     assert np.array_equal(one, other)
     assert len(chinese) == 5
 
@@ -168,5 +170,5 @@ def test_every_long_text_of_an_excluded_record_counts(fresh):
 
 
 def test_a_vowel_sign_is_part_of_its_word():
-    assert len(set(WordHashes.of(["\u0926\u093f\u0928 \u0926\u093e\u0928"]).words.tolist())) == 2
-    assert WordHashes.of(["\u0926\u093f\u0928"]).counts.tolist() == [1]
+    assert len(set(WordHashes.from_texts(["\u0926\u093f\u0928 \u0926\u093e\u0928"]).words.tolist())) == 2
+    assert WordHashes.from_texts(["\u0926\u093f\u0928"]).counts.tolist() == [1]
