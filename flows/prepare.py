@@ -54,7 +54,7 @@ def _build_manifest(workspace: Workspace, max_parts: int | None) -> PreparedData
     if max_parts is None:
         listings = {source.name: raw.result() for source, raw in zip(sources, downloads, strict=True)}
         settings, objects = snapshot_settings(workspace), sorted(workspace.used_objects)
-        history_of(workspace).record_preparation(
+        history_of(workspace).save_preparation(
             Preparation(prepared.manifest.stem, began, settings, listings, objects)
         )
     return prepared

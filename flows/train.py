@@ -2,12 +2,12 @@
 
 import logging
 
-from headrace.evaluation.gate import check_gate
+from headrace.evaluation.gate import check_gate_metric
 from headrace.flows.prepare import build_round
 from headrace.reports.page import write_page
 from headrace.reports.results import TrainResult, save_train_result, train_result
 from headrace.runs.history import RunRecord, history_of
-from headrace.runs.run import UnfinishedRun, starting_run
+from headrace.runs.run import UnfinishedRun, find_starting_run
 from headrace.scores import Metrics, RunMetrics
 from headrace.store.paths import StorePath
 from headrace.tasks.evaluate import evaluate
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 def train_job(workspace: Workspace, manifest: StorePath) -> TrainResult:
     """Train on a manifest, score the model before and after, and promote it if it passes the gate."""
-    history, start = history_of(workspace), starting_run(workspace, manifest)
+    history, start = history_of(workspace), find_starting_run(workspace, manifest)
 
     before = _evaluate_start(workspace, manifest, start)
     trained = train(workspace, manifest, start, build_round)
@@ -41,7 +41,7 @@ def _evaluate_start(workspace: Workspace, manifest: StorePath, start: str | None
     if model and not model.exists():  # the run has finished before, and `gc` has freed its starting point
         return {}
     metrics = evaluate(workspace, manifest, str(model) if model else None)
-    check_gate(workspace, metrics)
+    check_gate_metric(workspace, metrics)
     return metrics
 
 

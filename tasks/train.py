@@ -28,8 +28,7 @@ def train(
     """
     unfinished = UnfinishedRun(workspace)
     base = unfinished.base_model()
-    run = Run.of(workspace, manifest, base, unfinished.turn())
-    run.description["started_from"] = start
+    run = Run.of(workspace, manifest, base, unfinished.sequence_number(), started_from=start)
     busy = f"Another process is training this run ({run.folder}). Wait for it, or stop it."
     with hold_lock(run.folder / "lock", if_busy=busy):
         touch(run.folder)
@@ -45,13 +44,13 @@ def train(
                 if isinstance(error, DivergedError | CorruptFileError) or not run.has_checkpoint():
                     unfinished.clear()
                 raise
-    rounds = Journal(run.folder).summary() if run.turn else None
-    return TrainedModel(run.model, run.recorded()["steps"], rounds)
+    rounds = Journal(run.folder).totals() if run.sequence_number else None
+    return TrainedModel(run.model, run.read_steps(), rounds)
 
 
 def _fit(workspace: Workspace, manifest: StorePath, run: Run, base: Model, build_round: BuildRound) -> Run:
     """Take the run's steps, and return the run that holds the resulting model."""
-    run.record(workspace.job.training.steps)
+    run.write_run_file(workspace.job.training.steps)
     while True:
         try:
             steps = fit_run(workspace, manifest, run, base, build_round)
@@ -64,14 +63,16 @@ def _fit(workspace: Workspace, manifest: StorePath, run: Run, base: Model, build
 
 def _fall_back_to_previous(workspace: Workspace, run: Run, source: JobSource) -> Run:
     """Discard a run whose queue gave nothing to train on, and return the run before it."""
-    dropped = ", ".join(f"{n:,} {reason}" for reason, n in Journal(run.folder).summary()[1].dropped.items())
+    account = Journal(run.folder).totals().account
+    dropped = ", ".join(f"{count:,} {reason}" for reason, count in account.dropped.items())
     remove_folder(run.folder / "rounds")  # so that the next attempt takes a new snapshot of the queue
     (run.folder / "run.json").unlink()  # and starts from the model that is current by then
     cause = f"every record was dropped ({dropped})" if dropped else "no record is eligible"
-    if run.previous is None:
+    previous = run.find_previous()
+    if previous is None:
         raise JobError(f"{source.name}: {cause}, so there is nothing to train on.")
     log.info("%s: %s, so the model of the last run stands.", source.name, cause)
     with closing(workspace.queue(source)) as queue:
         if queue.settings.follow:
-            queue.publish(queue.global_step(), run.previous.model)
-    return run.previous
+            queue.publish(queue.global_step(), previous.model)
+    return previous

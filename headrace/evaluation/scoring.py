@@ -1,8 +1,8 @@
-"""Scores a model on a manifest's held-out data, once for each pair of them."""
+"""Scores a model on a manifest's held-out data, and caches the result in the store's `evaluations` folder."""
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from headrace import scores
 from headrace.manifest import read_manifest
@@ -16,41 +16,65 @@ from headrace.workspace import Workspace
 
 FORMAT = 1
 
+_METRICS_FILE = "metrics.json"
+
+
+class EvaluationFile(TypedDict):
+    """The content of an evaluation's metrics.json. It is written last, so it marks the folder as complete."""
+
+    format: int
+    model: str
+    """The model's folder or hub name."""
+    manifest: str
+    """The manifest's digest. Garbage collection keeps the evaluation as long as it keeps that manifest."""
+    metrics: dict[str, Any]
+
 
 def read_evaluation(folder: StorePath) -> Metrics:
     """Return an evaluation's metrics. If it saved details, such as replies, `files` names their folder."""
-    record = json.loads((folder / "metrics.json").read_bytes())
-    check_format(str(folder), record["format"], FORMAT)
-    metrics: dict[str, Any] = record["metrics"]
-    if any(path.name not in ("metrics.json", scores.FILE) for path in folder.glob("[!.]*")):
+    evaluation: EvaluationFile = json.loads((folder / _METRICS_FILE).read_bytes())
+    check_format(str(folder), evaluation["format"], FORMAT)
+    metrics = evaluation["metrics"]
+    if any(path.name not in (_METRICS_FILE, scores.FILE) for path in folder.glob("[!.]*")):
         metrics["files"] = str(folder)
     return metrics
 
 
-def evaluate_cached(workspace: Workspace, manifest: StorePath, model: str | None) -> StorePath:
-    """The folder of that evaluation."""
-    job, store = workspace.job, workspace.store
-    chosen = find_model(model, Path.cwd()) if model else UnfinishedRun(workspace).base_model()
-    init = "pretrained" if model else job.training.init
+def evaluate_cached(workspace: Workspace, manifest: StorePath, model_name: str | None) -> StorePath:
+    """Score a model unless the result is cached, and return the folder of the evaluation.
+
+    `model_name` is a folder or a hub name. None means the job's base model as training would start from it,
+    which with `init: random` has seeded random weights.
+
+    The cache key covers the weights, the objective and the data of both splits.
+    """
+    job = workspace.job
+    model = find_model(model_name, Path.cwd()) if model_name else UnfinishedRun(workspace).base_model()
+    init = "pretrained" if model_name else job.training.init
     contents = read_manifest(manifest)[1]
-    weights = digest_value(chosen.identity, job.seed) if init == "random" else chosen.identity
-    data = (
+    weights_key = digest_value(model.identity, job.seed) if init == "random" else model.identity
+    data_key = (
         contents.content_digest("held_out"),
         contents.content_digest("train"),
-        [each.name for each in contents.sources],
+        [source.name for source in contents.sources],
     )
     objective = job.objective
-    inputs = objective.plugin.scoring_inputs(objective.settings, job.folder)
-    key = digest_value(
-        FORMAT, data, weights, objective.code, objective.values, inputs, None if model else job.seed
-    )
-    folder = store.root / "evaluations" / key[:16]
-    touch(folder)
-    if not (folder / "metrics.json").exists():
-        from headrace.training.builder import RunBuilder  # pool workers must not pay for torch
+    scoring_inputs = objective.plugin.scoring_inputs(objective.settings, job.folder)
+    seed = None if model_name else job.seed
+    key = digest_value(FORMAT, data_key, weights_key, objective.code, objective.values, scoring_inputs, seed)
+    folder = workspace.store.root / "evaluations" / key[:16]
+    touch(folder)  # so that a concurrent `gc` does not free it
+    if not (folder / _METRICS_FILE).exists():
+        # Imported late, so that importing this module does not load torch.
+        from headrace.training.builder import RunBuilder
 
         training = job.training.model_copy(update={"lora": None, "init": init})
-        metrics = RunBuilder(workspace, manifest, chosen, training).score(folder, weights)
-        record = {"format": FORMAT, "model": chosen.name, "manifest": manifest.stem, "metrics": dict(metrics)}
-        write_file(folder / "metrics.json", json.dumps(record, indent=2).encode(), durable=True)
+        metrics = RunBuilder(workspace, manifest, model, training).score(folder, weights_key)
+        evaluation: EvaluationFile = {
+            "format": FORMAT,
+            "model": model.name,
+            "manifest": manifest.stem,
+            "metrics": dict(metrics),
+        }
+        write_file(folder / _METRICS_FILE, json.dumps(evaluation, indent=2).encode(), durable=True)
     return folder

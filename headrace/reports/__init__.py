@@ -1,1 +1,1 @@
-"""Says what a model has learnt from: the report of a run, and the trace of a step or record."""
+"""What commands tell the user: their results, a run's HTML report, and the trace of a step or a record."""

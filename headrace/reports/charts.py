@@ -1,4 +1,4 @@
-"""Charts, as SVG. They hold numbers and fixed labels only, never a user's text."""
+"""Draws charts as SVG. Nothing here is escaped, so a chart must never hold a user's text."""
 
 import math
 from collections.abc import Sequence
@@ -9,81 +9,104 @@ from numpy.typing import NDArray
 
 Points = Sequence[tuple[float, float]]
 
-_LEFT, _RIGHT, _TOP, _BELOW = 58, 24, 12, 40
-_POINTS, _BINS = 300, 32
-_BLUE, _ORANGE = "#2563c9", "#d9730d"
+_MARGIN_LEFT = 58
+_MARGIN_RIGHT = 24
+_MARGIN_TOP = 12
+_MARGIN_BOTTOM = 40
+_MAX_LINE_POINTS = 300
+_MAX_BINS = 32
+_BLUE = "#2563c9"
+_ORANGE = "#d9730d"
 
 
-def curves(line: Points, dots: Points, *, label: str) -> str:
-    """By step: training as a line, and held-out data as dots. A long line is drawn by its means."""
-    size = -(-len(line) // _POINTS) or 1
-    stretches = [line[start : start + size] for start in range(0, len(line), size)]
-    line = [(each[-1][0], sum(y for _, y in each) / len(each)) for each in stretches]
-    line, dots = ([(x, y) for x, y in each if math.isfinite(y)] for each in (line, dots))
+def plot_curve(train: Points, held_out: Points, *, label: str) -> str:
+    """Plot a metric by step: its training values as a line, and its held-out values as dots.
+
+    A long line is reduced to the means of consecutive windows. Values that are not finite are left out.
+    `label` describes the chart for screen readers.
+    """
+    window_size = math.ceil(len(train) / _MAX_LINE_POINTS) or 1
+    windows = [train[start : start + window_size] for start in range(0, len(train), window_size)]
+    means = [(window[-1][0], sum(y for _, y in window) / len(window)) for window in windows]
+    line = [(x, y) for x, y in means if math.isfinite(y)]
+    dots = [(x, y) for x, y in held_out if math.isfinite(y)]
     xs, ys = zip(*([*line, *dots] or [(1.0, 0.0)]), strict=True)
-    frame = _Frame(860, 280, _ticks(0, max(xs), whole=True), _ticks(min(ys), max(ys)))
-    path = " ".join(f"{frame.x(x):.1f},{frame.y(y):.1f}" for x, y in [*line[:1], *line])
+    axes = _Axes(860, 280, _choose_ticks(0, max(xs), integers=True), _choose_ticks(min(ys), max(ys)))
+    # The first point is repeated, so that a line of one point is still drawn.
+    path = " ".join(f"{axes.x(x):.1f},{axes.y(y):.1f}" for x, y in [*line[:1], *line])
     marks = (
         f'<polyline fill="none" stroke="{_BLUE}" stroke-width="2" stroke-linecap="round" points="{path}"/>'
     )
     marks += "".join(
-        f'<circle cx="{frame.x(x):.1f}" cy="{frame.y(y):.1f}" r="4.5" fill="{_ORANGE}"/>' for x, y in dots
+        f'<circle cx="{axes.x(x):.1f}" cy="{axes.y(y):.1f}" r="4.5" fill="{_ORANGE}"/>' for x, y in dots
     )
-    return frame.around(marks, "step", label)
+    return axes.render(marks, "step", label)
 
 
-def histogram(counts: NDArray[Any], *, label: str) -> str:
-    """`counts[n]` is how many have n tokens."""
-    width = -(-len(counts) // _BINS)
-    bins = np.add.reduceat(counts, np.arange(0, len(counts), width)).tolist()
-    frame = _Frame(420, 190, _ticks(0, width * len(bins), whole=True), _ticks(0, max(bins), whole=True))
-    size, marks = max(frame.x(width) - frame.x(0) - 1, 1), ""
+def plot_histogram(counts: NDArray[Any], *, label: str) -> str:
+    """Plot a histogram of lengths, where `counts[n]` is the number of samples that have n tokens."""
+    bin_width = math.ceil(len(counts) / _MAX_BINS)
+    bins = np.add.reduceat(counts, np.arange(0, len(counts), bin_width)).tolist()
+    x_ticks = _choose_ticks(0, bin_width * len(bins), integers=True)
+    axes = _Axes(420, 190, x_ticks, _choose_ticks(0, max(bins), integers=True))
+    bar_width = max(axes.x(bin_width) - axes.x(0) - 1, 1)
+    marks = ""
     for number, count in enumerate(bins):
-        height = max(frame.y(0) - frame.y(count), 1.5) if count else 0  # an outlier must show
-        place = f'x="{frame.x(number * width):.1f}" y="{frame.y(0) - height:.1f}"'
-        marks += f'<rect {place} width="{size:.1f}" height="{height:.1f}" fill="{_BLUE}"/>'
-    return frame.around(marks, "tokens", label)
+        height = max(axes.y(0) - axes.y(count), 1.5) if count else 0  # even a single outlier must show
+        corner = f'x="{axes.x(number * bin_width):.1f}" y="{axes.y(0) - height:.1f}"'
+        marks += f'<rect {corner} width="{bar_width:.1f}" height="{height:.1f}" fill="{_BLUE}"/>'
+    return axes.render(marks, "tokens", label)
 
 
-class _Frame:
-    def __init__(self, width: int, height: int, xs: list[float], ys: list[float]) -> None:
-        self._width, self._height, self._xs, self._ys = width, height, xs, ys
+class _Axes:
+    """The coordinate system of a chart. Each axis runs from its first tick to its last."""
+
+    def __init__(self, width: int, height: int, x_ticks: list[float], y_ticks: list[float]) -> None:
+        self._width, self._height = width, height
+        self._x_ticks, self._y_ticks = x_ticks, y_ticks
 
     def x(self, value: float) -> float:
-        return _LEFT + (self._width - _LEFT - _RIGHT) * _share(value, self._xs)
+        """Convert a value on the x axis to pixels from the left."""
+        plot_width = self._width - _MARGIN_LEFT - _MARGIN_RIGHT
+        return _MARGIN_LEFT + plot_width * _normalize(value, self._x_ticks)
 
     def y(self, value: float) -> float:
-        return self._height - _BELOW - (self._height - _BELOW - _TOP) * _share(value, self._ys)
+        """Convert a value on the y axis to pixels from the top."""
+        bottom = self._height - _MARGIN_BOTTOM
+        return bottom - (bottom - _MARGIN_TOP) * _normalize(value, self._y_ticks)
 
-    def around(self, marks: str, x_label: str, label: str) -> str:
+    def render(self, marks: str, x_label: str, label: str) -> str:
+        """Return the `<svg>` element that holds `marks`, with grid lines and tick labels."""
         width, height = self._width, self._height
-        grid = "".join(f"M{_LEFT} {self.y(y):.1f}H{width - _RIGHT}" for y in self._ys)
-        texts = [(_LEFT - 8.0, self.y(y) + 4, "end", _number(y)) for y in self._ys]
-        texts += [(self.x(x), height - _BELOW + 17, "middle", _number(x)) for x in self._xs]
-        texts.append(((_LEFT + width - _RIGHT) / 2, height - 5, "middle", x_label))
+        grid = "".join(f"M{_MARGIN_LEFT} {self.y(y):.1f}H{width - _MARGIN_RIGHT}" for y in self._y_ticks)
+        texts = [(_MARGIN_LEFT - 8.0, self.y(y) + 4, "end", _format_tick(y)) for y in self._y_ticks]
+        texts += [(self.x(x), height - _MARGIN_BOTTOM + 17, "middle", _format_tick(x)) for x in self._x_ticks]
+        texts.append(((_MARGIN_LEFT + width - _MARGIN_RIGHT) / 2, height - 5, "middle", x_label))
+        text_elements = "".join(
+            f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}">{text}</text>'
+            for x, y, anchor, text in texts
+        )
         return (
             f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" width="{width}" '
             f'role="img" aria-label="{label}" font-family="sans-serif" font-size="12" fill="#7a8290">'
-            f'<path d="{grid}" stroke="#7a8290" stroke-opacity=".25"/>{marks}'
-            + "".join(
-                f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{a}">{text}</text>' for x, y, a, text in texts
-            )
-            + "</svg>"
+            f'<path d="{grid}" stroke="#7a8290" stroke-opacity=".25"/>{marks}{text_elements}</svg>'
         )
 
 
-def _share(value: float, ticks: list[float]) -> float:
+def _normalize(value: float, ticks: list[float]) -> float:
+    """Scale a value so that the first tick is 0 and the last is 1."""
     return (value - ticks[0]) / (ticks[-1] - ticks[0])
 
 
-def _ticks(low: float, high: float, *, whole: bool = False) -> list[float]:
-    """A few round numbers that span the range."""
-    least = max((high - low) / 5, 1.0 if whole else abs(high) * 1e-4 or 1e-4)
-    power = 10.0 ** math.floor(math.log10(least))
-    step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= least)
-    first = math.floor(low / step)
-    return [step * n for n in range(first, max(math.ceil(high / step), first + 1) + 1)]
+def _choose_ticks(low: float, high: float, *, integers: bool = False) -> list[float]:
+    """Return at least two ticks that span the range, spaced by 1, 2 or 5 times a power of ten."""
+    min_spacing = max((high - low) / 5, 1.0 if integers else abs(high) * 1e-4 or 1e-4)
+    power = 10.0 ** math.floor(math.log10(min_spacing))
+    spacing = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= min_spacing)
+    first = math.floor(low / spacing)
+    last = max(math.ceil(high / spacing), first + 1)
+    return [spacing * multiple for multiple in range(first, last + 1)]
 
 
-def _number(value: float) -> str:
+def _format_tick(value: float) -> str:
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e7 else f"{value:.5g}"

@@ -1,11 +1,13 @@
-"""A run's report: one HTML page that needs nothing else. docs/how-to/trace-a-run.md says what it shows."""
+"""A run's report: one self-contained HTML page. docs/how-to/trace-a-run.md says what it shows.
+
+The template, page.html, reads attributes and keys by name. A type checker does not see those uses.
+"""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.resources import files
 from itertools import islice, zip_longest
-from typing import Any
 
 import jinja2
 import numpy as np
@@ -14,114 +16,150 @@ from markupsafe import Markup
 
 from headrace.manifest import read_drops
 from headrace.reports import charts
-from headrace.reports.excerpts import excerpts
+from headrace.reports.excerpts import find_excerpts
 from headrace.reports.lineage import RunSegment, run_segments
+from headrace.reports.results import TrainResult
 from headrace.reports.samples import Sample, iter_samples
 from headrace.runs.history import RunRecord, history_of
 from headrace.runs.metrics import read_metrics
+from headrace.scores import RunMetrics
 from headrace.shards import accounting
 from headrace.shards.accounting import Account, DropLine
 from headrace.store.paths import StorePath, write_file
 from headrace.strings.escape import escape_control_chars
 from headrace.workspace import Workspace
 
-_DROPS, _SAMPLES, _SEGMENTS = 3, 2, 60
+_MAX_DROPS_PER_REASON = 3
+_MAX_SAMPLES_PER_SOURCE = 2
+_MAX_SPANS_PER_SAMPLE = 60
+
+_DropExamples = dict[str, list[tuple[DropLine, str]]]
+"""The first few drops for each reason, each with the record's raw text, or "" if that is not available."""
 
 
 @dataclass(frozen=True)
-class _Source:
+class _SourceSummary:
+    """What the page shows of one source, added up over the run's segments."""
+
     name: str
     account: Account
     tokens: int
     trained_tokens: int
-    seen: float
-    """Its tokens times the epochs that the run made of it."""
+    tokens_seen: float
+    """`tokens` times the number of epochs that the run made over this source."""
     fill: float | None
+    """The fraction of the packed rows that is not padding. None if a row holds one sample."""
     unit: str
     histogram: Markup | None
-    drops: dict[str, list[tuple[DropLine, str]]]
-    """By reason, the first few, each with its raw text if that can be had."""
+    drops: _DropExamples
     samples: list[Sample]
 
 
-def write_page(workspace: Workspace, record: RunRecord, outcome: Mapping[str, Any]) -> StorePath:
-    """`outcome` is the run's report, as `--json` prints it."""
+def write_page(workspace: Workspace, record: RunRecord, result: TrainResult) -> StorePath:
+    """Write report.html into a finished run's folder, and return its path."""
+    job = workspace.job
     folder = history_of(workspace).model(record.run).parent
-    parts = list(run_segments(workspace.store, record.run))
+    segments = list(run_segments(workspace.store, record.run))
+    manifest = segments[0].manifest
     before, after = record.metrics["before"], record.metrics["after"]
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    environment.filters |= {"n": "{:,}".format, "short": shorten, "score": _score}
-    environment.finalize = lambda value: escape_control_chars(value) if type(value) is str else value
-    text = environment.from_string((files(__package__) / "page.html").read_text("utf-8")).render(
-        name=workspace.job.name,
-        model=workspace.job.model,
-        job=yaml.safe_dump(workspace.job.raw_values, sort_keys=False, allow_unicode=True),
+    scores = [
+        (name, before.get(name), value) for name, value in after.items() if isinstance(value, int | float)
+    ]
+    text = _load_template().render(
+        name=job.name,
+        model=job.model,
+        job=yaml.safe_dump(job.raw_values, sort_keys=False, allow_unicode=True),
         record=record,
-        outcome=outcome,
-        scores=[(name, before.get(name), x) for name, x in after.items() if isinstance(x, int | float)],
+        result=result,
+        scores=scores,
         curves={name: Markup(svg) for name, svg in run_curves(folder, record.metrics).items()},
-        sources=[_source(workspace, parts, number) for number in range(len(parts[0].manifest.sources))],
-        excluded=parts[0].manifest.excluded,
-        most_segments=_SEGMENTS,
+        sources=[_summarize_source(workspace, segments, number) for number in range(len(manifest.sources))],
+        excluded=manifest.excluded,
+        max_spans=_MAX_SPANS_PER_SAMPLE,
     )
-    write_file(folder / "report.html", text.encode())
-    return folder / "report.html"
+    path = folder / "report.html"
+    write_file(path, text.encode())
+    return path
 
 
-def run_curves(run: StorePath, metrics: Mapping[str, Any]) -> dict[str, str]:
-    """By name, the chart of the loss, and of the first other score that is taken on held-out data."""
-    lines, found = read_metrics(run), {}
-    last = max((line["step"] for line in lines), default=0)
-    first = next((name for name, x in metrics["after"].items() if isinstance(x, float)), "loss")
-    for name in dict.fromkeys(["loss", first]):
-        trained = [(line["step"], line[name]) for line in lines if name in line]
-        held = [(line["step"], line.get(f"held_out/{name}")) for line in lines]
-        held += [(0, metrics["before"].get(name)), (last, metrics["after"].get(name))]
-        found[name] = charts.curves(
-            trained, [(x, y) for x, y in held if y is not None], label="A curve by step"
-        )
-    return found
+def run_curves(run_folder: StorePath, metrics: RunMetrics) -> dict[str, str]:
+    """Return SVG charts by metric name: the loss, and the first held-out score if that is another."""
+    lines = read_metrics(run_folder)
+    last_step = max((line["step"] for line in lines), default=0)
+    first_score = next((name for name, value in metrics["after"].items() if isinstance(value, float)), "loss")
+    curves = {}
+    for name in dict.fromkeys(["loss", first_score]):
+        train = [(line["step"], line[name]) for line in lines if name in line]
+        held_out = [(line["step"], line.get(f"held_out/{name}")) for line in lines]
+        held_out += [(0, metrics["before"].get(name)), (last_step, metrics["after"].get(name))]
+        measured = [(step, value) for step, value in held_out if value is not None]
+        curves[name] = charts.plot_curve(train, measured, label="A curve by step")
+    return curves
 
 
-def shorten(text: str, most: int = 700) -> str:
-    return (
-        text if len(text) <= most else f"{text[: most // 2]} [{len(text) - most:,} more] {text[-most // 2 :]}"
-    )
+def shorten(text: str, max_chars: int = 700) -> str:
+    """Keep `max_chars` characters of a text, from its two ends, and say how many are left out in between."""
+    if len(text) <= max_chars:
+        return text
+    return f"{text[: max_chars // 2]} [{len(text) - max_chars:,} more] {text[-max_chars // 2 :]}"
 
 
-def _source(workspace: Workspace, parts: Sequence[RunSegment], number: int) -> _Source:
-    entries = [each.manifest.sources[number] for each in parts]
-    manifest, name = parts[0].manifest, entries[0].name
+def _load_template() -> jinja2.Template:
+    """Load page.html. HTML and control characters are escaped in every string except a `Markup`."""
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    environment.filters |= {"thousands": "{:,}".format, "shorten": shorten, "score": _format_score}
+    environment.finalize = lambda value: escape_control_chars(value) if type(value) is str else value
+    return environment.from_string((files(__package__) / "page.html").read_text("utf-8"))
+
+
+def _summarize_source(workspace: Workspace, segments: Sequence[RunSegment], number: int) -> _SourceSummary:
+    """Collect the figures and examples of the source that has this position in the run's manifests."""
+    entries = [segment.manifest.sources[number] for segment in segments]
+    manifest = segments[0].manifest
+    name = entries[0].name
     kind = workspace.kind(manifest, entries[0].kind)
-    counted = zip_longest(*(kind.lengths(entry).tolist() for entry in entries), fillvalue=0)
-    counts = np.array(list(map(sum, counted)))
-    epochs = [each.plan.epochs_by_source(each.steps).get(number, 0) if each.plan else 0 for each in parts]
-    return _Source(
-        name,
-        accounting.sum_accounts(entry.account for entry in entries),
-        sum(entry.tokens for entry in entries),
-        sum(entry.trained_tokens for entry in entries),
-        sum(entry.tokens * passes for entry, passes in zip(entries, epochs, strict=True)),
-        manifest.fill(entries) if manifest.capacity > 1 else None,
-        kind.unit,
-        Markup(charts.histogram(counts, label="A histogram of lengths")) if counts.any() else None,
-        _drops(workspace, parts, name),
-        list(islice(iter_samples(workspace, manifest, entries), _SAMPLES)),
+    histograms = (kind.lengths(entry).tolist() for entry in entries)
+    length_counts = np.array(list(map(sum, zip_longest(*histograms, fillvalue=0))))
+    histogram = None
+    if length_counts.any():
+        histogram = Markup(charts.plot_histogram(length_counts, label="A histogram of lengths"))
+    epochs_by_segment = [
+        segment.plan.epochs_by_source(segment.steps).get(number, 0) if segment.plan else 0
+        for segment in segments
+    ]
+    return _SourceSummary(
+        name=name,
+        account=accounting.sum_accounts(entry.account for entry in entries),
+        tokens=sum(entry.tokens for entry in entries),
+        trained_tokens=sum(entry.trained_tokens for entry in entries),
+        tokens_seen=sum(
+            entry.tokens * epochs for entry, epochs in zip(entries, epochs_by_segment, strict=True)
+        ),
+        fill=manifest.fill(entries) if manifest.capacity > 1 else None,
+        unit=kind.unit,
+        histogram=histogram,
+        drops=_find_drop_examples(workspace, segments, name),
+        samples=list(islice(iter_samples(workspace, manifest, entries), _MAX_SAMPLES_PER_SOURCE)),
     )
 
 
-def _drops(
-    workspace: Workspace, parts: Sequence[RunSegment], source: str
-) -> dict[str, list[tuple[DropLine, str]]]:
-    found: dict[str, list[DropLine]] = defaultdict(list)
-    for line in (line for each in parts for line in read_drops(each.path) if line.source == source):
-        if len(found[line.reason]) < _DROPS:
-            found[line.reason].append(line)
-    raw = excerpts(
-        workspace, parts[0].path.stem, source, {line.record for each in found.values() for line in each}
-    )
-    return {reason: [(line, raw.get(line.record, "")) for line in lines] for reason, lines in found.items()}
+def _find_drop_examples(
+    workspace: Workspace, segments: Sequence[RunSegment], source_name: str
+) -> _DropExamples:
+    by_reason: dict[str, list[DropLine]] = defaultdict(list)
+    for segment in segments:
+        for drop in read_drops(segment.manifest_path):
+            if drop.source == source_name and len(by_reason[drop.reason]) < _MAX_DROPS_PER_REASON:
+                by_reason[drop.reason].append(drop)
+    records = {drop.record for drops in by_reason.values() for drop in drops}
+    excerpts = find_excerpts(workspace, segments[0].manifest_path.stem, source_name, records)
+    return {
+        reason: [(drop, excerpts.get(drop.record, "")) for drop in drops]
+        for reason, drops in by_reason.items()
+    }
 
 
-def _score(value: float | None) -> str:
-    return "none" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:,.5g}"
+def _format_score(value: float | None) -> str:
+    if value is None:
+        return "none"
+    return f"{value:,}" if isinstance(value, int) else f"{value:,.5g}"

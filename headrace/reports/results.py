@@ -132,7 +132,7 @@ def train_result(
         "training": sum_metrics(trained.model.parent),
         "metrics": metrics,
         "promoted": is_current,
-        "gate": msgspec.json.decode(msgspec.json.encode(record.verdict)),
+        "gate": msgspec.json.decode(msgspec.json.encode(record.gate_result)),
         "verdict": _explain_promotion(record, is_current),
         "current": history.current and str(history.link),
         "report": None,
@@ -155,11 +155,11 @@ def load_train_result(history: History) -> TrainResult:
 
 
 def _explain_promotion(record: RunRecord, is_current: bool) -> str:
-    if is_current != record.promoted:
+    if is_current != record.is_promoted:
         return f"`headrace promote` has chosen {'it' if is_current else 'another model since'}."
-    if record.verdict:
-        return f"The gate {'passed' if record.promoted else 'refused'} it: {record.verdict}."
-    return "No gate has compared it." if record.promoted else "Its scores are not finite."
+    if record.gate_result:
+        return f"The gate {'passed' if record.is_promoted else 'refused'} it: {record.gate_result}."
+    return "No gate has compared it." if record.is_promoted else "Its scores are not finite."
 
 
 def _data_figures(manifest: Manifest, sources: Sequence[SourceEntry]) -> DataFigures:

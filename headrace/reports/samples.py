@@ -1,8 +1,9 @@
-"""Walks a manifest's samples, each with the record that it came from."""
+"""Iterates over a manifest's samples for display, each with the record that it came from."""
 
 import heapq
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,38 +18,49 @@ from headrace.workspace import Workspace
 
 @dataclass(frozen=True)
 class Sample:
+    """One sample as `headrace inspect` and the report show it."""
+
     source: str
     record: str
+    """The origin of its record, such as `data.jsonl:12`."""
     split: Split
     view: View
+
+
+class _SampleRef(NamedTuple):
+    """A sample that has not been decoded yet."""
+
+    position: tuple[int, int]
+    """The number of its shard in the source, and its row in that shard."""
+    origin: str
+    split: Split
+    row: Row
+    """A batch row that holds only this sample, for `Kind.show`."""
 
 
 def iter_samples(
     workspace: Workspace, manifest: Manifest, sources: Sequence[SourceEntry]
 ) -> Iterator[Sample]:
-    """In source order."""
-    store = workspace.store
+    """Yield the samples of each source in the order in which they were read, with both splits merged."""
     for source in sources:
         kind = workspace.kind(manifest, source.kind)
-        both = (_in_order(store, source, split) for split in ("train", "held_out"))
-        for _, origin, split, row in heapq.merge(*both, key=lambda each: each[0]):
-            yield Sample(source.name, origin, split, kind.show(source, row))
+        train = _iter_split(workspace.store, source, "train")
+        held_out = _iter_split(workspace.store, source, "held_out")
+        for ref in heapq.merge(train, held_out, key=lambda ref: ref.position):
+            yield Sample(source.name, ref.origin, ref.split, kind.show(source, ref.row))
 
 
-def _in_order(
-    store: Store, source: SourceEntry, split: Split
-) -> Iterator[tuple[tuple[int, int], str, Split, Row]]:
-    """Each sample of a split: (its shard's number, its row there), its origin, the split, and itself."""
-    for group, numbers in source.groups_with_shard_numbers(split):
-        index, member = OpenGroup(store, group), 0
-        for number, (shard, rows) in zip(numbers, index.by_shard(), strict=True):
-            entry = source.shards[number]
+def _iter_split(store: Store, source: SourceEntry, split: Split) -> Iterator[_SampleRef]:
+    """Yield the samples of one split in order of position."""
+    for group, shard_numbers in source.groups_with_shard_numbers(split):
+        open_group = OpenGroup(store, group)
+        member = 0  # the sample's number within the group
+        for shard_number, (shard, shard_rows) in zip(shard_numbers, open_group.by_shard(), strict=True):
+            entry = source.shards[shard_number]
             record_index = store.get_value(entry.record_index, RecordIndex)
-            for row, record in zip(rows.tolist(), shard.column("record")[rows].tolist(), strict=True):
-                yield (
-                    (number, row),
-                    record_index.origin(entry.origins, record),
-                    split,
-                    Row(group=index, members=np.array([member])),
-                )
+            records = shard.column("record")[shard_rows]
+            for shard_row, record in zip(shard_rows.tolist(), records.tolist(), strict=True):
+                origin = record_index.origin(entry.origins, record)
+                row = Row(group=open_group, members=np.array([member]))
+                yield _SampleRef((shard_number, shard_row), origin, split, row)
                 member += 1

@@ -1,1 +1,1 @@
-"""Training from a queue: lease records, prepare them, train, checkpoint, and only then acknowledge."""
+"""Training from a queue, in rounds: lease records, prepare them, train, checkpoint, and then acknowledge."""

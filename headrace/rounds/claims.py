@@ -1,4 +1,4 @@
-"""Decides which records to lease next, and when there are no more."""
+"""Decides which of a queue's records to lease next, and when there are no more."""
 
 import logging
 import time
@@ -7,61 +7,85 @@ from collections.abc import Callable, Iterator
 
 from headrace.plans.seeds import permutation
 from headrace.plugin.queue import Lease, PendingRecord, Queue
-from headrace.rounds.journal import Start
+from headrace.rounds.journal import RunStart
 
 log = logging.getLogger(__name__)
 
 
-class Claims:
-    def __init__(self, queue: Queue, start: Start, seed: int, holding: Callable[[], bool]) -> None:
-        """`holding` says whether this run has rounds that it has yet to acknowledge."""
-        self._queue, self._settings, self._holder = queue, queue.settings, start.holder
+class LeaseScheduler:
+    """Leases a queue's records in a seeded random order, up to `round_size` at a time.
+
+    A record is eligible if nobody has leased it and its cool-down is over: `retrained_interval` steps have
+    passed since it was last trained. `has_open_rounds` says whether this run holds leases that it has yet to
+    acknowledge.
+    """
+
+    def __init__(self, queue: Queue, start: RunStart, seed: int, has_open_rounds: Callable[[], bool]) -> None:
+        self._queue = queue
+        self._settings = queue.settings
+        self._holder = start.holder
         self._snapshot = None if start.snapshot is None else set(start.snapshot)
-        self._seed, self._holding = seed, holding
+        self._seed = seed
+        self._has_open_rounds = has_open_rounds
 
-    def leases(self, epochs: int) -> Iterator[Lease | None]:
-        """None means that there is more to come, but nothing to take yet.
+    def iter_leases(self, epochs: int) -> Iterator[Lease | None]:
+        """Yield a lease for each round, or None if more records will come but none can be leased yet.
 
-        The records' own counts say how far the epochs have got, so a restart needs no state for that.
+        It never sleeps, so the caller should pause after a None. The queue counts how often each record was
+        trained, and those counts show how far the epochs have got. So a restart needs no state from here.
         """
         for epoch in range(1, epochs + 1):
-            yield from self._until_counts_reach(epoch * self._settings.max_trained_count)
+            yield from self._iter_epoch(epoch * self._settings.max_trained_count)
 
-    def _until_counts_reach(self, limit: int) -> Iterator[Lease | None]:
+    def _iter_epoch(self, max_count: int) -> Iterator[Lease | None]:
+        """Yield leases until every record has been trained `max_count` times, and no sampler is running."""
         settings, queue = self._settings, self._queue
-        since, announced = time.monotonic(), False
+        wait_start = time.monotonic()
+        has_logged_wait = False
         while True:
-            # Both are read before the survey, so that what ends in between is not missed.
-            samplers, idle = queue.samplers() if settings.follow else 0, not self._holding()
-            sampling = samplers is None or samplers > 0
-            waiting = [
-                w
-                for w in queue.list_pending(limit, self._holder)
-                if self._snapshot is None or w.id in self._snapshot
+            # Both are read before the records are listed. Otherwise a sampler or a round could end in
+            # between, and its last changes would be missed.
+            num_samplers = queue.samplers() if settings.follow else 0
+            is_idle = not self._has_open_rounds()
+            is_sampling = num_samplers is None or num_samplers > 0
+            pending = [
+                record
+                for record in queue.list_pending(max_count, self._holder)
+                if self._snapshot is None or record.id in self._snapshot
             ]
-            if not (waiting or sampling):
+            if not (pending or is_sampling):
                 return
-            if samplers is None and not announced:
+            if num_samplers is None and not has_logged_wait:
                 log.info("No sampler has reported yet. Following until one has, and all have ended.")
-                announced = True
-            step = queue.global_step()
-            rested = step - settings.retrained_interval
-            ready = _ready(waiting, rested)
-            if not (ready or sampling) and idle and not any(each.is_leased for each in waiting):
-                # Nothing is left that would take a step, so the cool-down could never end by itself.
-                rested = min(each.last_step or 0 for each in waiting)
-                ready = _ready(waiting, rested)
-            patient = sampling and time.monotonic() - since < settings.round_wait
-            if not ready or (patient and len(ready) < settings.round_size):
+                has_logged_wait = True
+
+            global_step = queue.global_step()
+            max_last_step = global_step - settings.retrained_interval
+            eligible = _filter_eligible(pending, max_last_step)
+            if not (eligible or is_sampling) and is_idle and not any(record.is_leased for record in pending):
+                # Nothing is left that would advance the step, so the cool-down could never end by itself.
+                max_last_step = min(record.last_step or 0 for record in pending)
+                eligible = _filter_eligible(pending, max_last_step)
+            can_wait = is_sampling and time.monotonic() - wait_start < settings.round_wait
+            if not eligible or (can_wait and len(eligible) < settings.round_size):
                 yield None
                 continue
-            ids = [ready[n] for n in permutation(len(ready), self._seed, "claim", limit, step).tolist()]
-            for first in range(0, 1 if settings.follow else len(ids), settings.round_size):
-                wanted = Lease(uuid.uuid4().hex, ids[first : first + settings.round_size])
-                lease = queue.claim(wanted, self._holder, limit, rested)
+
+            order = permutation(len(eligible), self._seed, "claim", max_count, global_step)
+            ids = [eligible[index] for index in order.tolist()]
+            if settings.follow:  # samplers keep adding records, so list them again for each round
+                ids = ids[: settings.round_size]
+            for start in range(0, len(ids), settings.round_size):
+                request = Lease(uuid.uuid4().hex, ids[start : start + settings.round_size])
+                lease = queue.claim(request, self._holder, max_count, max_last_step)
                 yield lease if lease.ids else None
-            since = time.monotonic()
+            wait_start = time.monotonic()
 
 
-def _ready(waiting: list[PendingRecord], rested: int) -> list[str]:
-    return [w.id for w in waiting if not w.is_leased and (w.last_step is None or w.last_step <= rested)]
+def _filter_eligible(pending: list[PendingRecord], max_last_step: int) -> list[str]:
+    """Return the ids of the records that are not leased, and were not trained after `max_last_step`."""
+    return [
+        record.id
+        for record in pending
+        if not record.is_leased and (record.last_step is None or record.last_step <= max_last_step)
+    ]

@@ -1,4 +1,8 @@
-"""Only the leading rank talks to a queue. It tells the others each round, and when to save."""
+"""The feed of the ranks other than rank 0 in a run on a queue, and the messages that they follow.
+
+Only rank 0 talks to the queue. It broadcasts a `RoundMessage` for each round, `SAVE` for each checkpoint, and
+`END` after the last round.
+"""
 
 from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass
@@ -11,17 +15,21 @@ from headrace.plans.batch import Batch
 from headrace.plans.loader import Loader
 from headrace.training.feed import Feed
 
-SAVE, END = "save", "end"
+SAVE = "save"
+END = "end"
 
 
 @dataclass(frozen=True)
-class Turn:
+class RoundMessage:
+    """All that a rank needs to load its batches of one round."""
+
     manifest: str
     seed: int
     first_step: int
     """The queue's global step when the run began."""
 
-    def loader(self, job: Job, ranks: Ranks) -> Loader:
+    def create_loader(self, job: Job, ranks: Ranks) -> Loader:
+        """Return this rank's loader for one pass over the round."""
         return load(
             self.manifest,
             rows_per_step=job.training.rows_per_step,
@@ -32,24 +40,31 @@ class Turn:
             plugins=job.folder,
         )
 
-    def numbered(self, loader: Loader, done: int) -> Iterator[Batch]:
-        for step, batch in enumerate(loader, done):
+    def number_batches(self, loader: Loader, steps_done: int) -> Iterator[Batch]:
+        """Yield the loader's batches, with `step` counted over the run and `global_step` over the queue."""
+        for step, batch in enumerate(loader, steps_done):
             yield batch | {"step": step, "global_step": self.first_step + step}
 
 
 class FollowerFeed(Feed):
-    """It keeps no state, since the leader has it all."""
+    """A feed that does what rank 0's `LeaderFeed` broadcasts. It has no state, since rank 0 keeps it all."""
 
     def __init__(self, job: Job, ranks: Ranks) -> None:
-        self._job, self._ranks, self.steps = job, ranks, job.training.steps
+        self._job = job
+        self._ranks = ranks
+        self.steps = job.training.steps
 
     def batches(self, done: int, save: Callable[[], None]) -> Generator[Batch, None, None]:
-        told: Any = None
-        while (told := self._ranks.broadcast(told)) != END:
-            if told == SAVE:
+        message: Any = None
+        while True:
+            message = self._ranks.broadcast(message)  # only rank 0's argument counts
+            if message == END:
+                return
+            if message == SAVE:
                 save()
                 continue
-            for batch in told.numbered(told.loader(self._job, self._ranks), done):
+            loader = message.create_loader(self._job, self._ranks)
+            for batch in message.number_batches(loader, done):
                 yield batch
                 done += 1
 

@@ -1,4 +1,4 @@
-"""Prepares a lease's records by the job's own steps."""
+"""Prepares the leased records of one round, with the same steps that prepare a file."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -16,23 +16,35 @@ from headrace.store.paths import StorePath
 from headrace.workspace import Workspace
 
 BuildRound = Callable[[Workspace, ListingRef], StorePath]
-"""Takes a listing of raw parts through the steps, and returns its manifest."""
+"""A function that takes a listing of raw parts through the steps, and returns their manifest."""
 
 
 class RoundPreparer:
-    def __init__(self, workspace: Workspace, source: JobSource, queue: Queue, build: BuildRound) -> None:
-        # One thread does this work, since training has the cores.
-        job = replace(workspace.job, sources=(source,))
-        self._workspace = Workspace(job, workspace.store, Pool(1), workspace.recipes)
-        self._source, self._queue, self._build = source, queue, build
+    """Turns a lease into a `Round`: builds a manifest of its records, and finds those that failed."""
 
-    def round(self, number: int, lease: Lease) -> Round:
+    def __init__(
+        self, workspace: Workspace, source: JobSource, queue: Queue, build_round: BuildRound
+    ) -> None:
+        job = replace(workspace.job, sources=(source,))
+        # The calling thread does all the work, since training needs the cores.
+        self._workspace = Workspace(job, workspace.store, Pool(1), workspace.recipes)
+        self._source = source
+        self._queue = queue
+        self._build_round = build_round
+
+    def prepare(self, number: int, lease: Lease) -> Round:
+        """Return the round of that number for a lease.
+
+        In a file, a record that raises `JobError` ends the job. In a queue it must not block the others, so
+        it is marked as failed. But if a round has more than a few records and all of them fail, the job's
+        settings are the likelier cause: the records are then requeued, and `JobError` is raised.
+        """
         try:
-            entry = self._round(number, lease)
+            entry = self._build(number, lease)
         except JobError:
-            # In a file, a record that the job cannot handle ends it. Here it must not block the others.
-            refused = {key: why for key in lease.ids if (why := self._refusal(key))}
-            entry = self._round(number, Lease(lease.token, [key for key in lease.ids if key not in refused]))
+            refused = self._find_refused(lease)
+            accepted = [record_id for record_id in lease.ids if record_id not in refused]
+            entry = self._build(number, Lease(lease.token, accepted))
             entry.failed |= refused
             entry.account = sum_accounts(
                 [entry.account, Account(len(refused), dropped={"refused": len(refused)})]
@@ -41,34 +53,48 @@ class RoundPreparer:
             self._queue.requeue(lease)
             raise JobError(
                 f"{self._source.name}: none of a round's {len(entry.failed)} records can be converted, so "
-                "the fault may be the job's, and they are left as they were. `max_invalid: 1` marks them as "
-                f"failed. The first: {next(iter(entry.failed.values()))}"
+                "the job's settings may be wrong, and they are left as they were. `max_invalid: 1` marks "
+                f"them as failed. The first: {next(iter(entry.failed.values()))}"
             )
         return entry
 
-    def _refusal(self, key: str) -> str | None:
-        try:
-            self._round(0, Lease("", [key]))
-        except JobError as error:
-            return f"refused: {error}"
-        return None
+    def _find_refused(self, lease: Lease) -> dict[str, str]:
+        """Prepare each record alone, and return the reason for each one that raises `JobError`, by id."""
+        refused = {}
+        for record_id in lease.ids:
+            try:
+                self._build(0, Lease("", [record_id]))
+            except JobError as error:
+                refused[record_id] = f"refused: {error}"
+        return refused
 
-    def _round(self, number: int, lease: Lease) -> Round:
+    def _build(self, number: int, lease: Lease) -> Round:
+        """Run the steps on a lease's records. One that is dropped before it reaches a shard has failed."""
         store = self._workspace.store
         parts = [
-            Part(origins, store.put_value(held))
-            for origins, held in bundle_pieces(self._queue.cut(lease.ids))
+            Part(origins, store.put_value(pieces))
+            for origins, pieces in bundle_pieces(self._queue.cut(lease.ids))
         ]
-        manifest = self._build(self._workspace, self._workspace.save(Listing(0, parts, {}, complete=True)))
+        listing = self._workspace.save(Listing(0, parts, {}, complete=True))
+        manifest = self._build_round(self._workspace, listing)
         (source,) = read_manifest(manifest)[1].sources
 
-        # A record that reached a shard was converted, even if a filter then passed it over.
-        ids = {o.at(n): key for part in parts for o in part.origins for n, key in enumerate(o.ids)}
+        # The ids of the records without a row in a shard, by origin. A record that has one was converted,
+        # even if `select` then dropped it.
+        unconverted = {
+            origin.at(offset): record_id
+            for part in parts
+            for origin in part.origins
+            for offset, record_id in enumerate(origin.ids)
+        }
         for entry in source.shards:
             record_index = store.get_value(entry.record_index, RecordIndex)
             for record in Shard(store, entry.shard).column("record").tolist():
-                ids.pop(record_index.origin(entry.origins, record), None)
-        drops = read_drops(manifest)
-        failed = {ids[drop.record]: f"{drop.reason}: {drop.detail}" for drop in drops if drop.record in ids}
-        kept = [key for key in lease.ids if key not in failed]
-        return Round(number, lease.token, kept, failed, manifest.stem, source.account)
+                unconverted.pop(record_index.origin(entry.origins, record), None)
+        failed = {
+            unconverted[drop.record]: f"{drop.reason}: {drop.detail}"
+            for drop in read_drops(manifest)
+            if drop.record in unconverted
+        }
+        ids = [record_id for record_id in lease.ids if record_id not in failed]
+        return Round(number, lease.token, ids, failed, manifest.stem, source.account)

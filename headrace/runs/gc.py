@@ -1,7 +1,13 @@
-"""`headrace gc`: frees what no kept run needs.
+"""Garbage collection for `headrace gc`: a mark and sweep that frees what no kept run needs.
 
-An object is needed if its name occurs in a needed file. That asks nothing of plugins, and errs to keep.
-A command touches all that it uses, and nothing is freed that was touched since a running command began.
+1. Choose the runs to keep, and free the others.
+2. Collect the roots: the files of the kept runs, each job's last preparation, and the manifests they name.
+3. Mark every object whose digest occurs in a root or in a marked object. The search is over raw bytes, so it
+   needs no help from plugins, and a false match only keeps too much.
+4. Free the unmarked objects, and the cache entries that refer to them.
+
+In a local store other commands may run meanwhile. A command touches every file that it uses, and nothing is
+freed that has been touched since the oldest running command began. In an object store `gc` runs alone.
 """
 
 import json
@@ -12,189 +18,279 @@ import time
 import uuid
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from headrace.errors import BusyError
 from headrace.manifest import drops_file
 from headrace.runs.history import History
-from headrace.runs.run import Run
+from headrace.runs.run import RunFile, UnfinishedRunFile, read_run_file
 from headrace.store import Store
 from headrace.store.paths import StorePath, hold_lock, modified_time, remove_folder
 from headrace.store.remote.url import Url
 
-_VECTOR_DAYS = 30
-_HEX = bytes(byte in b"0123456789abcdef" for byte in range(256))
-_NAME, _RUN = b"\1" * 32, re.compile(b"\1+")
+_MAX_VECTOR_IDLE_SECONDS = 30 * 86400
+
+_DIGEST_CHARS = 32
+_IS_HEX_TABLE = bytes(byte in b"0123456789abcdef" for byte in range(256))
+"""For `bytes.translate`: maps a hexadecimal digit to 1, and any other byte to 0."""
+_DIGEST_OF_ONES = b"\1" * _DIGEST_CHARS
+_SPAN_OF_ONES = re.compile(b"\1+")
 
 
 @dataclass
-class Freed:
+class GcResult:
+    """What garbage collection has freed, or in a dry run would free."""
+
     files: Counter[str] = field(default_factory=Counter)
+    """The number of files in each category, such as `objects` or `checkpoints`."""
     size: Counter[str] = field(default_factory=Counter)
+    """The bytes in each category."""
     runs: list[str] = field(default_factory=list)
+    """The ids of the runs."""
 
 
-def collect_garbage(store: Store, keep: int, *, dry: bool) -> Freed:
+def collect_garbage(store: Store, keep: int, *, dry: bool) -> GcResult:
+    """Free all that is unneeded in a store, keeping each job's `keep` newest runs. `dry` deletes nothing."""
     with hold_lock(store.root / "gc.lock", if_busy="Another `headrace gc` is at work on this store."):
-        return _Sweep(store, dry).run(keep)
+        return _Collector(store, is_dry_run=dry).collect(keep)
 
 
-class _Sweep:
-    def __init__(self, store: Store, dry: bool) -> None:
-        self._store, self._root, self._dry, self._freed = store, store.root, dry, Freed()
-        self._since = store.in_use_since()
+class _Collector:
+    """The state of one garbage collection."""
+
+    def __init__(self, store: Store, *, is_dry_run: bool) -> None:
+        self._store = store
+        self._root = store.root
+        self._is_dry_run = is_dry_run
+        self._result = GcResult()
+        self._cutoff = store.in_use_since()
+        """Whatever was touched at or after this time may be in use. It is infinite in an object store."""
         self._histories = [History(store, folder) for folder in self._root.glob("jobs/*/")]
 
-    def run(self, keep: int) -> Freed:
-        for left in (
-            () if self._dry else list(self._store.local.rglob(".*.trash"))
-        ):  # from a gc that was killed
-            _remove(left)
-        preparations = [each for history in self._histories if (each := history.preparation())]
-        roots = [history.folder / "prepared.json" for history in self._histories]
-        for run in self._kept_runs(keep):
-            roots += [run / "run.json", *run.glob("rounds/*.json")]
-        for pending in self._root.glob("runs/pending/*.json"):
-            with suppress(FileNotFoundError):
-                gone = json.loads(pending.read_bytes())["run"] in self._freed.runs
-                roots += [] if gone and self._free("runs", pending) else [pending]
-        named = {name for path in roots for name in _names_in(path)}
-        named |= {each.manifest for history in self._histories for each in history.runs()[-keep:]}
-
-        for manifest in self._root.glob("manifests/*.json"):
-            if manifest.stem in named or not self._free("manifests", manifest):
-                roots.append(manifest)
-                named.add(manifest.stem)
-            else:
-                self._free("manifests", drops_file(manifest))
-        for folder in self._root.glob("evaluations/*"):
-            if named.isdisjoint(_names_in(folder / "metrics.json")):
-                self._free("evaluations", folder)
-        # A job's last preparation has used the downloads that it needs.
+    def collect(self, keep: int) -> GcResult:
         local = self._store.local
-        last_used = min([self._since, *(each.began for each in preparations)])
+        if not self._is_dry_run:
+            for trash in list(local.rglob(".*.trash")):  # left by a collection that was killed
+                _delete(trash)
+        preparations = filter(None, (history.preparation() for history in self._histories))
+        preparation_times = [preparation.start_time for preparation in preparations]
+
+        roots = [history.folder / "prepared.json" for history in self._histories]
+        for run in self._sweep_runs(keep):
+            roots += [run / "run.json", *run.glob("rounds/*.json")]
+        roots += self._sweep_unfinished_run_files()
+        roots += self._sweep_manifests_and_evaluations(roots, keep)
+
+        # A job's last preparation has touched every download that the job still needs.
+        download_cutoff = min([self._cutoff, *preparation_times])
         for folder in (*local.glob("downloads/*/"), *local.glob("unpacked/*/")):
-            self._free("downloads", folder, last_used)
-        segments = []
-        for folder in self._root.glob("vectors/*"):
-            if not self._free("vectors", folder, min(self._since, time.time() - _VECTOR_DAYS * 86400)):
-                segments += [path.name for path in folder.glob("*")]
-        self._objects(roots, segments)
-        for marker in (*local.glob("active/*"), *local.glob("scratch/*")):
-            self._free("leftovers", marker)
-        return self._freed
+            self._free("downloads", folder, download_cutoff)
+        vector_objects = self._sweep_vectors()
+        self._sweep_objects(roots, vector_objects)
+        for leftover in (*local.glob("active/*"), *local.glob("scratch/*")):
+            self._free("leftovers", leftover)
+        return self._result
 
-    def _kept_runs(self, keep: int) -> list[StorePath]:
-        """The current and the newest of each job, those that they started from, and those that may go on."""
-        wanted, finished = set[str | None](), set[str]()
+    def _sweep_runs(self, keep: int) -> list[StorePath]:
+        """Free the unneeded runs and the checkpoints of finished ones. Return the folders that remain."""
+        run_files = {}
+        for path in self._root.glob("runs/*/run.json"):
+            if run_file := read_run_file(path.parent):
+                run_files[path.parent] = run_file
+        needed = self._find_needed_runs(run_files, keep)
+        for run in run_files:
+            is_needed = run.name in needed
+            has_stale_checkpoints = (run / "model").exists() and any(run.glob("checkpoints/*"))
+            if is_needed and not has_stale_checkpoints:
+                continue
+            with suppress(BusyError), self._lock_run(run):
+                is_freed = False
+                if not is_needed:
+                    is_freed = self._free("runs", run)
+                if is_freed:
+                    self._result.runs.append(run.name)
+                elif has_stale_checkpoints:
+                    self._free("checkpoints", run / "checkpoints")
+        return [run for run in run_files if run.name not in self._result.runs]
+
+    def _find_needed_runs(self, run_files: dict[StorePath, RunFile], keep: int) -> set[str | None]:
+        """Return the ids of the runs to keep.
+
+        These are each job's current run, the one before that, and its `keep` newest; each unfinished run,
+        unless its job has finished another since; and the runs whose models any of those started from.
+        """
+        needed: set[str | None] = set()
+        finished: set[str] = set()
         for history in self._histories:
-            runs = history.runs()
-            wanted |= {history.current, history.previous(), *(each.run for each in runs[-keep:])}
-            finished |= {each.run for each in runs}
-        records = {
-            path.parent: Run(path.parent, {}).recorded() for path in self._root.glob("runs/*/run.json")
-        }
-        for run, record in records.items():
-            later = History.of(self._store, record["job"]).runs()[-1:]
-            if run.name not in finished and not any(each.time.timestamp() > _touched(run) for each in later):
-                wanted.add(run.name)
-        wanted |= {
-            r.get(key)
-            for run, r in records.items()
-            if run.name in wanted
-            for key in ("started_from", "base_run")
-        }
+            records = history.runs()
+            needed |= {history.current, history.previous(), *(record.run for record in records[-keep:])}
+            finished |= {record.run for record in records}
+        for run, run_file in run_files.items():
+            records = History.for_job(self._store, run_file["job"]).runs()
+            if run.name not in finished:
+                is_superseded = bool(records) and records[-1].time.timestamp() > _touch_time(run)
+                if not is_superseded:
+                    needed.add(run.name)
+        parents: set[str | None] = set()
+        for run, run_file in run_files.items():
+            if run.name in needed:
+                parents |= {run_file.get("started_from"), run_file.get("base_run")}
+        return needed | parents
 
-        for run in records:
-            spent = (run / "model").exists() and any(run.glob("checkpoints/*"))
-            if run.name not in wanted or spent:
-                # In an object store nothing else runs, and the lease would be a file of the run.
-                lock = (
-                    nullcontext()
-                    if self._store.remote
-                    else hold_lock(run / "lock", if_busy="It is in training.")
-                )
-                with suppress(BusyError), lock:
-                    if run.name not in wanted and self._free("runs", run):
-                        self._freed.runs.append(run.name)
-                    elif spent:
-                        self._free("checkpoints", run / "checkpoints")
-        return [run for run in records if run.name not in self._freed.runs]
+    def _lock_run(self, run: StorePath) -> AbstractContextManager[object]:
+        """Return a lock that raises `BusyError` if the run is in training."""
+        if self._store.remote:  # nothing else is running, and the lease would be one of the run's own files
+            return nullcontext()
+        return hold_lock(run / "lock", if_busy="It is in training.")
 
-    def _objects(self, roots: Iterable[StorePath], segments: list[str]) -> None:
-        unneeded = {path.name: path for path in self._root.glob("objects/*/*")}
-        fresh = [name for name, path in unneeded.items() if _touched_since(path, self._since)]
-        waiting = [*roots, *(unneeded.pop(name) for name in fresh)]
-        for name in segments:
-            unneeded.pop(name, None)
-        while waiting:
-            waiting += [unneeded.pop(name) for name in _names_in(waiting.pop()) if name in unneeded]
-        gone = {name for name, path in unneeded.items() if self._free("objects", path)}
-        for memo in self._root.glob("memo/*/*"):
-            if not gone.isdisjoint(_names_in(memo)):
-                self._free("memo", memo)
+    def _sweep_unfinished_run_files(self) -> list[StorePath]:
+        """Free the files in runs/pending whose run has been freed, and return the others."""
+        remaining = []
+        for path in self._root.glob("runs/pending/*.json"):
+            with suppress(FileNotFoundError):  # its run has just finished
+                unfinished: UnfinishedRunFile = json.loads(path.read_bytes())
+                is_freed = False
+                if unfinished["run"] in self._result.runs:
+                    is_freed = self._free("runs", path)
+                if not is_freed:
+                    remaining.append(path)
+        return remaining
 
-    def _free(self, what: str, path: StorePath, since: float | None = None) -> bool:
-        since = self._since if since is None else since
-        if _touched_since(path, since):
+    def _sweep_manifests_and_evaluations(self, roots: Iterable[StorePath], keep: int) -> list[StorePath]:
+        """Free the manifests that no root or recent run names, with their evaluations. Return the others."""
+        needed = {digest for path in roots for digest in _scan_digests(path)}
+        needed |= {record.manifest for history in self._histories for record in history.runs()[-keep:]}
+        remaining = []
+        for manifest in self._root.glob("manifests/*.json"):
+            is_freed = False
+            if manifest.stem not in needed:
+                is_freed = self._free("manifests", manifest)
+            if is_freed:
+                self._free("manifests", drops_file(manifest))
+            else:
+                remaining.append(manifest)
+                needed.add(manifest.stem)
+        for folder in self._root.glob("evaluations/*"):
+            if needed.isdisjoint(_scan_digests(folder / "metrics.json")):
+                self._free("evaluations", folder)
+        return remaining
+
+    def _sweep_vectors(self) -> list[str]:
+        """Free the embedding caches that have long been idle. Return the objects that the others hold."""
+        digests = []
+        for folder in self._root.glob("vectors/*"):
+            cutoff = min(self._cutoff, time.time() - _MAX_VECTOR_IDLE_SECONDS)
+            is_freed = self._free("vectors", folder, cutoff)
+            if not is_freed:
+                digests += [path.name for path in folder.glob("*")]
+        return digests
+
+    def _sweep_objects(self, roots: Iterable[StorePath], vector_objects: list[str]) -> None:
+        """Free the objects that cannot be reached from the roots, and the cache entries that name them.
+
+        An object that is in use counts as a root. `vector_objects` are kept, but not searched for digests.
+        """
+        unmarked = {path.name: path for path in self._root.glob("objects/*/*")}
+        in_use = [digest for digest, path in unmarked.items() if _is_touched_since(path, self._cutoff)]
+        to_scan = [*roots, *(unmarked.pop(digest) for digest in in_use)]
+        for digest in vector_objects:
+            unmarked.pop(digest, None)
+        while to_scan:
+            for digest in _scan_digests(to_scan.pop()):
+                if digest in unmarked:
+                    to_scan.append(unmarked.pop(digest))
+        freed = set()
+        for digest, path in unmarked.items():
+            is_freed = self._free("objects", path)
+            if is_freed:
+                freed.add(digest)
+        for cache_entry in self._root.glob("memo/*/*"):
+            if not freed.isdisjoint(_scan_digests(cache_entry)):
+                self._free("memo", cache_entry)
+
+    def _free(self, category: str, path: StorePath, cutoff: float | None = None) -> bool:
+        """Delete and count a path, unless it was touched since `cutoff`. Return whether it was freed."""
+        if cutoff is None:
+            cutoff = self._cutoff
+        if _is_touched_since(path, cutoff):
             return False
-        sizes = (
-            _free_on_disk(path, since, self._dry) if isinstance(path, Path) else _free_remote(path, self._dry)
-        )
-        if sizes is not None:
-            self._freed.files[what] += len(sizes)
-            self._freed.size[what] += sum(sizes)
-        return sizes is not None
+        if isinstance(path, Path):
+            sizes = _free_local(path, cutoff, is_dry_run=self._is_dry_run)
+        else:
+            sizes = _free_remote(path, is_dry_run=self._is_dry_run)
+        if sizes is None:
+            return False
+        self._result.files[category] += len(sizes)
+        self._result.size[category] += sum(sizes)
+        return True
 
 
-def _free_on_disk(path: Path, since: float, dry: bool) -> list[int] | None:
-    """It is moved away and then looked at again, so a command that touches it meanwhile keeps it."""
+def _free_local(path: Path, cutoff: float, *, is_dry_run: bool) -> list[int] | None:
+    """Delete a local file or folder. Return the sizes of its files, or None if it is missing or in use.
+
+    It is first renamed and then checked again. A command that touched it before the rename gets it back, and
+    one that comes later finds it missing.
+    """
     if not path.exists():
         return None
-    sizes = [
-        each.lstat().st_size for each in (path.rglob("*") if path.is_dir() else [path]) if not each.is_dir()
-    ]
-    if not dry:
-        trash = path.with_name(f".{uuid.uuid4().hex}.trash")  # beside it, since the disk may be full
-        if _touched_since(path.rename(trash), since):
-            with suppress(OSError):  # it has been made again
-                trash.rename(path)
-            return None
-        _remove(trash)
+    contents = path.rglob("*") if path.is_dir() else [path]
+    sizes = [file.lstat().st_size for file in contents if not file.is_dir()]
+    if is_dry_run:
+        return sizes
+    trash = path.with_name(f".{uuid.uuid4().hex}.trash")  # no new folder is made, since the disk may be full
+    path.rename(trash)
+    if _is_touched_since(trash, cutoff):
+        with suppress(OSError):  # the command has already created it again
+            trash.rename(path)
+        return None
+    _delete(trash)
     return sizes
 
 
-def _free_remote(path: Url, dry: bool) -> list[int] | None:
+def _free_remote(path: Url, *, is_dry_run: bool) -> list[int] | None:
+    """Delete a file or folder in an object store. Return the sizes of its files, or None if it has none."""
     info = path.info()
-    single = info.get("type") == "file"
-    sizes = [each["size"] for each in ([info] if single else path.files().values())]
-    if not dry:
-        path.unlink() if single else remove_folder(path)
+    is_file = info.get("type") == "file"
+    sizes = [file["size"] for file in ([info] if is_file else path.files().values())]
+    if not is_dry_run:
+        if is_file:
+            path.unlink()
+        else:
+            remove_folder(path)
     return sizes or None
 
 
-def _touched_since(path: StorePath, since: float) -> bool:
-    return math.isfinite(since) and _touched(path) >= since
+def _delete(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink()
 
 
-def _remove(path: Path) -> None:
-    (shutil.rmtree if path.is_dir() else Path.unlink)(path)
+def _is_touched_since(path: StorePath, cutoff: float) -> bool:
+    return math.isfinite(cutoff) and _touch_time(path) >= cutoff
 
 
-def _touched(path: StorePath) -> float:
+def _touch_time(path: StorePath) -> float:
+    """Return when a path was last touched. A missing one gives infinity, so that it is left alone."""
     try:
         return modified_time(path)
     except FileNotFoundError:
-        return float("inf")
+        return math.inf
 
 
-def _names_in(path: StorePath) -> Iterator[str]:
-    """Every run of 32 hexadecimal digits."""
+def _scan_digests(path: StorePath) -> Iterator[str]:
+    """Yield every 32 consecutive hexadecimal digits in a file, including those that overlap."""
     with suppress(FileNotFoundError):
         data = path.read_bytes()
-        marks, end = data.translate(_HEX), 0
-        while (start := marks.find(_NAME, end)) >= 0 and (run := _RUN.match(marks, start)):
-            end, text = run.end(), data[start : run.end()].decode()
-            yield from (text[place : place + 32] for place in range(len(text) - 31))
+        is_hex = data.translate(_IS_HEX_TABLE)
+        end = 0
+        while (start := is_hex.find(_DIGEST_OF_ONES, end)) >= 0 and (
+            span := _SPAN_OF_ONES.match(is_hex, start)
+        ):
+            end = span.end()
+            digits = data[start:end].decode()
+            for offset in range(len(digits) - _DIGEST_CHARS + 1):
+                yield digits[offset : offset + _DIGEST_CHARS]

@@ -1,4 +1,4 @@
-"""Reads back what `Tracking` has written of a run."""
+"""Reads a run's metrics.jsonl, which `headrace.training.tracking` writes."""
 
 import json
 from typing import Any, TypedDict
@@ -7,7 +7,7 @@ from headrace.store.paths import StorePath
 
 
 class TrainingTotals(TypedDict):
-    """What a run's steps add up to."""
+    """The totals over all steps of a run."""
 
     tokens: int
     computed_tokens: int
@@ -17,20 +17,22 @@ class TrainingTotals(TypedDict):
     """The fraction of `seconds` that was spent waiting for batches."""
 
 
-def read_metrics(run: StorePath) -> list[dict[str, Any]]:
-    """The lines of its `metrics.jsonl`."""
-    file = run / "metrics.jsonl"
+def read_metrics(run_folder: StorePath) -> list[dict[str, Any]]:
+    """Return the logged lines: one for each training step, and one for each evaluation during training."""
+    file = run_folder / "metrics.jsonl"
     return [json.loads(line) for line in file.read_bytes().splitlines()] if file.exists() else []
 
 
-def sum_metrics(run: StorePath) -> TrainingTotals:
-    steps = [line for line in read_metrics(run) if "seconds" in line]
+def sum_metrics(run_folder: StorePath) -> TrainingTotals:
+    """Add up the tokens and the time of a run's training steps."""
+    steps = [line for line in read_metrics(run_folder) if "seconds" in line]
     tokens = sum(step.get("tokens", 0) for step in steps)
-    computed = sum(step.get("computed_tokens", step.get("tokens", 0)) for step in steps)
-    seconds, waited = (sum(step[name] for step in steps) for name in ("seconds", "waited_seconds"))
+    computed_tokens = sum(step.get("computed_tokens", step.get("tokens", 0)) for step in steps)
+    wait_seconds = sum(step["waited_seconds"] for step in steps)
+    total_seconds = sum(step["seconds"] for step in steps) + wait_seconds
     return {
         "tokens": round(tokens),
-        "computed_tokens": round(computed),
-        "seconds": seconds + waited,
-        "data_wait": waited / (seconds + waited) if steps else 0.0,
+        "computed_tokens": round(computed_tokens),
+        "seconds": total_seconds,
+        "data_wait": wait_seconds / total_seconds if steps else 0.0,
     }

@@ -1,10 +1,11 @@
-"""Runs: where one lives in the store, and which one a job has left unfinished."""
+"""A run's identity and folder in the store, and the marker by which a job resumes an unfinished run."""
 
 import json
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, cast
+from typing import Any, NotRequired, TypedDict
 
 from headrace.errors import JobError
 from headrace.job import Job
@@ -23,202 +24,324 @@ log = logging.getLogger(__name__)
 FORMAT = 1
 
 
+class RunSettings(TypedDict):
+    """The settings that decide a run's result, besides its data and its base model."""
+
+    seed: int
+    train: dict[str, Any]
+    """The `Training` keys that differ from their defaults."""
+    objective: Sequence[object]
+    """A pair: the objective's `PluginRef.code`, and its settings that differ from their defaults."""
+
+
+class RunDescription(RunSettings):
+    """All that is known about a run before it starts."""
+
+    format: int
+    job: str
+    model: str
+    """The base model's folder or hub name."""
+    manifest: str
+    data: str
+    """The digest of the training split, or for a queue the digest of the job's data settings."""
+    weights: str
+    """The base model's `Model.identity`."""
+    base_run: NotRequired[str]
+    """If the base model is a run's model in the same store, that run's id, so that `gc` keeps it."""
+    started_from: str | None
+    """The id of the run whose model training starts from, or None if it starts from the base model."""
+
+
+class RunFile(RunDescription):
+    """The content of a run's run.json."""
+
+    steps: int | None
+    """The steps that a finished run has taken. Until then it is `train.steps`, which may be unset."""
+
+
+class UnfinishedRunFile(TypedDict):
+    """The content of the file in runs/pending that marks a job's unfinished run."""
+
+    format: int
+    manifest: str
+    revision: str | None
+    """The hub commit of the base model."""
+    turn: int
+    """The run's `Run.sequence_number`."""
+    run: str
+
+
 @dataclass(frozen=True)
 class Run:
+    """One training run, which has a folder under `runs/` in the store.
+
+    The folder's name is the run's id: a digest of the training data, the base weights and `run_settings`. So
+    a job that has not changed finds its run again, and resumes or reuses it.
+    """
+
     folder: StorePath
-    description: dict[str, Any]
-    turn: int = 0
-    """A queue never has the same records twice, so its runs are told apart by their number, from 1."""
+    description: RunDescription
+    sequence_number: int = 0
+    """For a queue, which of its runs this is, from 1. Otherwise 0.
+
+    A queue gives new records each time, so equal settings do not mean the same run. The number ends the id.
+    """
 
     @classmethod
-    def of(cls, workspace: Workspace, manifest: StorePath, base: Model, turn: int | None) -> "Run":
-        """`turn` is that of an unfinished run."""
-        job, runs = workspace.job, workspace.store.root / "runs"
-        data = (
-            digest_value(_data(workspace))
-            if job.leased_source
-            else read_manifest(manifest)[1].content_digest("train")
-        )
-        identity = {"data": data, "weights": base.identity, **run_settings(job)}
-        if job.training.start_from == "current":  # each job has its own
+    def of(
+        cls,
+        workspace: Workspace,
+        manifest: StorePath,
+        base: Model,
+        sequence_number: int | None,
+        started_from: str | None = None,
+    ) -> "Run":
+        """Return the run that trains `base` on `manifest` with the job's settings. Nothing is written.
+
+        For a queue, pass the `sequence_number` of an unfinished run, or None for the next new run.
+        `started_from` goes into the description, but not into the id.
+        """
+        job = workspace.job
+        runs_folder = workspace.store.root / "runs"
+        if job.leased_source:
+            data = digest_value(_data_settings(workspace))
+        else:
+            data = read_manifest(manifest)[1].content_digest("train")
+        settings = run_settings(job)
+        identity: dict[str, object] = {"data": data, "weights": base.identity, **settings}
+        if job.training.start_from == "current":  # each job has its own current model
             identity["job"] = job.name
-        description = {
+        run_id = digest_value(identity)[:16]
+
+        base_folder = resolve_link(to_store_path(base.name)) if scheme(base.name) else base.folder
+        description: RunDescription = {
             "format": FORMAT,
             "job": job.name,
             "model": base.name,
             "manifest": manifest.stem,
-            **identity,
+            "data": data,
+            "weights": base.identity,
+            **settings,
+            "base_run": base_folder.parent.name,
+            "started_from": started_from,
         }
-        weights = resolve_link(to_store_path(base.name)) if scheme(base.name) else base.folder
-        if weights.parent.parent == runs:
-            description["base_run"] = weights.parent.name
-        name = digest_value(identity)[:16]
+        if base_folder.parent.parent != runs_folder:  # deleting it leaves the other keys in their order
+            del description["base_run"]
         if not job.leased_source:
-            return cls(runs / name, description)
-        finished = (int(model.parent.name.rpartition("-")[2]) for model in runs.glob(f"{name}-*/model"))
-        turn = turn or 1 + max(finished, default=0)
-        return cls(runs / f"{name}-{turn}", description, turn)
-
-    @property
-    def previous(self) -> "Run | None":
-        """The finished run before this one, on the same queue."""
-        folder = self.folder.with_name(f"{self.folder.name.rpartition('-')[0]}-{self.turn - 1}")
-        return Run(folder, self.description, self.turn - 1) if (folder / "model").exists() else None
+            return cls(runs_folder / run_id, description)
+        models = runs_folder.glob(f"{run_id}-*/model")
+        finished_numbers = (int(model.parent.name.rpartition("-")[2]) for model in models)
+        sequence_number = sequence_number or 1 + max(finished_numbers, default=0)
+        return cls(runs_folder / f"{run_id}-{sequence_number}", description, sequence_number)
 
     @property
     def model(self) -> StorePath:
-        """It exists once the run has finished."""
+        """The folder of the trained model. The run has finished once it exists."""
         return self.folder / "model"
 
-    def abandoned(self) -> list[StorePath]:
-        """The other unfinished runs of a job of this name on a queue."""
-        others = (
-            path.parent for path in self.folder.parent.glob("*-*/run.json") if path.parent != self.folder
-        )
+    def find_previous(self) -> "Run | None":
+        """Return the finished run before this one on the same queue. It gets this run's description."""
+        number = self.sequence_number - 1
+        folder = self.folder.with_name(f"{self.folder.name.rpartition('-')[0]}-{number}")
+        return Run(folder, self.description, number) if (folder / "model").exists() else None
+
+    def find_abandoned(self) -> list[StorePath]:
+        """Return the folders of the other unfinished runs that a job of this name began on a queue."""
+        folders = (path.parent for path in self.folder.parent.glob("*-*/run.json"))
         return [
-            each
-            for each in others
-            if not (each / "model").exists() and _job_of(each) == self.description["job"]
+            folder
+            for folder in folders
+            if folder != self.folder
+            and not (folder / "model").exists()
+            and _read_job_name(folder) == self.description["job"]
         ]
 
     def has_checkpoint(self) -> bool:
-        return any(each.exists() for each in self.folder.glob("checkpoints/step-*"))
+        return any(path.exists() for path in self.folder.glob("checkpoints/step-*"))
 
-    def record(self, steps: int | None) -> None:
-        record = json.dumps({**self.description, "steps": steps}, indent=2)
-        write_file(self.folder / "run.json", record.encode(), durable=True)
+    def write_run_file(self, steps: int | None) -> None:
+        """Write run.json: before training with the planned steps, and after it with those taken."""
+        run_file: RunFile = {**self.description, "steps": steps}
+        write_file(self.folder / "run.json", json.dumps(run_file, indent=2).encode(), durable=True)
 
-    def recorded(self) -> dict[str, Any]:
-        """Nothing, if it has not begun."""
-        path = self.folder / "run.json"
-        try:
-            record: dict[str, Any] = json.loads(path.read_bytes()) if path.exists() else {}
-        except ValueError:
-            raise JobError(f"{path} is damaged. Restore it from a copy, or remove its folder.") from None
-        check_format(str(path), record.get("format", FORMAT), FORMAT)
-        return record
+    def read_steps(self) -> int:
+        """Return the number of steps that the run took. It must have finished."""
+        run_file = read_run_file(self.folder)
+        assert run_file is not None, f"{self.folder} has a model, but no run.json"
+        assert run_file["steps"] is not None
+        return run_file["steps"]
+
+
+def read_run_file(folder: StorePath) -> RunFile | None:
+    """Return the run.json in a run's folder, or None if the run has not begun or has been freed."""
+    path = folder / "run.json"
+    if not path.exists():
+        return None
+    try:
+        run_file: RunFile = json.loads(path.read_bytes())
+    except ValueError:
+        raise JobError(f"{path} is corrupt. Restore it from a copy, or remove its folder.") from None
+    check_format(str(path), run_file.get("format", FORMAT), FORMAT)
+    return run_file
 
 
 class UnfinishedRun:
-    """Names the manifest and weights that a job began on, so that a restart does not take newer ones."""
+    """The marker that pins a job to the manifest and base model of a run that it has begun.
+
+    Without it, a restart would take newer data or a newer hub commit, and so start another run. The marker is
+    found by the job's folder and settings, so a job whose settings have changed does not see it.
+    """
 
     def __init__(self, workspace: Workspace) -> None:
         self._workspace = workspace
         self._folder = workspace.store.root / "runs" / "pending"
 
     def manifest(self) -> StorePath | None:
-        manifest = manifest_path(self._workspace.store, str(self._record().get("manifest")))
+        """Return the unfinished run's manifest, or None if there is no such run or its manifest is gone."""
+        marker = self._read()
+        if marker is None:
+            return None
+        manifest = manifest_path(self._workspace.store, marker["manifest"])
         return manifest if manifest.exists() else None
 
     def run(self) -> str | None:
-        return self._record().get("run")
+        """Return the unfinished run's id, if there is one."""
+        marker = self._read()
+        return marker["run"] if marker else None
 
     def base_model(self) -> Model:
-        job, revision = self._workspace.job, self._record().get("revision")
+        """Return the job's base model, at the hub commit that the unfinished run began with, if any."""
+        job = self._workspace.job
+        marker = self._read()
+        revision = marker["revision"] if marker else None
         newest = self._workspace.base_model
         return newest if revision in (None, newest.revision) else find_model(job.model, job.folder, revision)
 
-    def turn(self) -> int | None:
-        return self._record().get("turn")
+    def sequence_number(self) -> int | None:
+        """Return the unfinished run's `Run.sequence_number`, if there is such a run."""
+        marker = self._read()
+        return marker["turn"] if marker else None
 
     def set(self, manifest: StorePath, base: Model, run: Run) -> None:
-        record = {
+        """Mark `run` as the job's unfinished run."""
+        marker: UnfinishedRunFile = {
             "format": FORMAT,
             "manifest": manifest.stem,
             "revision": base.revision,
-            "turn": run.turn,
+            "turn": run.sequence_number,
             "run": run.folder.name,
         }
-        write_file(self._file, json.dumps(record).encode(), durable=True)
+        write_file(self._path, json.dumps(marker).encode(), durable=True)
 
     def clear(self) -> None:
-        self._file.unlink(missing_ok=True)
+        """Remove the marker, so that the job may move on to newer data."""
+        self._path.unlink(missing_ok=True)
 
-    def _record(self) -> dict[str, Any]:
-        if not (any(self._folder.glob("*.json")) and self._file.exists()):  # the name takes time to work out
-            return {}
-        record: dict[str, Any] = json.loads(self._file.read_bytes())
-        check_format(str(self._file), record.get("format"), FORMAT)
-        return record
+    def _read(self) -> UnfinishedRunFile | None:
+        # The folder is checked first, because working out `_path` resolves the model and the recipes.
+        if not (any(self._folder.glob("*.json")) and self._path.exists()):
+            return None
+        marker: UnfinishedRunFile = json.loads(self._path.read_bytes())
+        check_format(str(self._path), marker.get("format"), FORMAT)
+        return marker
 
     @cached_property
-    def _file(self) -> StorePath:
+    def _path(self) -> StorePath:
         job, base = self._workspace.job, self._workspace.base_model
-        weights = base.name if base.revision else base.identity
-        return (
-            self._folder
-            / f"{digest_value(str(job.folder), _data(self._workspace), weights, run_settings(job))}.json"
-        )
+        # A hub model counts by its name, so that the marker is still found after a new commit.
+        model_key = base.name if base.revision else base.identity
+        key = digest_value(str(job.folder), _data_settings(self._workspace), model_key, run_settings(job))
+        return self._folder / f"{key}.json"
 
 
-def starting_run(workspace: Workspace, manifest: StorePath) -> str | None:
-    """The run whose model training starts from, or None for the job's own. A run settles that once."""
+def find_starting_run(workspace: Workspace, manifest: StorePath) -> str | None:
+    """Return the id of the run whose model training starts from, or None to start from the base model.
+
+    With `start_from: current` that is the current run, unless it descends from another base model. A run that
+    has begun keeps the choice in its run.json, even if another model has become current since.
+    """
     if workspace.job.training.start_from == "base":
         return None
-    pending = UnfinishedRun(workspace)
-    base, current = pending.base_model(), history_of(workspace).current
-    if recorded := Run.of(workspace, manifest, base, pending.turn()).recorded():
-        return cast(str | None, recorded["started_from"])
-    its = Run(history_of(workspace).model(current).parent, {}).recorded() if current else None
-    # A new commit of the same hub model is no reason to give up what has been learnt.
-    if its and its["weights"] != base.identity and not (base.revision and its["model"] == base.name):
-        log.warning(
-            "The current model comes from other weights than %s, so this run starts from that.", base.name
-        )
-        return None
+    unfinished = UnfinishedRun(workspace)
+    base = unfinished.base_model()
+    history = history_of(workspace)
+    current = history.current
+    run = Run.of(workspace, manifest, base, unfinished.sequence_number())
+    if run_file := read_run_file(run.folder):
+        return run_file["started_from"]
+    current_file = read_run_file(history.model(current).parent) if current else None
+    if current_file and current_file["weights"] != base.identity:
+        # A new commit of the same hub model is no reason to give up what has been learnt.
+        is_same_hub_model = base.revision and current_file["model"] == base.name
+        if not is_same_hub_model:
+            log.warning(
+                "The current model comes from other weights than %s, so this run starts from that.", base.name
+            )
+            return None
     return current
 
 
 def last_manifest(workspace: Workspace) -> StorePath:
     """Return the manifest of the job's unfinished run, or else that of its last preparation."""
-    if unfinished := UnfinishedRun(workspace).manifest():
-        return unfinished
-    if (last := history_of(workspace).preparation()) is None:
+    if manifest := UnfinishedRun(workspace).manifest():
+        return manifest
+    preparation = history_of(workspace).preparation()
+    if preparation is None:
         raise JobError(f"The job '{workspace.job.name}' has not been prepared in {workspace.store.root}.")
-    return manifest_path(workspace.store, last.manifest)
+    return manifest_path(workspace.store, preparation.manifest)
 
 
-def _job_of(run: StorePath) -> str:
-    return str(json.loads((run / "run.json").read_bytes())["job"])
+def run_settings(job: Job) -> RunSettings:
+    """Return the job's settings that go into a run's id.
+
+    Defaults are left out, so that a setting which a later release adds does not change the ids of old runs.
+    """
+    return {
+        "seed": job.seed,
+        "train": job.training.model_dump(mode="json", exclude_defaults=True),
+        "objective": _plugin_key(job.objective),
+    }
 
 
-def _data(workspace: Workspace) -> object:
-    """Which data the job asks for, whatever that holds now. As in `run_settings`, defaults are left out."""
+def _read_job_name(run_folder: StorePath) -> str:
+    """Return the name of the job that began a run, whatever the format version of its run.json."""
+    return str(json.loads((run_folder / "run.json").read_bytes())["job"])
+
+
+def _data_settings(workspace: Workspace) -> object:
+    """Return the settings that say which data the job asks for, whatever its sources hold at present.
+
+    As in `run_settings`, the defaults of plugins' settings are left out.
+    """
     job = workspace.job
     sources = [
         (
-            s.name,
-            redact(s.path),
-            s.role,
-            s.weight,
-            s.kind,
-            s.options,
-            _chosen(s.reader),
-            s.converter and _converter_key(s.converter),
+            source.name,
+            redact(source.path),
+            source.role,
+            source.weight,
+            source.kind,
+            source.options,
+            _plugin_key(source.reader),
+            source.converter and _converter_key(source.converter),
         )
-        for s in job.inputs
+        for source in job.inputs
     ]
-    augment = [(_chosen(each.augmenter), each.variants) for each in job.augment]
-    kinds = [_chosen(kind) for kind in job.kinds.values()]
-    choices = job.holdout, job.dedup, job.decontaminate, job.shuffle
-    return job.name, sources, augment, kinds, workspace.recipes, choices
+    augmentations = [
+        (_plugin_key(augmentation.augmenter), augmentation.variants) for augmentation in job.augment
+    ]
+    kinds = [_plugin_key(kind) for kind in job.kinds.values()]
+    selection = job.holdout, job.dedup, job.decontaminate, job.shuffle
+    return job.name, sources, augmentations, kinds, workspace.recipes, selection
 
 
 def _converter_key(converter: PluginRef[Any]) -> object:
-    """Without settings it is the code alone, so that a run which release 0.1.0 began is still found."""
-    code, values = _chosen(converter)
+    """Return `_plugin_key`, or without settings the code alone, so that release 0.1.0's runs are found."""
+    code, values = _plugin_key(converter)
     return (code, values) if values else code
 
 
-def _chosen(choice: PluginRef[Any]) -> tuple[object, dict[str, Any]]:
-    passing = choice.plugin.Settings.passing
-    return choice.code, choice.settings.model_dump(mode="json", exclude_defaults=True, exclude=set(passing))
-
-
-def run_settings(job: Job) -> dict[str, Any]:
-    return {
-        "seed": job.seed,
-        # Defaults are left out, so that a setting which a later release adds does not rename a run.
-        "train": job.training.model_dump(mode="json", exclude_defaults=True),
-        "objective": _chosen(job.objective),
-    }
+def _plugin_key(ref: PluginRef[Any]) -> tuple[object, dict[str, Any]]:
+    """Return a plugin's code and its non-default settings, without those that may change during a run."""
+    changeable_keys = set(ref.plugin.Settings.passing)
+    return ref.code, ref.settings.model_dump(mode="json", exclude_defaults=True, exclude=changeable_keys)

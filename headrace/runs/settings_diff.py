@@ -1,4 +1,4 @@
-"""A job's settings as flat values, to keep with what it made and to say later what has changed."""
+"""Snapshots of a job's settings, which are saved with its results so that `status` can say what changed."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -7,8 +7,10 @@ from headrace.plugin.registry import PluginRef
 from headrace.store.hashing import digest_value
 from headrace.workspace import Workspace
 
-_NOT_IN_THE_RESULT = ("schedule", "notify", "gate", "ray")
-_RECIPE_NAMES = {
+_IGNORED_KEYS = ("schedule", "notify", "gate", "ray")
+"""Job keys that change neither the data nor the trained model."""
+
+_RECIPE_LABELS = {
     "vocabulary": "the tokenizer",
     "templates": "the chat template",
     "fast": "the fast tokenizer",
@@ -16,41 +18,50 @@ _RECIPE_NAMES = {
 
 
 def snapshot_settings(workspace: Workspace) -> dict[str, Any]:
-    """The job's own keys, and under names that begin with `the`, digests of the files that they name."""
+    """Return the job's settings as a flat dictionary with dotted keys, such as `train.lr`.
+
+    What a job only refers to, such as its tokenizer or a plugin's code, is included as a digest. The keys of
+    those begin with "the ".
+    """
     job = workspace.job
-    flat = dict(
-        _flat({key: value for key, value in job.raw_values.items() if key not in _NOT_IN_THE_RESULT}, "")
-    )
+    values = {key: value for key, value in job.raw_values.items() if key not in _IGNORED_KEYS}
+    snapshot = dict(_flatten(values, ""))
     for recipe in workspace.recipes.values():
-        flat |= {name: digest_value(recipe[key]) for key, name in _RECIPE_NAMES.items() if key in recipe}
+        snapshot |= {
+            label: digest_value(recipe[key]) for key, label in _RECIPE_LABELS.items() if key in recipe
+        }
     plugins: list[PluginRef[Any]] = [
         *job.kinds.values(),
         job.objective,
-        *(each.augmenter for each in job.augment),
+        *(augmentation.augmenter for augmentation in job.augment),
     ]
-    plugins += [each for source in job.inputs for each in (source.reader, source.converter) if each]
-    return flat | {f"the code of {each.name}": digest_value(each.code) for each in plugins}
+    plugins += [plugin for source in job.inputs for plugin in (source.reader, source.converter) if plugin]
+    return snapshot | {f"the code of {plugin.name}": digest_value(plugin.code) for plugin in plugins}
 
 
 def diff_settings(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
-    found = []
+    """Return a line for each difference between two snapshots. A digest counts only if both have it."""
+    changes = []
     for key in dict.fromkeys([*new, *old]):
         if old.get(key) == new.get(key):
             continue
         if not key.startswith("the "):
-            found.append(f"{key}: {old.get(key, 'not set')} -> {new.get(key, 'not set')}")
+            changes.append(f"{key}: {old.get(key, 'not set')} -> {new.get(key, 'not set')}")
         elif key in old and key in new:
-            found.append(f"{key} has changed")
-    return found
+            changes.append(f"{key} has changed")
+    return changes
 
 
-def _flat(value: Any, key: str) -> Iterator[tuple[str, Any]]:
+def _flatten(value: Any, key: str) -> Iterator[tuple[str, Any]]:
+    """Yield (dotted key, value) for each leaf. The string shorthand of a source or augmenter is expanded."""
     if isinstance(value, dict) and value:
-        for name, each in value.items():
-            yield from _flat(each, f"{key}.{name}" if key else name)
+        for name, child in value.items():
+            yield from _flatten(child, f"{key}.{name}" if key else name)
     elif key in ("sources", "augment") and isinstance(value, list):
-        shorthand = "path" if key == "sources" else "use"
-        for number, each in enumerate(value):
-            yield from _flat({shorthand: each} if isinstance(each, str) else each, f"{key}.{number}")
+        shorthand_key = "path" if key == "sources" else "use"
+        for number, entry in enumerate(value):
+            yield from _flatten(
+                {shorthand_key: entry} if isinstance(entry, str) else entry, f"{key}.{number}"
+            )
     else:
         yield key, value

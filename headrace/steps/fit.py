@@ -1,18 +1,17 @@
-"""Takes a run's steps and saves its model, in this process or as one of several ranks."""
+"""Trains a run and saves its model, in this process or on several ranks that `torchrun` starts."""
 
 import logging
 from contextlib import closing
 from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from headrace.errors import JobError
-from headrace.job.job import JobSource
+from headrace.job.job import Job, JobSource
 from headrace.models.resolve import Model, find_model
-from headrace.rounds.journal import Journal
+from headrace.rounds.journal import Journal, RoundTotals
 from headrace.rounds.prepare import BuildRound
 from headrace.runs.history import history_of
-from headrace.runs.run import Run, run_settings
-from headrace.shards.accounting import Account
+from headrace.runs.run import Run, RunDescription, run_settings
 from headrace.store.hashing import digest_value
 from headrace.store.paths import StorePath, to_store_path, write_folder
 from headrace.training.launch import launch
@@ -26,98 +25,117 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class TrainedModel:
+    """The result of the `train` task."""
+
     model: StorePath
+    """The model's folder, inside the folder of its run."""
     steps: int
-    rounds: tuple[int, Account] | None
-    """For a queue: how many there were, and the account of their records."""
+    rounds: RoundTotals | None
+    """None unless the run trained from a queue."""
 
 
 @dataclass(frozen=True)
 class RankConfig:
-    """What every rank needs besides its copy of the job file."""
+    """What every rank needs besides its copy of the job file. It is sent to the ranks as JSON."""
 
     store: str
     overrides: list[str]
     manifest: str
-    run: str
-    description: dict[str, Any]
+    run_id: str
+    description: RunDescription
     revision: str | None
-    settings: str
+    """The hub commit of the base model, so that all ranks load the same one."""
+    settings_digest: str
+    """Lets a rank check that its copy of the job file agrees with the one that started the run."""
 
 
-def fit_run(workspace: Workspace, manifest: StorePath, run: Run, base: Model, build: BuildRound) -> int:
-    """Returns the number of steps. Without one, there is no model."""
+def fit_run(workspace: Workspace, manifest: StorePath, run: Run, base: Model, build_round: BuildRound) -> int:
+    """Train the run, save its model, and return the number of steps. After zero steps no model is saved."""
     job = workspace.job
-    ranks, rows = job.execution.devices * job.execution.nodes, job.training.rows_per_step
-    if ranks == 1:
-        return _fit(workspace, manifest, run, base, build)
-    log.info("Starting %d ranks (%s).", ranks, job.execution.parallel)
-    if rows % ranks:
+    world_size = job.execution.devices * job.execution.nodes
+    if world_size == 1:
+        return _fit(workspace, manifest, run, base, build_round)
+    log.info("Starting %d ranks (%s).", world_size, job.execution.parallel)
+    if job.training.rows_per_step % world_size:
         log.warning(
-            "train.rows_per_step: %d is no multiple of the %d ranks, so some wait in each step.", rows, ranks
+            f"train.rows_per_step: {job.training.rows_per_step} is not divisible by the {world_size} ranks, "
+            f"so some ranks idle in every step. Use a multiple of {world_size}."
         )
-    assignment = RankConfig(
-        str(workspace.store.root),
-        list(job.overrides),
-        str(manifest),
-        run.folder.name,
-        run.description,
-        base.revision,
-        digest_value(run_settings(job), job.execution.model_dump()),
+    config = RankConfig(
+        store=str(workspace.store.root),
+        overrides=list(job.overrides),
+        manifest=str(manifest),
+        run_id=run.folder.name,
+        description=run.description,
+        revision=base.revision,
+        settings_digest=_digest_settings(job),
     )
-    return int(launch(job, asdict(assignment)))
+    return int(launch(job, asdict(config)))
 
 
-def run_rank(assignment: RankConfig, job_file: str, build: BuildRound) -> int:
-    """On each rank. The task that started it guards the store, so a rank that is killed leaves no lease."""
-    with open_workspace(job_file, assignment.store, assignment.overrides, 1, guarded=False) as workspace:
+def run_rank(config: RankConfig, job_file: str, build_round: BuildRound) -> int:
+    """Do one rank's part of `fit_run`, and return the number of steps.
+
+    The task that started the ranks already guards the store against garbage collection. A rank takes no guard
+    of its own, so one that is killed leaves no lease behind.
+    """
+    with open_workspace(job_file, config.store, config.overrides, 1, guarded=False) as workspace:
         job = workspace.job
-        base = find_model(job.model, job.folder, assignment.revision)
-        settings = digest_value(run_settings(job), job.execution.model_dump())
-        if (settings, base.identity) != (assignment.settings, assignment.description["weights"]):
+        base = find_model(job.model, job.folder, config.revision)
+        if (_digest_settings(job), base.identity) != (config.settings_digest, config.description["weights"]):
             raise JobError(f"{job_file} has other settings or another model than the job that began the run.")
-        run = Run(workspace.store.root / "runs" / assignment.run, assignment.description)
-        return _fit(workspace, to_store_path(assignment.manifest), run, base, build)
+        run = Run(workspace.store.root / "runs" / config.run_id, config.description)
+        return _fit(workspace, to_store_path(config.manifest), run, base, build_round)
 
 
-def _fit(workspace: Workspace, manifest: StorePath, run: Run, base: Model, build: BuildRound) -> int:
-    from headrace.training.builder import (
-        RunBuilder,
-    )  # pool workers import the steps, and must not pay for torch
+def _digest_settings(job: Job) -> str:
+    """Hash the settings on which all ranks must agree."""
+    return digest_value(run_settings(job), job.execution.model_dump())
 
-    job, source = workspace.job, workspace.job.leased_source
+
+def _fit(workspace: Workspace, manifest: StorePath, run: Run, base: Model, build_round: BuildRound) -> int:
+    """Run the training loop in this process, and return the number of steps. Rank 0 saves the model."""
+    # Imported late, so that importing this module, as preparation does, does not load torch.
+    from headrace.training.builder import RunBuilder
+
+    job = workspace.job
     training = job.training
-    if start := run.description["started_from"]:
-        log.info("Starting from the model of the run %s.", start)
-        base = find_model(str(history_of(workspace).model(start)), job.folder)
+    if started_from := run.description["started_from"]:
+        log.info("Starting from the model of the run %s.", started_from)
+        base = find_model(str(history_of(workspace).model(started_from)), job.folder)
         training = training.model_copy(update={"init": "pretrained", "lr": training.peak_lr})
     builder = RunBuilder(workspace, manifest, base, training)
-    if source:
-        steps = _from_queue(workspace, builder, run, source, build)
+    if source := job.leased_source:
+        steps = _fit_from_queue(workspace, builder, run, source, build_round)
     else:
         steps = builder.fit(builder.planned(), run.folder)
-    if steps and (learner := builder.finished()):
-        run.record(steps)
-        with write_folder(run.model) as draft:
-            learner.save(draft)
+    if not steps:
+        return 0
+    learner = builder.finished()  # a collective under FSDP, so every rank calls it
+    if learner:
+        run.write_run_file(steps)
+        with write_folder(run.model) as temp_folder:
+            learner.save(temp_folder)
     return steps
 
 
-def _from_queue(
-    workspace: Workspace, builder: "RunBuilder", run: Run, source: JobSource, build: BuildRound
+def _fit_from_queue(
+    workspace: Workspace, builder: "RunBuilder", run: Run, source: JobSource, build_round: BuildRound
 ) -> int:
+    """Train on rounds from the source's queue, and return the number of steps. Only rank 0 connects."""
     from headrace.rounds.follower import FollowerFeed
     from headrace.rounds.leader import LeaderFeed
 
     ranks = builder.setup.ranks
     if not ranks.is_main:
         return builder.fit(FollowerFeed(workspace.job, ranks), run.folder)
-    for other in run.abandoned():
-        if kept := Journal(other).summary()[1].kept:
+    for abandoned in run.find_abandoned():
+        if consumed := Journal(abandoned).totals().account.kept:
             log.warning(
-                f"An unfinished run of this job with other settings has used up {kept:,} records, which this "
-                f"one will not see. Its checkpoints are in {other}, and its settings in run.json there."
+                f"An unfinished run of this job with other settings has used up {consumed:,} records, which "
+                f"this one will not see. Its checkpoints are in {abandoned}, and its settings in run.json "
+                "there."
             )
     with closing(workspace.queue(source)) as queue:
-        feed = LeaderFeed(workspace, source, queue, run.folder, build, builder.learner.publish, ranks)
+        feed = LeaderFeed(workspace, source, queue, run.folder, build_round, builder.learner.publish, ranks)
         return builder.fit(feed, run.folder)

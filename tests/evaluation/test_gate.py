@@ -73,7 +73,7 @@ def test_promote_goes_back_and_a_run_with_nothing_new_does_not_undo_that(gated):
     assert "No model was current before" in gated.refusal("promote")
     gated.report("promote", Path(models[2]).parent.name[:6])
     assert current(gated) == models[2]
-    assert "names 0 runs" in gated.refusal("promote", "nothing")
+    assert "No finished run matches 'nothing'" in gated.refusal("promote", "nothing")
 
 
 def test_a_crash_between_the_verdict_and_the_link_is_made_good(gated, monkeypatch):
@@ -117,7 +117,7 @@ def test_the_interval_is_paired_and_as_wide_as_theory_says(tmp_path):
             units.add("m", str(number), value)
         units.save(tmp_path / name)
     expected = gains.mean() + np.array([-1.96, 1.96]) * gains.std() / 20
-    assert compare(tmp_path / "a", tmp_path / "b", "m")[2] == pytest.approx(expected, abs=0.015)
+    assert compare(tmp_path / "a", tmp_path / "b", "m").interval == pytest.approx(expected, abs=0.015)
 
 
 def test_going_back_skips_what_was_rejected_and_a_new_gate_does_not_undo_it(gated):

@@ -1,0 +1,19 @@
+from datetime import UTC, datetime
+
+import pytest
+
+from headrace.errors import JobError
+from headrace.runs.history import History, RunRecord
+from headrace.store import Store
+
+
+def test_a_run_is_found_by_a_prefix_of_its_id_only_if_that_is_unique(tmp_path):
+    history = History.for_job(Store(tmp_path), "job")
+    for run in ("abc1", "abc23"):
+        metrics = {"before": {}, "after": {}}
+        history.save_run(RunRecord(run, datetime.now(UTC), 1, "manifest", {}, metrics, "gate", None, True))
+    assert history.find("abc2") == "abc23"
+    with pytest.raises(JobError, match="'abc' matches 2 runs"):
+        history.find("abc")
+    with pytest.raises(JobError, match="No finished run matches 'abd'"):
+        history.find("abd")
