@@ -142,8 +142,9 @@ def disturb(folder: Path, moments: int) -> None:
 
 def serve(home: str, running: ExitStack) -> str:
     """In a process of its own, since this one must have no threads when it forks."""
-    serving = "import sys; from pathlib import Path; from headrace.cli.server import private_server as s\n"
-    serving += "with s(Path(sys.argv[1])) as url: print(url, flush=True); sys.stdin.read()"
+    serving = "import sys, pathlib; from headrace.orchestration.server import private_server\n"
+    serving += "with private_server(pathlib.Path(sys.argv[1])) as url:\n"
+    serving += "    print(url, flush=True); sys.stdin.read()"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     return (
         running.enter_context(subprocess.Popen([sys.executable, "-c", serving, home], **pipes))

@@ -155,7 +155,7 @@ def follow(command, monkeypatch, capsys):
         case ["cd", folder]:
             monkeypatch.chdir(folder)
         case ["headrace", "serve", *_]:
-            assert parse(command[1:]).command == "serve"
+            assert command_name(command[1:]) == "serve"
         case ["headrace", verb, *arguments]:
             flags = {"run": QUICK[:3], "generate": ["--max-tokens", "4"]}.get(verb, QUICK[1:3])
             if verb == "run":  # so that a tiny model passes the gate, in little time

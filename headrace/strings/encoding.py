@@ -1,68 +1,51 @@
-"""Detection of text encodings, with `charset_normalizer`."""
+"""Finds out how text is encoded, by asking `charset_normalizer` about a sample of it.
+
+Unicode is asked about first and on its own. The library ranks readings by how much they look like prose, so
+given the choice it takes valid UTF-8 such as `£5`, and UTF-8 with one corrupt byte, for Windows-1252.
+"""
 
 import codecs
-import re
+import math
+from itertools import islice
 
-HEAD_BYTES = 64 << 10
-"""How much of the start of a file `detect_encoding` needs in order to recognise UTF-16 or UTF-32."""
+from charset_normalizer import CharsetMatches, from_bytes
 
-_WIDE_SAMPLE_BYTES = 256
+HEAD_BYTES = 15
+
+_UNICODE = ["utf_8", "utf_16", "utf_32", "utf_16_le", "utf_16_be"]
+_SAMPLE_LINES = 9
+_MAX_CHAOS = 0.5  # the library's default of 0.2 refuses short Western lines
+
+
+def announced_encoding(data: bytes) -> str | None:
+    """Return the encoding of data that starts with a byte order mark, or with ASCII text in UTF-16."""
+    for size in range(HEAD_BYTES - 3, HEAD_BYTES + 1):  # one of four cuts falls between two characters
+        for match in _readings(data[:size], _UNICODE):
+            if match.bom or (match.encoding != "utf_8" and str(match)[:2].isascii()):
+                return codecs.lookup(match.encoding).name
+        if data[:size].isascii():
+            break
+    return None
 
 
 def detect_encoding(data: bytes) -> str | None:
-    """Return the name of the codec for `data`: UTF-8, UTF-16, UTF-32 or `cp1252`. Return None if none fits.
-
-    `charset_normalizer` ranks encodings by how much the result looks like prose. That ranking cannot be
-    trusted with UTF-8, which it takes for Windows-1252 if it has a symbol such as `£5` or one corrupt byte.
-    So the library is asked only about data that is not UTF-8.
-    """
-    if is_wide(data):
-        end = _WIDE_SAMPLE_BYTES
-        while not data[end - 2 : end].isascii():  # never cut a surrogate pair
-            end += 4
-        sample, candidates = data[:end], ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]
-    elif _is_utf8(data):
+    """Return `ascii`, `utf_8` or `cp1252` by the first lines that are not ASCII, or None if none fits."""
+    lines = list(islice((line for line in data.split(b"\n") if not line.isascii()), _SAMPLE_LINES))
+    if not lines:
+        return "ascii"
+    if any(_readings(line, ["utf_8"]) for line in lines):  # the other lines may be corrupt
         return "utf_8"
-    else:
-        # The library examines only a few spans of its input, which would miss rare accents.
-        sample, candidates = b"\n".join(line for line in data.split(b"\n") if not line.isascii()), ["cp1252"]
-
-    from charset_normalizer import from_bytes  # the import takes about 20 ms
-
-    match = from_bytes(sample, cp_isolation=candidates, preemptive_behaviour=False).best()
-    if match is None:
-        return None
-    # The wrong byte order turns the Latin letters that `is_wide` saw into Chinese characters.
-    is_swapped = not match.bom and not re.match("[\x01-\xff\ufeff]", str(match))
-    return None if is_wide(data) and is_swapped else match.encoding
-
-
-def is_wide(data: bytes) -> bool:
-    """Return whether `data` starts like UTF-16 or UTF-32: with a byte order mark, or with NUL padding."""
-    return data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or data[:4].count(0) == 2
+    return "cp1252" if _readings(b"\n".join(lines), ["cp1252"], _MAX_CHAOS) else None
 
 
 def decode_text(data: bytes) -> str:
     """Decode a small file, without its byte order mark and with LF for CRLF.
 
-    Raise `UnicodeDecodeError` if its encoding cannot be detected or it holds a corrupt byte.
+    Raises `UnicodeDecodeError` if its encoding is unknown or it holds a corrupt byte.
     """
-    encoding = detect_encoding(data)
-    if encoding is None:
-        raise UnicodeDecodeError("utf-8", data, 0, len(data), "cannot detect the encoding; save it as UTF-8")
+    encoding = announced_encoding(data) or detect_encoding(data) or "utf_8"
     return data.decode(encoding).removeprefix("\ufeff").replace("\r\n", "\n")
 
 
-def _is_utf8(data: bytes) -> bool:
-    """Return whether `data` is UTF-8, perhaps with corrupt lines.
-
-    Other encodings seldom give a valid multi-byte character by chance. So it is enough that one line with
-    such a character is intact, or that there are as many such characters as corrupt lines.
-    """
-    try:
-        data.decode()
-    except UnicodeDecodeError:
-        text = data.decode(errors="replace")
-        is_corrupt = ["\ufffd" in line for line in text.split("\n") if not line.isascii()]
-        return not all(is_corrupt) or len(re.findall("[^\x00-\x7f\ufffd]", text)) >= len(is_corrupt)
-    return True
+def _readings(sample: bytes, encodings: list[str], max_chaos: float = math.inf) -> CharsetMatches:
+    return from_bytes(sample, cp_isolation=encodings, threshold=max_chaos, preemptive_behaviour=False)

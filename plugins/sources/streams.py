@@ -19,11 +19,12 @@ from headrace.errors import JobError
 from headrace.plugin import Notes
 from headrace.plugins.sources.settings import FileSettings
 from headrace.shards.parts import PART_BYTES
-from headrace.strings.encoding import HEAD_BYTES, detect_encoding, is_wide
+from headrace.strings.encoding import HEAD_BYTES, announced_encoding, detect_encoding
 
 ENCODING_HINT = "If the file has another encoding, give the source one such as `encoding: cp1251`"
 
 _WINDOWS_1252_NOTE = "files read as Windows-1252; `encoding` names another"
+_NON_ASCII_BYTES = bytes(range(128, 256))
 _COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zstd")
 _OPENERS_BY_MAGIC: dict[bytes, Callable[[Path], Any]] = {
     b"\x1f\x8b": gzip.open,
@@ -77,7 +78,9 @@ def blocks(
     validated here, so that a corrupt byte drops the record that holds it and not the whole file.
     With `allow_long_lines`, a line may be of any length, and a block may end within it.
     """
-    encoding = _initial_encoding(file, settings)
+    with open_bytes(file) as stream:
+        # A byte order mark beats the key, so that one source can mix such files with legacy ones.
+        encoding = announced_encoding(stream.read(HEAD_BYTES)) or settings.encoding
     max_line_bytes = settings.max_record_bytes
     max_tail = PART_BYTES if allow_long_lines else max_line_bytes + 1
     line = 1
@@ -88,22 +91,21 @@ def blocks(
         reader: IO[Any] = io.TextIOWrapper(stream, encoding, newline="\n") if needs_transcoding else stream
         try:
             while block := reader.read(PART_BYTES) + reader.readline(max_tail):
-                if encoding is None and not block[-1:].isascii():
-                    block += reader.read(3)  # detection needs the rest of a character that was cut
                 total_size += len(block)
                 if total_size > settings.max_unpacked_bytes:
                     raise unpacked_size_error(file.name, settings.max_unpacked_bytes)
                 data = (block.encode() if needs_transcoding else block).removeprefix(codecs.BOM_UTF8)
                 # ASCII reads the same in UTF-8 and Windows-1252, so it leaves the encoding open.
                 if encoding is None and not data.isascii():
-                    detected = detect_encoding(data)
+                    # A block that is cut within a line may also be cut within a character.
+                    detected = detect_encoding(data.strip(_NON_ASCII_BYTES) if allow_long_lines else data)
                     if detected == "cp1252":
                         notes[_WINDOWS_1252_NOTE] += not is_windows_1252
                         is_windows_1252 = True
                         data = data.decode(detected).encode()
-                    elif detected != "utf_8":
+                    elif detected is None:
                         raise _unknown_encoding_error(file, line, data)
-                    elif not is_windows_1252:
+                    elif detected == "utf_8" and not is_windows_1252:
                         encoding = "utf-8"
                 if b"\r" in data:  # classic Mac OS ends lines with CR alone
                     has_cr_endings = line == 1 and b"\n" not in data and not allow_long_lines
@@ -116,24 +118,6 @@ def blocks(
                 line += int(np.count_nonzero(is_newline))  # faster than `bytes.count`
         except UnicodeError as error:
             raise JobError(f"{file.name} is not valid {encoding}: {error}. {ENCODING_HINT}.") from None
-
-
-def _initial_encoding(file: File, settings: FileSettings) -> str | None:
-    """Return the encoding that is known before the first block is read, or None to detect it later.
-
-    A file that announces Unicode in its first bytes is read as that, so that one source can mix such files
-    with others that need its `encoding` key.
-    """
-    with open_bytes(file) as stream:
-        head = stream.read(HEAD_BYTES)
-    if head.startswith(codecs.BOM_UTF8):
-        return "utf-8"
-    if not is_wide(head):
-        return settings.encoding
-    encoding = detect_encoding(head) or settings.encoding
-    if encoding is None:
-        raise JobError(f"{file.name}: not UTF-8. Give the source its `encoding`, such as `utf-16-le`.")
-    return codecs.lookup(encoding).name
 
 
 def _unknown_encoding_error(file: File, first_line: int, data: bytes) -> JobError:

@@ -88,7 +88,7 @@ def test_ranks_that_are_killed_leave_no_lease(fresh, bucket):
     job = fresh.job(sums(40), seq_len=96, train=TRAIN | {"objective": "watched:Watched", "devices": 2})
     stopped = job.cli("run")
     assert "A rank has died" in stopped.err
-    assert "3 is no multiple of the 2 ranks" in stopped.err
+    assert "3 is not divisible by the 2 ranks" in stopped.err
     assert list(to_store_path(bucket).glob("active/*")) == []
 
 
@@ -101,7 +101,7 @@ def test_a_run_resumes_is_promoted_and_is_cleaned_up_in_the_store(fresh, s3, buc
     s3.files.pipe_file(newest, b"cut short")
     shutil.rmtree(job.folder / "cache")
     resumed = job.cli("run", "--json")
-    assert ("is damaged" in resumed.err, "Continuing after step 2" in resumed.err) == (True, True)
+    assert ("is corrupt" in resumed.err, "Continuing after step 2" in resumed.err) == (True, True)
     first = json.loads(resumed.out)
     assert (local_folder(to_store_path(first["current"])) / "model.safetensors").read_bytes() == weights(
         whole

@@ -157,8 +157,8 @@ def _describe_run(history: "History", record: "RunRecord") -> PastRun:
         "time": to_builtins(record.time),
         "steps": record.steps,
         "metrics": record.metrics,
-        "promoted": record.promoted,
-        "gate": to_builtins(record.verdict),
+        "promoted": record.is_promoted,
+        "gate": to_builtins(record.gate_result),
         "current": record.run == history.current,
         "model": str(model) if model.exists() else None,
     }

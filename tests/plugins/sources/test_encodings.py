@@ -3,6 +3,8 @@
 import json
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from headrace.errors import JobError
 from headrace.plugin import Invalid, Notes
@@ -68,9 +70,11 @@ def test_a_corrupt_line_does_not_change_how_the_others_are_read(read, corrupt, i
     assert read(b"".join(lines)) == (texts, {})
 
 
-def test_a_corrupt_byte_in_a_file_of_one_line_is_an_error(read):
+def test_a_corrupt_byte_in_a_file_of_one_line_is_noted_or_else_an_error(read):
+    content = '[{"text": "Un café"}, {"text": "caf?"}]'.encode().replace(b"?", b"\xe9")
+    assert read(content, "a.json")[1] == WINDOWS_1252
     with pytest.raises(JobError, match=r"a\.json:1: not UTF-8"):
-        read('[{"text": "Un café"}, {"text": "caf?"}]'.encode().replace(b"?", b"\xe9"), "a.json")
+        read(content, "a.json", encoding="utf-8")
 
 
 def test_an_unknown_encoding_is_refused_until_the_source_names_it(read):
@@ -81,3 +85,8 @@ def test_an_unknown_encoding_is_refused_until_the_source_names_it(read):
         decode_text(encode(texts, "cp1251"))
     for encoding in ("cp1251", "utf-8-sig", "utf-16"):  # a byte order mark overrules the key
         assert read(encode(texts, encoding), encoding="cp1251") == (texts, {})
+
+
+@given(st.text('ab1 ,;"{=\t\n£é→ツ👍я你'), st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"]))
+def test_any_unicode_text_is_decoded_as_it_was_written(text, encoding):
+    assert decode_text(text.encode(encoding)) == text
