@@ -34,7 +34,7 @@ def headrace_side(folder: Path, chats: bool, seq_len: int, workers: int) -> Side
     from headrace.job.file import load_job
     from headrace.manifest import read_manifest
     from headrace.parallel.pool import Pool
-    from headrace.shards.groups import OpenGroup
+    from headrace.shards.groups import GroupReader
     from headrace.store import Store
     from headrace.workspace import Workspace
 
@@ -43,8 +43,10 @@ def headrace_side(folder: Path, chats: bool, seq_len: int, workers: int) -> Side
     job |= {"dedup": "none"} | ({"kind": "chat", "chat_template": str(template("qwen2_5"))} if chats else {})
 
     def described(report: Figures) -> Figures:
-        groups = (OpenGroup(store, each) for each in read_manifest(report["manifest"])[1].groups("train"))
-        samples = (s.tokens("input_ids", n) for each in groups for s, rows in each.by_shard() for n in rows)
+        groups = (GroupReader(store, each) for each in read_manifest(report["manifest"])[1].groups("train"))
+        samples = (
+            s.tokens("input_ids", n) for each in groups for s, rows in each.iter_shards() for n in rows
+        )
         return {"tokens": report["tokens"], "fill": report["fill"], "digest": digest_of(samples)}
 
     def prepare(path: Path) -> Callable[[], Figures]:

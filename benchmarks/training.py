@@ -78,7 +78,7 @@ def headrace_side(folder: Path, rows: int, count: int) -> Figures:
     with open_workspace(folder / "job.yaml", folder / "store", workers=1) as workspace:
         manifest = prepare_data(workspace).manifest
         builder = RunBuilder(workspace, manifest, workspace.base_model, workspace.job.training)
-        feed, _, run = builder.planned(), builder.learner, Path(tempfile.mkdtemp(dir=folder))
+        feed, _, run = builder.manifest_feed(), builder.learner, Path(tempfile.mkdtemp(dir=folder))
         start = time.perf_counter()
         builder.fit(feed, run)
         return sum_metrics(run) | {

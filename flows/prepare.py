@@ -38,7 +38,7 @@ def prepare_data(workspace: Workspace, max_parts: int | None = None) -> Prepared
     try:
         return _build_manifest(workspace, max_parts)
     except CorruptFileError:
-        log.warning("The store has damaged files. All are checked now, and the damaged ones built again.")
+        log.warning("The store has corrupt files. All are checked now, and the corrupt ones built again.")
         workspace.store.remove_corrupt()
         # A new workspace resolves the recipes again, since the stored tokenizer may be among those files.
         return _build_manifest(Workspace(workspace.job, workspace.store, workspace.pool), max_parts)
@@ -47,7 +47,7 @@ def prepare_data(workspace: Workspace, max_parts: int | None = None) -> Prepared
 def _build_manifest(workspace: Workspace, max_parts: int | None) -> PreparedData:
     """Download every source, build its shards, and select. Downloads overlap with the building."""
     sources = workspace.job.inputs
-    with workspace.store.in_use() as began:
+    with workspace.store.protect_from_gc() as began:
         calls = [partial(download, workspace, number, max_parts) for number in range(len(sources))]
         downloads = run_in_background(calls, _MAX_CONCURRENT_DOWNLOADS)
         prepared = select(workspace, [build_shards(workspace, raw.result()) for raw in downloads])

@@ -106,7 +106,7 @@ class Manifest(Struct):
         """Return the groups of one split, from all sources."""
         return [group for source in self.sources for group in source.groups(split)]
 
-    def fill(self, sources: Iterable[SourceEntry]) -> float | None:
+    def packing_efficiency(self, sources: Iterable[SourceEntry]) -> float | None:
         """Return the fraction of these sources' training rows that is not padding, or None without rows."""
         groups = [group for source in sources for group in source.train]
         rows = sum(group.rows if self.shuffle else group.ordered_rows for group in groups)
@@ -135,7 +135,7 @@ def publish_manifest(store: Store, manifest: Manifest, drops: Path) -> StorePath
     """
     data = msgspec.json.encode(manifest, order="deterministic")
     path = manifest_path(store, digest(data))
-    copy_file(drops, drops_file(path))
+    copy_file(drops, drops_path(path))
     write_file(path, data, durable=True)
     return path
 
@@ -148,12 +148,12 @@ def manifest_path(store: Store, name: str) -> StorePath:
 def read_drops(manifest: StorePath) -> Iterator[DropLine]:
     """Yield the dropped records of the manifest at that path."""
     decoder = msgspec.json.Decoder(DropLine)
-    path = drops_file(manifest)
+    path = drops_path(manifest)
     with path.open("rb") if isinstance(path, Path) else BytesIO(path.read_bytes()) as lines:
         yield from map(decoder.decode, lines)
 
 
-def drops_file(manifest: StorePath) -> StorePath:
+def drops_path(manifest: StorePath) -> StorePath:
     """Return the path of the file that lists a manifest's dropped records."""
     return manifest.with_suffix(".drops.jsonl")
 

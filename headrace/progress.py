@@ -65,7 +65,7 @@ class ProgressBar:
         self.close()
 
 
-def bar(label: str, total: int | None, unit: str, *, done: int = 0) -> ProgressBar:
+def open_bar(label: str, total: int | None, unit: str, *, done: int = 0) -> ProgressBar:
     """Open a progress bar that starts at `done`. `total` is None if unknown, and the unit "B" means bytes."""
     return ProgressBar(label, total, unit, done)
 
@@ -81,7 +81,7 @@ class RemoteBars:
         if label in self._bars:
             progress_bar, old_percent = self._bars.pop(label)
         else:
-            progress_bar, old_percent = bar(label, 100, "%"), 0
+            progress_bar, old_percent = open_bar(label, 100, "%"), 0
         percent = int(100 * fraction)
         progress_bar.update(percent - old_percent)
         if fraction < 1:

@@ -9,7 +9,7 @@ import msgspec
 from headrace.store.paths import StorePath, write_file
 from headrace.store.versions import Versioned
 
-FILE = "scores.json"
+SCORES_FILE = "scores.json"
 """The name under which `Scores` is saved in an evaluation's folder."""
 
 Metrics = Mapping[str, Any]
@@ -54,4 +54,4 @@ class Scores(Versioned):
 
     def save(self, folder: StorePath) -> None:
         """Write the scores into an evaluation's folder."""
-        write_file(folder / FILE, msgspec.json.encode(self))
+        write_file(folder / SCORES_FILE, msgspec.json.encode(self))

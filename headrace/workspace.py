@@ -103,5 +103,5 @@ def open_workspace(
     job = load_job(job_file, overrides)
     opened = Store.create(store or job.folder / ".headrace")
     pool = cluster(job.ray, workers, opened) if job.ray else Pool(workers or available_cores())
-    with opened.in_use() if guarded else nullcontext(), closing(pool), report_disk_full(opened):
+    with opened.protect_from_gc() if guarded else nullcontext(), closing(pool), report_disk_full(opened):
         yield Workspace(job, opened, pool)

@@ -26,7 +26,7 @@ def check_fields(fields: dict[str, str], valid_names: Iterable[str]) -> dict[str
     return fields
 
 
-def check_found(fields: Mapping[str, str], account: Account) -> None:
+def check_fields_present(fields: Mapping[str, str], account: Account) -> None:
     """Raise `JobError` if `fields` names a key that no record of the source has.
 
     Such a key is taken to be misspelt, even if the layout can do without it.
@@ -37,20 +37,20 @@ def check_found(fields: Mapping[str, str], account: Account) -> None:
             raise JobError(f"`fields` reads {name} from '{path}', and no record has that key.")
 
 
-def as_object(raw: object) -> dict[str, Any]:
+def require_object(raw: object) -> dict[str, Any]:
     """Return the raw record if it is a dictionary, or raise `Invalid`."""
     if not isinstance(raw, dict):
-        raise Invalid("not an object", f"the record is {describe(raw)}")
+        raise Invalid("not an object", f"the record is {describe_value(raw)}")
     return raw
 
 
 @lru_cache(maxsize=4096)
-def plain_key(key: object) -> str:
+def to_snake_case(key: object) -> str:
     """Return a key in snake case: `Tool Calls`, `toolCalls` and `tool-calls` all become `tool_calls`."""
     return re.sub(r"[\s-]+|(?<=[a-z])(?=[A-Z][a-z])", "_", str(key).strip()).lower()
 
 
-def with_plain_keys(record: dict[str, Any]) -> dict[str, Any]:
+def snake_case_keys(record: dict[str, Any]) -> dict[str, Any]:
     """Return the record with its keys in snake case. Keys that would collide stay as they are."""
     new_keys = _normalize_keys(tuple(record))
     if new_keys is None:
@@ -61,22 +61,22 @@ def with_plain_keys(record: dict[str, Any]) -> dict[str, Any]:
 @lru_cache(maxsize=256)
 def _normalize_keys(keys: tuple[str, ...]) -> tuple[str, ...] | None:
     """Return the new keys, or None if none changes. Most records share their keys, so this is cached."""
-    snake_keys = list(map(plain_key, keys))
+    snake_keys = list(map(to_snake_case, keys))
     counts = Counter(snake_keys)
     new_keys = tuple(new if counts[new] == 1 else old for old, new in zip(keys, snake_keys, strict=True))
     return None if new_keys == keys else new_keys
 
 
-def as_record(raw: object, fields: Mapping[str, str], notes: Notes) -> dict[str, Any]:
+def apply_fields(raw: object, fields: Mapping[str, str], notes: Notes) -> dict[str, Any]:
     """Return the record with its keys in snake case, and with `fields` applied.
 
     `fields` maps each of the kind's names to a key of the record, or to a path such as `data.0.text`. A
     missing value becomes None, and is counted in `notes`, so that a key that no record has can be reported.
     """
-    raw = with_plain_keys(as_object(raw))
+    raw = snake_case_keys(require_object(raw))
     if not fields:
         return raw
-    raw_keys = {path: path if path in raw else plain_key(path) for path in fields.values()}
+    raw_keys = {path: path if path in raw else to_snake_case(path) for path in fields.values()}
     record = {key: value for key, value in raw.items() if key not in raw_keys.values()}
     for name, path in fields.items():
         record[name] = raw[raw_keys[path]] if raw_keys[path] in raw else _follow_path(raw, path)
@@ -90,14 +90,14 @@ def as_record(raw: object, fields: Mapping[str, str], notes: Notes) -> dict[str,
     return record
 
 
-def flag_of(value: object) -> bool | None:
+def parse_bool(value: object) -> bool | None:
     """Return a boolean, also for the texts "true" and "false". Anything else, even 0 or 1, gives None."""
     if isinstance(value, str):
         return {"true": True, "false": False}.get(value.strip().lower())
     return value if isinstance(value, bool) else None
 
 
-def text_of(value: object, where: str) -> str:
+def parse_text(value: object, where: str) -> str:
     """Return a string, number or null as text. Raise `Invalid`, naming `where`, for NaN or anything else."""
     if isinstance(value, str):
         return value
@@ -105,16 +105,16 @@ def text_of(value: object, where: str) -> str:
         return ""
     if isinstance(value, int | float) and not isinstance(value, bool) and value == value:
         return repr(value)
-    raise Invalid("not text", f"{where} is {describe(value)}")
+    raise Invalid("not text", f"{where} is {describe_value(value)}")
 
 
-def describe(value: object) -> str:
+def describe_value(value: object) -> str:
     """Describe a value for an error message: by its type, such as "a list", or else by its `repr`."""
     names = {dict: "an object", list: "a list", str: "a string", bytes: "binary data", type(None): "null"}
     return names.get(type(value), repr(value)[:40])
 
 
-def keys_of(record: Mapping[str, Any]) -> str:
+def describe_keys(record: Mapping[str, Any]) -> str:
     """List a record's first keys for an error message."""
     return f"the record has {', '.join(map(repr, list(record)[:12])) or 'no keys'}"
 
@@ -131,5 +131,5 @@ def _follow_path(record: dict[str, Any], path: str) -> Any:
             value = value[int(key)] if -len(value) <= int(key) < len(value) else None
         else:
             mapping = value if isinstance(value, dict) else {}
-            value = mapping[key] if key in mapping else with_plain_keys(mapping).get(plain_key(key))
+            value = mapping[key] if key in mapping else snake_case_keys(mapping).get(to_snake_case(key))
     return value

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 from headrace.plugin import Drop, Invalid, Kind, Notes, Peek
-from headrace.plugins.fields import plain_key
+from headrace.plugins.fields import to_snake_case
 
 RecordT = TypeVar("RecordT")
 
@@ -15,7 +15,7 @@ _MAX_UNSPLIT_CHARS = 1 << 15
 _MAX_MEAN_PARAGRAPH_CHARS = 1 << 13
 
 
-def parsed(kind: type[Kind[RecordT, Any]], peek: Peek, **options: Any) -> list[RecordT]:
+def try_parse(kind: type[Kind[RecordT, Any]], peek: Peek, **options: Any) -> list[RecordT]:
     """Parse the sampled records with these source options. Return none if more than half are invalid."""
     source_options = kind.Options(**options)
     records = []
@@ -28,22 +28,22 @@ def parsed(kind: type[Kind[RecordT, Any]], peek: Peek, **options: Any) -> list[R
     return records if 2 * invalid_count <= len(peek.records) else []
 
 
-def likely_fields(peek: Peek, **candidates: Sequence[str]) -> dict[str, str]:
+def guess_fields(peek: Peek, **candidates: Sequence[str]) -> dict[str, str]:
     """Map each field to the first of its candidate keys that the records have. Return {} if one has none."""
-    keys = {plain_key(key): key for key in _collect_keys(peek)}
+    keys = {to_snake_case(key): key for key in _collect_keys(peek)}
     fields = {
         field: next((keys[name] for name in names if name in keys), "") for field, names in candidates.items()
     }
     return fields if all(fields.values()) else {}
 
 
-def unused_keys(peek: Peek, fields: Mapping[str, str]) -> str:
+def describe_unused_keys(peek: Peek, fields: Mapping[str, str]) -> str:
     """Return a remark that lists the keys that a guessed `fields` leaves out, or "" if there are none."""
     unused = [repr(key) for key in _collect_keys(peek) if key not in fields.values()]
     return f"`fields` is a guess, and does not name {', '.join(unused[:8])}." if unused else ""
 
 
-def likely_split(peek: Peek) -> dict[str, str]:
+def guess_split_by(peek: Peek) -> dict[str, str]:
     """Return the `split_by` option for a long text or Markdown file, and {} for any other file.
 
     Splitting it into documents lets some be held out, and lets duplicates be found.

@@ -13,7 +13,7 @@ def augment(workspace: Workspace, records: ListingRef) -> ListingRef:
     job = workspace.job
     listing, source = workspace.listing(records)
     # Only random augmenters depend on the seed and the split, so otherwise both stay out of the cache key.
-    is_random = any(augmentation.random for augmentation in job.augment)
+    is_random = any(augmentation.is_random for augmentation in job.augment)
     seed, held_out_fraction = (job.seed, job.held_out_fraction(source)) if is_random else (0, 0.0)
     step = Augment(job.kinds[source.kind], job.augment, seed, held_out_fraction)
     return workspace.save(run_step(workspace, step, listing))

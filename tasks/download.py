@@ -24,7 +24,7 @@ def download(workspace: Workspace, number: int, max_parts: int | None = None) ->
     stored: list[tuple[list[Origin], Future[str]]] = []
     is_complete = True
     # One part is hashed and written while the next is read.
-    with progress.bar(f"read {source.name}", None, "B") as bar, ThreadPoolExecutor(1) as thread:
+    with progress.open_bar(f"read {source.name}", None, "B") as bar, ThreadPoolExecutor(1) as thread:
         for origins, pieces in bundle_pieces(reader.cut(context), reader.part_bytes):
             if len(stored) == max_parts and not reader.whole and source.role != "exclude":
                 is_complete = False

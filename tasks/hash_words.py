@@ -25,7 +25,9 @@ def hash_words(workspace: Workspace, parts: ListingRef) -> ListingRef:
     def load_hashes(part: Part) -> tuple[RecordIndex, WordHashes]:
         return store.get_value(part.record_index, RecordIndex), WordHashes.load(store, part.word_hashes)
 
-    common = boilerplate.find_common_ngrams(prefetch_map(load_hashes, listing.parts, store.threads))
+    common = boilerplate.find_common_ngrams(
+        prefetch_map(load_hashes, listing.parts, store.max_concurrent_reads)
+    )
     marking = MarkBoilerplate(
         (hashing.name, hashing.version, hashing.settings()),
         common.astype("<u8").tobytes(),

@@ -28,7 +28,7 @@ def train(
     """
     unfinished = UnfinishedRun(workspace)
     base = unfinished.base_model()
-    run = Run.of(workspace, manifest, base, unfinished.sequence_number(), started_from=start)
+    run = Run.for_job(workspace, manifest, base, unfinished.sequence_number(), started_from=start)
     busy = f"Another process is training this run ({run.folder}). Wait for it, or stop it."
     with hold_lock(run.folder / "lock", if_busy=busy):
         touch(run.folder)

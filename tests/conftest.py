@@ -173,6 +173,8 @@ def prefect():
     """The suite's server, with its UI, scheduler and automations."""
     from headrace.orchestration import server
 
-    with server.private_server(Path(os.environ["PREFECT_HOME"]), server.free_port(), whole=True) as url:
+    with server.private_server(
+        Path(os.environ["PREFECT_HOME"]), server.free_port(), with_services=True
+    ) as url:
         yield url
         server.wait_until_recorded()

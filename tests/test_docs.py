@@ -17,7 +17,7 @@ from PIL import Image
 from headrace.cli.app import command_name
 from headrace.cli.main import main
 from headrace.cli.schema import reference
-from headrace.cli.schema.keys import all_keys
+from headrace.cli.schema.keys import iter_key_groups
 from headrace.job.file import load_job
 from tests.plugins.music.data import midi, track, tunes
 from tests.support import ROOT, SMOL, chat, sums
@@ -190,8 +190,8 @@ def test_the_schema_refuses_what_headrace_does(keys):
 
 
 def test_the_reference_is_current_and_describes_every_key():
-    assert list(all_keys())
-    for file, content in reference.pages().items():
+    assert list(iter_key_groups())
+    for file, content in reference.render_pages().items():
         assert (ROOT / "docs" / file).read_text() == content, "Run `make docs`."
         assert "|  |\n" not in content
 

@@ -28,7 +28,7 @@ def jobs(tmp_path_factory, small):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(streams, "PART_BYTES", 1500)
         patch.setattr("headrace.shards.parts.PART_BYTES", 1500)
-        patch.setattr(groups, "GROUP_TOKENS", 700)
+        patch.setattr(groups, "TARGET_GROUP_TOKENS", 700)
         made = {
             "weighted": project.job(sources=weighted, seq_len=96).manifest(),
             "ordered": project.job(sources=["a.jsonl", "b.jsonl"], seq_len=96, shuffle=False).manifest(),

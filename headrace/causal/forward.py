@@ -35,7 +35,7 @@ class Forward:
     The constructor probes the model with a few random samples, and allows each shortcut only if it gives the
     result of the plain forward pass:
 
-    - Packing (`packs`) runs several samples as one sequence.
+    - Packing (`is_packing_safe`) runs several samples as one sequence.
     - Prefix sharing (`can_share_prefixes`) runs them as a prefix tree.
     - A plain head (`has_plain_head`) lets the caller apply the LM head to the hidden states, in chunks.
 
@@ -47,7 +47,7 @@ class Forward:
         self.head: torch.nn.Module = model.get_output_embeddings()
         self._config = model.config.get_text_config()
         self._router_loss_coef = getattr(self._config, "router_aux_loss_coef", None) or 0.0
-        self.packs = False
+        self.is_packing_safe = False
         self.has_plain_head = False
         self._is_sharing_safe = False
         self._sliding_window: int | None = None
@@ -100,7 +100,7 @@ class Forward:
         """
         if micro_batch and any(micro_batch.images) and not micro_batch.tree:
             return False
-        return self.packs
+        return self.is_packing_safe
 
     def _run(
         self, micro_batch: MicroBatch, packing: Packing, *, return_hidden: bool = False, wrapper: Any = None
@@ -143,11 +143,11 @@ class Forward:
                 # Some models scale or cap their logits after the head.
                 self.has_plain_head = torch.equal(self.head(hidden[None])[0], logits)
 
-        self.packs = True
+        self.is_packing_safe = True
         try:
             self._check_packing(probe, unpacked_logits, seq_len)
         except (CannotPackError, RuntimeError, TypeError, ValueError, KeyError) as error:
-            self.packs = False
+            self.is_packing_safe = False
             cause = str(error).strip().partition("\n")[0]
             log.warning("%s runs unpacked, a sample at a time: %s.", type(self.model).__name__, cause)
             return

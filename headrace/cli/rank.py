@@ -1,6 +1,6 @@
 """The program of one training rank. `headrace.training.launch` starts it with `torchrun`.
 
-A rank reports to the launcher on standard output, in lines that are `MARK` followed by a JSON list.
+A rank reports to the launcher on standard output, in lines that are `MESSAGE_PREFIX` and a JSON list.
 """
 
 import json
@@ -15,7 +15,7 @@ from headrace import progress
 from headrace.errors import HeadraceError
 from headrace.flows.prepare import build_round
 from headrace.steps.fit import RankConfig, run_rank
-from headrace.training.launch import MARK, STORE_VARIABLE
+from headrace.training.launch import FILE_STORE_VARIABLE, MESSAGE_PREFIX
 
 # A rank may wait long for rank 0, as while a queue is empty. A rank that dies is still noticed at once.
 _COLLECTIVE_TIMEOUT = timedelta(days=7)
@@ -43,7 +43,7 @@ def main(job_file: str, config_file: str) -> int:
     try:
         if torch.cuda.is_available() and int(os.environ["LOCAL_RANK"]) < torch.cuda.device_count():
             torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-        rendezvous_file = os.environ.get(STORE_VARIABLE)
+        rendezvous_file = os.environ.get(FILE_STORE_VARIABLE)
         init_method = f"file://{rendezvous_file}" if rendezvous_file else None
         backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
         dist.init_process_group(backend, init_method, _COLLECTIVE_TIMEOUT, world_size, rank)
@@ -70,7 +70,7 @@ class _LauncherHandler(logging.Handler):
 
 def _send_to_launcher(*message: object) -> None:
     """Write a message on a line of its own, in one call, since all ranks share standard output."""
-    os.write(1, f"\n{MARK}{json.dumps(message)}\n".encode())
+    os.write(1, f"\n{MESSAGE_PREFIX}{json.dumps(message)}\n".encode())
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from headrace.dedup.removals import LOCATION, Matches, NumberedParts, locate_rec
 from headrace.dedup.word_hashes import OVERLAP_WORDS, Hashes, Mask, WordHashes, find_in_sorted
 from headrace.shards.candidates import Candidates
 from headrace.shards.parts import RecordIndex
-from headrace.shards.shard import Shard, from_numpy, token_column
+from headrace.shards.shard import Shard, build_list_column, from_numpy
 from headrace.store import Store
 from headrace.store.hashing import fingerprint
 
@@ -102,6 +102,6 @@ def build_columns(word_hashes: WordHashes, is_content: Mask) -> dict[str, pa.Arr
     """
     record_hashes = b"".join(fingerprint(words.tobytes())[:8] for words in word_hashes.split_records())
     return {
-        "own": token_column(is_content.astype(np.uint8), word_hashes.offsets),
+        "own": build_list_column(is_content.astype(np.uint8), word_hashes.offsets),
         "whole": from_numpy(np.frombuffer(record_hashes, "<u8")),
     }

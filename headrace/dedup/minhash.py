@@ -18,9 +18,9 @@ import rensa
 
 from headrace.dedup.removals import LOCATION, Matches, NumberedParts, locate_records
 from headrace.dedup.word_hashes import WordHashes
-from headrace.shards.shard import Shard, token_column
+from headrace.shards.shard import Shard, build_list_column
 from headrace.store import Store
-from headrace.store.spill import PARTITIONS, Spill
+from headrace.store.spill import NUM_PARTITIONS, Spill
 
 ALGORITHM_VERSION = rensa.RMinHash.ALGORITHM_VERSION
 """Part of the cache key of signatures, since those of different versions cannot be compared."""
@@ -45,7 +45,7 @@ def compute_signatures(word_hashes: WordHashes) -> pa.Array:
     offsets = np.searchsorted(starts, word_hashes.offsets).astype(np.uint64)
     rows = rensa.RMinHash.digest_matrix_from_flat_token_hashes(shingles, offsets, _NUM_HASHES, 0).to_rows()
     values = np.array(rows, np.uint32).astype("<u2").ravel()
-    return token_column(values, np.arange(len(rows) + 1, dtype=np.int64) * _NUM_HASHES)
+    return build_list_column(values, np.arange(len(rows) + 1, dtype=np.int64) * _NUM_HASHES)
 
 
 def find_near_duplicates(store: Store, parts: NumberedParts) -> Matches:
@@ -53,13 +53,13 @@ def find_near_duplicates(store: Store, parts: NumberedParts) -> Matches:
 
     Signatures go to a temporary file and bands spill to disk, so neither has to fit in memory.
     """
-    bands = Spill(store.scratch, _BAND_ROW, lambda rows: rows["bucket"] % np.uint64(PARTITIONS))
+    bands = Spill(store.scratch, _BAND_ROW, lambda rows: rows["bucket"] % np.uint64(NUM_PARTITIONS))
     with tempfile.NamedTemporaryFile(dir=store.scratch) as signature_file:
         num_records = 0
         for number, part in parts:
             table = Shard(store, part.part.word_hashes)
             _, word_offsets = table.flat("words")
-            is_compared = part.alive & (np.diff(word_offsets) > 0)
+            is_compared = part.is_kept & (np.diff(word_offsets) > 0)
             signatures = table.flat("signature")[0].reshape(-1, _NUM_HASHES)[is_compared]
 
             signature_rows = np.empty(len(signatures), _SIGNATURE_ROW)

@@ -54,7 +54,7 @@ class Deduplicator:
         all_sources = eval_sources + train_sources
         if job.excluded:
             index = NgramIndex(store, self._iter_excluded_parts())
-            matches = index.find_overlaps(self.iter_parts(train_sources), lambda part: part.alive)
+            matches = index.find_overlaps(self.iter_parts(train_sources), lambda part: part.is_kept)
             self._remove(matches, accounting.OVERLAPS_EXCLUDED, _OVERLAP_RELATION)
             del index  # it is large, and the later passes need the memory
         if job.dedup != "none":
@@ -66,7 +66,7 @@ class Deduplicator:
         if job.decontaminate:
             index = NgramIndex(store, self._iter_held_out_parts(all_sources))
             matches = index.find_overlaps(
-                self.iter_parts(train_sources), lambda part: part.alive & ~part.held
+                self.iter_parts(train_sources), lambda part: part.is_kept & ~part.is_held_out
             )
             self._remove(matches, accounting.OVERLAPS_HELD_OUT, _OVERLAP_RELATION)
 
@@ -78,7 +78,7 @@ class Deduplicator:
         for source in sources:
             held_out_fraction = self._job.held_out_fraction(self._job.sources[source])
             open_part = partial(self._open_part, held_out_fraction=held_out_fraction, verify=verify)
-            parts = prefetch_map(open_part, self._listings[source].parts, self._store.threads)
+            parts = prefetch_map(open_part, self._listings[source].parts, self._store.max_concurrent_reads)
             for number, part in enumerate(parts, self._part_offsets[source]):
                 for removals in self._removals:
                     removals.apply(number, part)
@@ -100,7 +100,9 @@ class Deduplicator:
 
     def _iter_held_out_parts(self, sources: Iterable[int]) -> Iterator[ProtectedPart]:
         for number, part in self.iter_parts(sources):
-            yield ProtectedPart(number, part.record_index, part.part.word_hashes, part.alive & part.held)
+            yield ProtectedPart(
+                number, part.record_index, part.part.word_hashes, part.is_kept & part.is_held_out
+            )
 
     def _iter_excluded_parts(self) -> Iterator[ProtectedPart]:
         """Yield the parts of the sources with `role: exclude`, and fill in `excluded_counts`."""

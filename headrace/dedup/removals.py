@@ -9,7 +9,7 @@ import numpy as np
 from headrace.errors import Drop
 from headrace.shards.candidates import Candidates
 from headrace.shards.parts import Part, RecordIndex
-from headrace.store.spill import PARTITIONS, Rows, Spill
+from headrace.store.spill import NUM_PARTITIONS, Rows, Spill
 
 LOCATION = np.dtype([(name, "<u4") for name in ("part", "record", "piece", "line")])
 """Where a record is. Parts are numbered across all sources, and `piece` and `line` give its origin."""
@@ -72,4 +72,4 @@ class Removals:
 
     def _partition_of(self, part_number: Any) -> Any:
         """Map a part's number, or an array of them, to a partition. Neighbouring parts share one."""
-        return part_number * PARTITIONS // max(len(self._parts), 1)
+        return part_number * NUM_PARTITIONS // max(len(self._parts), 1)

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from headrace.shards.shard import Shard, put_table, token_column
+from headrace.shards.shard import Shard, build_list_column, put_table
 from headrace.store import Store
 
 OVERLAP_WORDS = 13
@@ -56,7 +56,9 @@ class WordHashes:
 
     def save(self, store: Store, **extra_columns: pa.Array) -> str:
         """Store the words as an Arrow table with one row for each record, and return its digest."""
-        return put_table(store, pa.table({"words": token_column(self.words, self.offsets), **extra_columns}))
+        return put_table(
+            store, pa.table({"words": build_list_column(self.words, self.offsets), **extra_columns})
+        )
 
     @property
     def offsets(self) -> NDArray[np.int64]:

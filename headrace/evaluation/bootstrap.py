@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from headrace.scores import FILE, Scores
+from headrace.scores import SCORES_FILE, Scores
 from headrace.store.paths import StorePath
 from headrace.store.versions import read_versioned
 
@@ -28,8 +28,8 @@ def compare(first: StorePath, second: StorePath, metric: str) -> Comparison:
     replacement, the same ones for both models, and the interval spans the middle 95% of the differences. The
     seed is fixed, so the same scores always give the same interval.
     """
-    first_units = read_versioned(first / FILE, Scores).units[metric]
-    second_units = read_versioned(second / FILE, Scores).units[metric]
+    first_units = read_versioned(first / SCORES_FILE, Scores).units[metric]
+    second_units = read_versioned(second / SCORES_FILE, Scores).units[metric]
     # Shape [units, 3]: the first model's sum, the second model's sum, and the weight.
     table = np.array(
         [(first_units[unit][0], second_units[unit][0], first_units[unit][1]) for unit in sorted(first_units)],

@@ -35,7 +35,7 @@ def read_evaluation(folder: StorePath) -> Metrics:
     evaluation: EvaluationFile = json.loads((folder / _METRICS_FILE).read_bytes())
     check_format(str(folder), evaluation["format"], FORMAT)
     metrics = evaluation["metrics"]
-    if any(path.name not in (_METRICS_FILE, scores.FILE) for path in folder.glob("[!.]*")):
+    if any(path.name not in (_METRICS_FILE, scores.SCORES_FILE) for path in folder.glob("[!.]*")):
         metrics["files"] = str(folder)
     return metrics
 
@@ -69,7 +69,7 @@ def evaluate_cached(workspace: Workspace, manifest: StorePath, model_name: str |
         from headrace.training.builder import RunBuilder
 
         training = job.training.model_copy(update={"lora": None, "init": init})
-        metrics = RunBuilder(workspace, manifest, model, training).score(folder, weights_key)
+        metrics = RunBuilder(workspace, manifest, model, training).evaluate(folder, weights_key)
         evaluation: EvaluationFile = {
             "format": FORMAT,
             "model": model.name,

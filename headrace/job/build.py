@@ -129,7 +129,7 @@ def _build_source(
     kind = kinds[keys.kind or job.kind]
     reader = PluginRef[Any].find(
         "source",
-        keys.use or reader_for(keys.path, kind.plugin.source, (*at, "path")),
+        keys.use or find_reader(keys.path, kind.plugin.source, (*at, "path")),
         kind.folder,
         (*at, "use"),
     )
@@ -154,7 +154,7 @@ def _build_source(
     )
 
 
-def reader_for(path: str, preferred: str | None, at: Key) -> str:
+def find_reader(path: str, preferred: str | None, at: Key) -> str:
     """Return the source plugin for a path: the kind's `preferred` one, or else the first general one."""
     for name, source in load_installed("source", first=preferred):
         if scheme(path) in source.schemes and (name == preferred or source.general):
@@ -225,6 +225,6 @@ def _build_augmentation(entry: object, at: Key, folder: Path) -> Augmentation:
     augmenter = PluginRef[Any].find("augmenter", keys.use, folder, (*at, "use"))
     check_keys(values, [AugmentKeys, augmenter.plugin.Settings], at)
     augmentation = Augmentation(_configure(augmenter, values, at), keys.variants)
-    if keys.variants > 1 and not augmentation.random:
+    if keys.variants > 1 and not augmentation.is_random:
         raise SettingError((*at, "variants"), f"{keys.use} is not random, so its variants would be equal.")
     return augmentation

@@ -43,7 +43,7 @@ class Augmentation:
     variants: int
 
     @property
-    def random(self) -> bool:
+    def is_random(self) -> bool:
         """Whether the augmenter is random under its settings, so that held-out records skip it."""
         return self.augmenter.plugin.draws(self.augmenter.settings)
 

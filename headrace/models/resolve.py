@@ -11,7 +11,7 @@ from typing import Any
 from headrace import progress
 from headrace.errors import HeadraceError, JobError
 from headrace.store.hashing import digest_file, digest_value
-from headrace.store.paths import local_folder, to_store_path
+from headrace.store.paths import ensure_local_folder, to_store_path
 from headrace.strings.urls import scheme
 
 # The metadata is the configuration, vocabulary and templates: small enough to fetch and hash on every run.
@@ -48,7 +48,7 @@ class Model:
     @cached_property
     def config(self) -> dict[str, Any]:
         """The contents of `config.json`, or an empty dict if the model has no such file."""
-        return self.json("config.json")
+        return self.read_json("config.json")
 
     def with_weights(self) -> Path:
         """Return `folder`, after downloading a hub model's weights and Python files into it."""
@@ -66,7 +66,7 @@ class Model:
         return self.name if self.revision else str(self.folder)
 
     @property
-    def context(self) -> int | None:
+    def context_length(self) -> int | None:
         """The context length in tokens, or None if the configuration does not state one."""
         config = {**self.config, **(self.config.get("text_config") or {})}
         return config.get("max_position_embeddings") or config.get("n_positions")
@@ -78,11 +78,11 @@ class Model:
             [*_METADATA_PATTERNS, _SAFETENSORS_PATTERN, _PYTORCH_BIN_PATTERN]
         )
 
-    def description_digest(self) -> str:
+    def metadata_digest(self) -> str:
         """Return a digest of the metadata files alone, for cache keys that do not depend on the weights."""
         return self._digest(_METADATA_PATTERNS)
 
-    def json(self, name: str) -> dict[str, Any]:
+    def read_json(self, name: str) -> dict[str, Any]:
         """Read one of the model's JSON files. Return an empty dict if the model has no such file."""
         path = self.folder / name
         try:
@@ -90,7 +90,7 @@ class Model:
         except (ValueError, TypeError) as error:
             raise JobError(f"model: {path} is not valid JSON: {error}.") from None
 
-    def here(self, identity: str) -> "Model":
+    def find_locally(self, identity: str) -> "Model":
         """Find this model again on the current machine, after the reference was sent from another one.
 
         `identity` is the one that the sender computed. Raise `JobError` if the files here differ from it.
@@ -136,7 +136,7 @@ def find_model(name: str, folder: Path, revision: str | None = None) -> Model:
     if scheme(name):
         if not to_store_path(name).exists():
             raise JobError(f"model: there is no model at {name} that Headrace has saved.")
-        return Model(name, local_folder(to_store_path(name)), None)
+        return Model(name, ensure_local_folder(to_store_path(name)), None)
     local = folder / Path(name).expanduser()
     if local.is_dir():
         return Model(name, local.resolve(), None)

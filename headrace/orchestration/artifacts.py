@@ -10,7 +10,7 @@ from itertools import islice
 from prefect import artifacts
 
 from headrace.manifest import read_manifest
-from headrace.reports.page import run_curves, shorten
+from headrace.reports.page import plot_run_curves, shorten
 from headrace.reports.results import PrepareResult, TrainResult
 from headrace.reports.samples import iter_samples
 from headrace.store.paths import to_store_path
@@ -38,7 +38,7 @@ def publish_preparation(workspace: Workspace, result: PrepareResult) -> None:
 def publish_training(workspace: Workspace, result: TrainResult) -> None:
     """Publish the loss curve, and the gate's verdict with the held-out metrics."""
     with _warn_on_error():
-        curve = run_curves(to_store_path(result["model"]).parent, result["metrics"])["loss"]
+        curve = plot_run_curves(to_store_path(result["model"]).parent, result["metrics"])["loss"]
         data_url = f"data:image/svg+xml;base64,{base64.b64encode(curve.encode()).decode()}"
         artifacts.create_image_artifact(data_url, _key(workspace, "loss"), "The training loss")
 

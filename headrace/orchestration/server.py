@@ -56,7 +56,11 @@ def prefect_server(meanwhile: Callable[[], None] = lambda: None) -> Iterator[Non
 
 @contextmanager
 def private_server(
-    home: Path, port: int | None = None, *, whole: bool = False, meanwhile: Callable[[], None] = lambda: None
+    home: Path,
+    port: int | None = None,
+    *,
+    with_services: bool = False,
+    meanwhile: Callable[[], None] = lambda: None,
 ) -> Iterator[str]:
     """Run a server on loopback, point this process at it, and yield its API URL.
 
@@ -67,7 +71,7 @@ def private_server(
         raise HeadraceError(
             f"The port {port} is taken. Choose another, or set PREFECT_API_URL to use that server."
         )
-    port = port or (_DEFAULT_PORT if whole and not _is_listening(_DEFAULT_PORT) else free_port())
+    port = port or (_DEFAULT_PORT if with_services and not _is_listening(_DEFAULT_PORT) else free_port())
     url = f"http://127.0.0.1:{port}/api"
     database, memo = home / "headrace.db", home / "headrace-memo.toml"
     environment = os.environ | {
@@ -75,7 +79,7 @@ def private_server(
         "PREFECT_SERVER_DATABASE_CONNECTION_URL": f"sqlite+aiosqlite:///{database}",
         "PREFECT_SERVER_MEMO_STORE_PATH": str(memo),
         **{
-            f"PREFECT_SERVER_{name}_ENABLED": str(whole)
+            f"PREFECT_SERVER_{name}_ENABLED": str(with_services)
             for name in ("UI", "SERVICES_SCHEDULER", "SERVICES_TRIGGERS")
         },
         "PREFECT_SERVER_UI_API_URL": "/api",

@@ -17,7 +17,7 @@ class FsdpLayout:
     stack: torch.nn.Module | None = None
     """The module that holds the layers which every pass runs. They are gathered one at a time. The default is
     the root."""
-    whole: Sequence[torch.nn.Module] = ()
+    unsharded: Sequence[torch.nn.Module] = ()
     """Frozen modules that stay unsharded, because they are also called outside the root."""
 
 
@@ -27,9 +27,9 @@ def apply_fsdp(layout: FsdpLayout, device: torch.device) -> None:
     from torch.distributed.fsdp import fully_shard
 
     mesh = init_device_mesh(device.type, (torch.distributed.get_world_size(),))
-    ignored = {parameter for module in layout.whole for parameter in module.parameters()}
+    ignored = {parameter for module in layout.unsharded for parameter in module.parameters()}
     # The root stays gathered until its backward pass, since a loss may call the LM head outside it.
-    for module in (*_layers(layout.stack or layout.root, layout.whole), layout.root):
+    for module in (*_layers(layout.stack or layout.root, layout.unsharded), layout.root):
         is_layer = module is not layout.root
         sharded = fully_shard(module, mesh=mesh, reshard_after_forward=is_layer, ignored_params=ignored)
         sharded.set_gradient_divide_factor(1.0)  # losses are already divided by the whole step's count

@@ -21,7 +21,7 @@ from headrace.manifest import Manifest
 from headrace.plans.mixing import Mixer
 from headrace.plans.plan import Plan, PlanOptions, Row
 from headrace.plans.seeds import permutation
-from headrace.shards.groups import OpenGroup
+from headrace.shards.groups import GroupReader
 from headrace.store import Store
 
 
@@ -31,7 +31,7 @@ class _BatchStream:
     `groups` pairs each group with its source. Samples are numbered through all groups, in that order.
     """
 
-    def __init__(self, groups: list[tuple[int, OpenGroup]], options: PlanOptions) -> None:
+    def __init__(self, groups: list[tuple[int, GroupReader]], options: PlanOptions) -> None:
         self._groups = groups
         self._options = options
         self.sources = sorted({source for source, _ in groups})
@@ -103,7 +103,7 @@ class BucketedPlan(Plan):
         ]
         self._mixer = Mixer(rates)
         epochs = options.epochs
-        self.length = epochs and self._mixer.length([epochs * size for size in self._batches_per_epoch])
+        self.num_steps = epochs and self._mixer.length([epochs * size for size in self._batches_per_epoch])
 
     def epochs_by_source(self, steps: int) -> dict[int, float]:
         streams = zip(
@@ -113,7 +113,7 @@ class BucketedPlan(Plan):
 
     def steps(self, start: int, stride: int = 1) -> Iterator[tuple[int, list[Row]]]:
         streams = self._open_streams()
-        remaining = None if self.length is None else max(self.length - start, 0)
+        remaining = None if self.num_steps is None else max(self.num_steps - start, 0)
         draws = zip(count(start), self._mixer.draws(start))
         for step, (stream, number) in islice(draws, 0, remaining, stride):
             yield step, streams[stream].batch(number)
@@ -127,7 +127,7 @@ class BucketedPlan(Plan):
         Sources without weights form a single stream, in which they may share buckets.
         """
         groups_by_source = [
-            [(source, OpenGroup(self.store, group)) for group in groups]
+            [(source, GroupReader(self.store, group)) for group in groups]
             for source, groups in zip(self.sources, self.groups, strict=True)
         ]
         if any(self.weights):

@@ -73,7 +73,7 @@ class Loader(IterableDataset[Batch]):
     @property
     def steps(self) -> int | None:
         """The total number of steps, whatever the position, or None if the loader is endless."""
-        return self.plan.length if self._fixed_steps is None else self._fixed_steps
+        return self.plan.num_steps if self._fixed_steps is None else self._fixed_steps
 
     def seek(self, step: int) -> None:
         """Make `step`, counted from 0, the next batch. This replays nothing, and works inside a loop too."""

@@ -24,7 +24,7 @@ from headrace.manifest import Manifest
 from headrace.plans.mixing import Mixer
 from headrace.plans.plan import Plan, PlanOptions, Row
 from headrace.plans.seeds import permutation
-from headrace.shards.groups import Group, OpenGroup
+from headrace.shards.groups import Group, GroupReader
 from headrace.shards.packing import pack_in_order
 from headrace.store import Store
 
@@ -58,7 +58,7 @@ class _RowStream:
         # The current group has the rows from `_first_row` up to, but not including, `_end_row`.
         self._first_row = 0
         self._end_row = 0
-        self._open_groups: dict[int, OpenGroup] = {}
+        self._open_groups: dict[int, GroupReader] = {}
         self._prefetch_row: int | None = None
 
     def row(self, number: int) -> Row:
@@ -79,14 +79,14 @@ class _RowStream:
         position = bisect_right(starts, row_in_epoch) - 1
         return _GroupVisit(epoch, group_order[position], number - row_in_epoch + starts[position])
 
-    def _open_group(self, index: int) -> OpenGroup:
-        return self._open_groups.get(index) or OpenGroup(self._store, self._groups[index])
+    def _open_group(self, index: int) -> GroupReader:
+        return self._open_groups.get(index) or GroupReader(self._store, self._groups[index])
 
     def _prefetch_next_group(self) -> None:
         self._prefetch_row = None
         index = self._locate(self._end_row).group_index
         self._open_groups[index] = self._open_group(index)
-        self._open_groups[index].fetch()
+        self._open_groups[index].prefetch()
 
     def _enter_group(self, number: int) -> None:
         """Make the group of that row the current one, and shuffle it for the row's epoch."""
@@ -94,7 +94,7 @@ class _RowStream:
         self._end_row = self._first_row + self._rows_per_group[index]
         self._group = group = self._open_group(index)
         self._open_groups = {index: group}
-        needs_prefetch = self._store.remote and self._end_row != self._total_rows
+        needs_prefetch = self._store.is_remote and self._end_row != self._total_rows
         self._prefetch_row = (self._first_row + self._end_row) // 2 if needs_prefetch else None
 
         self._row_order = self._permute(self._rows_per_group[index], self._epoch, "rows", index).tolist()
@@ -130,11 +130,11 @@ class PackedPlan(Plan):
             self._mixer = Mixer(rates)
 
         self._total_rows = None
-        self.length = None
+        self.num_steps = None
         if options.epochs is not None:
             min_rows = [options.epochs * rows for rows in self._rows_per_epoch]
             self._total_rows = self._mixer.length(min_rows) if self._mixer else sum(min_rows)
-            self.length = -(-self._total_rows // options.rows_per_step)  # rounded up
+            self.num_steps = -(-self._total_rows // options.rows_per_step)  # rounded up
 
     def epochs_by_source(self, steps: int) -> dict[int, float]:
         rows = steps * self.options.rows_per_step

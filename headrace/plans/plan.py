@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from headrace.manifest import Manifest, Split
 from headrace.shards import Shard
-from headrace.shards.groups import OpenGroup
+from headrace.shards.groups import GroupReader
 from headrace.shards.parts import RecordIndex
 from headrace.store import Store
 from headrace.store.hashing import digest_value
@@ -40,21 +40,25 @@ class Row(Struct, frozen=True, eq=False, gc=False):
     the sample's content, so that a batch is the same after a resume and on any number of ranks."""
     epoch: int = 0
     """Which pass over its source the row belongs to, from 0."""
-    group: OpenGroup | None = None
+    group: GroupReader | None = None
     """The group that holds the samples, or None for a filler."""
-    members: NDArray[np.intp] | None = None
+    sample_indices: NDArray[np.intp] | None = None
     """The samples' numbers within `group`, or None for a filler."""
 
     @property
     def samples(self) -> list[tuple[Shard, int]]:
         """Each sample's shard and its index there, in packing order. Reading this opens those shards."""
-        return [] if self.group is None or self.members is None else self.group.locate(self.members)
+        return (
+            []
+            if self.group is None or self.sample_indices is None
+            else self.group.locate(self.sample_indices)
+        )
 
     def index_values(self, name: str) -> list[NDArray[Any]]:
         """Return each sample's values in a column that `Kind.select` added. This opens no shard."""
-        if self.group is None or self.members is None:
+        if self.group is None or self.sample_indices is None:
             return []
-        return [self.group.index_values(name, member) for member in self.members.tolist()]
+        return [self.group.index_values(name, member) for member in self.sample_indices.tolist()]
 
     @property
     def targets(self) -> int:
@@ -62,7 +66,7 @@ class Row(Struct, frozen=True, eq=False, gc=False):
 
         Reading this opens no shard, so it is cheap for the rows of other ranks too.
         """
-        return 0 if self.group is None else sum(self.group.targets[self.members].tolist())
+        return 0 if self.group is None else sum(self.group.targets[self.sample_indices].tolist())
 
 
 @dataclass(frozen=True)
@@ -83,7 +87,7 @@ class Plan(ABC):
     only afterwards, by `rows_for_rank`, so the plan is the same for every world size.
     """
 
-    length: int | None
+    num_steps: int | None
     """The number of steps after which every source has made `epochs` passes, or None if there is no end."""
 
     def __init__(self, store: Store, manifest: Manifest, options: PlanOptions) -> None:
@@ -124,7 +128,7 @@ class Plan(ABC):
                 for group, numbers in source.groups_with_shard_numbers(self.options.split)
                 if group is row.group.group
             )
-            numbers_in_group = row.group.shard_of[row.members].tolist()
+            numbers_in_group = row.group.shard_of[row.sample_indices].tolist()
             for number, (shard, index) in zip(numbers_in_group, row.samples, strict=True):
                 entry = source.shards[numbers_in_source[number]]
                 record = int(shard.column("record")[index])

@@ -22,7 +22,7 @@ from headrace.plugin.job_info import JobInfo
 from headrace.settings.base import Settings
 from headrace.shards.accounting import Account
 from headrace.shards.candidates import Candidates
-from headrace.shards.groups import OpenGroup
+from headrace.shards.groups import GroupReader
 from headrace.store import Store
 
 RecordT = TypeVar("RecordT")
@@ -245,7 +245,7 @@ class Kind(Plugin, ABC, Generic[RecordT, SampleT]):
         """Return a histogram of a source's lengths: entry n counts the samples that have n tokens."""
         counts = np.zeros(self.capacity + 1, np.int64)
         for group in (*source.train, *source.held_out):
-            counts += np.bincount(OpenGroup(self.store, group).lengths, minlength=len(counts))
+            counts += np.bincount(GroupReader(self.store, group).lengths, minlength=len(counts))
         return np.trim_zeros(counts, "b")
 
     def token_counts(self, source: SourceEntry) -> tuple[int, int]:

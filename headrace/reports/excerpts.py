@@ -47,4 +47,4 @@ def find_excerpts(
 
 def _find_piece(origins: list[Origin], record: str) -> Origin | None:
     """Return the origin of a record's piece: the last one of its file that starts at or before it."""
-    return next((origin for origin in reversed(origins) if origin.may_hold(record)), None)
+    return next((origin for origin in reversed(origins) if origin.may_contain(record)), None)

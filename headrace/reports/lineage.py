@@ -31,7 +31,7 @@ class RunSegment:
     steps: int
 
 
-def run_segments(store: Store, run: str) -> Iterator[RunSegment]:
+def iter_segments(store: Store, run: str) -> Iterator[RunSegment]:
     """Yield the segments of the run with this id, in order. An unfinished run counts its logged steps."""
     folder = store.root / "runs" / run
     run_file = read_run_file(folder)
@@ -68,7 +68,7 @@ def plan_segment(
         return RunSegment(path, manifest, None, steps_before, 0)
     options = PlanOptions("train", training.rows_per_step, seed, manifest.shuffle, training.max_epochs)
     plan = create_plan(store, manifest, options)
-    steps = training.steps or plan.length or 0
+    steps = training.steps or plan.num_steps or 0
     if max_steps is not None:
         steps = min(steps, max_steps)
     return RunSegment(path, manifest, plan, steps_before, steps)

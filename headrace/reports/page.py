@@ -17,7 +17,7 @@ from markupsafe import Markup
 from headrace.manifest import read_drops
 from headrace.reports import charts
 from headrace.reports.excerpts import find_excerpts
-from headrace.reports.lineage import RunSegment, run_segments
+from headrace.reports.lineage import RunSegment, iter_segments
 from headrace.reports.results import TrainResult
 from headrace.reports.samples import Sample, iter_samples
 from headrace.runs.history import RunRecord, history_of
@@ -59,7 +59,7 @@ def write_page(workspace: Workspace, record: RunRecord, result: TrainResult) -> 
     """Write report.html into a finished run's folder, and return its path."""
     job = workspace.job
     folder = history_of(workspace).model(record.run).parent
-    segments = list(run_segments(workspace.store, record.run))
+    segments = list(iter_segments(workspace.store, record.run))
     manifest = segments[0].manifest
     before, after = record.metrics["before"], record.metrics["after"]
     scores = [
@@ -72,7 +72,7 @@ def write_page(workspace: Workspace, record: RunRecord, result: TrainResult) -> 
         record=record,
         result=result,
         scores=scores,
-        curves={name: Markup(svg) for name, svg in run_curves(folder, record.metrics).items()},
+        curves={name: Markup(svg) for name, svg in plot_run_curves(folder, record.metrics).items()},
         sources=[_summarize_source(workspace, segments, number) for number in range(len(manifest.sources))],
         excluded=manifest.excluded,
         max_spans=_MAX_SPANS_PER_SAMPLE,
@@ -82,7 +82,7 @@ def write_page(workspace: Workspace, record: RunRecord, result: TrainResult) -> 
     return path
 
 
-def run_curves(run_folder: StorePath, metrics: RunMetrics) -> dict[str, str]:
+def plot_run_curves(run_folder: StorePath, metrics: RunMetrics) -> dict[str, str]:
     """Return SVG charts by metric name: the loss, and the first held-out score if that is another."""
     lines = read_metrics(run_folder)
     last_step = max((line["step"] for line in lines), default=0)
@@ -135,7 +135,7 @@ def _summarize_source(workspace: Workspace, segments: Sequence[RunSegment], numb
         tokens_seen=sum(
             entry.tokens * epochs for entry, epochs in zip(entries, epochs_by_segment, strict=True)
         ),
-        fill=manifest.fill(entries) if manifest.capacity > 1 else None,
+        fill=manifest.packing_efficiency(entries) if manifest.capacity > 1 else None,
         unit=kind.unit,
         histogram=histogram,
         drops=_find_drop_examples(workspace, segments, name),

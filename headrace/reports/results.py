@@ -6,7 +6,7 @@ from typing import NotRequired, TypedDict
 
 import msgspec
 
-from headrace.manifest import Manifest, SourceEntry, drops_file, read_manifest
+from headrace.manifest import Manifest, SourceEntry, drops_path, read_manifest
 from headrace.runs.history import History, RunRecord
 from headrace.runs.metrics import TrainingTotals, sum_metrics
 from headrace.scores import Metrics, RunMetrics
@@ -115,7 +115,7 @@ def prepare_result(prepared: PreparedData) -> PrepareResult:
         "manifest": str(prepared.manifest),
         **_data_figures(manifest, manifest.sources),
         "parts": {"built": prepared.parts_built, "reused": parts - prepared.parts_built},
-        "drops": str(drops_file(prepared.manifest)),
+        "drops": str(drops_path(prepared.manifest)),
         "sources": {source.name: _data_figures(manifest, [source]) for source in manifest.sources},
         "excluded": manifest.excluded,
     }
@@ -169,7 +169,7 @@ def _data_figures(manifest: Manifest, sources: Sequence[SourceEntry]) -> DataFig
         "samples": sum(group.samples for source in sources for group in source.train),
         "tokens": sum(source.tokens for source in sources),
         "trained_tokens": sum(source.trained_tokens for source in sources),
-        "fill": manifest.fill(sources),
+        "fill": manifest.packing_efficiency(sources),
         "notes": account.notes,
     }
 

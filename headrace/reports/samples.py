@@ -10,7 +10,7 @@ import numpy as np
 from headrace.manifest import Manifest, SourceEntry, Split
 from headrace.plans.plan import Row
 from headrace.plugin import View
-from headrace.shards.groups import OpenGroup
+from headrace.shards.groups import GroupReader
 from headrace.shards.parts import RecordIndex
 from headrace.store import Store
 from headrace.workspace import Workspace
@@ -53,14 +53,14 @@ def iter_samples(
 def _iter_split(store: Store, source: SourceEntry, split: Split) -> Iterator[_SampleRef]:
     """Yield the samples of one split in order of position."""
     for group, shard_numbers in source.groups_with_shard_numbers(split):
-        open_group = OpenGroup(store, group)
+        open_group = GroupReader(store, group)
         member = 0  # the sample's number within the group
-        for shard_number, (shard, shard_rows) in zip(shard_numbers, open_group.by_shard(), strict=True):
+        for shard_number, (shard, shard_rows) in zip(shard_numbers, open_group.iter_shards(), strict=True):
             entry = source.shards[shard_number]
             record_index = store.get_value(entry.record_index, RecordIndex)
             records = shard.column("record")[shard_rows]
             for shard_row, record in zip(shard_rows.tolist(), records.tolist(), strict=True):
                 origin = record_index.origin(entry.origins, record)
-                row = Row(group=open_group, members=np.array([member]))
+                row = Row(group=open_group, sample_indices=np.array([member]))
                 yield _SampleRef((shard_number, shard_row), origin, split, row)
                 member += 1

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from headrace.errors import JobError
 from headrace.manifest import SourceEntry, Split, read_drops
 from headrace.reports.lineage import RunSegment
-from headrace.shards.groups import OpenGroup
+from headrace.shards.groups import GroupReader
 from headrace.shards.parts import RecordIndex
 from headrace.store import Store
 from headrace.strings.urls import redact
@@ -145,7 +145,7 @@ def _mark_split(
     for group, shard_numbers in source.groups_with_shard_numbers(split):
         if shards.keys().isdisjoint(shard_numbers):
             continue
-        open_group = OpenGroup(store, group)
+        open_group = GroupReader(store, group)
         indices = np.full(len(open_group.lengths), _UNTRACED)
         for position, shard_number in enumerate(shard_numbers):
             if shard_number in shards:
@@ -168,7 +168,7 @@ def _mark_trained(
         indices: set[int] = set()
         for row in rows:
             if row.group and id(row.group.group) in train_groups:
-                indices.update(train_groups[id(row.group.group)][row.members].tolist())
+                indices.update(train_groups[id(row.group.group)][row.sample_indices].tolist())
         for index in indices - {_UNTRACED}:
             outcomes[index].status = "trained"
             outcomes[index].steps.append(segment.steps_before + step + 1)

@@ -31,7 +31,7 @@ from headrace.rounds.prefetch import RoundPrefetcher
 from headrace.rounds.prepare import BuildRound, RoundPreparer
 from headrace.store.paths import StorePath, modified_time, remove_folder, sorted_glob, write_folder
 from headrace.store.versions import check_format
-from headrace.training.feed import Feed, last_origins
+from headrace.training.feed import Feed, last_step_origins
 from headrace.workspace import Workspace
 
 log = logging.getLogger(__name__)
@@ -97,7 +97,7 @@ class LeaderFeed(Feed):
         self._unacknowledged = dict(rounds_state["trained"])
 
     def origins(self) -> list[str]:
-        return last_origins(self._loader)
+        return last_step_origins(self._loader)
 
     def batches(self, done: int, save: Callable[[], None]) -> Generator[Batch, None, None]:
         try:

@@ -23,7 +23,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from headrace.errors import BusyError
-from headrace.manifest import drops_file
+from headrace.manifest import drops_path
 from headrace.runs.history import History
 from headrace.runs.run import RunFile, UnfinishedRunFile, read_run_file
 from headrace.store import Store
@@ -51,10 +51,10 @@ class GcResult:
     """The ids of the runs."""
 
 
-def collect_garbage(store: Store, keep: int, *, dry: bool) -> GcResult:
-    """Free all that is unneeded in a store, keeping each job's `keep` newest runs. `dry` deletes nothing."""
+def collect_garbage(store: Store, keep: int, *, dry_run: bool) -> GcResult:
+    """Free all that is unneeded in a store, keeping each job's `keep` newest runs, unless `dry_run`."""
     with hold_lock(store.root / "gc.lock", if_busy="Another `headrace gc` is at work on this store."):
-        return _Collector(store, is_dry_run=dry).collect(keep)
+        return _Collector(store, is_dry_run=dry_run).collect(keep)
 
 
 class _Collector:
@@ -141,7 +141,9 @@ class _Collector:
 
     def _lock_run(self, run: StorePath) -> AbstractContextManager[object]:
         """Return a lock that raises `BusyError` if the run is in training."""
-        if self._store.remote:  # nothing else is running, and the lease would be one of the run's own files
+        if (
+            self._store.is_remote
+        ):  # nothing else is running, and the lease would be one of the run's own files
             return nullcontext()
         return hold_lock(run / "lock", if_busy="It is in training.")
 
@@ -168,7 +170,7 @@ class _Collector:
             if manifest.stem not in needed:
                 is_freed = self._free("manifests", manifest)
             if is_freed:
-                self._free("manifests", drops_file(manifest))
+                self._free("manifests", drops_path(manifest))
             else:
                 remaining.append(manifest)
                 needed.add(manifest.stem)
@@ -253,7 +255,7 @@ def _free_remote(path: Url, *, is_dry_run: bool) -> list[int] | None:
     """Delete a file or folder in an object store. Return the sizes of its files, or None if it has none."""
     info = path.info()
     is_file = info.get("type") == "file"
-    sizes = [file["size"] for file in ([info] if is_file else path.files().values())]
+    sizes = [file["size"] for file in ([info] if is_file else path.list_files().values())]
     if not is_dry_run:
         if is_file:
             path.unlink()

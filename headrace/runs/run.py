@@ -88,7 +88,7 @@ class Run:
     """
 
     @classmethod
-    def of(
+    def for_job(
         cls,
         workspace: Workspace,
         manifest: StorePath,
@@ -204,7 +204,7 @@ class UnfinishedRun:
         manifest = manifest_path(self._workspace.store, marker["manifest"])
         return manifest if manifest.exists() else None
 
-    def run(self) -> str | None:
+    def run_id(self) -> str | None:
         """Return the unfinished run's id, if there is one."""
         marker = self._read()
         return marker["run"] if marker else None
@@ -266,7 +266,7 @@ def find_starting_run(workspace: Workspace, manifest: StorePath) -> str | None:
     base = unfinished.base_model()
     history = history_of(workspace)
     current = history.current
-    run = Run.of(workspace, manifest, base, unfinished.sequence_number())
+    run = Run.for_job(workspace, manifest, base, unfinished.sequence_number())
     if run_file := read_run_file(run.folder):
         return run_file["started_from"]
     current_file = read_run_file(history.model(current).parent) if current else None
@@ -281,7 +281,7 @@ def find_starting_run(workspace: Workspace, manifest: StorePath) -> str | None:
     return current
 
 
-def last_manifest(workspace: Workspace) -> StorePath:
+def find_last_manifest(workspace: Workspace) -> StorePath:
     """Return the manifest of the job's unfinished run, or else that of its last preparation."""
     if manifest := UnfinishedRun(workspace).manifest():
         return manifest

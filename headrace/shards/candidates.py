@@ -35,11 +35,11 @@ class Candidates:
         self._lengths = np.frombuffer(row_index.length, "<u4").copy()
         self._is_row_kept = np.ones(len(self.records), bool)
 
-        self.held = self.record_index.held_out(holdout_fraction)
+        self.is_held_out = self.record_index.held_out_mask(holdout_fraction)
         """Whether each record belongs to the held-out split, shape `[records]`."""
-        self.alive = np.zeros(len(self.record_index.lines), bool)
+        self.is_kept = np.zeros(len(self.record_index.lines), bool)
         """Whether each record is still kept, in either split, shape `[records]`."""
-        self.alive[self.records] = True
+        self.is_kept[self.records] = True
 
         self.notes = Counter(part.notes)
         self.dropped: dict[int, DropEntry] = {}
@@ -56,7 +56,7 @@ class Candidates:
 
     def drop_record(self, record: int, drop: Drop) -> None:
         """Drop a record with all of its rows."""
-        self.alive[record] = False
+        self.is_kept[record] = False
         self._count_drops([DropEntry(record, drop.reason, drop.detail, False)])
 
     def drop_rows(self, drops: dict[int, Drop]) -> None:
@@ -67,10 +67,10 @@ class Candidates:
             DropEntry(record, drop.reason, drop.detail, False)
             for record, drop in zip(records, drops.values(), strict=True)
         ]
-        self.alive &= np.bincount(self.records[self._is_row_kept], minlength=len(self.alive)) > 0
+        self.is_kept &= np.bincount(self.records[self._is_row_kept], minlength=len(self.is_kept)) > 0
         self._count_drops(entries)
 
-    def selection(self, record_mask: NDArray[np.bool_]) -> Selection:
+    def select_rows(self, record_mask: NDArray[np.bool_]) -> Selection:
         """Return the remaining rows of the records that `record_mask`, shape `[records]`, picks."""
         rows = np.flatnonzero(record_mask[self.records] & self._is_row_kept)
         columns = {name: values.take(rows) for name, values in self.columns.items()}
@@ -79,7 +79,7 @@ class Candidates:
     def _count_drops(self, drops: list[DropEntry]) -> None:
         """Count each drop as a note if its record is still kept, and otherwise as that record's drop."""
         for drop in drops:
-            if self.alive[drop.record]:
+            if self.is_kept[drop.record]:
                 self.notes[f"samples left out of kept records: {drop.reason}"] += 1
             else:
                 self.dropped.setdefault(drop.record, drop)

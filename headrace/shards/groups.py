@@ -26,7 +26,7 @@ from headrace.shards.shard import Shard, from_numpy, put_table, to_narrowest_dty
 from headrace.store import Store
 from headrace.store.hashing import digest, digest_value
 
-GROUP_TOKENS = 1 << 25
+TARGET_GROUP_TOKENS = 1 << 25
 """A group ends with the shard that brings it to this many tokens."""
 _MAX_GROUP_SHARDS = 1024
 _MAX_CONCURRENT_FETCHES = 8
@@ -81,7 +81,7 @@ class Grouper:
         if len(selection.rows):
             self._pending.append(selection)
             self._pending_tokens += int(selection.lengths.sum())
-        if self._pending_tokens >= GROUP_TOKENS or len(self._pending) == _MAX_GROUP_SHARDS:
+        if self._pending_tokens >= TARGET_GROUP_TOKENS or len(self._pending) == _MAX_GROUP_SHARDS:
             self.finish()
 
     def finish(self) -> list[Group]:
@@ -135,7 +135,7 @@ def _cache_key_items(selection: Selection) -> list[str]:
     return [selection.shard, *selection.columns, *(digest(array.tobytes()) for array in arrays)]
 
 
-class OpenGroup:
+class GroupReader:
     """Reads a group. The index is loaded at once, and each shard is opened on first use.
 
     Samples are numbered from 0 in source order, and shards by their position in `Group.shards`.
@@ -163,26 +163,26 @@ class OpenGroup:
 
     def column(self, name: str) -> NDArray[Any]:
         """Return a numeric column of the shards, shape `[samples]`. This opens every shard."""
-        self.fetch()
-        return np.concatenate([shard.column(name)[rows] for shard, rows in self.by_shard()])
+        self.prefetch()
+        return np.concatenate([shard.column(name)[rows] for shard, rows in self.iter_shards()])
 
     def index_values(self, name: str, sample: int) -> NDArray[Any]:
         """Return a sample's values in a column that `Kind.select` added to the index."""
         return self._index.tokens(name, sample)
 
-    def by_shard(self) -> Iterator[tuple[Shard, NDArray[Any]]]:
+    def iter_shards(self) -> Iterator[tuple[Shard, NDArray[Any]]]:
         """Yield each shard, with those of its rows that the group selects."""
         num_shards = len(self.group.shards)
         offsets = np.searchsorted(self.shard_of, np.arange(num_shards + 1))
         for number in range(num_shards):
             yield self.shard(number), self.row_of[offsets[number] : offsets[number + 1]]
 
-    def fetch(self) -> None:
+    def prefetch(self) -> None:
         """Start to download all shards in the background, if the store is remote and they are not under way.
 
         Each is opened when it arrives, so that it stays readable even if the local cache evicts it.
         """
-        if self._store.remote and not self._downloads:
+        if self._store.is_remote and not self._downloads:
             executor = ThreadPoolExecutor(_MAX_CONCURRENT_FETCHES, "headrace-fetch")
             self._downloads = {
                 number: executor.submit(Shard, self._store, name)
@@ -204,6 +204,6 @@ class OpenGroup:
 
     def locate(self, samples: NDArray[np.intp]) -> list[tuple[Shard, int]]:
         """Return the shard of each of `samples`, and its row there."""
-        self.fetch()
+        self.prefetch()
         locations = zip(self.shard_of[samples].tolist(), self.row_of[samples].tolist(), strict=True)
         return [(self.shard(number), row) for number, row in locations]

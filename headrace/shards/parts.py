@@ -52,7 +52,7 @@ class Origin(Struct, frozen=True, array_like=True):
         Origin("song.mid", unit="file").at(0)  # 'song.mid'
         Origin("db/chats", unit="row", ids=("a7", "b9")).at(1)  # 'db/chats#b9'
 
-    The constructor, all fields and `at` are stable. `may_hold` is the engine's, and may change.
+    The constructor, all fields and `at` are stable. `may_contain` is the engine's, and may change.
     """
 
     file: str
@@ -72,7 +72,7 @@ class Origin(Struct, frozen=True, array_like=True):
             return f"{self.file}#{self.ids[offset]}"
         return f"{self.file}{':' if self.unit == 'line' else '#'}{self.first + offset}"
 
-    def may_hold(self, record: str) -> bool:
+    def may_contain(self, record: str) -> bool:
         """Return whether the record that `at` named `record` is in this file, and not before this piece."""
         position = record[len(self.file) + 1 :]
         if self.ids:
@@ -109,7 +109,7 @@ class RecordIndex(Struct):
     scores: list[float | None] = []
     """Each record's `Kind.score`. Empty if no record has one."""
 
-    def held_out(self, holdout_fraction: float) -> NDArray[np.bool_]:
+    def held_out_mask(self, holdout_fraction: float) -> NDArray[np.bool_]:
         """Return whether each record is held out, shape `[records]`.
 
         Unless its data names a split, a record's split depends only on its split key. So adding data moves

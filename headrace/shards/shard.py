@@ -27,7 +27,7 @@ def to_narrowest_dtype(values: NDArray[Any]) -> NDArray[Any]:
     return values.astype(np.min_scalar_type(int(values.max(initial=0))), copy=False)
 
 
-def token_column(values: NDArray[Any], offsets: NDArray[np.int64]) -> pa.Array:
+def build_list_column(values: NDArray[Any], offsets: NDArray[np.int64]) -> pa.Array:
     """Build a list column from all samples' concatenated values and their `samples + 1` offsets."""
     return pa.LargeListArray.from_arrays(from_numpy(offsets), from_numpy(values))
 

@@ -39,11 +39,11 @@ class Augment(Step):
 
     def build(self, context: PartContext) -> str:
         record_index = context.record_index()
-        is_held_out = record_index.held_out(self.held_out_fraction)
+        is_held_out = record_index.held_out_mask(self.held_out_fraction)
         items = context.items(self.kind.plugin.record_type)
         for position, augmentation in enumerate(self.augmentations):
             augmenter = augmentation.augmenter.plugin(augmentation.augmenter.settings)
-            is_random = augmentation.random
+            is_random = augmentation.is_random
             outputs: list[Item[Any]] = []
             variant = 0
             previous_record = -1

@@ -108,10 +108,10 @@ def _fit(workspace: Workspace, manifest: StorePath, run: Run, base: Model, build
     if source := job.leased_source:
         steps = _fit_from_queue(workspace, builder, run, source, build_round)
     else:
-        steps = builder.fit(builder.planned(), run.folder)
+        steps = builder.fit(builder.manifest_feed(), run.folder)
     if not steps:
         return 0
-    learner = builder.finished()  # a collective under FSDP, so every rank calls it
+    learner = builder.gather_learner()  # a collective under FSDP, so every rank calls it
     if learner:
         run.write_run_file(steps)
         with write_folder(run.model) as temp_folder:

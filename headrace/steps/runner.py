@@ -171,7 +171,7 @@ def run_step(workspace: Workspace, step: Step, listing: Listing) -> Listing:
     label = f"{step.name} {workspace.job.inputs[listing.source].name}"
     calls = [(step, store, key, part) for key, part in missing.items()]
     results = workspace.pool.map(_build_part, calls, label)
-    with progress.bar(label, len(missing), "part") as bar:
+    with progress.open_bar(label, len(missing), "part") as bar:
         for result, key in zip(results, missing, strict=True):
             if isinstance(result, HeadraceError):
                 workspace.pool.close()

@@ -29,7 +29,7 @@ class PreparedData:
     manifest: StorePath
     parts_built: int = 0
     """The number of parts for which at least one step was not cached."""
-    incomplete: int | None = None
+    first_incomplete_source: int | None = None
     """The index of the first source of which only the leading parts were read, as in a preview."""
 
 
@@ -78,8 +78,8 @@ def _build_source_entry(
     train, held_out = Grouper(store, capacity), Grouper(store, capacity)
     for part in parts:
         tally.add(part)
-        train.add(part.selection(part.alive & ~part.held))
-        held_out.add(part.selection(part.alive & part.held))
+        train.add(part.select_rows(part.is_kept & ~part.is_held_out))
+        held_out.add(part.select_rows(part.is_kept & part.is_held_out))
     source, listing = tally.source, tally.listing
     shards = [ShardEntry(part.data, part.record_index, part.origins) for part in listing.parts]
     groups = train.finish(), held_out.finish()

@@ -49,9 +49,9 @@ class SourceTally:
         invalid = [drop for drop in drops if drop.invalid]
         self._drop_examples = (self._drop_examples + drops)[:MAX_EXAMPLES]
         self._invalid_examples = (self._invalid_examples + invalid)[:MAX_EXAMPLES]
-        self._read += len(part.alive)
-        self._kept += int((part.alive & ~part.held).sum())
-        self._held_out += int((part.alive & part.held).sum())
+        self._read += len(part.is_kept)
+        self._kept += int((part.is_kept & ~part.is_held_out).sum())
+        self._held_out += int((part.is_kept & part.is_held_out).sum())
         self._invalid += len(invalid)
         self._dropped.update(drop.reason for drop in drops)
         self._notes += part.notes

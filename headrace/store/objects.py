@@ -51,9 +51,9 @@ class Store:
 
     root: StorePath
     """The store's top folder."""
-    remote: ClassVar[bool] = False
+    is_remote: ClassVar[bool] = False
     """Whether it is an object store, in which every request is slow."""
-    threads: ClassVar[int] = 2
+    max_concurrent_reads: ClassVar[int] = 2
     """How many reads are worth running concurrently."""
 
     @staticmethod
@@ -94,16 +94,16 @@ class Store:
         """Return where an object is stored, whether or not it exists."""
         return self.root / "objects" / name[:2] / name
 
-    def file(self, name: str, *, lasting: bool = False) -> Path:
+    def local_path(self, name: str, *, pin: bool = False) -> Path:
         """Return a local path to an object, for a library that cannot read from memory.
 
-        In a remote store the file is a cached copy, which may be evicted later unless `lasting` is set.
+        In a remote store the file is a cached copy, which may be evicted later unless `pin` is set.
         """
         return self.local / "objects" / name[:2] / name
 
     def has(self, name: str) -> bool:
         """Return whether an object exists, and mark it as in use so that a concurrent `gc` keeps it."""
-        return local.touch(self.file(name))
+        return local.touch(self.local_path(name))
 
     def put(self, data: bytes | memoryview) -> str:
         """Store `data` unless it is there already, and return its name: 32 hexadecimal digits."""
@@ -119,7 +119,7 @@ class Store:
         `CorruptFileError`. A corrupt one is also deleted, so that the next `prepare` builds it again.
         """
         try:
-            data = local.memory_map(self.file(name))
+            data = local.memory_map(self.local_path(name))
         except FileNotFoundError:
             raise CorruptFileError(f"{self.path(name)} is missing. {_REBUILD_HINT}") from None
         if digest(memoryview(data).cast("B")) != name:
@@ -163,7 +163,7 @@ class Store:
             return None
 
     @contextmanager
-    def in_use(self) -> Iterator[float]:
+    def protect_from_gc(self) -> Iterator[float]:
         """Protect a running command's files from `gc`, and yield the time at which the protection began.
 
         While the block runs, `gc` frees nothing that has been written or touched since that time.
@@ -180,7 +180,7 @@ class Store:
 
         `gc` calls this while it holds its lock, and keeps every file that is newer.
         """
-        with self.in_use() as oldest:
+        with self.protect_from_gc() as oldest:
             for marker in filter(local.is_locked, self.local.glob("active/*")):
                 with suppress(FileNotFoundError):
                     oldest = min(oldest, marker.stat().st_mtime)
@@ -192,7 +192,7 @@ class Store:
     def _discard_corrupt(self, name: str) -> CorruptFileError:
         """Delete a corrupt object, and return the error for the caller to raise."""
         self.path(name).unlink(missing_ok=True)
-        return CorruptFileError(f"{self.path(name)} was damaged, and is removed. {_REBUILD_HINT}")
+        return CorruptFileError(f"{self.path(name)} was corrupt, and is removed. {_REBUILD_HINT}")
 
 
 @dataclass(frozen=True)
@@ -200,17 +200,17 @@ class RemoteStore(Store):
     """A store at an `fsspec` URL, such as an S3 bucket. Objects are read through this machine's cache."""
 
     root: Url
-    remote: ClassVar[bool] = True
-    threads: ClassVar[int] = 16
+    is_remote: ClassVar[bool] = True
+    max_concurrent_reads: ClassVar[int] = 16
 
     @property
     def local(self) -> Path:
         return cache_folder() / "stores" / digest(str(self.root).encode())
 
-    def file(self, name: str, *, lasting: bool = False) -> Path:
+    def local_path(self, name: str, *, pin: bool = False) -> Path:
         data = self.get(name)
         cached_path = ObjectCache.from_environment().path(name)
-        if not lasting and cached_path.exists():
+        if not pin and cached_path.exists():
             return cached_path
         pinned_path = self.local / "files" / name  # outside the objects that the cache evicts
         write_file(pinned_path, memoryview(data).cast("B"))
@@ -235,11 +235,11 @@ class RemoteStore(Store):
         """Do nothing, because checking an object early would cost a download."""
 
     def map(self, function: Callable[[S], T], items: Iterable[S]) -> list[T]:
-        with ThreadPoolExecutor(self.threads) as executor:
+        with ThreadPoolExecutor(self.max_concurrent_reads) as executor:
             return list(executor.map(function, items))
 
     @contextmanager
-    def in_use(self) -> Iterator[float]:
+    def protect_from_gc(self) -> Iterator[float]:
         """Wait for a running `gc`, and keep it out until the block ends.
 
         A remote object cannot be touched to mark it as in use, so commands and `gc` take turns.

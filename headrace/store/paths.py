@@ -59,7 +59,7 @@ def modified_time(path: StorePath) -> float:
     """Return a path's modification time. A folder in an object store has that of its newest file."""
     if isinstance(path, Path):
         return path.lstat().st_mtime
-    files = [path / name for name in path.files()] or [path]
+    files = [path / name for name in path.list_files()] or [path]
     return max(file.modified_time() for file in files)
 
 
@@ -96,7 +96,7 @@ def remove_folder(path: StorePath) -> None:
         shutil.rmtree(path.rename(path.with_name(f".{uuid.uuid4().hex}.trash")))
 
 
-def local_folder(folder: StorePath) -> Path:
+def ensure_local_folder(folder: StorePath) -> Path:
     """Return a local path to a folder that `write_folder` wrote. A remote one is downloaded and verified."""
     return folders.download_cached(folder) if isinstance(folder, Url) else folder
 

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-PARTITIONS = 256
+NUM_PARTITIONS = 256
 """The number of partitions. A partition's index must fit in one byte."""
-MEMORY_BYTES = 16 << 20
+MAX_BUFFER_BYTES = 16 << 20
 """The default for the most bytes that a `Spill` buffers."""
 
 Rows = NDArray[Any]
@@ -20,7 +20,7 @@ Rows = NDArray[Any]
 class Spill:
     """Collects rows, and gives them back by partition, so that only one partition need fit in memory.
 
-    `partition_of` maps an array of rows to their partitions, each below `PARTITIONS`. Rows stay in memory
+    `partition_of` maps an array of rows to their partitions, each below `NUM_PARTITIONS`. Rows stay in memory
     until they exceed `max_buffer_bytes`. They are then appended to one file for each partition, in a
     temporary folder under `parent`. Within a partition, rows keep the order in which they were added.
     """
@@ -35,7 +35,7 @@ class Spill:
         self._parent = parent
         self._dtype = dtype
         self._partition_of = partition_of
-        self._max_buffer_bytes = max_buffer_bytes or MEMORY_BYTES
+        self._max_buffer_bytes = max_buffer_bytes or MAX_BUFFER_BYTES
         self._buffer: list[Rows] = []
         self._buffer_bytes = 0
         self._folder: tempfile.TemporaryDirectory[str] | None = None  # None until the first flush
@@ -66,7 +66,7 @@ class Spill:
             yield self._concatenate_buffer()
         else:
             with self._folder:
-                yield from map(self.partition, range(PARTITIONS))
+                yield from map(self.partition, range(NUM_PARTITIONS))
         self._buffer = []
 
     def close(self) -> None:
@@ -93,7 +93,7 @@ class Spill:
         self._buffer = []
         self._buffer_bytes = 0
         partitions = self._partition_of(rows).astype(np.uint8)
-        ends = np.cumsum(np.bincount(partitions, minlength=PARTITIONS))
+        ends = np.cumsum(np.bincount(partitions, minlength=NUM_PARTITIONS))
         sorted_rows = rows.take(np.argsort(partitions, kind="stable"))
         for index, partition_rows in enumerate(np.split(sorted_rows, ends[:-1])):
             with Path(self._folder.name, str(index)).open("ab") as file:

@@ -48,10 +48,10 @@ class Encoded:
     """The ids of all texts, concatenated. Shape `[tokens]`."""
     offsets: NDArray[np.int64]
     """Text i has `ids[offsets[i] : offsets[i + 1]]`. Shape `[texts + 1]`."""
-    suspect: bool = False
+    has_mismatch: bool = False
     """Whether the fast library failed or disagreed with the reference. `ids` are then the reference's."""
 
-    def of(self, index: int) -> NDArray[np.uint32]:
+    def ids_at(self, index: int) -> NDArray[np.uint32]:
         """Return the ids of one text."""
         return self.ids[self.offsets[index] : self.offsets[index + 1]]
 
@@ -84,7 +84,7 @@ class Encoder:
             is_correct = False
         if not is_correct:
             exact = self.encode(texts, fast=False)
-            return Encoded(exact.ids, exact.offsets, suspect=True)
+            return Encoded(exact.ids, exact.offsets, has_mismatch=True)
         if escaped_indices:
             id_arrays = np.split(encoded.ids, encoded.offsets[1:-1])
             for index in escaped_indices:
@@ -162,7 +162,7 @@ class Encoder:
             checked_indices.update(pool[::stride])
         for index in checked_indices:
             text = texts[index]
-            ids = encoded.of(index)
+            ids = encoded.ids_at(index)
             if len(text) > _MAX_CHECKED_CHARS:
                 start = (len(text) - _MAX_CHECKED_CHARS) // 2
                 text = text[start : start + _MAX_CHECKED_CHARS]
@@ -203,7 +203,7 @@ class Encoder:
     @cached_property
     def _fast(self) -> Any:
         self._store.get(self.vocabulary.definition)  # verifies the file
-        return tokie.Tokenizer.from_json(str(self._store.file(self.vocabulary.definition, lasting=True)))
+        return tokie.Tokenizer.from_json(str(self._store.local_path(self.vocabulary.definition, pin=True)))
 
     @cached_property
     def _widths(self) -> NDArray[np.uint16]:
@@ -226,7 +226,7 @@ def fast_library_agrees(store: Store, vocabulary: Vocabulary) -> bool:
     texts = _EDGE_CASES + [f"a{token}b {token} c\n{token}\n{token}{token}" for token in vocabulary.added]
     fast = encoder.encode(texts, fast=True)
     exact = encoder.encode(texts, fast=False)
-    return not fast.suspect and np.array_equal(fast.ids, exact.ids)
+    return not fast.has_mismatch and np.array_equal(fast.ids, exact.ids)
 
 
 def _is_library_error(error: BaseException) -> bool:

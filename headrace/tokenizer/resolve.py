@@ -45,7 +45,7 @@ def resolve_tokenizer(model: Model, store: Store, *, fast: bool) -> TokenizerRef
     `transformers` is imported only if the model's files or the libraries' versions are new to this store.
     """
     libraries = {name: version(name) for name in ("transformers", "tokenizers", FAST_LIBRARY)}
-    key = digest_value("tokenizer", _CACHE_VERSION, model.description_digest(), libraries)
+    key = digest_value("tokenizer", _CACHE_VERSION, model.metadata_digest(), libraries)
     entry = store.cache_get(key, _CacheEntry)
     if entry is None or not all(map(store.has, entry.files)):
         vocabulary = _build_vocabulary(model, store)
@@ -76,7 +76,7 @@ def _build_vocabulary(model: Model, store: Store) -> Vocabulary:
     definition.update(post_processor=None, truncation=None, padding=None)
 
     config = model.config
-    generation_config = model.json("generation_config.json")
+    generation_config = model.read_json("generation_config.json")
     config = {**config, **(config.get("text_config") or {})}
     declared_eos = generation_config.get("eos_token_id", config.get("eos_token_id"))
     stop_ids = {tokenizer.eos_token_id, *(declared_eos if isinstance(declared_eos, list) else [declared_eos])}
@@ -88,7 +88,7 @@ def _build_vocabulary(model: Model, store: Store) -> Vocabulary:
     text_positions = [
         index for index, is_special in enumerate(probe["special_tokens_mask"]) if not is_special
     ] or [0]
-    templates = tokenizer.chat_template or model.json("chat_template.json").get("chat_template") or {}
+    templates = tokenizer.chat_template or model.read_json("chat_template.json").get("chat_template") or {}
     pad_ids = (tokenizer.pad_token_id, tokenizer.eos_token_id, 0)
     return Vocabulary(
         definition=store.put(json.dumps(definition).encode()),
@@ -106,7 +106,7 @@ def _build_vocabulary(model: Model, store: Store) -> Vocabulary:
         eos=tokenizer.eos_token_id,
         pad=next(token_id for token_id in pad_ids if token_id is not None),
         templates=templates if isinstance(templates, dict) else {"default": templates},
-        context=model.context,
+        context=model.context_length,
     )
 
 

@@ -39,15 +39,15 @@ class TokenBytes:
         self._store = store
         self._definition_digest = definition_digest
 
-    def knows(self, ids: Sequence[int]) -> bool:
+    def has_ids(self, ids: Sequence[int]) -> bool:
         """Return whether every id is in the vocabulary."""
         return all(map(self._bytes_by_id.__contains__, ids))
 
-    def of(self, ids: Sequence[int]) -> list[bytes]:
+    def to_bytes(self, ids: Sequence[int]) -> list[bytes]:
         """Return the bytes of each token."""
         return list(map(self._bytes_by_id.__getitem__, ids))
 
-    def ids_of(self, pieces: Sequence[bytes]) -> list[int] | None:
+    def to_ids(self, pieces: Sequence[bytes]) -> list[int] | None:
         """Return the id of each piece, or None unless every piece is exactly one token."""
         if not all(map(self._ids_by_bytes.__contains__, pieces)):
             return None

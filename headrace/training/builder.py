@@ -70,7 +70,7 @@ class RunBuilder:
             plugins=self._job.folder,
         )
 
-    def planned(self) -> ManifestFeed:
+    def manifest_feed(self) -> ManifestFeed:
         """Return the feed of the manifest's training steps, and log each source's tokens and epochs."""
         training = self._job.training
         loader = self.loader("train", training.max_epochs)
@@ -87,9 +87,9 @@ class RunBuilder:
 
     def fit(self, feed: Feed, folder: StorePath) -> int:
         """Train on `feed`, resuming from the run in `folder`, and return the run's total number of steps."""
-        return fit(self._job, self.setup, self.learner, feed, folder, self.score)
+        return fit(self._job, self.setup, self.learner, feed, folder, self.evaluate)
 
-    def score(self, folder: StorePath, weights: str | None = None) -> Metrics:
+    def evaluate(self, folder: StorePath, weights: str | None = None) -> Metrics:
         """Return the metrics on the held-out split, and save the detailed results in `folder`.
 
         `weights` is a digest of the weights, or None in the middle of training. The model is left in eval
@@ -102,7 +102,7 @@ class RunBuilder:
         scoring.units.save(folder)
         return metrics
 
-    def finished(self) -> Learner | None:
+    def gather_learner(self) -> Learner | None:
         """Return a learner with the full trained model on rank 0, ready to save, and None on other ranks.
 
         Under FSDP this is a collective, so every rank must call it. The weights are gathered into a new,

@@ -17,7 +17,7 @@ from headrace.errors import CorruptFileError
 from headrace.parallel.fsdp import full_tensor, local_shard
 from headrace.parallel.ranks import Ranks
 from headrace.store.hashing import digest_file
-from headrace.store.paths import StorePath, local_folder, remove_folder, sorted_glob, write_folder
+from headrace.store.paths import StorePath, ensure_local_folder, remove_folder, sorted_glob, write_folder
 from headrace.store.versions import check_format
 from headrace.training.feed import Feed
 from headrace.training.optimizer import Optimizer
@@ -81,7 +81,7 @@ class Checkpoints:
         if newest is None:
             return 0
         folder_name, state = newest
-        folder = local_folder(self._folder / folder_name)
+        folder = ensure_local_folder(self._folder / folder_name)
         with safe_open(folder / _WEIGHTS_FILE, "pt") as file:
             for name, tensor in trainable_state(self._module).items():
                 tensor.copy_(local_shard(file.get_tensor(name), tensor))
@@ -100,7 +100,7 @@ class Checkpoints:
             remove_folder(leftover)
         for path in reversed(self._list_complete()):
             try:
-                folder = local_folder(path)
+                folder = ensure_local_folder(path)
                 state: CheckpointState = json.loads((folder / _STATE_FILE).read_bytes())
                 check_format(str(path), state.get("format"), FORMAT)
                 if any(digest_file(folder / name) != expected for name, expected in state["digests"].items()):

@@ -53,7 +53,7 @@ class ManifestFeed(Feed):
                 save()
 
     def origins(self) -> list[str]:
-        return last_origins(self._loader)
+        return last_step_origins(self._loader)
 
     def state_dict(self) -> dict[str, Any]:
         return self._loader.state_dict()
@@ -62,6 +62,6 @@ class ManifestFeed(Feed):
         self._loader.load_state_dict(state)
 
 
-def last_origins(loader: Loader) -> list[str]:
+def last_step_origins(loader: Loader) -> list[str]:
     """Return the origin of each record in the step that `loader` yielded last, over all ranks."""
     return [origin for _, origin in loader.plan.origins(loader.state_dict()["step"] - 1)]

@@ -22,9 +22,9 @@ from headrace.store.remote.lease import check_leases
 
 log = logging.getLogger(__name__)
 
-MARK = "\x1eheadrace "
+MESSAGE_PREFIX = "\x1eheadrace "
 """The prefix of a line in which a rank sends a JSON message to `launch` on its standard output."""
-STORE_VARIABLE = "HEADRACE_RANKS_FILE"
+FILE_STORE_VARIABLE = "HEADRACE_RANKS_FILE"
 """The environment variable with the path of the `FileStore` through which the ranks of one node connect."""
 
 _RANK_MODULE = "headrace.cli.rank"
@@ -46,10 +46,10 @@ def launch(job: Job, rank_config: dict[str, Any] | None, node: int = 0) -> Any:
         assert process.stdout is not None
         for line in process.stdout:
             check_leases()
-            if not line.startswith(MARK):
+            if not line.startswith(MESSAGE_PREFIX):
                 output_tail.append(line)
                 continue
-            match json.loads(line.removeprefix(MARK)):
+            match json.loads(line.removeprefix(MESSAGE_PREFIX)):
                 case ["log", level, text]:
                     log.log(level, "%s", text)
                 case ["progress", label, fraction]:
@@ -103,7 +103,7 @@ def _start_torchrun(
                 "GLOO_SOCKET_IFNAME": loopback,
                 "NCCL_SOCKET_IFNAME": loopback,
                 "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
-                STORE_VARIABLE: f"{folder}/ranks",
+                FILE_STORE_VARIABLE: f"{folder}/ranks",
             }
         else:
             host, _, port = str(execution.leader).rpartition(":")

@@ -14,7 +14,7 @@ from headrace.scores import Metrics
 from headrace.store.paths import StorePath, write_file
 from headrace.training.checkpoints import Checkpoints
 from headrace.training.feed import Feed
-from headrace.training.optimizer import Optimizer, accumulate
+from headrace.training.optimizer import Optimizer, accumulate_gradients
 from headrace.training.tracking import MetricsLogger
 
 log = logging.getLogger(__name__)
@@ -61,7 +61,7 @@ def fit(
         for batch in batches:
             step_start = time.monotonic()
             learner.module.train()
-            metrics = accumulate(learner, batch, job.seed, ranks)
+            metrics = accumulate_gradients(learner, batch, job.seed, ranks)
             metrics = metrics | optimizer.step(step)
             step += 1
             if not math.isfinite(metrics["loss"] + metrics["grad_norm"]):

@@ -32,7 +32,7 @@ def compute_lr(training: Training, step: int, total_steps: int | None) -> float:
     return training.peak_lr * factors[training.decay]
 
 
-def accumulate(learner: Learner, batch: Batch, seed: int, ranks: Ranks) -> dict[str, float]:
+def accumulate_gradients(learner: Learner, batch: Batch, seed: int, ranks: Ranks) -> dict[str, float]:
     """Backpropagate each term of a step's loss, and sum the gradients and the metrics over terms and ranks.
 
     Return the summed metrics. This is a collective: every rank must call it.

@@ -41,13 +41,13 @@ class MetricsLogger:
         self._start_step = start_step
         self._total_steps = total_steps
         # An object cannot be appended to, so for a remote store the file is local, and `flush` uploads it.
-        local_folder = setup.store.local / "runs" / folder.name if setup.store.remote else folder
+        local_folder = setup.store.local / "runs" / folder.name if setup.store.is_remote else folder
         assert isinstance(local_folder, Path)
         self._local_file = local_folder / "metrics.jsonl"
         self._stored_file = folder / "metrics.jsonl"
         write_file(self._local_file, b"".join(_read_lines_through(self._stored_file, start_step)))
         self._tracker = _open_tracker(job, local_folder) if job.execution.tracker else None
-        self._bar = progress.bar("train", total_steps, "step", done=start_step)
+        self._bar = progress.open_bar("train", total_steps, "step", done=start_step)
         self._start_time = time.monotonic()
         self._total_wait_seconds = 0.0
         self._total_step_seconds = 0.0

@@ -30,7 +30,9 @@ class ShuffleText(Augmenter[Group]):
         positives = [self._maybe_shuffle(text, rng) for text in record.positives]
         # The original of a shuffled passage is still relevant, so it must not be drawn as a negative.
         original_keys = [text_key(text) for text in record.positives if text not in positives]
-        yield structs.replace(record, positives=positives, known=record.known + original_keys)
+        yield structs.replace(
+            record, positives=positives, known_positives=record.known_positives + original_keys
+        )
 
     def _maybe_shuffle(self, text: str, rng: Random) -> str:
         """Return the text as it is or, with `probability`, its thirds in another order."""

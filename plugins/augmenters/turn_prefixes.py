@@ -17,6 +17,6 @@ class TurnPrefixes(Augmenter[Conversation]):
         # Without `only_last` every reply is trained already, and a prefix would train it again.
         if record.only_last:
             for index, message in enumerate(record.messages[:-1]):
-                if message.trained:
+                if message.is_trained:
                     yield Conversation(record.messages[: index + 1], record.tools, only_last=True)
         yield record

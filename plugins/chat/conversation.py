@@ -63,7 +63,7 @@ class Message(Struct, array_like=True, gc=False):
     """The images, in the order of their markers in `content`. An assistant's message has none."""
 
     @property
-    def trained(self) -> bool:
+    def is_trained(self) -> bool:
         """Whether this is an assistant's message with a positive weight. `only_last` may still mask it."""
         return self.role == "assistant" and self.weight > 0
 
@@ -96,7 +96,7 @@ class Conversation(Struct, tag=True, array_like=True, gc=False):
     only_last: bool = False
     """Whether to train only on the last reply that has a positive weight, with earlier ones as context."""
 
-    def replies(self) -> list[int]:
+    def reply_indices(self) -> list[int]:
         """Return the indices of the messages to train on, in ascending order."""
         indices = [
             index
@@ -108,7 +108,7 @@ class Conversation(Struct, tag=True, array_like=True, gc=False):
     def has_images(self) -> bool:
         return any(map(_get_images, self.messages))
 
-    def said(self) -> Iterator[str]:
+    def dialogue_texts(self) -> Iterator[str]:
         """Yield the reasoning, text and calls of the user's and the assistant's messages."""
         for message in self.messages:
             if message.role in ("user", "assistant"):

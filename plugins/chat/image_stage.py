@@ -20,8 +20,8 @@ from headrace.plugin import Invalid
 from headrace.plugins.chat.conversation import Image
 from headrace.plugins.chat.placeholders import has_images
 from headrace.plugins.chat.settings import RenderingSettings
+from headrace.plugins.images.decoding import StoredImage, store_image
 from headrace.plugins.images.fetching import fetch_images
-from headrace.plugins.images.pictures import StoredImage, store_image
 from headrace.plugins.images.processor import Processor
 from headrace.shards.parts import DropEntry, Item, Listing, Part, RecordIndex
 from headrace.steps.stage import PartContext, Workspace
@@ -32,7 +32,7 @@ from headrace.strings.urls import scheme
 def resolve_images(workspace: Workspace, listing: Listing) -> Listing:
     """Store the images of one source, and return its parts with records that refer to the stored copies."""
     resolver = _ImageResolver(workspace, listing)
-    with progress.bar("images", len(listing.parts), "part") as bar:
+    with progress.open_bar("images", len(listing.parts), "part") as bar:
         parts = []
         for part in listing.parts:
             parts.append(resolver.resolve(part) if has_images(part) else part)

@@ -11,14 +11,14 @@ from headrace.errors import JobError
 from headrace.plugin import Drop, Guess, Invalid, Notes, Peek, Tokenized
 from headrace.plugins.chat import layouts
 from headrace.plugins.chat.conversation import Conversation
-from headrace.plugins.chat.fitting import fit, locate, with_images
-from headrace.plugins.chat.masks import Masked
-from headrace.plugins.chat.rendering import RenderingKind, leave_out
+from headrace.plugins.chat.masks import MaskedText
+from headrace.plugins.chat.rendering import RenderingKind, apply_drop_options
 from headrace.plugins.chat.settings import RenderingOptions
+from headrace.plugins.chat.truncation import list_row_images, locate_replies, truncate
 from headrace.plugins.chat.validation import validate
-from headrace.plugins.fields import as_record, check_fields
-from headrace.plugins.guessing import likely_fields, parsed
-from headrace.plugins.language.documents import Document, frame
+from headrace.plugins.fields import apply_fields, check_fields
+from headrace.plugins.guessing import guess_fields, try_parse
+from headrace.plugins.language.documents import Document, documents_to_sequences
 from headrace.plugins.language.sequences import Sequences
 
 _PROMPT_KEYS = (
@@ -52,7 +52,7 @@ class ChatOptions(RenderingOptions):
 class RenderedChat(msgspec.Struct, tag="Rendered", array_like=True, gc=False):
     """The sample of one conversation. It has several sequences if the template rewrites history."""
 
-    sequences: list[Masked]
+    sequences: list[MaskedText]
 
 
 class Chat(RenderingKind[Conversation | Document, RenderedChat | Document]):
@@ -67,18 +67,18 @@ class Chat(RenderingKind[Conversation | Document, RenderedChat | Document]):
 
     @classmethod
     def parse(cls, raw: object, options: ChatOptions, notes: Notes) -> Conversation | Document:
-        record = layouts.parse_record(as_record(raw, options.fields, notes), options.fields, notes)
+        record = layouts.parse_record(apply_fields(raw, options.fields, notes), options.fields, notes)
         if isinstance(record, Conversation):
             record.only_last |= options.only_last
-            leave_out(record, options, notes)
+            apply_drop_options(record, options, notes)
             validate(record, notes)
         return record
 
     @classmethod
     def recognise(cls, peek: Peek) -> Guess | None:
         """Try the records as they are, and then with the usual names for a prompt and a completion."""
-        for fields in ({}, likely_fields(peek, prompt=_PROMPT_KEYS, completion=_REPLY_KEYS)):
-            if guess := cls.guess(2, peek, parsed(cls, peek, fields=fields), fields):
+        for fields in ({}, guess_fields(peek, prompt=_PROMPT_KEYS, completion=_REPLY_KEYS)):
+            if guess := cls.build_guess(2, peek, try_parse(cls, peek, fields=fields), fields):
                 return guess
         return None
 
@@ -92,8 +92,8 @@ class Chat(RenderingKind[Conversation | Document, RenderedChat | Document]):
 
     def convert(self, record: Conversation | Document, notes: Notes) -> list[RenderedChat | Document]:
         if isinstance(record, Document):
-            return [self.escaped(record, notes)]
-        if not record.replies():
+            return [self.escape_document(record, notes)]
+        if not record.reply_indices():
             raise Invalid("nothing to train on", "an augmenter left no reply")
         return [RenderedChat(self.render(record, notes))]
 
@@ -112,16 +112,20 @@ class Chat(RenderingKind[Conversation | Document, RenderedChat | Document]):
             sample_indices = np.array([index for index, _ in chats], np.int64)
             masked = [sequence for _, sequence in chats]
             encoded = self.encode([sequence.text for sequence in masked], exact=exact)
-            marked = locate(self.encoder, encoded, masked)
-            fitted = fit(marked, sample_indices, self.capacity, self.options.overlong, notes)
-            groups.append(replace(fitted.sequences, images=with_images(fitted, masked)))
+            marked = locate_replies(self.encoder, encoded, masked)
+            fitted = truncate(marked, sample_indices, self.capacity, self.options.overlong, notes)
+            groups.append(replace(fitted.sequences, images=list_row_images(fitted, masked)))
             drops = fitted.drops
-            is_suspect = encoded.suspect
+            is_suspect = encoded.has_mismatch
         documents = {
             index: sample.text for index, sample in enumerate(samples) if isinstance(sample, Document)
         }
         if documents or not chats:  # merging needs at least one group, even an empty one
             encoded = self.encode(list(documents.values()), exact=exact)
-            groups.append(frame(encoded, list(documents), self.encoder.vocabulary, self.capacity, notes))
-            is_suspect |= encoded.suspect
-        return Sequences.merge(groups).tokenized(drops, is_suspect)
+            groups.append(
+                documents_to_sequences(
+                    encoded, list(documents), self.encoder.vocabulary, self.capacity, notes
+                )
+            )
+            is_suspect |= encoded.has_mismatch
+        return Sequences.merge(groups).to_tokenized(drops, is_suspect)

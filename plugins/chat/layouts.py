@@ -7,9 +7,9 @@ from typing import Any
 from headrace.plugin import Drop, Invalid, Notes
 from headrace.plugins.chat.conversation import Conversation, Message
 from headrace.plugins.chat.messages import parse_messages
-from headrace.plugins.chat.placeholders import attach
-from headrace.plugins.chat.tools import from_json, parse_tools
-from headrace.plugins.fields import describe, flag_of, keys_of, text_of
+from headrace.plugins.chat.placeholders import attach_images
+from headrace.plugins.chat.tools import decode_if_json, parse_tools
+from headrace.plugins.fields import describe_keys, describe_value, parse_bool, parse_text
 from headrace.plugins.language.documents import TEXT_KEYS, Document, parse_document
 
 Record = Mapping[str, Any]
@@ -37,7 +37,7 @@ def parse_record(record: Record, mapped_keys: Collection[str], notes: Notes) -> 
     if len(record) == 1 and isinstance(record.get("messages"), list):  # a fast path for the usual record
         conversation = Conversation(parse_messages(record["messages"], "messages", notes))
         if conversation.has_images():
-            attach(conversation.messages, None)
+            attach_images(conversation.messages, None)
         return conversation
     present_keys = [key for key in _LAYOUT_PARSERS if record.get(key) is not None]
     present_keys = [key for key in present_keys if key in mapped_keys] or present_keys
@@ -46,7 +46,7 @@ def parse_record(record: Record, mapped_keys: Collection[str], notes: Notes) -> 
         layout_key in TEXT_KEYS and layout_key not in mapped_keys and _is_part_of_a_chat(record, mapped_keys)
     ):
         advice = "Name its keys with `fields`, such as `fields: {prompt: question, completion: answer}`"
-        raise Invalid("unknown layout", f"{keys_of(record)}. {advice}")
+        raise Invalid("unknown layout", f"{describe_keys(record)}. {advice}")
     parse_layout = _LAYOUT_PARSERS[layout_key]
     if parse_layout is None:
         notes["plain documents in a chat source, trained whole"] += 1
@@ -66,19 +66,19 @@ def parse_record(record: Record, mapped_keys: Collection[str], notes: Notes) -> 
     messages = parse_layout(record, layout_key, notes)
     raw_images = record.get("images") or record.get("image")
     if raw_images or any(message.images for message in messages):
-        attach(messages, raw_images)
-    return conversation_of(messages, record)
+        attach_images(messages, raw_images)
+    return build_conversation(messages, record)
 
 
-def conversation_of(messages: list[Message], record: Record) -> Conversation:
+def build_conversation(messages: list[Message], record: Record) -> Conversation:
     """Build a conversation from parsed messages and the record's system prompt, tools and `only_last`."""
-    system = text_of(_first_value(record, _SYSTEM_KEYS), "`system`")
+    system = parse_text(_first_value(record, _SYSTEM_KEYS), "`system`")
     if system and not (messages and messages[0].role == "system" and messages[0].content == system):
         if messages and messages[0].role == "system":
             raise Invalid("two system prompts", "`system` differs from the first message")
         messages.insert(0, Message("system", system))
     return Conversation(
-        messages, parse_tools(_first_value(record, _TOOL_KEYS)), bool(flag_of(record.get("only_last")))
+        messages, parse_tools(_first_value(record, _TOOL_KEYS)), bool(parse_bool(record.get("only_last")))
     )
 
 
@@ -93,7 +93,7 @@ def _is_part_of_a_chat(record: Record, mapped_keys: Collection[str]) -> bool:
 def _check_label(label: object, is_mapped: bool, notes: Notes) -> None:
     """Drop a record whose `label` is false. A 0 may be a class, so it counts only if `fields` maps it."""
     is_zero = label in (0, "0") and label is not False
-    if flag_of(label) is False or (is_zero and is_mapped):
+    if parse_bool(label) is False or (is_zero and is_mapped):
         raise Drop("undesirable answer", "its `label` is false")
     if is_zero:
         notes["records with `label: 0`, trained; `fields: {label: label}` drops them"] += 1
@@ -101,13 +101,13 @@ def _check_label(label: object, is_mapped: bool, notes: Notes) -> None:
 
 def _join_input(record: Record, key: str) -> str:
     """Return the text under `key` and the record's `input`, separated by a blank line."""
-    return "\n\n".join(filter(None, (text_of(record.get(name), f"`{name}`") for name in (key, "input"))))
+    return "\n\n".join(filter(None, (parse_text(record.get(name), f"`{name}`") for name in (key, "input"))))
 
 
 def _decode_message_list(value: Any) -> Any:
     """Decode a list of messages that is JSON text, as in a table's cell. Return any other value as it is."""
     if isinstance(value, str) and value.startswith("[") and _JSON_MESSAGE_LIST.match(value):
-        return from_json(value, "messages are not JSON", "a prompt or answer that lists messages")
+        return decode_if_json(value, "messages are not JSON", "a prompt or answer that lists messages")
     return value
 
 
@@ -126,13 +126,15 @@ def _parse_message_list(record: Record, key: str, notes: Notes) -> list[Message]
 
 def _parse_alpaca(record: Record, key: str, notes: Notes) -> list[Message]:
     """Parse `instruction`, `input` and `output`, after any `history` of [prompt, reply] pairs."""
-    history = from_json(record.get("history") or [], "history is not JSON", "`history`")
+    history = decode_if_json(record.get("history") or [], "history is not JSON", "`history`")
     if not (isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history)):
-        raise Invalid("malformed history", f"`history` is {describe(history)}, not a list of [prompt, reply]")
+        raise Invalid(
+            "malformed history", f"`history` is {describe_value(history)}, not a list of [prompt, reply]"
+        )
     messages = []
     for prompt, reply in history:
-        messages.append(Message("user", text_of(prompt, "a prompt in `history`")))
-        messages.append(Message("assistant", text_of(reply, "a reply in `history`")))
+        messages.append(Message("user", parse_text(prompt, "a prompt in `history`")))
+        messages.append(Message("assistant", parse_text(reply, "a reply in `history`")))
     messages.append(Message("user", _join_input(record, "instruction")))
     return _append_answer(messages, record, "output", notes)
 
@@ -141,7 +143,7 @@ def _parse_prompt_completion(record: Record, key: str, notes: Notes) -> list[Mes
     """Parse `prompt` and `completion`, each a text or messages. Replies in the prompt are not trained."""
     prompt = _decode_message_list(record.get("prompt"))
     if not isinstance(prompt, list):
-        messages = [Message("user", text_of(prompt, "`prompt`"))] if prompt is not None else []
+        messages = [Message("user", parse_text(prompt, "`prompt`"))] if prompt is not None else []
         return _append_answer(messages, record, "completion", notes)
     messages = parse_messages(prompt, "prompt", notes)
     for message in messages:
@@ -156,11 +158,11 @@ def _append_answer(prompt: list[Message], record: Record, key: str, notes: Notes
         key = "chosen"
     answer = _decode_message_list(record.get(key))
     if answer is None:
-        raise Invalid("nothing to train on", f"it lacks `{key}`; {keys_of(record)}")
+        raise Invalid("nothing to train on", f"it lacks `{key}`; {describe_keys(record)}")
     if key == "chosen":
         notes["preference pairs, trained on the chosen answer"] += 1
     if not isinstance(answer, list | dict):
-        return [*prompt, Message("assistant", text_of(answer, f"`{key}`"))]
+        return [*prompt, Message("assistant", parse_text(answer, f"`{key}`"))]
     messages = parse_messages(answer if isinstance(answer, list) else [answer], key, notes)
     if key == "chosen" and messages and messages[0].role in ("system", "user"):
         return messages  # it is the whole conversation, prompt included

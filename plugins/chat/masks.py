@@ -41,7 +41,7 @@ A plain tuple, because one is built for every message of the data.
 _get_role = attrgetter("role")
 
 
-class Masked(Struct, array_like=True, gc=False):
+class MaskedText(Struct, array_like=True, gc=False):
     """One training sequence as text, with the spans that the loss covers."""
 
     text: str
@@ -67,28 +67,28 @@ class Masker:
         self._is_fast_path_right: dict[int, bool] = {}
         """By context id, whether the fast path agreed with the reference path."""
 
-    def mask(self, conversation: Conversation, all_text: str) -> list[Masked]:
+    def mask(self, conversation: Conversation, all_text: str) -> list[MaskedText]:
         """Return the conversation's sequences, which together have one span for each trained reply.
 
         `all_text` is every string of the conversation, joined. A conversation without a trained reply gives
         its generation prompt, as one span of weight 0. Raises `RenderError` if the template rejects the
         conversation, and `JobError` if it omits part of it.
         """
-        replies = conversation.replies()
+        replies = conversation.reply_indices()
         if not replies:
             prompt = self.finder.template.render(
                 conversation.messages, conversation.tools, add_generation_prompt=True
             )
-            return [Masked(prompt, [(0, len(prompt), 0.0)])]
+            return [MaskedText(prompt, [(0, len(prompt), 0.0)])]
         context_ids = self._identify_contexts(conversation, replies, all_text)
         spans = self._find_spans_fast(conversation, replies, context_ids)
         if spans is None:
             return self.mask_reference(conversation)
         return _merge_into_sequences(conversation, replies, spans)
 
-    def mask_reference(self, conversation: Conversation) -> list[Masked]:
+    def mask_reference(self, conversation: Conversation) -> list[MaskedText]:
         """Compute the mask by the reference path (step 5), with two renderings for each reply."""
-        replies = conversation.replies()
+        replies = conversation.reply_indices()
         spans = [
             self.finder.find_last(conversation.messages[: index + 1], conversation.tools) for index in replies
         ]
@@ -204,9 +204,9 @@ def _context_keys(features: tuple[_Features, ...], replies: list[int], has_tools
 
 def _merge_into_sequences(
     conversation: Conversation, replies: list[int], spans: list[ReplySpan]
-) -> list[Masked]:
+) -> list[MaskedText]:
     """Put replies into one sequence for as long as each one's text continues the one before (step 6)."""
-    sequences: list[Masked] = []
+    sequences: list[MaskedText] = []
     for index, (text, start, end) in zip(replies, spans, strict=True):
         reply = conversation.messages[index]
         omissions.check_reply(reply, text[start:end])
@@ -218,7 +218,7 @@ def _merge_into_sequences(
         ):
             sequence.text = text
         else:
-            sequence = Masked(text, [])
+            sequence = MaskedText(text, [])
             sequences.append(sequence)
         sequence.spans.append((start, end, reply.weight))
     return sequences

@@ -7,8 +7,15 @@ import msgspec
 from headrace.plugin import Invalid, Notes
 from headrace.plugins.chat.conversation import IMAGE, Call, Image, Message, Role
 from headrace.plugins.chat.placeholders import parse_image_source
-from headrace.plugins.chat.tools import from_json, parse_calls
-from headrace.plugins.fields import describe, flag_of, keys_of, plain_key, text_of, with_plain_keys
+from headrace.plugins.chat.tools import decode_if_json, parse_calls
+from headrace.plugins.fields import (
+    describe_keys,
+    describe_value,
+    parse_bool,
+    parse_text,
+    snake_case_keys,
+    to_snake_case,
+)
 
 _TOOL_CALL_ROLES = ("function_call", "tool_call")
 _ROLES: dict[str, Role] = {
@@ -44,12 +51,12 @@ def read_messages(value: Any, key: str, notes: Notes) -> list[tuple[Message, dic
 
     ShareGPT writes the text and the calls of one reply as two messages, which are merged here.
     """
-    raw_messages = from_json(value, "messages are not JSON", f"`{key}`")
+    raw_messages = decode_if_json(value, "messages are not JSON", f"`{key}`")
     if not isinstance(raw_messages, list):
-        raise Invalid("messages are not a list", f"`{key}` is {describe(raw_messages)}")
+        raise Invalid("messages are not a list", f"`{key}` is {describe_value(raw_messages)}")
     messages: list[tuple[Message, dict[str, Any]]] = []
     for number, raw in enumerate(raw_messages, 1):
-        raw = with_plain_keys(raw) if isinstance(raw, dict) else raw
+        raw = snake_case_keys(raw) if isinstance(raw, dict) else raw
         message, has_call_role = _parse_message(raw, f"message {number}", notes)
         if has_call_role and messages and messages[-1][0].role == "assistant":
             if message.weight != messages[-1][0].weight:
@@ -65,12 +72,13 @@ def read_messages(value: Any, key: str, notes: Notes) -> list[tuple[Message, dic
 def _parse_message(raw: Any, where: str, notes: Notes) -> tuple[Message, bool]:
     """Return the message, and whether its raw role is one whose content is tool calls."""
     if not isinstance(raw, dict):
-        raise Invalid("message is not an object", f"{where} is {describe(raw)}")
+        raise Invalid("message is not an object", f"{where} is {describe_value(raw)}")
     raw_role = raw.get("role") or raw.get("from")
-    role = plain_key(raw_role) if isinstance(raw_role, str) else ""
+    role = to_snake_case(raw_role) if isinstance(raw_role, str) else ""
     if role not in _ROLES:
         raise Invalid(
-            "unknown role", f"{where} has the role {raw_role!r}" if raw_role else f"{where}: {keys_of(raw)}"
+            "unknown role",
+            f"{where} has the role {raw_role!r}" if raw_role else f"{where}: {describe_keys(raw)}",
         )
     content = raw["content"] if "content" in raw else raw.get("value")
     if len(raw) == 2 and isinstance(content, str) and role not in _TOOL_CALL_ROLES:
@@ -79,7 +87,7 @@ def _parse_message(raw: Any, where: str, notes: Notes) -> tuple[Message, bool]:
     if raw.get("audio"):
         raise Invalid("unsupported content", f"{where} has audio")
     message = Message(_ROLES[role], weight=_parse_weight(raw.get("weight"), where))
-    if any(raw.get(key) == 0 or flag_of(raw.get(key)) is False for key in _TRAIN_FLAG_KEYS):
+    if any(raw.get(key) == 0 or parse_bool(raw.get(key)) is False for key in _TRAIN_FLAG_KEYS):
         message.weight = 0.0
     if role in _TOOL_CALL_ROLES:
         message.calls = parse_calls(content, where, notes)
@@ -88,10 +96,10 @@ def _parse_message(raw: Any, where: str, notes: Notes) -> tuple[Message, bool]:
     elif isinstance(content, list):
         _add_content_parts(message, content, where, notes)
     else:
-        message.content = text_of(raw.get("refusal") if content is None else content, f"{where}'s content")
-    message.name = text_of(raw.get("name"), f"{where}'s name")
-    message.call_id = text_of(raw.get("tool_call_id"), f"{where}'s tool_call_id")
-    message.reasoning += text_of(
+        message.content = parse_text(raw.get("refusal") if content is None else content, f"{where}'s content")
+    message.name = parse_text(raw.get("name"), f"{where}'s name")
+    message.call_id = parse_text(raw.get("tool_call_id"), f"{where}'s tool_call_id")
+    message.reasoning += parse_text(
         next(filter(None, map(raw.get, _REASONING_KEYS)), None), f"{where}'s reasoning"
     )
     if calls := raw.get("tool_calls") or raw.get("function_call"):
@@ -121,15 +129,15 @@ def _add_content_parts(message: Message, parts: list[Any], where: str, notes: No
     calls: list[Call] = []
     for part in parts:
         part = {"text": part} if isinstance(part, str) else part
-        part = with_plain_keys(part) if isinstance(part, dict) else part
+        part = snake_case_keys(part) if isinstance(part, dict) else part
         if not isinstance(part, dict):
-            raise Invalid("unsupported content", f"{where} has a part that is {describe(part)}")
+            raise Invalid("unsupported content", f"{where} has a part that is {describe_value(part)}")
         part_type = str(part.get("type", "text"))
         value = next((part[key] for key in ("text", "value", part_type) if part.get(key) is not None), None)
         if part_type in (*_TEXT_PART_TYPES, "refusal") and value is not None:
-            message.content += text_of(value, f"a part of {where}")
+            message.content += parse_text(value, f"a part of {where}")
         elif part_type in _REASONING_KEYS and value is not None:
-            message.reasoning += text_of(value, f"a part of {where}")
+            message.reasoning += parse_text(value, f"a part of {where}")
         elif part_type in _IMAGE_PART_TYPES and message.role != "assistant":
             message.content += IMAGE
             message.images += (Image(parse_image_source(part)),)

@@ -13,8 +13,8 @@ from typing import Any
 from headrace.errors import JobError
 from headrace.plugin import Invalid
 from headrace.plugins.chat.conversation import IMAGE, Conversation, Image, Message
-from headrace.plugins.chat.masks import Masked
-from headrace.plugins.fields import describe
+from headrace.plugins.chat.masks import MaskedText
+from headrace.plugins.fields import describe_value
 from headrace.shards.parts import Part
 
 PLACEHOLDER = "<image>"
@@ -36,11 +36,11 @@ def parse_image_source(value: Any) -> str:
     if isinstance(value, bytes):
         return f"data:;base64,{base64.b64encode(value).decode()}"
     if not isinstance(value, str):
-        raise Invalid("unsupported content", f"an image is {describe(value)}")
+        raise Invalid("unsupported content", f"an image is {describe_value(value)}")
     return value
 
 
-def attach(messages: list[Message], raw_images: Any) -> None:
+def attach_images(messages: list[Message], raw_images: Any) -> None:
     """Assign a record's `images`, in order, to its `<image>` placeholders and its empty image parts.
 
     The messages are changed in place. If the record lists no images, `<image>` stays ordinary text.
@@ -72,14 +72,14 @@ def remove_images(messages: Iterable[Message]) -> None:
             message.images = ()
 
 
-def expand_image_tokens(sequences: list[Masked], conversation: Conversation, token: str) -> None:
+def expand_image_tokens(sequences: list[MaskedText], conversation: Conversation, token: str) -> None:
     """Replace each image token with its `Image.text`, shift the spans to match, and list each span's images.
 
     The sequences are changed in place. Raises `JobError` unless the template wrote one token for each image.
     """
     all_images = [image for message in conversation.messages for image in message.images]
     # Without a reply, the only span is the prompt, which follows all messages.
-    replies = iter(conversation.replies() or [len(conversation.messages)])
+    replies = iter(conversation.reply_indices() or [len(conversation.messages)])
     for sequence in sequences:
         last_reply = [next(replies) for _ in sequence.spans][-1]
         images = all_images[: sum(len(message.images) for message in conversation.messages[:last_reply])]

@@ -18,11 +18,11 @@ from headrace.models import Model
 from headrace.plugin import Guess, Invalid, Notes, Peek, Remedy
 from headrace.plugins.chat import placeholders
 from headrace.plugins.chat.conversation import Conversation
-from headrace.plugins.chat.masks import Masked, Masker
+from headrace.plugins.chat.masks import MaskedText, Masker
 from headrace.plugins.chat.reply_finder import ReplyFinder
 from headrace.plugins.chat.settings import RenderingOptions, RenderingSettings
 from headrace.plugins.chat.template import ChatTemplate, RenderError
-from headrace.plugins.guessing import SMALL_LANGUAGE_MODEL, unused_keys
+from headrace.plugins.guessing import SMALL_LANGUAGE_MODEL, describe_unused_keys
 from headrace.plugins.language.kind import LanguageKind
 from headrace.settings.base import suggest
 from headrace.shards.parts import Listing
@@ -40,7 +40,7 @@ SampleT = TypeVar("SampleT")
 _SMALL_VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
-def leave_out(conversation: Conversation, options: RenderingOptions, notes: Notes) -> None:
+def apply_drop_options(conversation: Conversation, options: RenderingOptions, notes: Notes) -> None:
     """Remove the reasoning, tools and images that the options drop, in place, and note images that stay."""
     if options.reasoning == "drop":
         for message in conversation.messages:
@@ -65,7 +65,7 @@ class RenderingKind(HasStages, LanguageKind[RecordT, SampleT]):
     """
 
     Settings: ClassVar[type[RenderingSettings]] = RenderingSettings
-    chats = True
+    is_chat = True
 
     @classmethod
     @abstractmethod
@@ -73,7 +73,7 @@ class RenderingKind(HasStages, LanguageKind[RecordT, SampleT]):
         """Return the conversations in a record. They must not be copies, as the `images` stage edits them."""
 
     @classmethod
-    def guess(
+    def build_guess(
         cls, certainty: int, peek: Peek, records: list[RecordT], fields: dict[str, str]
     ) -> Guess | None:
         """Return the result of `recognise` for records parsed with `fields`, or None if they hold no chat."""
@@ -90,7 +90,7 @@ class RenderingKind(HasStages, LanguageKind[RecordT, SampleT]):
             cuts=True,
             demands=has_images,
             remedy=Remedy("chat_template", "chatml.jinja", template, remark),
-            remark=unused_keys(peek, fields) if "prompt" in fields else "",
+            remark=describe_unused_keys(peek, fields) if "prompt" in fields else "",
         )
 
     @classmethod
@@ -100,7 +100,7 @@ class RenderingKind(HasStages, LanguageKind[RecordT, SampleT]):
         if any(conversation.has_images() for conversation in conversations):
             notes["records with images, not compared by their words"] += 1
             return ""
-        return "\n".join(text for conversation in conversations for text in conversation.said())
+        return "\n".join(text for conversation in conversations for text in conversation.dialogue_texts())
 
     @classmethod
     def resolve(cls, job: JobInfo, settings: RenderingSettings, store: Store) -> dict[str, Any]:
@@ -136,11 +136,12 @@ class RenderingKind(HasStages, LanguageKind[RecordT, SampleT]):
     @classmethod
     def generates(cls, model: Model) -> bool:
         has_template = any(
-            model.json(name).get("chat_template") for name in ("tokenizer_config.json", "chat_template.json")
+            model.read_json(name).get("chat_template")
+            for name in ("tokenizer_config.json", "chat_template.json")
         )
         return super().generates(model) and (has_template or (model.folder / "chat_template.jinja").exists())
 
-    def render(self, conversation: Conversation, notes: Notes) -> list[Masked]:
+    def render(self, conversation: Conversation, notes: Notes) -> list[MaskedText]:
         """Apply the chat template, and return the sequences, with one span for each trained reply.
 
         Special tokens in the data are escaped first, and image tokens are expanded last. A conversation

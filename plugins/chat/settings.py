@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import Field, JsonValue, PositiveInt
 
 from headrace import plugin
-from headrace.plugins.chat.fitting import Overlong
+from headrace.plugins.chat.truncation import Overlong
 from headrace.plugins.language.kind import LanguageSettings
 from headrace.settings.sizes import Size
 

@@ -27,13 +27,15 @@ def validate(conversation: Conversation, notes: Notes) -> None:
         if message.role != "assistant":
             message.weight = 1.0
             has_prompt = has_prompt or bool(message.content.strip())
-        elif message.trained and not (message.calls or message.content.strip() or message.reasoning.strip()):
+        elif message.is_trained and not (
+            message.calls or message.content.strip() or message.reasoning.strip()
+        ):
             notes["empty replies, not trained"] += 1
             message.weight = 0.0
-        elif message.trained and not has_prompt:
+        elif message.is_trained and not has_prompt:
             notes["replies before any prompt, not trained"] += 1
             message.weight = 0.0
-    if not conversation.replies() or (conversation.only_last and not messages[last_reply].trained):
+    if not conversation.reply_indices() or (conversation.only_last and not messages[last_reply].is_trained):
         raise Invalid("nothing to train on", _explain_untrained(messages[: last_reply + 1]))
     if len(messages) > last_reply + 1:
         notes["messages after the last reply, cut"] += len(messages) - last_reply - 1

@@ -15,7 +15,7 @@ from aiohttp.abc import ResolveResult
 from yarl import URL
 
 from headrace.plugin import Invalid
-from headrace.plugins.sources.downloads import run_to_end
+from headrace.plugins.sources.downloads import run_coroutine
 from headrace.strings.urls import redact
 
 TIMEOUT_SECONDS = 15.0
@@ -58,7 +58,7 @@ def fetch_images(
         ) as session:
             await asyncio.gather(*(fetch_pending(session) for _ in range(_MAX_CONCURRENT_REQUESTS)))
 
-    run_to_end(fetch_all())
+    run_coroutine(fetch_all())
 
 
 class _PublicResolver(aiohttp.ThreadedResolver):

@@ -35,7 +35,7 @@ def describe_processor(model: Model, store: Store, options: Mapping[str, Any]) -
         if options:
             raise JobError(f"processor_kwargs: {model.name} has no image processor.")
         return None
-    spec: ProcessorSpec = {"files": model.description_digest(), "options": dict(options)}
+    spec: ProcessorSpec = {"files": model.metadata_digest(), "options": dict(options)}
     key = digest_value("image token", spec)
     token = store.cache_get(key, str) or Processor(model, spec).token
     store.cache_put(key, token)
@@ -50,22 +50,24 @@ class Processor:
 
         options = json.loads(json.dumps(spec["options"]))  # a deep copy, as `transformers` pops keys
         try:
-            self.loaded: Any = AutoProcessor.from_pretrained(model.folder, trust_remote_code=False, **options)
-            self.token = str(self.loaded.image_token)
-            self.token_id = int(self.loaded.tokenizer.convert_tokens_to_ids(self.token))
+            self.hf_processor: Any = AutoProcessor.from_pretrained(
+                model.folder, trust_remote_code=False, **options
+            )
+            self.token = str(self.hf_processor.image_token)
+            self.token_id = int(self.hf_processor.tokenizer.convert_tokens_to_ids(self.token))
         except (OSError, ValueError, ImportError, AttributeError) as error:
             cause = str(error).strip().partition("\n")[0]
             raise JobError(f"model: cannot load the image processor of {model.name}: {cause}") from None
         for name in spec["options"]:
-            if not (hasattr(self.loaded, name) or hasattr(self.loaded.image_processor, name)):
+            if not (hasattr(self.hf_processor, name) or hasattr(self.hf_processor.image_processor, name)):
                 raise JobError(f"processor_kwargs: the processor of {model.name} has no setting '{name}'.")
 
     def expand_image_token(self, size: tuple[int, int]) -> str:
         """Return the placeholder text that replaces the image token, for an image of this (width, height)."""
         ids = self._process([Image.new("RGB", size)])["input_ids"][0]
-        return str(self.loaded.tokenizer.decode(ids, clean_up_tokenization_spaces=False))
+        return str(self.hf_processor.tokenizer.decode(ids, clean_up_tokenization_spaces=False))
 
-    def inputs(self, images: Sequence[Image.Image], input_ids: Any) -> dict[str, Any]:
+    def build_inputs(self, images: Sequence[Image.Image], input_ids: Any) -> dict[str, Any]:
         """Return the model's image inputs, such as `pixel_values`, for one sample with these images.
 
         `input_ids` has shape `[tokens]`, and the results are on its device. The processor sees only the
@@ -83,4 +85,6 @@ class Processor:
     def _process(self, images: Sequence[Image.Image]) -> Any:
         """Run the processor on a text that holds nothing but one image token for each image."""
         text = self.token * len(images)
-        return self.loaded(text=[text], images=[list(images)], add_special_tokens=False, return_tensors="pt")
+        return self.hf_processor(
+            text=[text], images=[list(images)], add_special_tokens=False, return_tensors="pt"
+        )

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from headrace.plans.plan import Row
 from headrace.plugins.language.batch import IGNORE_INDEX, LanguageBatch
-from headrace.shards.groups import OpenGroup
+from headrace.shards.groups import GroupReader
 from headrace.store import Store
 
 _Buffers = list[memoryview]
@@ -26,7 +26,7 @@ class _TokenReader:
     It keeps no reference to the group, so that it can be the group's value in a `WeakKeyDictionary`.
     """
 
-    def __init__(self, group: OpenGroup) -> None:
+    def __init__(self, group: GroupReader) -> None:
         self._spans = np.full((len(group.lengths), 3), -1, np.int64)  # shard, start, end; -1 until opened
         self._ids: dict[int, memoryview] = {}
         self._weights: dict[int, memoryview] = {}
@@ -34,7 +34,7 @@ class _TokenReader:
         """The buffer formats of the ids and the weights, for each shard that is open."""
         self.has_images = False
 
-    def read(self, group: OpenGroup, samples: NDArray[np.intp]) -> tuple[_Buffers, _Buffers]:
+    def read(self, group: GroupReader, samples: NDArray[np.intp]) -> tuple[_Buffers, _Buffers]:
         """Return the ids of each of these samples, and the loss weights of each."""
         spans = self._spans.take(samples, axis=0).tolist()
         ids, weights = self._ids, self._weights
@@ -44,12 +44,12 @@ class _TokenReader:
                 [weights[shard][start:end] for shard, start, end in spans],
             )
         except KeyError:  # a shard is not open yet
-            group.fetch()
+            group.prefetch()
             for number in set(group.shard_of[samples].tolist()).difference(ids):
                 self._open_shard(group, number)
             return self.read(group, samples)
 
-    def _open_shard(self, group: OpenGroup, number: int) -> None:
+    def _open_shard(self, group: GroupReader, number: int) -> None:
         """Open a shard, and record where each of the group's samples lies in it."""
         shard = group.shard(number)
         samples = slice(*np.searchsorted(group.shard_of, [number, number + 1]))
@@ -64,7 +64,7 @@ class _TokenReader:
         self.has_images |= "images" in shard.table.column_names
 
 
-class Collate:
+class PackedCollator:
     """Builds a `LanguageBatch`: each row holds its samples end to end, padded to `seq_len`.
 
     For speed, samples are joined as bytes in the narrow dtypes that shards store, and widened in one pass.
@@ -73,7 +73,7 @@ class Collate:
     def __init__(self, store: Store, seq_len: int, pad_token_id: int) -> None:
         self._store = store
         self._seq_len = seq_len
-        self._readers: WeakKeyDictionary[OpenGroup, _TokenReader] = WeakKeyDictionary()
+        self._readers: WeakKeyDictionary[GroupReader, _TokenReader] = WeakKeyDictionary()
         id_dtype = np.promote_types(np.min_scalar_type(pad_token_id), np.uint16)
         self._pad_ids = np.full(seq_len, pad_token_id, id_dtype).data
         self._pad_weights = np.zeros(seq_len, np.uint8).data
@@ -92,7 +92,9 @@ class Collate:
             reader = self._readers.get(group)
             if reader is None:
                 reader = self._readers[group] = _TokenReader(group)
-            group_ids, group_weights = reader.read(group, np.concatenate([row.members for row in rows]))
+            group_ids, group_weights = reader.read(
+                group, np.concatenate([row.sample_indices for row in rows])
+            )
             ids += group_ids
             weights += group_weights
             formats |= reader.formats
@@ -103,7 +105,7 @@ class Collate:
         end = 0
         for row in local_rows:
             start = end
-            end += 0 if row.members is None else len(row.members)
+            end += 0 if row.sample_indices is None else len(row.sample_indices)
             lengths.append(list(map(len, ids[start:end])))
             if padding := self._seq_len - sum(lengths[-1]):
                 ids.insert(end, self._pad_ids[:padding])
@@ -135,7 +137,9 @@ class Collate:
         }
 
     def _image_files(self, row: Row) -> list[list[Path]]:
-        return [list(map(self._store.file, shard.strings("images", index))) for shard, index in row.samples]
+        return [
+            list(map(self._store.local_path, shard.strings("images", index))) for shard, index in row.samples
+        ]
 
     def _join(self, buffers: _Buffers, *, has_one_format: bool) -> NDArray[Any]:
         """Concatenate buffers into an array `[rows, seq_len]`."""

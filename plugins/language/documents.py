@@ -8,8 +8,8 @@ from msgspec import Struct
 
 from headrace.errors import JobError
 from headrace.plugin import Drop, Notes
-from headrace.plugins.fields import text_of
-from headrace.plugins.language.sequences import Sequences, ranges
+from headrace.plugins.fields import parse_text
+from headrace.plugins.language.sequences import Sequences, concat_ranges
 from headrace.tokenizer.encoder import Encoded
 from headrace.tokenizer.vocabulary import Vocabulary
 
@@ -45,13 +45,13 @@ class Document(Struct, tag=True, array_like=True, gc=False):
 def parse_document(record: Mapping[str, Any]) -> Document:
     """Return the document under the first of `TEXT_KEYS` that is not null. Raise `Drop` if it is blank."""
     key = next((key for key in TEXT_KEYS if record.get(key) is not None), TEXT_KEYS[0])
-    text = text_of(record.get(key), f"`{key}`")
+    text = parse_text(record.get(key), f"`{key}`")
     if not text or text.isspace():
         raise Drop("empty text")
     return Document(text)
 
 
-def frame(
+def documents_to_sequences(
     encoded: Encoded, samples: list[int], vocabulary: Vocabulary, seq_len: int, notes: Notes
 ) -> Sequences:
     """Add BOS and EOS to each encoded document, and split it into sequences of at most `seq_len` tokens.
@@ -67,14 +67,14 @@ def frame(
     ids = np.full(int(document_lengths.sum()), vocabulary.eos, np.uint32)
     for position, token in enumerate(vocabulary.prefix):
         ids[document_starts + position] = token
-    ids[ranges(document_starts + len(vocabulary.prefix), text_lengths)] = encoded.ids
+    ids[concat_ranges(document_starts + len(vocabulary.prefix), text_lengths)] = encoded.ids
 
     stride = seq_len - 1
     sequence_counts = np.maximum(-(-(document_lengths - 1) // stride), 1)  # rounded up
     notes["documents split to fit seq_len"] += int((sequence_counts > 1).sum())
-    starts_in_document = ranges(np.zeros_like(sequence_counts), sequence_counts) * stride
+    starts_in_document = concat_ranges(np.zeros_like(sequence_counts), sequence_counts) * stride
     lengths = np.minimum(np.repeat(document_lengths, sequence_counts) - starts_in_document, seq_len)
-    indices = ranges(np.repeat(document_starts, sequence_counts) + starts_in_document, lengths)
+    indices = concat_ranges(np.repeat(document_starts, sequence_counts) + starts_in_document, lengths)
     weights = np.ones(len(indices), np.uint8)
     weights[np.cumsum(lengths) - lengths] = 0
     return Sequences(ids[indices], weights, lengths, np.repeat(np.array(samples, np.int64), sequence_counts))

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Auto
 from headrace.errors import JobError
 from headrace.models.loading import load_model
 from headrace.plugin import Generation
-from headrace.plugins.images.pictures import open_picture
+from headrace.plugins.images.decoding import decode_image
 
 _DEFAULT_MAX_NEW_TOKENS = 256
 
@@ -65,7 +65,7 @@ def _load_image_parts(path: Path | None) -> list[dict[str, Any]]:
     if path is None:
         return []
     try:
-        return [{"type": "image", "image": open_picture(path.read_bytes())}]
+        return [{"type": "image", "image": decode_image(path.read_bytes())}]
     except Exception as error:
         cause = getattr(error, "strerror", None) or "it is corrupt, or not an image"
         raise JobError(f"Cannot read the image {path}: {cause}.") from None

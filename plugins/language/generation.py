@@ -40,7 +40,7 @@ def generate(
         pad_token_id=pad_id,
         repetition_penalty=1.0,
     )
-    with progress.bar("generate", len(prompts), "prompt") as bar:
+    with progress.open_bar("generate", len(prompts), "prompt") as bar:
         for batch in _batch_prompts(prompts):
             # Pad on the left, so that all continuations begin in the same column.
             width = max(len(prompt.ids) for prompt in batch)

@@ -15,7 +15,7 @@ from headrace.errors import JobError
 from headrace.models import Model
 from headrace.plans.batch import Collator
 from headrace.plugin import Generation, Invalid, Kind, Notes, View
-from headrace.plugins.fields import check_found, plain_key, with_plain_keys
+from headrace.plugins.fields import check_fields_present, snake_case_keys, to_snake_case
 from headrace.plugins.language.documents import Document
 from headrace.tokenizer.encoder import Encoded, Encoder, load_encoder
 from headrace.tokenizer.resolve import resolve_tokenizer
@@ -58,7 +58,7 @@ class LanguageKind(Kind[RecordT, SampleT]):
     batch_keys = frozenset({"labels"})
     has_prose = True
 
-    chats: ClassVar[bool] = False
+    is_chat: ClassVar[bool] = False
     """Whether `generate` takes its prompt as a user's message, rather than as the start of a text."""
 
     @classmethod
@@ -76,14 +76,14 @@ class LanguageKind(Kind[RecordT, SampleT]):
     @classmethod
     def check(cls, options: Any, account: Account) -> None:
         """Raise `JobError` if `fields` names a key that no record of the source has."""
-        check_found(options.fields, account)
+        check_fields_present(options.fields, account)
 
     @classmethod
     def strings_in(cls, raw: object) -> Iterator[str]:
         """Yield the texts of a raw record, except its roles, system prompts, tools and tool results."""
         if isinstance(raw, dict):
-            record = with_plain_keys(raw)
-            role = plain_key(str(record.get("role") or record.get("from")))
+            record = snake_case_keys(raw)
+            role = to_snake_case(str(record.get("role") or record.get("from")))
             if role in _NON_DIALOGUE:
                 return iter(())
             raw = [value for key, value in record.items() if key not in _NON_DIALOGUE]
@@ -115,7 +115,7 @@ class LanguageKind(Kind[RecordT, SampleT]):
             notes["records that spell a special token, encoded as ordinary text"] += 1
         return has_special_token
 
-    def escaped(self, document: Document, notes: Notes) -> Document:
+    def escape_document(self, document: Document, notes: Notes) -> Document:
         """Return the document with its spellings of special tokens escaped."""
         has_special_token = self.needs_escaping(document.text, notes)
         return Document(self.escaper(document.text)) if has_special_token else document
@@ -125,9 +125,11 @@ class LanguageKind(Kind[RecordT, SampleT]):
         return self.encoder.encode(texts, fast=bool(self.recipe["fast"]) and not exact)
 
     def collator(self, manifest: Manifest) -> Collator:
-        from headrace.plugins.language.collate import Collate  # imports torch, which pool workers avoid
+        from headrace.plugins.language.collate import (
+            PackedCollator,
+        )  # imports torch, which pool workers avoid
 
-        return Collate(self.store, self.capacity, self.encoder.vocabulary.pad)
+        return PackedCollator(self.store, self.capacity, self.encoder.vocabulary.pad)
 
     def show(self, source: SourceEntry, row: Row) -> View:
         """Decode the one sample in `row`, as alternating spans of trained and untrained tokens."""
@@ -140,7 +142,7 @@ class LanguageKind(Kind[RecordT, SampleT]):
         ]
         fields = {"input_ids": ids, "trained": [text for text, is_trained in segments if is_trained]}
         if images := shard.strings("images", index):
-            fields["images"] = [str(self.store.file(name)) for name in images]
+            fields["images"] = [str(self.store.local_path(name)) for name in images]
         return View(segments, fields)
 
     @classmethod
@@ -154,7 +156,7 @@ class LanguageKind(Kind[RecordT, SampleT]):
     def generate(cls, wanted: Generation) -> dict[str, Any]:
         from headrace.plugins.language.generate_command import generate_text  # imports torch
 
-        return {"text": generate_text(wanted, is_chat=cls.chats)}
+        return {"text": generate_text(wanted, is_chat=cls.is_chat)}
 
     def loss_mask(self, row: Row) -> NDArray[np.bool_]:
         """Return whether each token of the one sample in `row` is trained, `[tokens]`."""

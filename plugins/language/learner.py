@@ -24,7 +24,7 @@ from headrace.models.precision import autocast
 from headrace.parallel.fsdp import FsdpLayout
 from headrace.plans.plan import Row
 from headrace.plugin.learner import Learner, Scoring, Setup, Term
-from headrace.plugins.images.pictures import open_picture
+from headrace.plugins.images.decoding import decode_image
 from headrace.plugins.language.batch import LanguageBatch
 from headrace.plugins.language.generation import Prompt, generate
 from headrace.plugins.language.model import load_language_model, save_tokenizer
@@ -117,7 +117,7 @@ class LanguageLearner(Learner[BatchT]):
         loss_sums: dict[int, float] = defaultdict(float)  # by source
         weight_sums: dict[int, float] = defaultdict(float)
         loader = scoring.held_out
-        with progress.bar("evaluate", loader.steps, "step") as bar:
+        with progress.open_bar("evaluate", loader.steps, "step") as bar:
             for loaded_batch, rows in zip(loader, loader.rows(), strict=True):
                 batch = self._reweight_for_evaluation(cast(BatchT, loaded_batch))
                 for row_index, row in enumerate(rows):
@@ -127,9 +127,9 @@ class LanguageLearner(Learner[BatchT]):
                         scoring.units.add("loss", record_id, loss, weight)
                 bar.update()
         sources = loader.plan.sources
-        overall = loss_scores(sum(loss_sums[n] for n in sources), sum(weight_sums[n] for n in sources))
+        overall = loss_metrics(sum(loss_sums[n] for n in sources), sum(weight_sums[n] for n in sources))
         names = [source.name for source in self._setup.manifest.sources]
-        return {**overall, "sources": {names[n]: loss_scores(loss_sums[n], weight_sums[n]) for n in sources}}
+        return {**overall, "sources": {names[n]: loss_metrics(loss_sums[n], weight_sums[n]) for n in sources}}
 
     def save(self, folder: Path) -> None:
         """Write the model and its tokenizer for `from_pretrained`, with any LoRA adapter merged in."""
@@ -300,8 +300,8 @@ class LanguageLearner(Learner[BatchT]):
     def _load_image_inputs(self, names: Sequence[str], input_ids: Tensor) -> dict[str, Tensor]:
         """Read images from the store, and return the model's keyword arguments for them."""
         assert self._processor is not None
-        images = [open_picture(bytes(self._setup.store.get(name))) for name in names]
-        return self._processor.inputs(images, input_ids)
+        images = [decode_image(bytes(self._setup.store.get(name))) for name in names]
+        return self._processor.build_inputs(images, input_ids)
 
     # Evaluation
 
@@ -332,7 +332,7 @@ class LanguageLearner(Learner[BatchT]):
         return map(decode, generate(self._model, prompts, max_new_tokens, stop_ids, self._load_image_inputs))
 
 
-def loss_scores(loss_sum: float, weight_sum: float) -> LossMetrics:
+def loss_metrics(loss_sum: float, weight_sum: float) -> LossMetrics:
     """Return the mean loss and the perplexity, given the sum of the weighted losses and of their weights."""
     if not weight_sum:
         return {"loss": None, "perplexity": None}

@@ -62,8 +62,8 @@ def save_tokenizer(model: Any, processor: Processor | None, setup: Setup, folder
                 tokenizer.chat_template = templates["default"]
             _add_eos_ids(model.generation_config, [vocabulary.added[token] for token in recipe["stops"]])
     if processor:
-        processor.loaded.chat_template = tokenizer.chat_template
-        processor.loaded.save_pretrained(folder)
+        processor.hf_processor.chat_template = tokenizer.chat_template
+        processor.hf_processor.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
 
 

@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 
 from headrace.errors import Drop, JobError
 from headrace.plugin import Tokenized
-from headrace.shards.shard import from_numpy, to_narrowest_dtype, token_column
+from headrace.shards.shard import build_list_column, from_numpy, to_narrowest_dtype
 
 
-def ranges(starts: NDArray[Any], lengths: NDArray[Any]) -> NDArray[np.int64]:
+def concat_ranges(starts: NDArray[Any], lengths: NDArray[Any]) -> NDArray[np.int64]:
     """Concatenate `range(start, start + length)` for each start and length, without a Python loop."""
     ends = np.cumsum(lengths, dtype=np.int64)
     indices: NDArray[np.int64] = np.repeat(starts - ends + lengths, lengths)
@@ -43,7 +43,7 @@ class Sequences:
 
     def take(self, starts: NDArray[Any], lengths: NDArray[Any], samples: NDArray[Any]) -> Self:
         """Return these spans of the tokens as new sequences, which belong to `samples` and have no images."""
-        indices = ranges(starts, lengths)
+        indices = concat_ranges(starts, lengths)
         return type(self)(self.ids[indices], self.weights[indices], lengths, samples)
 
     @classmethod
@@ -59,7 +59,7 @@ class Sequences:
         merged = unsorted.take(unsorted.starts[order], lengths[order], samples[order])
         return replace(merged, images=[images[index] for index in order.tolist()])
 
-    def tokenized(self, drops: Mapping[int, Drop | JobError], suspect: bool) -> Tokenized:
+    def to_tokenized(self, drops: Mapping[int, Drop | JobError], suspect: bool) -> Tokenized:
         """Return the sequences as the rows of a shard, in the narrowest dtypes that hold them.
 
         `drops` and `suspect` become the fields of `Tokenized` that have those names.
@@ -68,8 +68,10 @@ class Sequences:
         is_target = self.weights != 0
         is_binary = np.array_equal(self.weights, is_target)
         columns = {
-            "input_ids": token_column(to_narrowest_dtype(self.ids), offsets),
-            "loss_weights": token_column(self.weights.astype(np.uint8 if is_binary else np.float32), offsets),
+            "input_ids": build_list_column(to_narrowest_dtype(self.ids), offsets),
+            "loss_weights": build_list_column(
+                self.weights.astype(np.uint8 if is_binary else np.float32), offsets
+            ),
             "length": from_numpy(self.lengths.astype(np.uint32)),
             "targets": from_numpy(np.add.reduceat(is_target, offsets[:-1], dtype=np.uint32)),
         }

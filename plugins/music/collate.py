@@ -6,26 +6,19 @@ from typing import Any
 import numpy as np
 import torch
 
-from headrace.plans.batch import BatchKeys, Collator
+from headrace.causal.batch import PackedBatch
+from headrace.plans.batch import Collator
 from headrace.plans.plan import Row
 from headrace.plugins.music.vocabulary import CHANNEL_SIZES, NUM_STATE_CHANNELS
 
 
-class MusicBatch(BatchKeys):
+class MusicBatch(PackedBatch):
     """One rank's rows of a step. Each row holds samples end to end, and is padded to `seq_len`."""
 
-    input_ids: torch.Tensor
-    """The event tokens. `[rows, seq_len]`, int64."""
     position_ids: torch.Tensor
     """Positions, which restart at 0 for each sample and for the padding. `[rows, seq_len]`, int64."""
     labels: torch.Tensor
     """`input_ids`, not shifted, with -100 at each token that is not trained. `[rows, seq_len]`, int64."""
-    loss_weights: torch.Tensor
-    """1 at each trained token, and 0 elsewhere. `[rows, seq_len]`, float32."""
-    denominator: int
-    """The number of trained tokens in the step over all ranks, and at least 1. The loss is divided by it."""
-    lengths: list[list[int]]
-    """The number of tokens in each sample. `[rows][samples]`. A filler row has no samples."""
     source: list[int]
     """The index of each row's source in the manifest, or -1 for a filler. `[rows]`."""
     ids: list[list[str]]

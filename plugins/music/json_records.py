@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from headrace.plugin import Drop, Invalid, Notes
-from headrace.plugins.fields import keys_of
+from headrace.plugins.fields import describe_keys
 from headrace.plugins.music.records import DRUMS, NOTE_DTYPE, Example, NoteArray, Track, ensure_anchor
 
 FIELDS = ("id", "piece", "descs", "example", "accomps", "example_tags", "accomp_tagss", "metre", "tempo")
@@ -52,7 +52,7 @@ class _RawExample(msgspec.Struct):
 def parse_json_record(record: Mapping[str, Any], notes: Notes) -> Example:
     """Return the record as an `Example`. Raise `Invalid` if it is malformed, or `Drop` if it is empty."""
     if "example" not in record:
-        raise Invalid("unknown layout", f"{keys_of(record)}, and no `example`")
+        raise Invalid("unknown layout", f"{describe_keys(record)}, and no `example`")
     try:
         raw = msgspec.convert({key: value for key, value in record.items() if value is not None}, _RawExample)
     except msgspec.ValidationError as error:

@@ -14,8 +14,8 @@ from headrace.errors import JobError
 from headrace.models import Model
 from headrace.plans.batch import Collator
 from headrace.plugin import Drop, Generation, Guess, Kind, Notes, Peek, Tokenized, View
-from headrace.plugins.fields import as_record, check_found
-from headrace.plugins.guessing import parsed
+from headrace.plugins.fields import apply_fields, check_fields_present
+from headrace.plugins.guessing import try_parse
 from headrace.plugins.music import encoding, tokenization, vocabulary
 from headrace.plugins.music.augmenters import merge_context
 from headrace.plugins.music.json_records import parse_json_record
@@ -78,7 +78,7 @@ class Music(Kind[Example, EncodedExample]):
     def parse(cls, raw: object, options: MusicOptions, notes: Notes) -> Example:
         if isinstance(raw, Example):  # the `midi` source has parsed a MIDI file already
             return raw
-        return parse_json_record(as_record(raw, options.fields, notes), notes)
+        return parse_json_record(apply_fields(raw, options.fields, notes), notes)
 
     @classmethod
     def recognise(cls, peek: Peek) -> Guess | None:
@@ -87,7 +87,7 @@ class Music(Kind[Example, EncodedExample]):
                 "Each file's first track is learnt, and the others accompany it. `example_tracks` chooses."
             )
             return Guess(4, _SUGGESTED_TEXT_ENCODER, remark=remark)
-        return Guess(4, _SUGGESTED_TEXT_ENCODER) if parsed(cls, peek) else None
+        return Guess(4, _SUGGESTED_TEXT_ENCODER) if try_parse(cls, peek) else None
 
     @classmethod
     def identity(cls, record: Example) -> bytes:
@@ -112,7 +112,7 @@ class Music(Kind[Example, EncodedExample]):
 
     @classmethod
     def check(cls, options: MusicOptions, account: Account) -> None:
-        check_found(options.fields, account)
+        check_fields_present(options.fields, account)
 
     def convert(self, record: Example, notes: Notes) -> list[EncodedExample]:
         """Encode the record as one sequence of event tokens, with one description."""
@@ -134,12 +134,12 @@ class Music(Kind[Example, EncodedExample]):
         return tokenization.tokenize(samples, self.capacity, self.options, tokenize_descriptions, notes)
 
     def collator(self, manifest: Manifest) -> Collator:
-        from headrace.plugins.language.collate import Collate  # pool workers must not import torch
+        from headrace.plugins.language.collate import PackedCollator  # pool workers must not import torch
         from headrace.plugins.music.collate import collate
 
         check_format("The manifest's music vocabulary", self.recipe["events"], vocabulary.VERSION)
         pad_id = vocabulary.FIRST_TOKEN[vocabulary.Event.PAD]
-        return partial(collate, collate_tokens=Collate(self.store, self.capacity, pad_id))
+        return partial(collate, collate_tokens=PackedCollator(self.store, self.capacity, pad_id))
 
     def show(self, source: SourceEntry, row: Row) -> View:
         return self._viewer.view(*row.samples[0])
@@ -172,6 +172,7 @@ class Music(Kind[Example, EncodedExample]):
             (np.diff(encoded.offsets) > max_text_tokens).sum()
         )
         sequences = (
-            [*prefix, *encoded.of(index)[:max_text_tokens].tolist(), *suffix] for index in range(len(texts))
+            [*prefix, *encoded.ids_at(index)[:max_text_tokens].tolist(), *suffix]
+            for index in range(len(texts))
         )
         return [np.array(ids or [encoder.vocabulary.pad], np.uint32) for ids in sequences]

@@ -21,7 +21,7 @@ from headrace.models.precision import autocast
 from headrace.parallel.fsdp import FsdpLayout
 from headrace.plans.seeds import permutation
 from headrace.plugin.learner import Learner, Scoring, Setup, Term, load_options
-from headrace.plugins.language.learner import loss_scores
+from headrace.plugins.language.learner import loss_metrics
 from headrace.plugins.language.model import check_tokenizer
 from headrace.plugins.music.collate import MusicBatch
 from headrace.plugins.music.model import MusicConfig, MusicModel
@@ -108,7 +108,7 @@ class MusicLearner(Learner[MusicBatch]):
 
     def layout(self) -> FsdpLayout:
         """Leave the text encoder unsharded, because it is called outside the model's `forward`."""
-        return FsdpLayout(self.module, whole=[self.module.text_encoder])
+        return FsdpLayout(self.module, unsharded=[self.module.text_encoder])
 
     def evaluate(self, scoring: Scoring) -> MusicMetrics:
         """Return the held-out losses, and write those of each example to `examples.jsonl`."""
@@ -133,7 +133,7 @@ class MusicLearner(Learner[MusicBatch]):
         """Run each row of the batches twice: with its samples' descriptions, and with swapped ones."""
         swaps = _shuffle_descriptions(batches)
         sums_by_example: dict[tuple[str, str], _LossSums] = defaultdict(_LossSums)
-        with progress.bar("evaluate", len(batches), "step") as bar:
+        with progress.open_bar("evaluate", len(batches), "step") as bar:
             for batch in batches:
                 for row, source_index in enumerate(batch["source"]):
                     micro_batch = self._make_micro_batch(batch, range(row, row + 1))
@@ -157,7 +157,7 @@ class MusicLearner(Learner[MusicBatch]):
 
     def _make_micro_batch(self, batch: MusicBatch, rows: range) -> MicroBatch | None:
         """Return the samples of `rows` without padding, on the device, or None if all rows are fillers."""
-        return make_micro_batch(cast(Any, batch), rows, self._setup.device, ["channels"])
+        return make_micro_batch(batch, rows, self._setup.device, ["channels"])
 
     def _compute_token_losses(
         self, micro_batch: MicroBatch, description_ids: Sequence[Sequence[int]]
@@ -216,7 +216,7 @@ def _write_example_losses(path: StorePath, sums_by_example: _SumsByExample) -> N
 def _average_losses(examples: Collection[_LossSums]) -> LossMetrics:
     """Return the mean losses over all trained tokens of `examples`."""
     tokens = sum(sums.tokens for sums in examples)
-    scores = loss_scores(sum(sums.loss for sums in examples), tokens)
+    scores = loss_metrics(sum(sums.loss for sums in examples), tokens)
     return {
         "loss": scores["loss"],
         "perplexity": scores["perplexity"],

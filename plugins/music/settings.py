@@ -23,8 +23,8 @@ class MusicOptions(Settings):
     """The keys that each source of a music job may set."""
 
     fields: dict[str, str] = Field(default_factory=dict)
-    """Maps the names that the kind knows to your own keys, as in `{prompt: question, completion:
-    answers.text.0}`."""
+    """Maps the names that the kind knows to the keys of your records, as in `{descs: captions, example:
+    notes}`."""
     min_len: PositiveInt = 1
     """Drops an example that has fewer event tokens than this."""
     max_len: PositiveInt | None = None

@@ -9,7 +9,7 @@ from pydantic import Field, StrictInt, field_validator
 
 from headrace.errors import JobError
 from headrace.plugin import Drop, Notes, Origin, Piece, SourceContext
-from headrace.plugins.fields import plain_key
+from headrace.plugins.fields import to_snake_case
 from headrace.plugins.music.midi import require_symusic
 from headrace.plugins.music.midi_records import (
     BUILTIN_PLACEHOLDERS,
@@ -18,10 +18,10 @@ from headrace.plugins.music.midi_records import (
     parse_midi_file,
 )
 from headrace.plugins.sources import formats
+from headrace.plugins.sources.discovery import find_files
 from headrace.plugins.sources.files import Files
-from headrace.plugins.sources.finding import find_files
 from headrace.plugins.sources.settings import FileSettings
-from headrace.plugins.sources.streams import File, check_size, open_bytes
+from headrace.plugins.sources.streams import File, check_record_size, open_bytes
 from headrace.settings.base import suggest
 
 MIDI_FORMAT = "midi"
@@ -88,7 +88,7 @@ class Midi(Files):
         for file in midi_files:
             with open_bytes(file) as stream:
                 data = stream.read(self.settings.max_record_bytes + 1)
-            check_size(file.name, len(data), self.settings)
+            check_record_size(file.name, len(data), self.settings)
             row = sidecar.find_row(file)
             context.notes["files without a row in the sidecar"] += bool(self.settings.sidecar) and row is None
             midi = MidiFile(PurePosixPath(file.name).stem, data, self.settings.example_tracks, templates, row)
@@ -115,7 +115,7 @@ class _Sidecar:
     """The table with a row of metadata for each MIDI file. It is empty if the source has no `sidecar`."""
 
     def __init__(self, settings: MidiSettings, context: SourceContext, source_files: list[File]) -> None:
-        self.key_column = settings.sidecar_key and plain_key(settings.sidecar_key)
+        self.key_column = settings.sidecar_key and to_snake_case(settings.sidecar_key)
         self.columns: dict[str, None] = {}  # an ordered set
         self.is_inside_source = False
         self._rows: dict[str, dict[str, str]] = {}
@@ -155,7 +155,7 @@ def _resolve_templates(settings: MidiSettings, columns: Collection[str]) -> list
         )
     # Placeholders are normalized as the sidecar's column names are.
     templates = [
-        PLACEHOLDER_PATTERN.sub(lambda match: f"{{{plain_key(match[1])}}}", text) for text in templates
+        PLACEHOLDER_PATTERN.sub(lambda match: f"{{{to_snake_case(match[1])}}}", text) for text in templates
     ]
     available = [*columns, *BUILTIN_PLACEHOLDERS]
     for template in templates:
@@ -173,7 +173,7 @@ def _read_rows(file: File, settings: MidiSettings) -> Iterator[tuple[str, dict[s
             if not isinstance(row, dict):
                 cause = f"{row.reason}: {row.detail}" if isinstance(row, Drop) else "it is not an object"
                 raise JobError(f"{origin.at(line)}: {cause}.")
-            values = {plain_key(key): _to_text(value) for key, value in row.items() if value is not None}
+            values = {to_snake_case(key): _to_text(value) for key, value in row.items() if value is not None}
             yield origin.at(line), values
 
 

@@ -8,11 +8,11 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from headrace.plugin import Drop, Notes, Tokenized
-from headrace.plugins.language.sequences import Sequences, ranges
+from headrace.plugins.language.sequences import Sequences, concat_ranges
 from headrace.plugins.music.encoding import compute_loss_mask, compute_state_channels
 from headrace.plugins.music.settings import MusicOptions
 from headrace.plugins.music.vocabulary import NUM_STATE_CHANNELS
-from headrace.shards.shard import from_numpy, token_column
+from headrace.shards.shard import build_list_column, from_numpy
 from headrace.store.hashing import digest
 
 
@@ -61,7 +61,7 @@ def tokenize(
 
         row_starts = np.arange(0, len(tokens) - 1, seq_len - 1)
         row_lengths = np.minimum(len(tokens) - row_starts, seq_len)
-        token_indices = ranges(row_starts, row_lengths)
+        token_indices = concat_ranges(row_starts, row_lengths)
         states = compute_state_channels(tokens)
         loss_mask = compute_loss_mask(tokens, states)[token_indices]
         loss_mask[np.cumsum(row_lengths) - row_lengths] = False  # the first token of each row
@@ -82,11 +82,11 @@ def tokenize(
         np.array(lengths, np.int64),
         np.array(example_indices, np.int64),
     )
-    result = sequences.tokenized(drops, False)
+    result = sequences.to_tokenized(drops, False)
     description_ids = tokenize_descriptions([example.description for example in examples])
     state_offsets = NUM_STATE_CHANNELS * np.cumsum([0, *lengths], dtype=np.int64)
     columns = {
-        "channels": token_column(np.concatenate(state_arrays).ravel(), state_offsets),
+        "channels": build_list_column(np.concatenate(state_arrays).ravel(), state_offsets),
         "offset": from_numpy(np.array(offsets, np.uint32)),
         "hash": pa.array(hashes, pa.string()),
         "id": pa.array([examples[i].id for i in example_indices], pa.string()),

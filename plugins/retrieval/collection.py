@@ -17,10 +17,10 @@ from headrace.plugin import Drop, Invalid, Notes, Origin, Piece, SourceContext
 from headrace.plugins.retrieval.records import Group
 from headrace.plugins.retrieval.tables import has_header
 from headrace.plugins.sources import formats, splits
+from headrace.plugins.sources.discovery import find_files, is_data_file
 from headrace.plugins.sources.files import Files
-from headrace.plugins.sources.finding import find_files, is_data
 from headrace.plugins.sources.settings import FileSettings
-from headrace.plugins.sources.streams import File, blocks
+from headrace.plugins.sources.streams import File, read_blocks
 from headrace.strings.urls import redact
 
 COLLECTION_MARK = "judged"
@@ -130,7 +130,7 @@ class Collection(Files):
             is_qrels = not qrels and any(map(_QRELS_PATTERN.search, (path.name, path.parent.name)))
         if is_qrels:
             return f"qrels:{_infer_split(path.name)}"
-        if is_data(name, FileSettings()):
+        if is_data_file(name, FileSettings()):
             for role, pattern in _ROLE_PATTERNS.items():
                 if not globs[role] and pattern.search(path.name):
                     return role
@@ -144,9 +144,9 @@ class Collection(Files):
         """
         is_plain = file.suffix not in _STRUCTURED_SUFFIXES
         if is_plain:
-            _, head = next(blocks(file, self.settings, Notes()), (0, b""))
+            _, head = next(read_blocks(file, self.settings, Notes()), (0, b""))
             if not has_header(head):
-                for line, data in blocks(file, self.settings, notes):
+                for line, data in read_blocks(file, self.settings, notes):
                     piece_format = "first-lines" if line == 1 else "lines"
                     yield Origin(file.name, line), Piece(f"{role} {piece_format}", data)
                 return
@@ -160,7 +160,7 @@ def _infer_split(file_name: str) -> str:
 
     Without a usual split in its name, a file such as `qrels.txt` is `train`, and any other is its stem.
     """
-    if named := splits.present([file_name]):
+    if named := splits.find_splits([file_name]):
         return "dev" if named[0] == "validation" else named[0]
     return "train" if _QRELS_PATTERN.search(file_name) else file_name.partition(".")[0]
 

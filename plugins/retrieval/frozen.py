@@ -70,4 +70,4 @@ def _unpickle(
     model: Model, identity: str, store: Store, device: str, trust_remote_code: bool
 ) -> FrozenEmbedder:
     """Return this process's copy of the embedder, after checking that this machine has the same model."""
-    return FrozenEmbedder(model.here(identity), store, device, trust_remote_code)
+    return FrozenEmbedder(model.find_locally(identity), store, device, trust_remote_code)

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from headrace.store.spill import PARTITIONS, Spill, find_repeated
+from headrace.store.spill import NUM_PARTITIONS, Spill, find_repeated
 
 PARTITION_ROWS = 1 << 23
 """The most corpus ids in one Arrow join, which bounds its memory."""
@@ -16,7 +16,7 @@ _MAX_IDS_PER_BLOCK = 1 << 15  # so that the arrays of one block stay in the CPU 
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)  # 2**64 divided by the golden ratio
 
 
-class RepeatedId(Exception):
+class DuplicateIdError(Exception):
     """Two documents of a corpus have the same id. `rows` has their row numbers, in ascending order."""
 
     def __init__(self, first: int, second: int) -> None:
@@ -27,7 +27,7 @@ class RepeatedId(Exception):
 def join(judged_ids: pa.ChunkedArray, corpus_ids: pa.ChunkedArray, scratch: Path) -> NDArray[np.int64]:
     """Return the row in `corpus_ids` of each of `judged_ids`, or -1 for an id that the corpus lacks.
 
-    Raise `RepeatedId` if the corpus has an id twice. That check may spill to the folder `scratch`.
+    Raise `DuplicateIdError` if the corpus has an id twice. That check may spill to the folder `scratch`.
     """
     _check_unique(corpus_ids, scratch)
     judgments = pa.table({"id": judged_ids, "judgment": np.arange(len(judged_ids))})
@@ -40,7 +40,7 @@ def join(judged_ids: pa.ChunkedArray, corpus_ids: pa.ChunkedArray, scratch: Path
     return rows
 
 
-def texts_at(texts: pa.ChunkedArray, rows: NDArray[np.int64]) -> list[str | None]:
+def take_texts(texts: pa.ChunkedArray, rows: NDArray[np.int64]) -> list[str | None]:
     """Return the text in each of `rows`, or None for -1.
 
     This goes chunk by chunk, because Arrow's `take` would first copy all chunks into one.
@@ -58,12 +58,12 @@ def texts_at(texts: pa.ChunkedArray, rows: NDArray[np.int64]) -> list[str | None
 
 
 def _check_unique(ids: pa.ChunkedArray, scratch: Path) -> None:
-    """Raise `RepeatedId` for the first id that occurs again.
+    """Raise `DuplicateIdError` for the first id that occurs again.
 
     Sorting cheap hashes costs a fraction of building a hash table of all ids. So a first pass finds the
     hashes that repeat, and a second compares only the ids that have one of those.
     """
-    spill = Spill(scratch, np.dtype(np.uint64), lambda hashes: hashes % PARTITIONS, 8 * PARTITION_ROWS)
+    spill = Spill(scratch, np.dtype(np.uint64), lambda hashes: hashes % NUM_PARTITIONS, 8 * PARTITION_ROWS)
     for block in _split_blocks(ids):
         spill.add(_hash_ids(block))
     collisions = np.concatenate([find_repeated(hashes) for hashes in spill.drain()])
@@ -76,7 +76,7 @@ def _check_unique(ids: pa.ChunkedArray, scratch: Path) -> None:
         for row, document_id in zip((start + indices).tolist(), block.take(indices).to_pylist(), strict=True):
             first_row = first_rows.setdefault(document_id, row)
             if first_row != row:
-                raise RepeatedId(first_row, row)
+                raise DuplicateIdError(first_row, row)
         start += len(block)
 
 

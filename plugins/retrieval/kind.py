@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from headrace.errors import JobError
 from headrace.plans.batch import Collator
 from headrace.plugin import Guess, Invalid, Kind, Notes, Peek, Tokenized, View
-from headrace.plugins.fields import as_record, check_found
-from headrace.plugins.guessing import likely_fields, likely_split, parsed, unused_keys
+from headrace.plugins.fields import apply_fields, check_fields_present
+from headrace.plugins.guessing import describe_unused_keys, guess_fields, guess_split_by, try_parse
 from headrace.plugins.language.documents import Document
 from headrace.plugins.retrieval import layouts, rows
 from headrace.plugins.retrieval.batching import assign_buckets
@@ -135,18 +135,20 @@ class Retrieval(HasStages, Kind[Group | Document, Sample]):
     def parse(cls, raw: object, options: RetrievalOptions, notes: Notes) -> Group | Document:
         if isinstance(raw, Group):  # the `qrels` stage has built it
             return raw
-        return layouts.parse_record(as_record(raw, options.fields, notes), notes)
+        return layouts.parse_record(apply_fields(raw, options.fields, notes), notes)
 
     @classmethod
     def recognise(cls, peek: Peek) -> Guess | None:
         """Recognise collections and groups. Offer `fields` for likely pairs, and `crop` for plain text."""
-        records = parsed(cls, peek)
+        records = try_parse(cls, peek)
         if COLLECTION_MARK in peek.marks or any(isinstance(record, Group) for record in records):
             return Guess(3, _SMALL_MODEL, cuts=True)
-        fields = likely_fields(peek, query=_QUERY_KEYS, pos=_PASSAGE_KEYS)
-        if fields and parsed(cls, peek, fields=fields):
-            return Guess(0, _SMALL_MODEL, {"fields": fields}, cuts=True, remark=unused_keys(peek, fields))
-        return Guess(0, _SMALL_MODEL, likely_split(peek), {"augment": ["crop"]}) if records else None
+        fields = guess_fields(peek, query=_QUERY_KEYS, pos=_PASSAGE_KEYS)
+        if fields and try_parse(cls, peek, fields=fields):
+            return Guess(
+                0, _SMALL_MODEL, {"fields": fields}, cuts=True, remark=describe_unused_keys(peek, fields)
+            )
+        return Guess(0, _SMALL_MODEL, guess_split_by(peek), {"augment": ["crop"]}) if records else None
 
     @classmethod
     def split_key(cls, record: Group | Document) -> bytes | None:
@@ -158,7 +160,7 @@ class Retrieval(HasStages, Kind[Group | Document, Sample]):
 
     @classmethod
     def check(cls, options: Any, account: Account) -> None:
-        check_found(options.fields, account)
+        check_fields_present(options.fields, account)
 
     def convert(self, record: Group | Document, notes: Notes) -> list[Sample]:
         """Give a group its instructions. In symmetric similarity tasks, passages take the query's."""

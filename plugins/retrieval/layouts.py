@@ -9,7 +9,7 @@ from typing import Any, get_args
 import msgspec
 
 from headrace.plugin import Drop, Invalid, Notes
-from headrace.plugins.fields import describe, flag_of, keys_of, text_of
+from headrace.plugins.fields import describe_keys, describe_value, parse_bool, parse_text
 from headrace.plugins.language.documents import TEXT_KEYS, Document, parse_document
 from headrace.plugins.retrieval.records import DataType, Group
 
@@ -29,8 +29,8 @@ def parse_record(record: Record, notes: Notes) -> Group | Document:
         return parse_document(record)
     if query_key is None:
         advice = "Name its keys with `fields`, such as `fields: {query: question, pos: passage}`"
-        raise Invalid("unknown layout", f"{keys_of(record)}. {advice}")
-    query = text_of(record[query_key], f"`{query_key}`")
+        raise Invalid("unknown layout", f"{describe_keys(record)}. {advice}")
+    query = parse_text(record[query_key], f"`{query_key}`")
     if not query.strip():
         raise Invalid("empty query", f"`{query_key}` has no text")
 
@@ -45,8 +45,8 @@ def parse_record(record: Record, notes: Notes) -> Group | Document:
     positives = [(text, score) for text, score in positives if text.strip()]
     negatives = [(text, score) for text, score in negatives if text.strip()]
     if not positives:
-        raise Invalid("no positive", f"`pos` or `positive` has no text; {keys_of(record)}")
-    if record.get("label") in (False, "0", "0.0") or flag_of(record.get("label")) is False:
+        raise Invalid("no positive", f"`pos` or `positive` has no text; {describe_keys(record)}")
+    if record.get("label") in (False, "0", "0.0") or parse_bool(record.get("label")) is False:
         raise Drop("pair labelled as unrelated", "its `label` is 0 or false")
     notes["empty passages, left out"] += num_passages - len(positives) - len(negatives)
 
@@ -59,8 +59,8 @@ def parse_record(record: Record, notes: Notes) -> Group | Document:
         negatives=[text for text, _ in negatives],
         positive_scores=[score for _, score in positives if score is not None],
         negative_scores=[score for _, score in negatives if score is not None],
-        prompt=None if record.get("prompt") is None else text_of(record["prompt"], "`prompt`"),
-        answer=text_of(record.get("answer"), "`answer`"),
+        prompt=None if record.get("prompt") is None else parse_text(record["prompt"], "`prompt`"),
+        answer=parse_text(record.get("answer"), "`answer`"),
         negative_answers=[text for text in _read_texts(record, "neg_answer") if text.strip()],
         data_type=data_type,
         batch_size=_read_size(record, "batch_size"),
@@ -87,7 +87,7 @@ def _read_texts(record: Record, key: str | None) -> list[str]:
     if value is None:
         return []
     items = value if isinstance(value, list) else [value]
-    return [text_of(item, f"an item of `{key}`") for item in items]
+    return [parse_text(item, f"an item of `{key}`") for item in items]
 
 
 def _attach_scores(record: Record, texts: list[str], key: str) -> list[tuple[str, float | None]]:
@@ -114,5 +114,5 @@ def _read_size(record: Record, key: str) -> int:
     if value in (None, ""):
         return 0
     if not re.fullmatch(r"[1-9]\d{0,5}(\.0)?", str(value)):
-        raise Invalid("bad size", f"`{key}` is {describe(value)}, not a whole number from 1 up")
+        raise Invalid("bad size", f"`{key}` is {describe_value(value)}, not a whole number from 1 up")
     return int(float(value))

@@ -18,7 +18,7 @@ from headrace.plugins.retrieval.records import Frame, text_key
 from headrace.plugins.retrieval.source_data import SourceData
 from headrace.plugins.retrieval.tokenizer import Tokenizer
 from headrace.shards.parts import PART_BYTES, Listing, Part
-from headrace.shards.shard import Shard, from_numpy, put_table, to_narrowest_dtype, token_column
+from headrace.shards.shard import Shard, build_list_column, from_numpy, put_table, to_narrowest_dtype
 from headrace.steps.stage import (
     TOKENIZER_MISMATCH,
     PartContext,
@@ -55,11 +55,11 @@ class _TokenizePassages(Tokenize):
         texts = [(frame, text) for _, frame, text in passages]
         tokenizer = Tokenizer(context.store, self.recipe)
         encoded, is_truncated = tokenizer.encode(texts, self.recipe["seq_len"], exact=self.exact)
-        context.notes[TOKENIZER_MISMATCH] += encoded.suspect
+        context.notes[TOKENIZER_MISMATCH] += encoded.has_mismatch
         columns = {
             "key": from_numpy(np.array([key for key, _, _ in passages], np.uint64)),
             "text": pa.array([text for _, text in texts], pa.large_string()),
-            "input_ids": token_column(to_narrowest_dtype(encoded.ids), encoded.offsets),
+            "input_ids": build_list_column(to_narrowest_dtype(encoded.ids), encoded.offsets),
             "length": from_numpy(np.diff(encoded.offsets).astype(np.uint32)),
             "truncated": from_numpy(is_truncated.astype(np.uint8)),
         }

@@ -18,7 +18,7 @@ from headrace.errors import JobError
 from headrace.manifest import Split
 from headrace.plugin import Notes, Piece
 from headrace.plugins.retrieval.collection import JOINED_FORMAT, DroppedRow
-from headrace.plugins.retrieval.join import RepeatedId, join, texts_at
+from headrace.plugins.retrieval.join import DuplicateIdError, join, take_texts
 from headrace.plugins.retrieval.records import Group
 from headrace.plugins.retrieval.settings import RetrievalOptions
 from headrace.plugins.retrieval.tables import INVALID_ROLE, SCHEMA, ReadTable
@@ -70,7 +70,7 @@ def _choose_splits(
             )
         return {"train": None}
     if eval_split not in available:
-        raise splits.missing(source_name, eval_split, [*available, _HOLDOUT])
+        raise splits.missing_split_error(source_name, eval_split, [*available, _HOLDOUT])
     split_map: _SplitMap = {} if is_eval_only else {"train": "train"}
     split_map[eval_split] = "held_out"
     return split_map
@@ -139,14 +139,14 @@ class _QrelsJoin:
         judgments = self._select_roles(*(f"qrels:{split}" for split in self._split_map))
         try:
             rows = join(judgments["text"].cast(pa.string()), corpus["id"], self._store.scratch)
-        except RepeatedId as error:
+        except DuplicateIdError as error:
             duplicates = self._select_roles("corpus").take(list(error.rows))
             (first, document_id, _), (second, _, _) = self._read_rows(duplicates)
             raise JobError(
                 f"{self._origin(second)}: the document id '{document_id}' is already used at "
                 f"{self._origin(first)}."
             ) from None
-        texts = texts_at(corpus["text"], rows)
+        texts = take_texts(corpus["text"], rows)
         roles = judgments["role"].to_pylist()
         grades = judgments["grade"].to_pylist()
 

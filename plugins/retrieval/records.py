@@ -56,7 +56,7 @@ class Group(Struct, tag=True, array_like=True, gc=False):
     """The queries in a step, or 0 if the record does not set it. The source's `batch_size` overrides it."""
     group_size: int = 0
     """The passages to sample for the query, or 0 to use the source's `group_size`."""
-    known: list[int] = []
+    known_positives: list[int] = []
     """The keys of further known positives, which must never be this query's negatives."""
     crop: int = 0
     """If not 0, `query` is a document, and each batch cuts two spans of at most this many tokens from it."""

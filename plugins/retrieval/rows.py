@@ -86,7 +86,7 @@ def read_row(shard: Shard, index: int) -> ShardRow:
 def read_rows(store: Store, shard_groups: Sequence[groups.Group]) -> Iterator[ShardRow]:
     """Yield the selected rows of a manifest's groups of shards, such as those of one split."""
     for group in shard_groups:
-        for shard, rows in groups.OpenGroup(store, group).by_shard():
+        for shard, rows in groups.GroupReader(store, group).iter_shards():
             yield from msgspec.convert(shard.table.take(rows).to_pylist(), list[ShardRow])
 
 
@@ -117,8 +117,8 @@ def tokenize(
         text.rstrip(" ") for sample in samples if sample.group.crop for text in _list_crop_texts(sample)
     ]
     crops = tokenizer.encode_plain(crop_texts, exact=exact)
-    query_ids = (queries.of(n).tolist() for n in range(len(query_texts)))
-    crop_ids = (crops.of(n).tolist() for n in range(len(crop_texts)))
+    query_ids = (queries.ids_at(n).tolist() for n in range(len(query_texts)))
+    crop_ids = (crops.ids_at(n).tolist() for n in range(len(crop_texts)))
 
     rows: dict[int, ShardRow] = {}
     drops: dict[int, Drop] = {}
@@ -139,7 +139,7 @@ def tokenize(
     max_id = max([queries.ids.max(initial=0), crops.ids.max(initial=0), *tokenizer.prefix, *tokenizer.suffix])
     token_type = pa.from_numpy_dtype(np.min_scalar_type(int(max_id)))
     table = pa.Table.from_pylist(msgspec.to_builtins(list(rows.values())), _build_schema(token_type))
-    return Tokenized(table, list(rows), drops, queries.suspect or crops.suspect)
+    return Tokenized(table, list(rows), drops, queries.has_mismatch or crops.has_mismatch)
 
 
 def _list_answers(sample: Sample) -> list[str]:

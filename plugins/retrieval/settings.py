@@ -76,8 +76,8 @@ class RetrievalSettings(Settings):
     trust_remote_code: bool = False
     """Whether the job's models may run the Python code that comes with them."""
     fast_tokenizer: bool = True
-    """Whether the fast tokenizer may be used. If false, `tokenizers` encodes every text. See
-    [Tokenizing](data/chat.md#tokenizing)."""
+    """Whether to use the faster tokenizer where it gives the same ids. With false, the `tokenizers` library
+    encodes everything. See [Tokenizing](data/chat.md#tokenizing)."""
 
     @model_validator(mode="after")
     def _check_batching(self) -> Self:

@@ -46,7 +46,7 @@ class SourceData:
     @cached_property
     def train_samples(self) -> list[Sample]:
         """The samples that are not held out, in source order."""
-        masks = (record_index.held_out(self.held_out_fraction) for record_index in self._record_indexes)
+        masks = (record_index.held_out_mask(self.held_out_fraction) for record_index in self._record_indexes)
         return [
             item.value
             for items, is_held_out in zip(self.parts, masks, strict=True)
@@ -77,7 +77,9 @@ class SourceData:
         """For each query text, the keys of its positives in any record of either split."""
         positives: dict[str, set[int]] = {}
         for group in (sample.group for sample in self.samples if not sample.group.crop):
-            positives.setdefault(group.query, set()).update(map(text_key, group.positives), group.known)
+            positives.setdefault(group.query, set()).update(
+                map(text_key, group.positives), group.known_positives
+            )
         return positives
 
     def create_embedder(self, model: Model) -> "FrozenEmbedder":

@@ -10,7 +10,7 @@ from typing import Any
 import pyarrow as pa
 
 from headrace.plugin import Invalid, Piece
-from headrace.plugins.fields import as_object, describe, keys_of, text_of
+from headrace.plugins.fields import describe_keys, describe_value, parse_text, require_object
 from headrace.plugins.retrieval.records import text_key
 from headrace.plugins.sources import formats
 from headrace.plugins.sources.streams import ENCODING_HINT
@@ -102,10 +102,10 @@ def _parse_text(role: str, raw: object) -> tuple[str, str]:
         return _parse_id(text_id), " ".join(cells).strip()
     record = _normalize_keys(raw)
     if not record.keys() & {*_TEXT_COLUMNS, "title"}:
-        raise Invalid("no text", keys_of(record))
-    title = text_of(record.get("title"), "`title`") if role == "corpus" else ""
+        raise Invalid("no text", describe_keys(record))
+    title = parse_text(record.get("title"), "`title`") if role == "corpus" else ""
     text_id = _parse_id(_get_first(record, _ID_COLUMNS[role]))
-    text = text_of(_get_first(record, _TEXT_COLUMNS), "`text`")
+    text = parse_text(_get_first(record, _TEXT_COLUMNS), "`text`")
     return text_id, f"{title} {text}".strip()
 
 
@@ -146,7 +146,7 @@ def _is_qrels_header(raw: object) -> bool:
 
 
 def _normalize_keys(raw: object) -> dict[str, Any]:
-    return {_normalize_name(key): value for key, value in as_object(raw).items()}
+    return {_normalize_name(key): value for key, value in require_object(raw).items()}
 
 
 def _normalize_name(name: str) -> str:
@@ -164,5 +164,5 @@ def _parse_id(value: object) -> str:
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     if isinstance(value, bool) or not isinstance(value, str | int) or not str(value).strip():
-        raise Invalid("no id", f"the id is {'empty' if isinstance(value, str) else describe(value)}")
+        raise Invalid("no id", f"the id is {'empty' if isinstance(value, str) else describe_value(value)}")
     return str(value).strip()

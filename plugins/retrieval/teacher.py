@@ -85,7 +85,7 @@ def _load_teacher(teacher: _TeacherSpec) -> Any:
 
     from headrace.models.precision import pick_device
 
-    model = teacher.model.here(teacher.identity)
+    model = teacher.model.find_locally(teacher.identity)
     if (model.folder / "1_Pooling").exists():
         raise JobError(f"teacher: {model.name} is an embedder. Name a cross-encoder.")
     encoder = CrossEncoder(

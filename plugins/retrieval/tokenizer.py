@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.models import Model
-from headrace.plugins.language.sequences import ranges
+from headrace.plugins.language.sequences import concat_ranges
 from headrace.plugins.retrieval.records import Frame
 from headrace.store import Store
 from headrace.tokenizer.encoder import Encoded, load_encoder
@@ -61,12 +61,14 @@ class Tokenizer:
         # A model cannot embed an empty sequence, so a text without any token becomes one padding token.
         offsets = np.cumsum([0, *np.maximum(lengths + num_special, 1).tolist()], dtype=np.int64)
         ids = np.full(offsets[-1], self.encoder.vocabulary.pad, np.uint32)
-        ids[ranges(offsets[:-1] + len(self.prefix), lengths)] = plain.ids[ranges(plain.offsets[:-1], lengths)]
+        ids[concat_ranges(offsets[:-1] + len(self.prefix), lengths)] = plain.ids[
+            concat_ranges(plain.offsets[:-1], lengths)
+        ]
         for position, token in enumerate(self.prefix):
             ids[offsets[:-1] + position] = token
         for position, token in enumerate(self.suffix, -len(self.suffix)):
             ids[offsets[1:] + position] = token
-        return Encoded(ids, offsets, plain.suspect), full_lengths > lengths
+        return Encoded(ids, offsets, plain.has_mismatch), full_lengths > lengths
 
 
 @dataclass(frozen=True)
@@ -81,9 +83,9 @@ class InputConfig:
 
 def read_input_config(model: Model) -> InputConfig:
     """Read a model's input settings from its sentence-transformers files, without loading it."""
-    tokenizer_config = model.json("tokenizer_config.json")
-    model_config = model.json("config_sentence_transformers.json")
-    transformer_config = model.json("sentence_bert_config.json")
+    tokenizer_config = model.read_json("tokenizer_config.json")
+    model_config = model.read_json("config_sentence_transformers.json")
+    transformer_config = model.read_json("sentence_bert_config.json")
     prompts = model_config.get("prompts") or {}
     default = prompts.get(model_config.get("default_prompt_name"), "")
     return InputConfig(

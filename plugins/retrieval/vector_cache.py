@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from headrace import progress
 from headrace.errors import CorruptFileError
-from headrace.shards.shard import Shard, from_numpy, put_table, to_numpy, token_column
+from headrace.shards.shard import Shard, build_list_column, from_numpy, put_table, to_numpy
 from headrace.store import Store
 from headrace.store.hashing import digest_value
 from headrace.store.paths import sorted_glob, touch, write_file
@@ -46,7 +46,7 @@ class VectorCache:
         Each chunk is stored as soon as it arrives, so an interruption loses only the chunks in progress.
         """
         missing = list({key: index for index, key in enumerate(keys) if key not in self._locations}.values())
-        with progress.bar(label, len(missing), "text") as bar:
+        with progress.open_bar(label, len(missing), "text") as bar:
             size = _MAX_VECTORS_PER_SEGMENT
             chunks = [missing[start : start + size] for start in range(0, len(missing), size)]
             for indices, vectors in zip(chunks, compute(chunks), strict=True):
@@ -60,7 +60,7 @@ class VectorCache:
         offsets = np.arange(len(keys) + 1) * vectors.shape[1]
         columns = {
             "key": from_numpy(np.array(keys, np.uint64)),
-            "vector": token_column(vectors.ravel(), offsets),
+            "vector": build_list_column(vectors.ravel(), offsets),
         }
         digest = put_table(self._store, pa.table(columns))
         write_file(self._folder / digest, b"")

@@ -109,7 +109,7 @@ def _assign_to_part(
         baseline = baselines[group] if row.group_rewards is None else Baseline(row.group_rewards)
         record_advantage = None if row.reward is None else baseline.advantage(row.reward, settings)
         current_step = newest_step if row.global_step is None else row.global_step
-        is_held_out = part.held[record]
+        is_held_out = part.is_held_out[record]
 
         advantages = []
         reply_drops = []
@@ -134,7 +134,7 @@ def _assign_to_part(
             drops[row_index] = (
                 reply_drops[0] if reply_drops else Drop("nothing generated", "it has only a prompt")
             )
-        elif part.alive[record]:
+        elif part.is_kept[record]:
             part.notes.update(f"replies of kept samples, not trained: {drop.reason}" for drop in reply_drops)
         replies = zip(advantages, row.starts, row.ends, strict=True)
         part.targets[row_index] = sum(end - start for value, start, end in replies if not math.isnan(value))

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.plugin import Notes
-from headrace.plugins.chat.fitting import Marked
+from headrace.plugins.chat.truncation import ReplyTokens
 from headrace.plugins.rollouts.records import Reply
 from headrace.tokenizer.encoder import Encoded
 from headrace.tokenizer.token_bytes import TokenBytes
@@ -34,8 +34,8 @@ class Alignment(NamedTuple):
 
 
 def restore_sampled_tokens(
-    spans: Marked, replies: Sequence[Reply | None], token_bytes: TokenBytes, notes: Notes
-) -> tuple[Marked, NDArray[np.float32]]:
+    spans: ReplyTokens, replies: Sequence[Reply | None], token_bytes: TokenBytes, notes: Notes
+) -> tuple[ReplyTokens, NDArray[np.float32]]:
     """Replace each reply's tokens with those of `align_reply`. `replies` has one entry for each span.
 
     Return the new tokens with their spans moved to match, and the sampler's logprob or NaN for every token.
@@ -65,10 +65,10 @@ def restore_sampled_tokens(
     logprob_chunks.append(np.full(len(ids) - copied_end, np.nan))
 
     shifts = np.concatenate([[0], np.cumsum(length_changes)])  # how far the start of each span moves
-    offsets = offsets + shifts[np.searchsorted(spans.owners, np.arange(len(offsets)))]
+    offsets = offsets + shifts[np.searchsorted(spans.sequence_indices, np.arange(len(offsets)))]
     new_spans = replace(
         spans,
-        encoded=Encoded(np.concatenate(id_chunks), offsets, spans.encoded.suspect),
+        encoded=Encoded(np.concatenate(id_chunks), offsets, spans.encoded.has_mismatch),
         starts=spans.starts + shifts[:-1],
         ends=spans.ends + shifts[1:] - untrained_stops,
     )
@@ -89,10 +89,10 @@ def align_reply(rendered_ids: list[int], reply: Reply, token_bytes: TokenBytes, 
         if alignment := _splice(rendered_ids, reply.ids, logprobs, token_bytes):
             return alignment
         notes[MISMATCH_NOTE] += 1
-    sampled_ids = token_bytes.ids_of(reply.tokens)
+    sampled_ids = token_bytes.to_ids(reply.tokens)
     if sampled_ids and (alignment := _splice(rendered_ids, sampled_ids, logprobs, token_bytes)):
         return alignment
-    aligned_logprobs, used_count = _align_by_bytes(token_bytes.of(rendered_ids), reply.tokens, logprobs)
+    aligned_logprobs, used_count = _align_by_bytes(token_bytes.to_bytes(rendered_ids), reply.tokens, logprobs)
     notes[UNALIGNED_NOTE] += len(reply.logprobs) - used_count if reply.logprobs else 0
     return Alignment(rendered_ids, aligned_logprobs)
 
@@ -101,10 +101,10 @@ def _splice(
     rendered_ids: list[int], sampled_ids: list[int], logprobs: list[float], token_bytes: TokenBytes
 ) -> Alignment | None:
     """Put the sampled ids, unchanged, in place of the rendered ids that they spell. Return None if none."""
-    if not token_bytes.knows(sampled_ids):
+    if not token_bytes.has_ids(sampled_ids):
         return None
-    rendered_tokens = token_bytes.of(rendered_ids)
-    sampled_text = b"".join(token_bytes.of(sampled_ids))
+    rendered_tokens = token_bytes.to_bytes(rendered_ids)
+    sampled_text = b"".join(token_bytes.to_bytes(sampled_ids))
     length = len(rendered_ids)
 
     # They may spell the whole reply, with or without its stop token. White space is ignored, because

@@ -14,19 +14,25 @@ from numpy.typing import NDArray
 from headrace.plans.batch import Collator
 from headrace.plugin import Guess, Invalid, Notes, Peek, Tokenized, View
 from headrace.plugins.chat.conversation import Conversation
-from headrace.plugins.chat.fitting import Fitted, Marked, fit, locate, with_images
-from headrace.plugins.chat.masks import Masked
-from headrace.plugins.chat.rendering import RenderingKind, leave_out
+from headrace.plugins.chat.masks import MaskedText
+from headrace.plugins.chat.rendering import RenderingKind, apply_drop_options
+from headrace.plugins.chat.truncation import (
+    ReplyTokens,
+    Truncation,
+    list_row_images,
+    locate_replies,
+    truncate,
+)
 from headrace.plugins.chat.validation import validate
-from headrace.plugins.fields import as_record
-from headrace.plugins.guessing import likely_fields, parsed
-from headrace.plugins.language.sequences import ranges
+from headrace.plugins.fields import apply_fields
+from headrace.plugins.guessing import guess_fields, try_parse
+from headrace.plugins.language.sequences import concat_ranges
 from headrace.plugins.rollouts import layouts
 from headrace.plugins.rollouts.advantages import assign_advantages
 from headrace.plugins.rollouts.alignment import restore_sampled_tokens
 from headrace.plugins.rollouts.records import Episode, Reply, Thread, Trajectory
 from headrace.plugins.rollouts.settings import RolloutOptions, RolloutSettings
-from headrace.shards.shard import token_column
+from headrace.shards.shard import build_list_column
 from headrace.tokenizer.token_bytes import load_token_bytes
 
 if TYPE_CHECKING:
@@ -65,9 +71,9 @@ class Rollouts(RenderingKind[Trajectory, Episode]):
     @classmethod
     def parse(cls, raw: object, options: RolloutOptions, notes: Notes) -> Trajectory:
         """Return the record with the threads that have a reply to train, or else with its first prompt."""
-        record = layouts.parse_record(as_record(raw, options.fields, notes), options.call_statuses, notes)
+        record = layouts.parse_record(apply_fields(raw, options.fields, notes), options.call_statuses, notes)
         for thread in record.threads:
-            leave_out(thread.conversation, options, notes)
+            apply_drop_options(thread.conversation, options, notes)
             _validate_thread(thread, notes)
         record.threads = [thread for thread in record.threads if thread.replies] or record.threads[:1]
         return record
@@ -75,11 +81,13 @@ class Rollouts(RenderingKind[Trajectory, Episode]):
     @classmethod
     def recognise(cls, peek: Peek) -> Guess | None:
         """Recognise conversations that have a reward, also under the usual other names of their keys."""
-        likely_messages = likely_fields(peek, messages=("traj", "trajectory", "conversations"))
+        likely_messages = guess_fields(peek, messages=("traj", "trajectory", "conversations"))
         for messages in ({}, likely_messages):
-            fields = messages | likely_fields(peek, group=("group_id", "task_id", "prompt_id", "problem_id"))
-            records = [record for record in parsed(cls, peek, fields=fields) if cls.score(record) is not None]
-            if guess := cls.guess(4, peek, records, fields):
+            fields = messages | guess_fields(peek, group=("group_id", "task_id", "prompt_id", "problem_id"))
+            records = [
+                record for record in try_parse(cls, peek, fields=fields) if cls.score(record) is not None
+            ]
+            if guess := cls.build_guess(4, peek, records, fields):
                 return guess
         return None
 
@@ -118,20 +126,20 @@ class Rollouts(RenderingKind[Trajectory, Episode]):
         replies: list[Reply | None] = []  # one for each span
         for sample in samples:
             replies += sample.replies or [None]  # a prompt without a reply is rendered as one span
-        spans = locate(self.encoder, self.encode([text.text for text in texts], exact=exact), texts)
+        spans = locate_replies(self.encoder, self.encode([text.text for text in texts], exact=exact), texts)
         token_bytes = load_token_bytes(self.store, self.encoder.vocabulary.definition)
         spans, logprobs = restore_sampled_tokens(spans, replies, token_bytes, notes)
-        fit_result = fit(spans, sample_indices, self.capacity, self.options.overlong, notes)
-        sequences = replace(fit_result.sequences, images=with_images(fit_result, texts))
-        result = sequences.tokenized(fit_result.drops, spans.encoded.suspect)
+        fit_result = truncate(spans, sample_indices, self.capacity, self.options.overlong, notes)
+        sequences = replace(fit_result.sequences, images=list_row_images(fit_result, texts))
+        result = sequences.to_tokenized(fit_result.drops, spans.encoded.has_mismatch)
 
         rows = _build_rows(samples, replies, texts, spans, fit_result)
         columns = pa.Table.from_pylist(rows, pa.schema(_COLUMNS))
         # A part without any logprob stores empty lists, rather than a NaN for every token.
         lengths = sequences.lengths if np.isfinite(logprobs).any() else np.zeros_like(sequences.lengths)
-        logprobs = logprobs[ranges(spans.encoded.offsets[fit_result.rows], lengths)]
+        logprobs = logprobs[concat_ranges(spans.encoded.offsets[fit_result.rows], lengths)]
         offsets = np.concatenate([[0], np.cumsum(lengths)])
-        columns = columns.append_column("logprobs", token_column(logprobs, offsets))
+        columns = columns.append_column("logprobs", build_list_column(logprobs, offsets))
         for name in columns.column_names:
             result.table = result.table.append_column(name, columns[name])
         return result
@@ -179,21 +187,21 @@ def _validate_thread(thread: Thread, notes: Notes) -> None:
         del messages[min(thread.replies, default=len(messages)) :]
         if error.reason != "nothing to train on" or not any(message.content.strip() for message in messages):
             raise
-    thread.replies = {index: thread.replies[index] for index in thread.conversation.replies()}
+    thread.replies = {index: thread.replies[index] for index in thread.conversation.reply_indices()}
 
 
 def _build_rows(
     samples: list[Episode],
     replies: list[Reply | None],
-    texts: list[Masked],
-    spans: Marked,
-    fit_result: Fitted,
+    texts: list[MaskedText],
+    spans: ReplyTokens,
+    fit_result: Truncation,
 ) -> list[dict[str, Any]]:
     """Return the values of `_COLUMNS` for each sequence that was kept. `replies` is parallel to `spans`."""
-    first_spans = np.searchsorted(spans.owners, fit_result.rows).tolist()
+    first_spans = np.searchsorted(spans.sequence_indices, fit_result.rows).tolist()
     rows = []
     for sample_index, text_index, first_span, span_count in zip(
-        fit_result.sequences.samples, fit_result.rows, first_spans, fit_result.replies, strict=True
+        fit_result.sequences.samples, fit_result.rows, first_spans, fit_result.reply_counts, strict=True
     ):
         outcome = samples[sample_index].outcome
         row_replies = [reply for reply in replies[first_span : first_span + span_count] if reply]

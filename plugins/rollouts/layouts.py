@@ -7,11 +7,11 @@ import msgspec
 
 from headrace.plugin import Drop, Invalid, Notes
 from headrace.plugins.chat.conversation import IMAGE, Conversation, Message
-from headrace.plugins.chat.layouts import conversation_of
+from headrace.plugins.chat.layouts import build_conversation
 from headrace.plugins.chat.messages import read_messages
-from headrace.plugins.chat.placeholders import PLACEHOLDER, attach
-from headrace.plugins.chat.tools import from_json
-from headrace.plugins.fields import describe, keys_of, text_of
+from headrace.plugins.chat.placeholders import PLACEHOLDER, attach_images
+from headrace.plugins.chat.tools import decode_if_json
+from headrace.plugins.fields import describe_keys, describe_value, parse_text
 from headrace.plugins.rollouts import responses_api
 from headrace.plugins.rollouts.merging import merge_calls, message_key
 from headrace.plugins.rollouts.records import Outcome, Reply, Thread, Trajectory
@@ -45,14 +45,14 @@ def _group_key(group: object, tools: str, prompt: list[Message]) -> bytes:
         return fingerprint(msgspec.msgpack.encode([tools, *map(message_key, prompt)]))
     if isinstance(group, float) and group.is_integer():
         group = int(group)  # so that 1.0 and 1 name the same group
-    return text_of(group, "`group`").encode()
+    return parse_text(group, "`group`").encode()
 
 
 def _parse_outcome(record: Record, prompt: list[Message]) -> Outcome:
     global_step = parse_number(record.get("global_step"), "`global_step`")
     raw_rewards = record.get("group_rewards")
     if not isinstance(raw_rewards, list | None):
-        raise Invalid("not a number", f"`group_rewards` is {describe(raw_rewards)}, not a list")
+        raise Invalid("not a number", f"`group_rewards` is {describe_value(raw_rewards)}, not a list")
     reward = parse_number(record.get("reward"), "`reward`")
     group_rewards = None
     if raw_rewards is not None:
@@ -68,7 +68,7 @@ def _parse_thread(record: Record, notes: Notes) -> Thread:
     request = record.get("responses_create_params")
     if record.get("messages") is not None:
         raw_prompt = []
-        raw_messages = from_json(record["messages"], "messages are not JSON", "`messages`")
+        raw_messages = decode_if_json(record["messages"], "messages are not JSON", "`messages`")
         if responses_api.has_items(raw_messages):
             raw_messages = responses_api.to_messages(raw_messages)
     elif isinstance(request, dict):
@@ -84,7 +84,7 @@ def _parse_thread(record: Record, notes: Notes) -> Thread:
             raw_messages = [{"role": "assistant", "content": raw_messages}]
     else:
         advice = "Name its keys with `fields`, such as `fields: {messages: traj, group: task_id}`"
-        raise Invalid("unknown layout", f"{keys_of(record)}. {advice}")
+        raise Invalid("unknown layout", f"{describe_keys(record)}. {advice}")
 
     prompt = read_messages(raw_prompt, "prompt", notes)
     completion = read_messages(raw_messages, "messages", notes)
@@ -94,7 +94,7 @@ def _parse_thread(record: Record, notes: Notes) -> Thread:
     replies = {
         index: parse_reply(raw, f"message {index + 1}", record.get("step"))
         for index, (message, raw) in enumerate(completion, len(conversation.messages) - len(completion))
-        if message.trained
+        if message.is_trained
     }
     return Thread(conversation, replies)
 
@@ -104,7 +104,7 @@ def _parse_calls(
 ) -> list[tuple[Conversation, Reply]]:
     """Parse a list of chat completion calls. Each usable one gives a conversation that ends on its reply."""
     if not (isinstance(calls, list) and all(isinstance(call, dict) for call in calls)):
-        raise Invalid("malformed call", f"`calls` is {describe(calls)}, not a list of objects")
+        raise Invalid("malformed call", f"`calls` is {describe_value(calls)}, not a list of objects")
     usable_calls = []
     for number, call in enumerate(calls, 1):
         status = str(call.get("status", "completed"))
@@ -137,8 +137,8 @@ def _parse_calls(
 
 def _build_conversation(messages: list[Message], record: Record) -> Conversation:
     """Return the conversation of these messages, with the record's images, system prompt and tools."""
-    attach(messages, record.get("images"))
-    return conversation_of(messages, record)
+    attach_images(messages, record.get("images"))
+    return build_conversation(messages, record)
 
 
 def _encode_for_scorer(record: Record, prompt: list[Message]) -> str:

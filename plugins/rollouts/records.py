@@ -3,7 +3,7 @@
 from msgspec import Struct, field
 
 from headrace.plugins.chat.conversation import Conversation
-from headrace.plugins.chat.masks import Masked
+from headrace.plugins.chat.masks import MaskedText
 
 
 class Reply(Struct, omit_defaults=True, gc=False):
@@ -56,7 +56,7 @@ class Trajectory(Struct, array_like=True, gc=False):
 class Episode(Struct, array_like=True, gc=False):
     """A sample: one thread, rendered with the chat template."""
 
-    sequences: list[Masked]
+    sequences: list[MaskedText]
     """Its texts. There are several if the template rewrites earlier turns."""
     replies: list[Reply]
     """The replies, in the order of the trained spans of `sequences`."""

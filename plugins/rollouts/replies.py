@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from headrace.plugin import Invalid
-from headrace.plugins.fields import describe
+from headrace.plugins.fields import describe_value
 from headrace.plugins.rollouts.records import Reply
 
 _ID_KEYS = ("token_ids", "generation_token_ids")
@@ -43,7 +43,7 @@ def parse_number(value: object, label: str) -> float | None:
     except (TypeError, ValueError, OverflowError):
         number = math.inf
     if abs(number) > 1e30:
-        description = repr(value[:20]) if isinstance(value, str) else describe(value)
+        description = repr(value[:20]) if isinstance(value, str) else describe_value(value)
         raise Invalid("not a number", f"{label} is {description}")
     return None if math.isnan(number) else number
 

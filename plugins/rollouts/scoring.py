@@ -12,7 +12,7 @@ from headrace.plugin import Scorer
 from headrace.plugin.learner import Scoring, Setup
 from headrace.plugins.language.generation import Prompt
 from headrace.plugins.rollouts.settings import LossSettings, find_scorer
-from headrace.shards.groups import OpenGroup
+from headrace.shards.groups import GroupReader
 from headrace.store import Store
 from headrace.store.paths import write_file
 
@@ -81,7 +81,7 @@ def evaluate_rewards(
 def _held_out_prompts(store: Store, source: SourceEntry) -> Iterator[tuple[Prompt, str]]:
     """Yield what stands before the first reply of each held-out record, with its `Outcome.scorer_record`."""
     for group in source.held_out:
-        for shard, rows in OpenGroup(store, group).by_shard():
+        for shard, rows in GroupReader(store, group).iter_shards():
             records = shard.column("record")
             for row in rows.tolist():
                 if row and records[row] == records[row - 1]:  # not the record's first row

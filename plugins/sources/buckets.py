@@ -33,7 +33,7 @@ def sync_files(url: str, store: Store, max_bytes: int) -> list[File]:
         infos = {root.name: root.info()}
         root = root.parent
     else:
-        infos = root.files()
+        infos = root.list_files()
     if pattern:
         regex = compile_glob(pattern)
         infos = {name: info for name, info in infos.items() if regex.fullmatch(name)}

@@ -84,11 +84,11 @@ def fetch(requests: Sequence[Request], store: Store, settings: FileSettings) -> 
             for folder in sorted(download.folder for download in batch):
                 locks.enter_context(hold_lock(folder / "lock"))
                 touch(folder)
-            files += run_to_end(run_batch(batch))
+            files += run_coroutine(run_batch(batch))
     return files
 
 
-def run_to_end(coroutine: Coroutine[Any, Any, T]) -> T:
+def run_coroutine(coroutine: Coroutine[Any, Any, T]) -> T:
     """Run a coroutine like `asyncio.run`, even if this thread has a running event loop, as in a notebook."""
     try:
         asyncio.get_running_loop()
@@ -189,7 +189,7 @@ class _Download:
                 write_file(self._metadata_path, msgspec.json.encode(metadata))
             with (
                 self._partial_path.open("ab") as file,
-                progress.bar(metadata.name, metadata.size, "B", done=file.tell()) as bar,
+                progress.open_bar(metadata.name, metadata.size, "B", done=file.tell()) as bar,
             ):
                 async for chunk in response.content.iter_any():
                     check_download_size(self._redacted_url, file.tell() + len(chunk), self._max_bytes)

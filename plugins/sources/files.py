@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from headrace.plugin import Notes, Origin, Piece, Source, SourceContext
 from headrace.plugins.sources import buckets, formats
-from headrace.plugins.sources.finding import find_files, match_local_path
+from headrace.plugins.sources.discovery import find_files, match_local_path
 from headrace.plugins.sources.settings import FileSettings
 from headrace.plugins.sources.streams import File
 from headrace.strings.urls import scheme

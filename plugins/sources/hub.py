@@ -8,8 +8,8 @@ from typing import Any
 from headrace.errors import HeadraceError, JobError
 from headrace.plugin import SourceContext
 from headrace.plugins.sources import splits
+from headrace.plugins.sources.discovery import expand, is_data_file
 from headrace.plugins.sources.files import Files
-from headrace.plugins.sources.finding import expand, is_data
 from headrace.plugins.sources.settings import FileSettings
 from headrace.plugins.sources.streams import File
 from headrace.settings.base import suggest
@@ -91,15 +91,15 @@ class Hub(Files):
                 by_split = {entry["split"]: entry["path"] for entry in data_files}
                 split = split or (next(iter(by_split)) if len(by_split) == 1 else "train")
                 if split not in by_split:
-                    raise splits.missing(path, split, list(by_split))
+                    raise splits.missing_split_error(path, split, list(by_split))
                 return [name for name in names if _matches_any(name, by_split[split], prefix)]
             names = [name for name in names if _matches_any(name, data_files, prefix)]
-        names = [name for name in names if is_data(name, self.settings) and not name.startswith(".")]
-        if not split and (pattern or not splits.present(names)):
+        names = [name for name in names if is_data_file(name, self.settings) and not name.startswith(".")]
+        if not split and (pattern or not splits.find_splits(names)):
             return names
-        split_names = splits.named_for(split or "train", names)
-        if not split_names and (split != "train" or splits.present(names)):
-            raise splits.missing(path, split or "train", splits.present(names))
+        split_names = splits.select_split(split or "train", names)
+        if not split_names and (split != "train" or splits.find_splits(names)):
+            raise splits.missing_split_error(path, split or "train", splits.find_splits(names))
         return split_names or names
 
     def _select_subset(self, path: str, subsets: list[dict[str, Any]]) -> dict[str, Any]:

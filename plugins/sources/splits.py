@@ -11,7 +11,7 @@ from headrace.settings.base import suggest
 _SYNONYMS = [{"train", "training"}, {"validation", "valid", "val", "dev"}, {"test", "testing"}]
 
 
-def named_for(split: str, names: Sequence[str]) -> list[str]:
+def select_split(split: str, names: Sequence[str]) -> list[str]:
     """Return the paths that have the split or a synonym as a word, as `data/train-00000.parquet` has `train`.
 
     The innermost part of a path that names any split decides, so `training-data/test.csv` is no train file.
@@ -28,12 +28,12 @@ def _compile_words(words: set[str]) -> re.Pattern[str]:
     return re.compile(rf"(?<![a-z])({'|'.join(map(re.escape, sorted(words)))})(?![a-z])", re.IGNORECASE)
 
 
-def present(names: Sequence[str]) -> list[str]:
+def find_splits(names: Sequence[str]) -> list[str]:
     """Return which of `train`, `validation` and `test` have a file among these paths."""
-    return [split for split in ("train", "validation", "test") if named_for(split, names)]
+    return [split for split in ("train", "validation", "test") if select_split(split, names)]
 
 
-def missing(source_name: str, split: str, available: Sequence[str]) -> JobError:
+def missing_split_error(source_name: str, split: str, available: Sequence[str]) -> JobError:
     """Return the error for a split that a source lacks, with a suggestion from those that it has."""
     return JobError(f"{source_name} has no split '{split}'. {suggest(split, available)}")
 
@@ -45,7 +45,7 @@ def list_saved_dataset(folder: Path, split: str | None) -> list[Path] | None:
             splits = json.loads((folder / "dataset_dict.json").read_bytes())["splits"]
             split = split or (splits[0] if len(splits) == 1 else "train")
             if split not in splits:
-                raise missing(str(folder), split, splits)
+                raise missing_split_error(str(folder), split, splits)
             folder = folder / split
         elif not ((folder / "state.json").is_file() and (folder / "dataset_info.json").is_file()):
             return None

@@ -69,7 +69,7 @@ def open_bytes(file: File) -> Iterator[IO[bytes]]:
         raise JobError(f"Cannot read {file.name}: {cause}.") from None
 
 
-def blocks(
+def read_blocks(
     file: File, settings: FileSettings, notes: Notes, *, allow_long_lines: bool = False
 ) -> Iterator[tuple[int, bytes]]:
     """Yield a text file as UTF-8 in blocks of whole lines, each after the number of its first line.
@@ -113,7 +113,7 @@ def blocks(
                 is_newline = np.frombuffer(data, np.uint8) == ord("\n")
                 if len(data) > max_line_bytes and not allow_long_lines:
                     sizes = np.diff(np.flatnonzero(is_newline), prepend=-1, append=len(data)) - 1
-                    check_size(f"{file.name}:{line + int(sizes.argmax())}", int(sizes.max()), settings)
+                    check_record_size(f"{file.name}:{line + int(sizes.argmax())}", int(sizes.max()), settings)
                 yield line, data
                 line += int(np.count_nonzero(is_newline))  # faster than `bytes.count`
         except UnicodeError as error:
@@ -145,7 +145,7 @@ def decode_blocks(file: File, utf8_blocks: Iterable[tuple[int, bytes]]) -> Itera
         raise JobError(f"{file.name}:{line}: not UTF-8. {ENCODING_HINT}.") from None
 
 
-def check_size(location: str, size: int, settings: FileSettings, advice: str = "") -> None:
+def check_record_size(location: str, size: int, settings: FileSettings, advice: str = "") -> None:
     """Raise `JobError` if a record exceeds `max_record_bytes`. `advice` continues the last sentence."""
     limit = settings.max_record_bytes
     if size > limit:

@@ -3,9 +3,15 @@
 from pydantic import Field, field_validator
 
 from headrace.plugin import Guess, Invalid, Notes, Peek, Settings, Tokenized
-from headrace.plugins.fields import as_record, check_fields, keys_of
-from headrace.plugins.guessing import SMALL_LANGUAGE_MODEL, likely_fields, likely_split, parsed, unused_keys
-from headrace.plugins.language.documents import TEXT_KEYS, Document, frame, parse_document
+from headrace.plugins.fields import apply_fields, check_fields, describe_keys
+from headrace.plugins.guessing import (
+    SMALL_LANGUAGE_MODEL,
+    describe_unused_keys,
+    guess_fields,
+    guess_split_by,
+    try_parse,
+)
+from headrace.plugins.language.documents import TEXT_KEYS, Document, documents_to_sequences, parse_document
 from headrace.plugins.language.kind import LanguageKind
 
 
@@ -13,8 +19,7 @@ class TextOptions(Settings):
     """The keys that each text source may set."""
 
     fields: dict[str, str] = Field(default_factory=dict)
-    """Maps the names that the kind knows to your own keys, as in `{prompt: question, completion:
-    answers.text.0}`."""
+    """Maps `text` to the key that holds it in your records, as in `{text: body}`."""
 
     @field_validator("fields")
     @classmethod
@@ -57,20 +62,22 @@ class Text(LanguageKind[Document, Document]):
         well-formed one. Count anything else that the user should know with `notes["what happened"] += 1`.
         Results are cached, so they must depend only on `raw` and `options`.
         """
-        record = as_record(raw, options.fields, notes)
+        record = apply_fields(raw, options.fields, notes)
         if not any(key in record for key in TEXT_KEYS):
             advice = "Name the text with `fields: {text: KEY}`, or use `kind: chat`"
-            raise Invalid("unknown layout", f"{keys_of(record)}. {advice}")
+            raise Invalid("unknown layout", f"{describe_keys(record)}. {advice}")
         return parse_document(record)
 
     @classmethod
     def recognise(cls, peek: Peek) -> Guess | None:
         """Try the records as they are, and then with other usual names for the text."""
-        if parsed(cls, peek):
-            return Guess(1, SMALL_LANGUAGE_MODEL, likely_split(peek))
-        fields = likely_fields(peek, text=("body", "document", "article", "story", "passage", "sentence"))
-        if fields and parsed(cls, peek, fields=fields):
-            return Guess(1, SMALL_LANGUAGE_MODEL, {"fields": fields}, remark=unused_keys(peek, fields))
+        if try_parse(cls, peek):
+            return Guess(1, SMALL_LANGUAGE_MODEL, guess_split_by(peek))
+        fields = guess_fields(peek, text=("body", "document", "article", "story", "passage", "sentence"))
+        if fields and try_parse(cls, peek, fields=fields):
+            return Guess(
+                1, SMALL_LANGUAGE_MODEL, {"fields": fields}, remark=describe_unused_keys(peek, fields)
+            )
         return None
 
     @classmethod
@@ -78,9 +85,11 @@ class Text(LanguageKind[Document, Document]):
         return record.text
 
     def convert(self, record: Document, notes: Notes) -> list[Document]:
-        return [self.escaped(record, notes)]
+        return [self.escape_document(record, notes)]
 
     def tokenize(self, samples: list[Document], notes: Notes, *, exact: bool) -> Tokenized:
         encoded = self.encode([sample.text for sample in samples], exact=exact)
-        sequences = frame(encoded, list(range(len(samples))), self.encoder.vocabulary, self.capacity, notes)
-        return sequences.tokenized({}, encoded.suspect)
+        sequences = documents_to_sequences(
+            encoded, list(range(len(samples))), self.encoder.vocabulary, self.capacity, notes
+        )
+        return sequences.to_tokenized({}, encoded.has_mismatch)

@@ -9,11 +9,11 @@ from torch.nn.functional import cross_entropy
 
 from headrace.causal.forward import Forward
 from headrace.causal.micro_batch import MicroBatch
-from headrace.training.optimizer import accumulate
+from headrace.training.optimizer import accumulate_gradients
 from tests import tiny
 from tests.support import chat, sums
 from tests.torchrun import torchrun
-from tests.training.ranks import assembled
+from tests.training.ranks import make_builder
 
 MODELS = {
     "llama": {},
@@ -48,11 +48,11 @@ def reference(folder, batch):
 
 
 def check_against_reference(job, tolerance=1e-4):
-    builder = assembled(job.file, job.store, job.manifest())
+    builder = make_builder(job.file, job.store, job.manifest())
     batch = next(iter(builder.loader("train")))
     assert max(map(len, batch["lengths"])) > 1
     builder.learner.module.train()
-    metrics = accumulate(builder.learner, batch, 0, builder.setup.ranks)
+    metrics = accumulate_gradients(builder.learner, batch, 0, builder.setup.ranks)
     loss, gradients = reference(job.folder / "model", batch)
     assert metrics["loss"] == pytest.approx(loss, rel=tolerance)
     for name, parameter in builder.learner.module.named_parameters():
@@ -97,17 +97,17 @@ def test_changing_one_sample_leaves_the_logits_of_the_next_unchanged(fresh, arch
             forward(MicroBatch(torch.tensor([*a, 7, 8, 9]), weights, [3, 3])).values
             for a in ([1, 2, 3], [4, 5, 6])
         )
-    assert forward.packs
+    assert forward.is_packing_safe
     assert torch.equal(first, second)
 
 
 def test_a_mixture_of_experts_adds_its_router_loss(fresh, monkeypatch):
     monkeypatch.setattr("headrace.plugins.language.learner._MIN_SAVED_FRACTION", {"cpu": 2, "cuda": 2})
     job = job_with(fresh, "mixtral", {"num_local_experts": 4, "router_aux_loss_coef": 0.5}, rows_per_step=1)
-    builder = assembled(job.file, job.store, job.manifest())
+    builder = make_builder(job.file, job.store, job.manifest())
     batch = next(batch for batch in builder.loader("train"))
     builder.learner.module.train()
-    metrics = accumulate(builder.learner, batch, 0, builder.setup.ranks)
+    metrics = accumulate_gradients(builder.learner, batch, 0, builder.setup.ranks)
 
     model = transformers.AutoModelForCausalLM.from_pretrained(job.folder / "model")
     inputs = {
@@ -128,7 +128,7 @@ def test_losses_are_divided_by_the_whole_step_on_any_number_of_ranks(fresh):
     results = [json.loads((job.folder / f"out.{rank}").read_text()) for rank in range(3)]
     assert [each["known losses"] for each in results] == pytest.approx([2.5] * 3)
     assert results[0]["known losses alone"] == pytest.approx(2.5)
-    builder = assembled(job.file, job.store, job.manifest())
+    builder = make_builder(job.file, job.store, job.manifest())
     loss, gradients = reference(job.folder / "model", next(iter(builder.loader("train"))))
     for each in results:
         assert each["loss"] == pytest.approx(loss, rel=1e-5)

@@ -13,19 +13,19 @@ from headrace.causal.micro_batch import MicroBatch
 from headrace.causal.prefix_tree import PrefixTree, partition_into_trees
 from headrace.causal.tree_attention import cpu_tree_attention, flex_tree_attention, make_block_mask
 from headrace.parallel.ranks import Ranks
-from headrace.training.optimizer import accumulate
+from headrace.training.optimizer import accumulate_gradients
 from tests.causal.test_gradients import check_against_reference, job_with
 from tests.plugins.images.test_images import picture
 from tests.plugins.retrieval.ranks import gradient
 from tests.plugins.rollouts.data import quiz
 from tests.support import Project, chat, sums
-from tests.training.ranks import assembled
+from tests.training.ranks import make_builder
 
 SEQUENCES = st.lists(st.lists(st.integers(1, 3), min_size=2, max_size=9), min_size=1, max_size=8)
 
 
 def learner_of(job):
-    builder = assembled(job.file, job.store, job.manifest())
+    builder = make_builder(job.file, job.store, job.manifest())
     builder.learner.module.train()
     return builder.learner, next(iter(builder.loader("train")))
 
@@ -39,7 +39,7 @@ def both_ways(learner, batch):
                 "headrace.plugins.language.learner._MIN_SAVED_FRACTION", {"cpu": min_saved_fraction}
             )
             learner.module.zero_grad()
-            results.append((accumulate(learner, batch, 0, Ranks()), gradient(learner.module)))
+            results.append((accumulate_gradients(learner, batch, 0, Ranks()), gradient(learner.module)))
     (shared, found), (apart, expected) = results
     assert apart["computed_tokens"] == apart["tokens"]
     assert shared["loss"] == pytest.approx(apart["loss"], rel=1e-4, abs=1e-6)
@@ -131,7 +131,9 @@ def test_flex_attention_gives_the_gradient_to_within_bf16(fresh, monkeypatch):
     ],
 )
 def test_sharing_turns_itself_on_only_where_it_changes_nothing(fresh, architecture, model, train, shares):
-    metrics = accumulate(*learner_of(job_with(fresh, architecture, model, device="cpu", **train)), 0, Ranks())
+    metrics = accumulate_gradients(
+        *learner_of(job_with(fresh, architecture, model, device="cpu", **train)), 0, Ranks()
+    )
     assert (metrics["computed_tokens"] < metrics["tokens"]) == shares
 
 

@@ -56,7 +56,7 @@ def test_a_near_duplicate_goes_and_a_half_alike_record_stays(fresh):
 
 
 def test_near_duplicates_agree_with_the_true_similarity(fresh, monkeypatch):
-    monkeypatch.setattr("headrace.store.spill.MEMORY_BYTES", 2000)
+    monkeypatch.setattr("headrace.store.spill.MAX_BUFFER_BYTES", 2000)
     originals = [words(n, 200).split() for n in range(120)]
     copies = [each[: 200 - n] + words(f"new{n}", n).split() for n, each in enumerate(originals)]
     fresh.job([{"text": " ".join(each)} for each in originals + copies], kind="text", dedup="near")

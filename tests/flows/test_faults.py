@@ -50,7 +50,7 @@ def test_a_flipped_byte_in_a_shard_is_never_trained_on(fresh, monkeypatch):
     data[len(data) // 2] ^= 1
     shard.write_bytes(data)
     stopped, again = job.cli("run"), job.cli("run")
-    assert (stopped.code, "was damaged" in stopped.err, "step 3/7" in stopped.err) == (1, True, False)
+    assert (stopped.code, "was corrupt" in stopped.err, "step 3/7" in stopped.err) == (1, True, False)
     assert "Continuing after step 2" in again.err
     assert weights(job.report("run")) == weights(uninterrupted(job))
 

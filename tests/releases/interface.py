@@ -10,7 +10,7 @@ from pydantic_core import to_json
 
 import headrace.plugin
 from headrace.cli.app import app
-from headrace.cli.schema.keys import all_keys
+from headrace.cli.schema.keys import iter_key_groups
 from headrace.plugin.registry import GROUPS, list_installed
 
 WHOLE = {
@@ -26,10 +26,10 @@ BUILT_IN_ONLY = {
     "Kind": "bucketed check lengths score select stages token_counts",
     "Source": "leases queue",
     "Learner": "layout",
-    "Origin": "may_hold",
+    "Origin": "may_contain",
     "JobError": "exit_code retry",
-    "Conversation": "has_images map_strings replies said strings",
-    "Message": "trained",
+    "Conversation": "has_images map_strings reply_indices dialogue_texts strings",
+    "Message": "is_trained",
 }
 IN_PART = {
     "headrace.trainer.Trainer": "__init__",
@@ -101,8 +101,8 @@ def _flags():
 
 def _keys():
     yield from (f"{group} {name}" for group in GROUPS for name in list_installed(group))
-    for keys in all_keys():
-        yield from _fields(f"key of {' '.join(keys.owner or ['the engine'])}: {keys.where}", keys.model)
+    for keys in iter_key_groups():
+        yield from _fields(f"key of {' '.join(keys.owner or ['the engine'])}: {keys.section}", keys.model)
 
 
 def _fields(path, model):

@@ -131,7 +131,7 @@ def record_object_store(folder):
             patch.setenv(name, value)
         finished = job.job(RECORDS["chat"], **keys).report("run")
         interrupt(job.job(seed=1, **keys), patch, 3)
-        with Store.create(job.store).in_use():
+        with Store.create(job.store).protect_from_gc():
             for key in s3.files.find(job.store):
                 job.write(key.removeprefix("bucket/"), s3.files.cat_file(key))
         expected = {

@@ -24,7 +24,7 @@ def seen(monkeypatch):
         steps.append({tuple(each.tolist()) for row, sizes in rows for each in row[: sum(sizes)].split(sizes)})
         return accumulate(learner, batch, *rest)
 
-    monkeypatch.setattr(loop, "accumulate", noting)
+    monkeypatch.setattr(loop, "accumulate_gradients", noting)
     return steps
 
 
@@ -34,7 +34,7 @@ def fates(job, record, *flags):
 
 def test_a_trace_names_what_the_model_was_given(fresh, seen, monkeypatch):
     monkeypatch.setattr("headrace.shards.parts.PART_BYTES", 500)
-    monkeypatch.setattr("headrace.shards.groups.GROUP_TOKENS", 300)
+    monkeypatch.setattr("headrace.shards.groups.TARGET_GROUP_TOKENS", 300)
     for number in range(4):
         fresh.write(f"a/{number}.jsonl", sums(10, 10 * number))
     fresh.write("b.jsonl", jsonl([*sums(3, 50), sums(1)[0]]) + "{oops\n")

@@ -64,7 +64,7 @@ def test_gc_is_safe_beside_a_job_that_reuses_what_nothing_else_needs(growing, mo
 
     def keep_sweeping():
         while not stop.is_set():
-            sweeps.append(gc.collect_garbage(Store(job.store), 1, dry=False))
+            sweeps.append(gc.collect_garbage(Store(job.store), 1, dry_run=False))
 
     sweeper = threading.Thread(target=keep_sweeping)
     original = Store.has
@@ -75,7 +75,7 @@ def test_gc_is_safe_beside_a_job_that_reuses_what_nothing_else_needs(growing, mo
     finally:
         stop.set()
         sweeper.join()
-    assert (result.code, "damaged" in result.err, any(each.files for each in sweeps)) == (0, False, True)
+    assert (result.code, "corrupt" in result.err, any(each.files for each in sweeps)) == (0, False, True)
     assert weights(job.report("run")) == weights(whole)
 
 

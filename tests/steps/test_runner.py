@@ -86,12 +86,12 @@ def test_what_a_killed_run_leaves_is_never_taken_as_complete(fresh, moment):
     assert len(survivor) == 10
 
 
-def test_a_damaged_shard_is_noticed_and_built_again(fresh):
+def test_a_corrupt_shard_is_noticed_and_built_again(fresh):
     store, manifest = read_manifest(path := fresh.job(sums(5)).manifest())
     shard = store.path(manifest.sources[0].shards[0].shard)
     whole = shard.read_bytes()
     shard.write_bytes(whole[:400] + bytes([whole[400] ^ 1]) + whole[401:])
-    with pytest.raises(HeadraceError, match="damaged"):
+    with pytest.raises(HeadraceError, match="corrupt"):
         next(iter(headrace.load(path)))
     assert fresh.prepare()["parts"]["built"] == 1
     assert shard.read_bytes() == whole

@@ -18,7 +18,7 @@ from headrace.errors import BusyError, CorruptFileError, HeadraceError
 from headrace.manifest import read_manifest
 from headrace.settings.sizes import parse_size
 from headrace.store import Store
-from headrace.store.paths import hold_lock, local_folder, to_store_path, write_file, write_folder
+from headrace.store.paths import ensure_local_folder, hold_lock, to_store_path, write_file, write_folder
 from headrace.store.remote import lease
 from headrace.store.remote.url import Url
 from tests.plugins.retrieval.data import pairs
@@ -40,7 +40,7 @@ def test_another_machine_streams_the_same_batches_through_a_small_cache_and_an_o
 ):
     monkeypatch.setattr("headrace.plugins.sources.streams.PART_BYTES", 6000)
     monkeypatch.setattr("headrace.shards.parts.PART_BYTES", 6000)
-    monkeypatch.setattr("headrace.shards.groups.GROUP_TOKENS", 4000)
+    monkeypatch.setattr("headrace.shards.groups.TARGET_GROUP_TOKENS", 4000)
     job = fresh.job(sums(1200), seq_len=128, train={"epochs": 2, "rows_per_step": 32, "device": "cpu"})
     local = job.report("run")
     job.store = bucket
@@ -73,7 +73,7 @@ def test_another_machine_streams_the_same_batches_through_a_small_cache_and_an_o
     )
     assert done.returncode == 0, done.stderr
     assert (
-        local_folder(to_store_path(json.loads(done.stdout)["model"])) / "model.safetensors"
+        ensure_local_folder(to_store_path(json.loads(done.stdout)["model"])) / "model.safetensors"
     ).read_bytes() == weights(local)
     status = job.report("status")
     assert (status["training"], list(status["unreadable"])) == ("fail", ["data.jsonl"])
@@ -103,9 +103,9 @@ def test_a_run_resumes_is_promoted_and_is_cleaned_up_in_the_store(fresh, s3, buc
     resumed = job.cli("run", "--json")
     assert ("is corrupt" in resumed.err, "Continuing after step 2" in resumed.err) == (True, True)
     first = json.loads(resumed.out)
-    assert (local_folder(to_store_path(first["current"])) / "model.safetensors").read_bytes() == weights(
-        whole
-    )
+    assert (
+        ensure_local_folder(to_store_path(first["current"])) / "model.safetensors"
+    ).read_bytes() == weights(whole)
     assert first["metrics"] == whole["metrics"]
     s3.read_only = True
     try:
@@ -123,7 +123,7 @@ def test_a_run_resumes_is_promoted_and_is_cleaned_up_in_the_store(fresh, s3, buc
     )
     job.prepare("--set", "seq_len=80")
     job.prepare()
-    with Store.create(bucket).in_use():
+    with Store.create(bucket).protect_from_gc():
         assert "`gc` runs alone" in job.cli("gc").err
     assert {"objects", "checkpoints", "manifests"} <= job.report("gc")["bytes_by_type"].keys()
     status = job.report("status")
@@ -166,10 +166,10 @@ def test_a_folder_that_was_cut_short_does_not_count(bucket, monkeypatch):
         patch.setattr(Url, "upload", lambda url, file: upload(url, file) if url.name == "a" else 1 / 0)
         with pytest.raises(ZeroDivisionError), write_folder(folder) as temp_folder:
             [(temp_folder / name).write_text(name) for name in "ab"]
-    assert (list(folder.files()), folder.exists()) == (["a"], False)
+    assert (list(folder.list_files()), folder.exists()) == (["a"], False)
     with write_folder(folder) as temp_folder:
         (temp_folder / "c").write_text("c")
-    assert [path.name for path in local_folder(folder).iterdir()] == ["c"]
+    assert [path.name for path in ensure_local_folder(folder).iterdir()] == ["c"]
 
 
 def test_a_lease_excludes_others_and_ends_with_its_holder(bucket, monkeypatch):

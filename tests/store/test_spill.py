@@ -14,7 +14,7 @@ def test_deduplication_on_disk_drops_what_it_does_in_memory(fresh, monkeypatch):
     monkeypatch.setattr("headrace.shards.parts.PART_BYTES", 3000)
     job = fresh.job(sums(150) + sums(200)[::-1])
     in_memory = job.manifest()
-    monkeypatch.setattr(spill, "MEMORY_BYTES", 1000)
+    monkeypatch.setattr(spill, "MAX_BUFFER_BYTES", 1000)
     assert job.manifest() == in_memory
     expected = [(f"data.jsonl:{351 - n}", f"same as data.jsonl:{n}") for n in range(150, 0, -1)]
     assert [(drop["record"], drop["detail"]) for drop in job.drops()] == expected
@@ -39,7 +39,7 @@ def test_the_join_in_partitions(tmp_path, monkeypatch):
     names = [f"d{n}" for n in range(40)]
     corpus = pa.chunked_array([names[:13], names[13:]])
     rows = joining.join(pa.chunked_array([["d39", "x", "d0", "d13", "d39"]]), corpus, tmp_path)
-    assert joining.texts_at(corpus, rows) == ["d39", None, "d0", "d13", "d39"]
-    with pytest.raises(joining.RepeatedId) as error:
+    assert joining.take_texts(corpus, rows) == ["d39", None, "d0", "d13", "d39"]
+    with pytest.raises(joining.DuplicateIdError) as error:
         joining.join(corpus, pa.chunked_array([names, ["d5"]]), tmp_path)
     assert error.value.rows == (5, 40)

@@ -10,12 +10,12 @@ import torch.distributed as dist
 
 from headrace.parallel.ranks import Ranks
 from headrace.training.builder import RunBuilder
-from headrace.training.optimizer import accumulate
+from headrace.training.optimizer import accumulate_gradients
 from headrace.workspace import open_workspace
 from tests.torchrun import end_rank
 
 
-def assembled(job, store, manifest):
+def make_builder(job, store, manifest):
     with open_workspace(job, store) as workspace:
         return RunBuilder(workspace, Path(manifest), workspace.base_model, workspace.job.training)
 
@@ -34,14 +34,14 @@ def known_losses(learner, rows, ranks):
         "step": 0,
     }
     with learner.module.lm_head.register_forward_hook(lambda _, __, output: output * 0 + logits):
-        return accumulate(learner, batch, 0, ranks)["loss"]
+        return accumulate_gradients(learner, batch, 0, ranks)["loss"]
 
 
 def main(job, store, manifest, out):
     dist.init_process_group("gloo")
-    builder = assembled(job, store, manifest)
+    builder = make_builder(job, store, manifest)
     learner, ranks = builder.learner, builder.setup.ranks
-    result = {"loss": accumulate(learner, next(iter(builder.loader("train"))), 0, ranks)["loss"]}
+    result = {"loss": accumulate_gradients(learner, next(iter(builder.loader("train"))), 0, ranks)["loss"]}
     result["norms"] = [float(p.grad.norm()) for p in learner.module.parameters()]
     rows = [[0, 1], [0, 2, 2, 2], []]
     result["known losses"] = known_losses(learner, [rows[ranks.rank]], ranks)

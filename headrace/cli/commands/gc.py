@@ -45,7 +45,7 @@ def gc(
     root = to_store_path(flags.store or folder / ".headrace")
     if not (root / "objects").is_dir():
         raise JobError(f"{root} is not a store. Name a job, or the store with --store.")
-    freed = collect_garbage(Store.at(root), keep, dry=dry_run)
+    freed = collect_garbage(Store.at(root), keep, dry_run=dry_run)
     result: GcResult = {
         "dry_run": dry_run,
         "bytes": freed.size.total(),

@@ -81,11 +81,11 @@ def _build_samples(workspace: "Workspace", limit: int | None) -> Iterable["Sampl
     while True:
         prepared = prepare_data(workspace, max_parts)
         manifest = read_manifest(prepared.manifest)[1]
-        if prepared.incomplete is None or max_parts is None:
+        if prepared.first_incomplete_source is None or max_parts is None:
             _log_drops(manifest, prepared.manifest)
             return islice(iter_samples(workspace, manifest, manifest.sources), limit)
         # Later sources must wait, because the unbuilt parts of the first incomplete one come before them.
-        sources = manifest.sources[: prepared.incomplete + 1]
+        sources = manifest.sources[: prepared.first_incomplete_source + 1]
         samples = list(islice(iter_samples(workspace, manifest, sources), limit))
         if len(samples) == limit:
             _log_drops(manifest, prepared.manifest)
@@ -94,13 +94,13 @@ def _build_samples(workspace: "Workspace", limit: int | None) -> Iterable["Sampl
 
 
 def _log_drops(manifest: "Manifest", path: "StorePath") -> None:
-    from headrace.manifest import drops_file
+    from headrace.manifest import drops_path
     from headrace.shards.accounting import sum_accounts
 
     account = sum_accounts(source.account for source in manifest.sources)
     if account.dropped:
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in account.dropped.items())
-        log.info(f"Dropped, of {account.read:,} records read: {reasons}. See {drops_file(path)}")
+        log.info(f"Dropped, of {account.read:,} records read: {reasons}. See {drops_path(path)}")
 
 
 def _save_samples(samples: Iterable["Sample"], folder: Path) -> Iterator["Sample"]:

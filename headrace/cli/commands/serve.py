@@ -65,7 +65,7 @@ def serve(
             stack.enter_context(prefect_server())
             api_url, ui_url = settings.api.url, settings.ui_url
         else:
-            api_url = stack.enter_context(private_server(settings.home, port, whole=True))
+            api_url = stack.enter_context(private_server(settings.home, port, with_services=True))
             ui_url = api_url.removesuffix("/api")
         for deployment in deployments:
             job = deployment.job

@@ -129,7 +129,7 @@ def _find_status(workspace: "Workspace") -> StatusResult:
     elif runs and changed_roles and "train" not in changed_roles:
         forecast = "maybe"
     elif not (job.leased_source or changed_roles):
-        run = Run.of(workspace, select(workspace, cached_shards).manifest, workspace.base_model, None)
+        run = Run.for_job(workspace, select(workspace, cached_shards).manifest, workspace.base_model, None)
         forecast = "nothing" if run.model.exists() else "start"
 
     since_last_run = []

@@ -77,21 +77,21 @@ def _trace(workspace: "Workspace", run_name: str | None, step: int | None, recor
     """Trace the named run, or else the unfinished one, the newest one, or the last preparation's plan."""
     import msgspec
 
-    from headrace.reports.lineage import plan_segment, run_segments
+    from headrace.reports.lineage import iter_segments, plan_segment
     from headrace.reports.trace import trace_record, trace_step
     from headrace.runs.history import history_of
-    from headrace.runs.run import UnfinishedRun, last_manifest
+    from headrace.runs.run import UnfinishedRun, find_last_manifest
 
     job, store, history = workspace.job, workspace.store, history_of(workspace)
     finished = history.runs()
     newest = finished[-1].run if finished else None
-    unfinished = UnfinishedRun(workspace).run()
+    unfinished = UnfinishedRun(workspace).run_id()
     # The history lists only finished runs, so it cannot find the unfinished one.
     run = history.find(run_name) if run_name and run_name != unfinished else (unfinished or newest)
     if run:
-        segments = list(run_segments(store, run))
+        segments = list(iter_segments(store, run))
     else:
-        segments = [plan_segment(last_manifest(workspace), job.training, job.seed)]
+        segments = [plan_segment(find_last_manifest(workspace), job.training, job.seed)]
     if step:
         records = [
             TracedRecord(source=source, record=origin) for source, origin in trace_step(segments, step)

@@ -23,12 +23,12 @@ def train(
     from headrace.cli.summary import print_run_result
     from headrace.flows.train import train_job
     from headrace.reports.results import RunResult, prepare_result
-    from headrace.runs.run import last_manifest
+    from headrace.runs.run import find_last_manifest
     from headrace.steps.select import PreparedData
     from headrace.store.paths import to_store_path
 
     with flags.open_workspace(job) as workspace:
-        path = to_store_path(manifest) if manifest else last_manifest(workspace)
+        path = to_store_path(manifest) if manifest else find_last_manifest(workspace)
         preparation = prepare_result(PreparedData(path))
         with set_up_flow(workspace, flags, needs_sources=False):
             if flags.direct:

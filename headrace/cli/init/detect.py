@@ -10,10 +10,10 @@ from pathlib import Path, PurePosixPath
 from typing import Any, NotRequired, TypedDict
 
 from headrace.errors import JobError
-from headrace.job.build import reader_for
+from headrace.job.build import find_reader
 from headrace.plugin import Drop, Guess, Kind, Notes, Peek, Source, SourceContext
 from headrace.plugin.registry import PluginRef, load_installed
-from headrace.plugins.fields import describe, keys_of
+from headrace.plugins.fields import describe_keys, describe_value
 from headrace.plugins.sources import formats, splits
 from headrace.plugins.sources.files import Files
 from headrace.plugins.sources.streams import File
@@ -113,7 +113,7 @@ class Detector:
                 yield None
 
     def _open_source(self, path: str, preferred_source: str | None) -> tuple[Source, SourceContext]:
-        plugin: type[Source] = PluginRef("source", reader_for(path, preferred_source, ())).plugin
+        plugin: type[Source] = PluginRef("source", find_reader(path, preferred_source, ())).plugin
         return plugin(plugin.Settings()), SourceContext(path, self._folder, self._store, Notes())
 
     def _detect_file(self, path: str, file: File, reader: Files) -> DetectedSource:
@@ -165,9 +165,11 @@ def _find_test_files(names: list[str]) -> set[str]:
     full_names = {name[prefix_length:]: name for name in names}
     short_names = list(full_names)
     test_files = {
-        full_names[name] for split in ("validation", "test") for name in splits.named_for(split, short_names)
+        full_names[name]
+        for split in ("validation", "test")
+        for name in splits.select_split(split, short_names)
     }
-    if splits.named_for("train", short_names) and len(test_files) < len(full_names):
+    if splits.select_split("train", short_names) and len(test_files) < len(full_names):
         return test_files
     return set()
 
@@ -185,4 +187,5 @@ def _explain_unrecognised(records: Sequence[object]) -> str:
     first = next((record for record in records if not isinstance(record, Drop)), records[0])
     if isinstance(first, Drop):
         return f"{first.reason}: {first.detail}"
-    return f"its layout is unknown: {keys_of(first) if isinstance(first, Mapping) else describe(first)}"
+    layout = describe_keys(first) if isinstance(first, Mapping) else describe_value(first)
+    return f"its layout is unknown: {layout}"

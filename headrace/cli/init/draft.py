@@ -65,7 +65,7 @@ def write_job(paths: Sequence[str], file: Path, options: InitOptions) -> InitRes
     except OSError as error:
         raise JobError(f"Cannot create {folder}: {error.strerror}.") from None
     store = Store.create(options.store or folder / ".headrace")
-    with store.in_use(), closing(Pool(options.workers or available_cores())) as pool:
+    with store.protect_from_gc(), closing(Pool(options.workers or available_cores())) as pool:
         detector = Detector(folder, store, options.kind)
         sources = detector.detect_sources([_relative_to(folder, path) for path in paths])
         keys = _choose_keys(sources, detector, options, folder)
@@ -162,7 +162,7 @@ class _JobDraft:
             with _suppress_warnings():  # the final trial gives the same warnings
                 self._choose_seq_len_with_remedy(truncating, remedy)
         prepared = prepare_data(self.create_workspace(), _MAX_TRIAL_PARTS)
-        if prepared.incomplete is not None:
+        if prepared.first_incomplete_source is not None:
             self.remarks.append(f"Only the first {_MAX_TRIAL_PARTS} parts of each source were tried.")
         return prepared
 
@@ -198,7 +198,7 @@ class _JobDraft:
         """
         workspace = self.create_workspace()
         default_seq_len = workspace.recipes[workspace.job.kind]["seq_len"]
-        context = workspace.base_model.context
+        context = workspace.base_model.context_length
         recipes = {
             name: recipe | {"seq_len": _UNLIMITED_SEQ_LEN} for name, recipe in workspace.recipes.items()
         }

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, models_json_schema
 
-from headrace.cli.schema.keys import Section, all_keys, read_field_docstrings
+from headrace.cli.schema.keys import Section, iter_key_groups, read_field_docstrings
 from headrace.plugin.registry import list_installed
 
 Schema = dict[str, Any]
@@ -32,7 +32,7 @@ class _SchemaGenerator(GenerateJsonSchema):
 
 def build_job_schema() -> Schema:
     """Return the schema of a job file. Each section accepts the keys of the engine and of every plugin."""
-    key_groups = list(all_keys())
+    key_groups = list(iter_key_groups())
     refs, generated = models_json_schema(
         [(keys.model, "validation") for keys in key_groups], schema_generator=_SchemaGenerator
     )
@@ -45,7 +45,7 @@ def build_job_schema() -> Schema:
         """
         variants: dict[str, list[Schema]] = {}
         for keys in key_groups:
-            if keys.where not in sections:
+            if keys.section not in sections:
                 continue
             class_name = refs[keys.model, "validation"]["$ref"].rpartition("/")[2]
             definitions.pop(class_name, None)

@@ -35,13 +35,13 @@ class PluginName(NamedTuple):
 class KeyGroup:
     """The keys that one settings class defines."""
 
-    where: Section
+    section: Section
     model: type[Settings]
     owner: PluginName | None = None
     """The plugin that adds these keys, or None for the engine's."""
 
 
-def all_keys() -> Iterator[KeyGroup]:
+def iter_key_groups() -> Iterator[KeyGroup]:
     """Yield the engine's keys, and then those of every installed plugin."""
     yield KeyGroup("job", JobKeys)
     yield KeyGroup("source", SourceKeys)

@@ -10,7 +10,7 @@ from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
 from headrace.cli.schema.json_schema import build_job_schema
-from headrace.cli.schema.keys import PluginName, Section, all_keys, read_field_docstrings
+from headrace.cli.schema.keys import PluginName, Section, iter_key_groups, read_field_docstrings
 from headrace.settings.base import Settings
 from headrace.strings.escape import one_line_yaml
 
@@ -30,7 +30,7 @@ a number of bytes, or is written as `500MB` or `2GiB`.
 """
 
 
-def pages() -> dict[str, str]:
+def render_pages() -> dict[str, str]:
     """Return the content of each generated file, by its path within docs/."""
     return {
         "reference/settings.md": _INTRODUCTION + "".join(map(_render_section, _SECTION_TITLES)),
@@ -41,8 +41,8 @@ def pages() -> dict[str, str]:
 def _render_section(section: Section) -> str:
     """Return a section in Markdown. Keys that the same plugins define in the same way share one table."""
     owners_by_row: dict[str, list[PluginName | None]] = {}
-    for keys in all_keys():
-        if keys.where == section:
+    for keys in iter_key_groups():
+        if keys.section == section:
             for row in _render_rows(keys.model, ""):
                 owners_by_row.setdefault(row, []).append(keys.owner)
     rows_by_owners: dict[tuple[PluginName | None, ...], list[str]] = {}
@@ -87,5 +87,5 @@ def _format_default(field: FieldInfo) -> str:
 
 
 if __name__ == "__main__":
-    for file, content in pages().items():
+    for file, content in render_pages().items():
         Path(sys.argv[1], file).write_text(content, "utf-8")

@@ -51,7 +51,7 @@ def atomic_upload(folder: Url) -> Iterator[Path]:
 
 def remove(folder: Url) -> None:
     """Delete a folder, starting with its marker and those of the folders inside it."""
-    names = folder.files()
+    names = folder.list_files()
     _run_in_threads(lambda name: (folder / name).unlink(), [n for n in names if n.endswith(MARKER_FILE)])
     _run_in_threads(lambda name: (folder / name).unlink(), names)
 

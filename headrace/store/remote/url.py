@@ -104,7 +104,7 @@ class Url:
             else:
                 yield match
 
-    def files(self) -> dict[str, dict[str, Any]]:
+    def list_files(self) -> dict[str, dict[str, Any]]:
         """Return the `info` of every file under this folder, at any depth, by relative path."""
 
         def find(fs: Any, path: str) -> dict[str, dict[str, Any]]:

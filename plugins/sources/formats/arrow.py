@@ -10,7 +10,7 @@ import pyarrow as pa
 from headrace.errors import JobError
 from headrace.plugin import Notes, Origin, Piece
 from headrace.plugins.sources.settings import FileSettings
-from headrace.plugins.sources.streams import File, check_size, open_bytes, unpacked_size_error
+from headrace.plugins.sources.streams import File, check_record_size, open_bytes, unpacked_size_error
 from headrace.shards.parts import PART_BYTES
 
 _BATCH_ROWS = 64
@@ -72,7 +72,7 @@ def _to_pieces(
         if batch.nbytes > settings.max_record_bytes:
             batch_start = first_row + sum(map(len, buffer))
             for row in range(len(batch)):
-                check_size(f"{file.name}#{batch_start + row}", batch.slice(row, 1).nbytes, settings)
+                check_record_size(f"{file.name}#{batch_start + row}", batch.slice(row, 1).nbytes, settings)
         buffer.append(batch)
         size += batch.nbytes
         if size >= PART_BYTES:

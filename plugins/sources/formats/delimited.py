@@ -10,7 +10,7 @@ from itertools import chain, islice
 from headrace.plugin import Notes, Origin, Piece
 from headrace.plugins.sources.formats import rows, tables
 from headrace.plugins.sources.settings import FileSettings
-from headrace.plugins.sources.streams import File, blocks, decode_blocks
+from headrace.plugins.sources.streams import File, decode_blocks, read_blocks
 
 _SEP_LINE = re.compile(r'"?sep=([^\w\n"])"?\n?')  # Excel's `sep=;` line
 _DELIMITERS = ",\t;|"
@@ -20,7 +20,7 @@ csv.field_size_limit(2**31 - 1)  # `max_record_bytes` is the limit
 
 def cut(file: File, settings: FileSettings, notes: Notes) -> Iterator[tuple[Origin, Piece]]:
     """Cut a table into pieces. The delimiter is that of a `sep=` line, or else the one that fits best."""
-    texts = decode_blocks(file, blocks(file, settings, notes))
+    texts = decode_blocks(file, read_blocks(file, settings, notes))
     lines = (line for text in texts for line in io.StringIO(text, newline=None))
     head = list(islice(lines, tables.SNIFF_ROWS))
     max_bytes = settings.max_record_bytes

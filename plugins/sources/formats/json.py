@@ -10,7 +10,7 @@ from headrace.errors import JobError
 from headrace.plugin import Invalid, Notes, Origin, Piece
 from headrace.plugins.sources.formats import rows
 from headrace.plugins.sources.settings import FileSettings
-from headrace.plugins.sources.streams import File, blocks, check_size, decode_blocks
+from headrace.plugins.sources.streams import File, check_record_size, decode_blocks, read_blocks
 
 _WHITESPACE = re.compile(r"\s*")
 # The start of `{"data": [{...`, unless the list holds messages, in which case the object is one record.
@@ -24,14 +24,14 @@ _MAX_TOKEN_CHARS = 12
 def cut(file: File, settings: FileSettings, notes: Notes) -> Iterator[tuple[Origin, Piece]]:
     """Cut a file into pieces. JSON Lines are passed on unparsed, while other JSON is split into `rows`."""
     non_blank = (
-        data for _, data in blocks(file, settings, Notes(), allow_long_lines=True) if not data.isspace()
+        data for _, data in read_blocks(file, settings, Notes(), allow_long_lines=True) if not data.isspace()
     )
     head = next(non_blank, None)
     if head is None:
         return
     wrapper = _WRAPPER.match(head)
     if _is_json_lines(head) and not (wrapper and b"\n{" not in head.strip()):
-        for line, data in blocks(file, settings, notes):
+        for line, data in read_blocks(file, settings, notes):
             yield Origin(file.name, line), Piece("jsonl", data)
         return
     if wrapper:
@@ -82,7 +82,7 @@ class _JsonReader:
     def __init__(self, file: File, settings: FileSettings, notes: Notes) -> None:
         self._file = file
         self._settings = settings
-        self._texts = decode_blocks(file, blocks(file, settings, notes, allow_long_lines=True))
+        self._texts = decode_blocks(file, read_blocks(file, settings, notes, allow_long_lines=True))
         self._buffer = ""
         self._position = 0  # in the buffer
         self._line = 1  # the line of the file at that position
@@ -147,7 +147,7 @@ class _JsonReader:
                 )
                 has_grown = False
                 if is_incomplete:
-                    check_size(f"{self._file.name}:{self._line}", buffered_chars, self._settings)
+                    check_record_size(f"{self._file.name}:{self._line}", buffered_chars, self._settings)
                     has_grown = self._fill(buffered_chars)
                 if not has_grown:
                     self._fail(error.msg.removesuffix(" at"), error.pos)

@@ -10,7 +10,7 @@ import msgspec
 
 from headrace.plugin import Invalid, Origin, Piece
 from headrace.plugins.sources.settings import FileSettings
-from headrace.plugins.sources.streams import ENCODING_HINT, check_size
+from headrace.plugins.sources.streams import ENCODING_HINT, check_record_size
 from headrace.shards.parts import PART_BYTES
 
 Row = tuple[int, bytes, str]
@@ -27,7 +27,7 @@ def to_pieces(origin: Origin, rows: Iterable[Row], settings: FileSettings) -> It
         if not buffer:
             first_line = line
         if len(data) > settings.max_record_bytes:
-            check_size(origin.at(line - 1), len(data), settings)
+            check_record_size(origin.at(line - 1), len(data), settings)
         buffer.append((line - first_line, data, error))
         size += len(data)
         if size >= PART_BYTES:

@@ -7,7 +7,7 @@ import msgspec
 
 from headrace.errors import JobError
 from headrace.plugin import Notes
-from headrace.plugins.fields import plain_key
+from headrace.plugins.fields import to_snake_case
 from headrace.plugins.sources.formats import rows
 from headrace.plugins.sources.streams import File
 
@@ -64,7 +64,7 @@ def _parse_header(file: File, line: int, cells: list[str] | str) -> list[str]:
         names.pop()
     seen = set()
     for name in filter(None, names):
-        if plain_key(name) in seen:
+        if to_snake_case(name) in seen:
             raise JobError(f"{file.name}:{line}: the header has two columns named '{name}'.")
-        seen.add(plain_key(name))
+        seen.add(to_snake_case(name))
     return names

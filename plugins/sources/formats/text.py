@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from headrace.plugin import Invalid, Notes, Origin, Piece
 from headrace.plugins.sources.settings import FileSettings
-from headrace.plugins.sources.streams import ENCODING_HINT, File, blocks, check_size
+from headrace.plugins.sources.streams import ENCODING_HINT, File, check_record_size, read_blocks
 
 _SPLIT_BY_ADVICE = ", or cut it up with `split_by`"
 _LEADING_BLANK_LINES = re.compile(rb"(?:[ \t]*\n)*")
@@ -17,7 +17,7 @@ def cut(file: File, settings: FileSettings, notes: Notes) -> Iterator[tuple[Orig
     """Cut a text file into pieces of whole documents. A piece's format is the value of `split_by`."""
     first_line = 1
     buffer: list[bytes] = []
-    for _, block in blocks(file, settings, notes):
+    for _, block in read_blocks(file, settings, notes):
         # A block is cut only once another follows it, so that a small file stays one piece.
         end = _find_last_boundary(buffer[-1], settings.split_by) if buffer else 0
         if end:
@@ -28,16 +28,18 @@ def cut(file: File, settings: FileSettings, notes: Notes) -> Iterator[tuple[Orig
         else:
             buffer.append(block)
         # The blocks between the first and the last lie within one document.
-        check_size(f"{file.name}:{first_line}", sum(map(len, buffer[1:-1])), settings, _SPLIT_BY_ADVICE)
+        check_record_size(
+            f"{file.name}:{first_line}", sum(map(len, buffer[1:-1])), settings, _SPLIT_BY_ADVICE
+        )
     yield _to_piece(file, first_line, b"".join(buffer), settings)
 
 
 def _to_piece(file: File, first_line: int, data: bytes, settings: FileSettings) -> tuple[Origin, Piece]:
-    """Return `data` as a piece, after checking the size of its documents. `blocks` has checked its lines."""
+    """Return `data` as a piece, after checking the size of its documents. Its lines are checked already."""
     if len(data) > settings.max_record_bytes and settings.split_by != "line":
         documents = [(0, data)] if settings.split_by == "file" else _split_paragraphs(data)
         for line, document in documents:
-            check_size(f"{file.name}:{first_line + line}", len(document), settings, _SPLIT_BY_ADVICE)
+            check_record_size(f"{file.name}:{first_line + line}", len(document), settings, _SPLIT_BY_ADVICE)
     return Origin(file.name, first_line), Piece(settings.split_by, data)
 
 

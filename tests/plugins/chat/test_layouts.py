@@ -103,7 +103,9 @@ def test_fields_follow_paths_and_decide_the_layout():
 
 
 def test_replies_within_a_prompt_are_context():
-    assert parse({"prompt": chat("q1", "a1", "q2")["messages"], "completion": [ANSWER]}).replies() == [3]
+    assert parse({"prompt": chat("q1", "a1", "q2")["messages"], "completion": [ANSWER]}).reply_indices() == [
+        3
+    ]
 
 
 def test_an_undesirable_answer_is_dropped_and_is_not_invalid():
@@ -232,7 +234,7 @@ def test_cells_of_a_table_may_hold_messages_and_flags_as_text():
 
 @pytest.mark.parametrize("key", ["train", "loss"])
 def test_a_message_can_opt_out_of_the_loss(key):
-    assert parse(chat("q", ANSWER | {key: False}, "q", "a")).replies() == [3]
+    assert parse(chat("q", ANSWER | {key: False}, "q", "a")).reply_indices() == [3]
 
 
 @pytest.mark.parametrize("record", [ANSWER, {"text": "q", "completion": "a"}])

@@ -13,13 +13,13 @@ from PIL import Image
 from headrace.parallel.ranks import Ranks
 from headrace.plugin import Invalid
 from headrace.plugins.images import fetching
-from headrace.plugins.images.pictures import open_picture
-from headrace.training.optimizer import accumulate
+from headrace.plugins.images.decoding import decode_image
+from headrace.training.optimizer import accumulate_gradients
 from tests.plugins.retrieval.ranks import gradient
 from tests.plugins.rollouts.data import calls_of
 from tests.plugins.sources.test_finding import zipped
 from tests.support import chat, jsonl, real
-from tests.training.ranks import assembled
+from tests.training.ranks import make_builder
 
 LOOPBACK = {"image_hosts": ["127.0.0.1"]}
 
@@ -88,10 +88,10 @@ def test_the_ids_loss_and_gradient_are_those_of_the_models_processor(job):
     assert pictured["trained"] == [" Ann.<end_of_utterance>", " Bo.<end_of_utterance>"]
     assert processor.image_token_id not in plain["input_ids"]
 
-    builder = assembled(job.file, job.store, job.manifest())
+    builder = make_builder(job.file, job.store, job.manifest())
     batch = next(iter(builder.loader("train", 1)))
     assert batch["lengths"][0] == [len(pictured["input_ids"]), len(plain["input_ids"])]
-    loss = accumulate(builder.learner, batch, 0, Ranks())["loss"]
+    loss = accumulate_gradients(builder.learner, batch, 0, Ranks())["loss"]
     model = transformers.AutoModelForImageTextToText.from_pretrained(job.model)
     labels = batch["labels"][:1, : sum(batch["lengths"][0])].split(batch["lengths"][0], 1)
     alone = zip([inputs, {"input_ids": torch.tensor([plain["input_ids"]])}], labels, strict=True)
@@ -103,7 +103,7 @@ def test_the_ids_loss_and_gradient_are_those_of_the_models_processor(job):
     found, wanted = gradient(builder.learner.module), gradient(model)
     assert loss == pytest.approx(expected.item(), rel=1e-5)
     assert (found - wanted).norm() < 1e-3 * wanted.norm()
-    assert builder.learner._forward.packs
+    assert builder.learner._forward.is_packing_safe
 
 
 def test_trimming_leaves_out_the_images_of_the_turns_that_it_cuts(job):
@@ -280,7 +280,7 @@ def test_the_guard_knows_what_is_not_public(address):
 def test_an_image_of_16_bits_is_scaled_and_not_clipped():
     sink = io.BytesIO()
     Image.new("I;16", (1, 1), 0x4000).save(sink, "PNG")
-    assert open_picture(sink.getvalue()).convert("RGB").getpixel((0, 0)) == (64, 64, 64)
+    assert decode_image(sink.getvalue()).convert("RGB").getpixel((0, 0)) == (64, 64, 64)
 
 
 def test_generate_shows_an_image_to_the_model(job):

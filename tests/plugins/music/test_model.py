@@ -9,10 +9,10 @@ import transformers
 import headrace
 from headrace.parallel.ranks import Ranks
 from headrace.plugins.music.model import MusicModel
-from headrace.training.optimizer import accumulate
+from headrace.training.optimizer import accumulate_gradients
 from tests.plugins.music.data import midi, note, off, on, tune, tunes
 from tests.plugins.retrieval.ranks import gradient
-from tests.training.ranks import assembled
+from tests.training.ranks import make_builder
 from tests.training.test_runs import interrupt, uninterrupted, weights
 
 DECODER = {"layers": 2, "width": 16, "heads": 2, "dropout": 0}
@@ -26,7 +26,7 @@ def builder(music):
         seq_len=96,
         train=TRAIN,
     )
-    return assembled(music.file, music.store, music.manifest())
+    return make_builder(music.file, music.store, music.manifest())
 
 
 def first_row(builder):
@@ -66,14 +66,16 @@ def test_the_loss_and_gradient_are_those_of_the_samples_alone(builder, checkpoin
     if checkpointing:
         model.activation_checkpointing_enable({"use_reentrant": False})
     model.train()
-    assert accumulate(builder.learner, batch, 0, Ranks())["loss"] == pytest.approx(expected.item(), rel=1e-5)
+    assert accumulate_gradients(builder.learner, batch, 0, Ranks())["loss"] == pytest.approx(
+        expected.item(), rel=1e-5
+    )
     assert (gradient(model) - wanted).norm() < 1e-4 * wanted.norm()
 
 
 def test_a_filler_batch_has_no_weight_and_gives_no_nan(music, builder):
     filler = list(headrace.load(music.manifest(), epochs=1, steps=2))[1]
     assert (filler["loss_weights"].sum() / filler["denominator"], filler["fill"]) == (0, 0)
-    assert accumulate(builder.learner, filler, 0, Ranks())["loss"] == 0
+    assert accumulate_gradients(builder.learner, filler, 0, Ranks())["loss"] == 0
 
 
 def test_a_token_at_a_time_gives_the_logits_of_one_pass(builder):

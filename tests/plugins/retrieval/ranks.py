@@ -6,9 +6,9 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import save_file
 
-from headrace.training.optimizer import accumulate
+from headrace.training.optimizer import accumulate_gradients
 from tests.torchrun import end_rank
-from tests.training.ranks import assembled
+from tests.training.ranks import make_builder
 
 
 def gradient(module):
@@ -19,10 +19,10 @@ def gradient(module):
 
 if __name__ == "__main__":
     dist.init_process_group("gloo")
-    builder = assembled(*sys.argv[1:4])
+    builder = make_builder(*sys.argv[1:4])
     result = {}
     for batch in builder.loader("train", 1):
-        loss = accumulate(builder.learner, batch, 0, builder.setup.ranks)["loss"]
+        loss = accumulate_gradients(builder.learner, batch, 0, builder.setup.ranks)["loss"]
         result[str(batch["step"])] = torch.cat([torch.tensor([loss]), gradient(builder.learner.module)])
     save_file(result, f"{sys.argv[4]}.{dist.get_rank()}")
     end_rank()

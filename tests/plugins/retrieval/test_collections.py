@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from headrace.plugin import Invalid
 from headrace.plugins.retrieval import tables
-from headrace.plugins.retrieval.join import RepeatedId, join
+from headrace.plugins.retrieval.join import DuplicateIdError, join
 from tests.plugins.retrieval.data import WORDS, beir
 from tests.plugins.sources.test_finding import zipped
 from tests.support import jsonl, real
@@ -195,7 +195,7 @@ def test_the_join_equals_a_dictionary(corpus, judged, cut):
         pa.chunked_array([corpus[:cut], corpus[cut:]], pa.string()),
     )
     if len(set(corpus)) < len(corpus):
-        with pytest.raises(RepeatedId) as caught:
+        with pytest.raises(DuplicateIdError) as caught:
             join(*columns, Path())
         first, second = caught.value.rows
         assert first < second

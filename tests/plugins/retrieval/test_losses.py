@@ -9,12 +9,12 @@ from sentence_transformers.sentence_transformer.losses import MultipleNegativesR
 from headrace.parallel.ranks import Ranks
 from headrace.plans.seeds import derive_seed
 from headrace.plugins.retrieval.losses import compute_losses
-from headrace.training.optimizer import accumulate
+from headrace.training.optimizer import accumulate_gradients
 from tests import tiny
 from tests.plugins.retrieval.data import groups, pairs
 from tests.plugins.retrieval.ranks import gradient
 from tests.torchrun import torchrun
-from tests.training.ranks import assembled
+from tests.training.ranks import make_builder
 
 TEMPERATURE = 0.1
 SCORES = [([2.0], [0.5, 1.0]), ([0.0], [1.5, -1.0]), ([1.0], [0.2, 0.1]), ([3.0], [2.0, 2.5])]
@@ -28,12 +28,12 @@ ANSWERED[3] = pairs(4, 2)[3]
 def start(search, records, keys=None, **train):
     train = {"rows_per_step": 4, "temperature": TEMPERATURE, "device": "cpu"} | train
     search.job(records, group_size=3, train=train, **keys or {})
-    builder = assembled(search.file, search.store, search.manifest())
+    builder = make_builder(search.file, search.store, search.manifest())
     return builder.learner, next(iter(builder.loader("train")))
 
 
 def step(learner, batch):
-    return accumulate(learner, batch, 0, Ranks())["loss"], gradient(learner.module)
+    return accumulate_gradients(learner, batch, 0, Ranks())["loss"], gradient(learner.module)
 
 
 def assert_same(actual, loss, module):
@@ -172,7 +172,7 @@ def test_two_ranks_share_their_negatives_also_when_one_has_no_rows(search):
     start(search, [*ANSWERED, pairs(5, 2)[4]], gradient_cache=True, guide=search.model)
     arguments = [search.file, search.store, search.manifest()]
     torchrun(2, "tests.plugins.retrieval.ranks", *arguments, search.folder / "out")
-    builder = assembled(*arguments)
+    builder = make_builder(*arguments)
     for batch in builder.loader("train", 1):
         loss, expected = step(builder.learner, batch)
         for rank in range(2):
@@ -184,4 +184,4 @@ def test_two_ranks_share_their_negatives_also_when_one_has_no_rows(search):
 def test_a_mined_negative_without_a_score_does_not_end_distillation(search):
     learner, batch = start(search, SCORED, {"mine": {"ranks": [0, 12]}}, distill="kl_div")
     batch["teacher"][:, 1], batch["teacher"][:, 2] = 0, torch.nan
-    assert 0 < accumulate(learner, batch, 0, Ranks())["kl_div"] < torch.inf
+    assert 0 < accumulate_gradients(learner, batch, 0, Ranks())["kl_div"] < torch.inf

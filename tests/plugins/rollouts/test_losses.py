@@ -10,12 +10,12 @@ import transformers
 
 from headrace.parallel.ranks import Ranks
 from headrace.plugins.language import learner
-from headrace.training.optimizer import accumulate
+from headrace.training.optimizer import accumulate_gradients
 from tests import tiny
 from tests.plugins.retrieval.ranks import gradient
 from tests.plugins.rollouts.data import quiz, rollout
 from tests.support import chat
-from tests.training.ranks import assembled
+from tests.training.ranks import make_builder
 
 OBJECTIVES = ["grpo", "gspo", "minirl", "cross_entropy"]
 # (prompt, reply, advantage, step, how far each sampled logprob lies below the model's)
@@ -93,8 +93,8 @@ def test_the_loss_and_gradient_are_the_references(job, monkeypatch, objective, r
         seq_len=128,
         train=train,
     )
-    builder = assembled(job.file, job.store, job.manifest())
-    metrics = accumulate(builder.learner, next(iter(builder.loader("train", 1))), 0, Ranks())
+    builder = make_builder(job.file, job.store, job.manifest())
+    metrics = accumulate_gradients(builder.learner, next(iter(builder.loader("train", 1))), 0, Ranks())
     wanted = {"loss": expected.item(), "ratio": sum(ratios) / len(ratios), "age": 6 / 4, "reward": 3}
     if (objective, mask) == ("grpo", None):
         wanted["clipped"] = 7 / 13

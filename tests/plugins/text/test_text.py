@@ -5,7 +5,7 @@ from msgspec import structs
 
 import headrace
 from headrace.plugin import Notes
-from headrace.plugins.language.documents import frame
+from headrace.plugins.language.documents import documents_to_sequences
 from headrace.tokenizer.encoder import Encoded
 from headrace.tokenizer.vocabulary import Vocabulary
 from tests import tiny
@@ -30,8 +30,8 @@ def test_every_pair_of_neighbours_is_trained_once(sizes, seq_len, has_bos):
     offsets = np.cumsum([0, *sizes])
     encoded = Encoded(np.arange(2, offsets[-1] + 2, dtype=np.uint32), offsets)
     vocabulary = structs.replace(VOCABULARY, prefix=[0] * has_bos)
-    made = frame(encoded, list(range(len(sizes))), vocabulary, seq_len, Notes())
-    documents = [[0] * has_bos + encoded.of(n).tolist() + [1] for n in range(len(sizes))]
+    made = documents_to_sequences(encoded, list(range(len(sizes))), vocabulary, seq_len, Notes())
+    documents = [[0] * has_bos + encoded.ids_at(n).tolist() + [1] for n in range(len(sizes))]
     trained = np.flatnonzero(made.weights)
     pairs = list(zip(made.ids[trained - 1].tolist(), made.ids[trained].tolist(), strict=True))
     assert pairs == [(ids[n], ids[n + 1]) for ids in documents for n in range(len(ids) - 1)]

@@ -32,7 +32,7 @@ def store_image(store: Store, data: bytes, max_bytes: int, max_pixels: int | Non
         raise Invalid("image too large", f"it has more than `max_image_bytes: {max_bytes}`")
     try:
         with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-            image = open_picture(data)
+            image = decode_image(data)
     except Invalid:
         raise
     except Image.DecompressionBombError as error:
@@ -51,7 +51,7 @@ def store_image(store: Store, data: bytes, max_bytes: int, max_pixels: int | Non
     return StoredImage(store.put(data), image.size, scale < 1)
 
 
-def open_picture(data: bytes) -> Image.Image:
+def decode_image(data: bytes) -> Image.Image:
     """Decode an image, apply its EXIF orientation, and scale 16-bit pixels to 8 bits."""
     image = ImageOps.exif_transpose(Image.open(io.BytesIO(data), formats=_FORMATS))
     if image.mode.startswith("I;16"):  # `convert` would clip these values instead of scaling them

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from headrace.errors import JobError
 from headrace.plugin import Drop, Notes
-from headrace.plugins.chat.masks import Masked
-from headrace.plugins.language.sequences import Sequences, ranges
+from headrace.plugins.chat.masks import MaskedText
+from headrace.plugins.language.sequences import Sequences, concat_ranges
 from headrace.tokenizer.encoder import Encoded, Encoder
 
 Overlong = Literal["trim", "drop", "error"]
@@ -17,11 +17,11 @@ Overlong = Literal["trim", "drop", "error"]
 
 
 @dataclass(frozen=True)
-class Marked:
+class ReplyTokens:
     """Tokenized sequences, and the token span of each reply in them. The arrays have shape `[replies]`."""
 
     encoded: Encoded
-    owners: NDArray[np.int64]
+    sequence_indices: NDArray[np.int64]
     """The index of each reply's sequence, in ascending order."""
     starts: NDArray[np.int64]
     ends: NDArray[np.int64]
@@ -31,7 +31,7 @@ class Marked:
 
 
 @dataclass(frozen=True)
-class Fitted:
+class Truncation:
     """The result of truncation. Each sequence that is left becomes a row of the shard."""
 
     sequences: Sequences
@@ -39,11 +39,11 @@ class Fitted:
     """By sample index, why a sample has no row."""
     rows: NDArray[np.intp]
     """For each row, the index of the input sequence that it came from."""
-    replies: NDArray[np.intp]
+    reply_counts: NDArray[np.intp]
     """For each row, how many replies it keeps. These are always the leading ones."""
 
 
-def locate(encoder: Encoder, encoded: Encoded, masked: list[Masked]) -> Marked:
+def locate_replies(encoder: Encoder, encoded: Encoded, masked: list[MaskedText]) -> ReplyTokens:
     """Convert the replies' character spans to token spans. `encoded` holds the texts of `masked`."""
     spans = [(index, start, end) for index, sequence in enumerate(masked) for start, end, _ in sequence.spans]
     char_spans = np.array(spans, np.int64).reshape(-1, 3)
@@ -51,10 +51,12 @@ def locate(encoder: Encoder, encoded: Encoded, masked: list[Masked]) -> Marked:
     sequence_indices = char_spans[:, 0]
     starts, ends = encoder.token_spans([sequence.text for sequence in masked], encoded, char_spans).T
     starts = np.maximum(starts, encoded.offsets[sequence_indices] + 1)  # nothing predicts a first token
-    return Marked(encoded, sequence_indices, starts, ends, weights)
+    return ReplyTokens(encoded, sequence_indices, starts, ends, weights)
 
 
-def fit(marked: Marked, samples: NDArray[np.int64], seq_len: int, overlong: Overlong, notes: Notes) -> Fitted:
+def truncate(
+    marked: ReplyTokens, samples: NDArray[np.int64], seq_len: int, overlong: Overlong, notes: Notes
+) -> Truncation:
     """Truncate the sequences to `seq_len`, and give each token its loss weight.
 
     `samples`, of shape `[sequences]` and ascending, holds the sample that each sequence belongs to. A reply
@@ -63,7 +65,7 @@ def fit(marked: Marked, samples: NDArray[np.int64], seq_len: int, overlong: Over
     """
     encoded = marked.encoded
     sequence_starts = encoded.offsets[:-1]
-    reply_sequences = marked.owners
+    reply_sequences = marked.sequence_indices
     reply_samples = samples[reply_sequences]
 
     reply_ends = marked.ends - sequence_starts[reply_sequences]  # [replies], counted within the sequence
@@ -88,17 +90,21 @@ def fit(marked: Marked, samples: NDArray[np.int64], seq_len: int, overlong: Over
 
     weights = np.zeros(len(encoded.ids), np.float32)
     reply_lengths = (marked.ends - marked.starts)[is_kept]
-    weights[ranges(marked.starts[is_kept], reply_lengths)] = np.repeat(marked.weights[is_kept], reply_lengths)
+    weights[concat_ranges(marked.starts[is_kept], reply_lengths)] = np.repeat(
+        marked.weights[is_kept], reply_lengths
+    )
     sequences = Sequences(encoded.ids, weights, lengths, samples)
     rows = np.flatnonzero(lengths)
     if int(lengths.sum()) != len(encoded.ids):
         sequences = sequences.take(sequence_starts[rows], lengths[rows], samples[rows])
-    return Fitted(sequences, drops, rows, np.bincount(reply_sequences[is_kept], minlength=len(samples))[rows])
+    return Truncation(
+        sequences, drops, rows, np.bincount(reply_sequences[is_kept], minlength=len(samples))[rows]
+    )
 
 
-def with_images(fitted: Fitted, masked: list[Masked]) -> list[list[str]]:
+def list_row_images(fitted: Truncation, masked: list[MaskedText]) -> list[list[str]]:
     """Return, for each row, the digests of the images that come before the end of its last kept reply."""
-    rows = zip(fitted.rows.tolist(), fitted.replies.tolist(), strict=True)
+    rows = zip(fitted.rows.tolist(), fitted.reply_counts.tolist(), strict=True)
     return [masked[row].images[reply_count - 1] if masked[row].images else [] for row, reply_count in rows]
 
 

@@ -39,11 +39,11 @@ def find_files(context: SourceContext, settings: FileSettings) -> list[File]:
     files = [file for match in matches for file in expand(match, context, settings)]
     # `expand` has filtered the files of folders and archives. Those that the path names directly remain.
     direct = set(matches).intersection(files)
-    names = [file.name for file in direct if not settings.include or is_data(file.name, settings)]
-    selected = set(splits.named_for(settings.split, names) if settings.split else names)
+    names = [file.name for file in direct if not settings.include or is_data_file(file.name, settings)]
+    selected = set(splits.select_split(settings.split, names) if settings.split else names)
     files = [file for file in files if file not in direct or file.name in selected]
     if names and settings.split and not files:
-        raise splits.missing(redact(context.path), settings.split, splits.present(names))
+        raise splits.missing_split_error(redact(context.path), settings.split, splits.find_splits(names))
     if not files:
         hint = (
             "`include` matches none" if settings.include else f"it looks for {', '.join(FORMATS_BY_SUFFIX)}"
@@ -83,7 +83,7 @@ def expand(match: File, context: SourceContext, settings: FileSettings) -> list[
     return [match]
 
 
-def is_data(name: str, settings: FileSettings) -> bool:
+def is_data_file(name: str, settings: FileSettings) -> bool:
     """Return whether to read a file, given its path relative to the source's folder.
 
     `include` decides if it is set. Otherwise the file needs a known format, and must not be a README,
@@ -102,17 +102,17 @@ def _list_data_files(root: File, context: SourceContext, settings: FileSettings)
     names = [path.relative_to(root.path).as_posix() for path in paths]
     if saved_files is None:
         for name in names:
-            if not is_data(name, settings):
+            if not is_data_file(name, settings):
                 suffix = File(name, root.path).suffix or "no suffix"
                 context.notes[f"files that are not data, skipped ({suffix})"] += 1
-        names = [name for name in names if is_data(name, settings)]
+        names = [name for name in names if is_data_file(name, settings)]
         if settings.split:
-            split_names = splits.named_for(settings.split, names)
+            split_names = splits.select_split(settings.split, names)
             if not split_names:
-                raise splits.missing(root.name, settings.split, splits.present(names))
+                raise splits.missing_split_error(root.name, settings.split, splits.find_splits(names))
             names = split_names
-        elif len(splits.present(names)) > 1:
-            all_splits = " and ".join(splits.present(names))
+        elif len(splits.find_splits(names)) > 1:
+            all_splits = " and ".join(splits.find_splits(names))
             context.notes[f"folders whose {all_splits} files were all read; `split` picks one"] += 1
     for name in names:
         yield File(name if root.name == "." else f"{root.name}/{name}", root.path / name, root.path)
