@@ -71,7 +71,7 @@ def nanoseconds_per_byte(calls: int) -> float:
     repeats, options, start = 10**8 // len(data), RolloutOptions(), time.perf_counter()
     for _ in range(repeats):
         (thread,) = Rollouts.parse(msgspec.json.decode(data), options, Notes()).threads
-        assert len(thread.reply_indices) == calls
+        assert len(thread.replies) == calls
     return (time.perf_counter() - start) / (repeats * len(data)) * 1e9
 
 

@@ -18,14 +18,11 @@ from headrace.flows.run import run_job
 from headrace.flows.train import train_job
 from headrace.job.file import load_job
 from headrace.orchestration.artifacts import publish_preparation, publish_training
+from headrace.orchestration.crashes import check_crash_loop
 from headrace.orchestration.logs import send_logs_to_prefect
 from headrace.orchestration.notifications import notify, notify_on_failure
 from headrace.orchestration.ray import PrefectRayCluster
-from headrace.orchestration.remote_training import (
-    TrainingCancelled,
-    check_crash_loop,
-    run_training_deployment,
-)
+from headrace.orchestration.remote_training import TrainingCancelled, run_training_deployment
 from headrace.reports.results import EvaluateResult, PrepareResult, TrainResult, load_train_result
 from headrace.runs.history import history_of
 from headrace.store.paths import StorePath, to_store_path

@@ -62,7 +62,7 @@ def _build_manifest(workspace: Workspace, max_parts: int | None) -> PreparedData
 
 def build_shards(workspace: Workspace, raw: ListingRef) -> ListingRef:
     """Take one source from its raw parts to its shards."""
-    _, source = workspace.listing(raw)
+    _, source = workspace.load_listing(raw)
     if source.role == "exclude":  # it is never trained on, so only its words are needed
         return hash_words(workspace, raw)
     if needs_join(workspace, raw):

@@ -7,7 +7,7 @@ from headrace.flows.prepare import prepare_job
 from headrace.flows.train import train_job
 from headrace.reports.results import PrepareResult, RunResult, TrainResult, prepare_result
 from headrace.runs.history import history_of
-from headrace.runs.run import UnfinishedRun
+from headrace.runs.unfinished import UnfinishedRun
 from headrace.steps.select import PreparedData
 from headrace.store.paths import StorePath, hold_lock, to_store_path
 from headrace.workspace import Workspace

@@ -7,7 +7,7 @@ from headrace.flows.prepare import build_round
 from headrace.reports.page import write_page
 from headrace.reports.results import TrainResult, save_train_result, train_result
 from headrace.runs.history import RunRecord, history_of
-from headrace.runs.run import UnfinishedRun, find_starting_run
+from headrace.runs.unfinished import UnfinishedRun, find_starting_run
 from headrace.scores import Metrics, RunMetrics
 from headrace.store.paths import StorePath
 from headrace.tasks.evaluate import evaluate

@@ -66,22 +66,22 @@ class Workspace:
         reader = source.reader.plugin(source.reader.settings)
         return reader, SourceContext(source.path, self.job.folder, self.store, Notes())
 
-    def kind(self, manifest: Manifest, name: str) -> Kind[Any, Any]:
+    def create_kind(self, manifest: Manifest, name: str) -> Kind[Any, Any]:
         """Create the named kind from the recipe in `manifest`, so it has the tokenizer of those shards."""
         plugin = self.job.kinds[name].plugin
         return plugin(manifest.recipes[name], plugin.Options(), self.store)
 
-    def queue(self, source: JobSource) -> Queue:
+    def open_queue(self, source: JobSource) -> Queue:
         """Create the queue of a source whose records are leased."""
         reader, context = self.open_source(source)
         return reader.queue(context)
 
-    def listing(self, ref: ListingRef) -> tuple[Listing, JobSource]:
+    def load_listing(self, ref: ListingRef) -> tuple[Listing, JobSource]:
         """Load a listing that an earlier task saved, and return it with its source."""
         listing = self.store.get_value(ref, Listing)
         return listing, self.job.inputs[listing.source]
 
-    def save(self, listing: Listing) -> ListingRef:
+    def save_listing(self, listing: Listing) -> ListingRef:
         """Store a listing, and return the reference that the next task takes."""
         return ListingRef(self.store.put_value(listing))
 
@@ -94,14 +94,18 @@ def open_workspace(
     workers: int | None = None,
     cluster: type[RayCluster] = RayCluster,
     *,
-    guarded: bool = True,
+    protect_from_gc: bool = True,
 ) -> Iterator[Workspace]:
     """Load a job, open its store, and close its pool at the end.
 
-    `guarded` keeps garbage collection from freeing what is in use, and needs write access to the store.
+    `protect_from_gc` keeps what is in use from being freed, and needs write access to the store.
     """
     job = load_job(job_file, overrides)
     opened = Store.create(store or job.folder / ".headrace")
     pool = cluster(job.ray, workers, opened) if job.ray else Pool(workers or available_cores())
-    with opened.protect_from_gc() if guarded else nullcontext(), closing(pool), report_disk_full(opened):
+    with (
+        opened.protect_from_gc() if protect_from_gc else nullcontext(),
+        closing(pool),
+        report_disk_full(opened),
+    ):
         yield Workspace(job, opened, pool)

@@ -1,5 +1,5 @@
 """The retryable tasks, one in each file. `headrace.flows` calls them in order.
 
-A task takes the workspace and references to stored data, and returns a reference. The work that it hands to
-pool workers or ranks is in `headrace.steps`.
+Each takes the workspace first. Those that work on one source take and return a reference to its stored parts.
+The work that a task hands to pool workers or ranks is in `headrace.steps`.
 """

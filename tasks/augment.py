@@ -11,9 +11,9 @@ from headrace.workspace import Workspace
 def augment(workspace: Workspace, records: ListingRef) -> ListingRef:
     """Apply the job's augmenters to one source's records, reusing the parts that are cached."""
     job = workspace.job
-    listing, source = workspace.listing(records)
+    listing, source = workspace.load_listing(records)
     # Only random augmenters depend on the seed and the split, so otherwise both stay out of the cache key.
     is_random = any(augmentation.is_random for augmentation in job.augment)
     seed, held_out_fraction = (job.seed, job.held_out_fraction(source)) if is_random else (0, 0.0)
     step = Augment(job.kinds[source.kind], job.augment, seed, held_out_fraction)
-    return workspace.save(run_step(workspace, step, listing))
+    return workspace.save_listing(run_step(workspace, step, listing))

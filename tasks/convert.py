@@ -10,6 +10,6 @@ from headrace.workspace import Workspace
 @task("convert", subject=source_name)
 def convert(workspace: Workspace, records: ListingRef) -> ListingRef:
     """Turn one source's records into samples, reusing the parts that are cached."""
-    listing, source = workspace.listing(records)
+    listing, source = workspace.load_listing(records)
     step = Convert(workspace.job.kinds[source.kind], workspace.recipes[source.kind], source.options)
-    return workspace.save(run_step(workspace, step, listing))
+    return workspace.save_listing(run_step(workspace, step, listing))

@@ -35,4 +35,4 @@ def download(workspace: Workspace, number: int, max_parts: int | None = None) ->
             bar.update(sum(len(piece.data) for piece in pieces))
     parts = [Part(origins, digest.result()) for origins, digest in stored]
     notes, marks = dict(context.notes), sorted(context.marks)
-    return workspace.save(Listing(number, parts, notes, is_complete, marks, folders=context.folders))
+    return workspace.save_listing(Listing(number, parts, notes, is_complete, marks, folders=context.folders))

@@ -17,7 +17,7 @@ def hash_words(workspace: Workspace, parts: ListingRef) -> ListingRef:
     `parts` holds parsed records, or the raw parts of a source with `role: exclude`.
     """
     job, store = workspace.job, workspace.store
-    listing, source = workspace.listing(parts)
+    listing, source = workspace.load_listing(parts)
     is_excluded = source.role == "exclude"
     hashing = HashExcludedWords.for_source(job, source) if is_excluded else HashWords(job.kinds[source.kind])
     listing = run_step(workspace, hashing, listing)
@@ -33,4 +33,4 @@ def hash_words(workspace: Workspace, parts: ListingRef) -> ListingRef:
         common.astype("<u8").tobytes(),
         needs_signatures=job.dedup == "near" and not is_excluded,
     )
-    return workspace.save(run_step(workspace, marking, listing))
+    return workspace.save_listing(run_step(workspace, marking, listing))

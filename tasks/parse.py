@@ -10,5 +10,5 @@ from headrace.workspace import Workspace
 @task("parse", subject=source_name)
 def parse(workspace: Workspace, raw: ListingRef) -> ListingRef:
     """Read, convert and validate one source's raw records, reusing the parts that are cached."""
-    listing, source = workspace.listing(raw)
-    return workspace.save(run_step(workspace, Parse.for_source(workspace.job, source), listing))
+    listing, source = workspace.load_listing(raw)
+    return workspace.save_listing(run_step(workspace, Parse.for_source(workspace.job, source), listing))

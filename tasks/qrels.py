@@ -17,5 +17,6 @@ def qrels(workspace: Workspace, raw: ListingRef) -> ListingRef:
 
     The kind supplies the join as its stage before `parse`: see plugins/retrieval/qrels.py.
     """
-    (join,) = find_stages(workspace, raw, before="parse")
-    return run_stage(workspace, join, raw)
+    for join in find_stages(workspace, raw, before="parse"):
+        raw = run_stage(workspace, join, raw)
+    return raw

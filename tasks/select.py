@@ -14,4 +14,4 @@ def select(workspace: Workspace, shards: Sequence[ListingRef]) -> PreparedData:
 
     `shards` has one listing for each of `Job.inputs`, in order.
     """
-    return select_samples(workspace, [workspace.listing(source)[0] for source in shards])
+    return select_samples(workspace, [workspace.load_listing(source)[0] for source in shards])

@@ -9,6 +9,6 @@ from headrace.workspace import Workspace
 @task("tokenize", subject=source_name)
 def tokenize(workspace: Workspace, samples: ListingRef) -> ListingRef:
     """Tokenize each part of one source into a shard, reusing the parts that are cached."""
-    listing, source = workspace.listing(samples)
+    listing, source = workspace.load_listing(samples)
     step = Tokenize(workspace.job.kinds[source.kind], workspace.recipes[source.kind], source.options)
-    return workspace.save(run_with_fallback(workspace, step, listing))
+    return workspace.save_listing(run_with_fallback(workspace, step, listing))

@@ -9,7 +9,8 @@ from headrace.models import Model
 from headrace.orchestration.task import job_name, task
 from headrace.rounds.journal import Journal
 from headrace.rounds.prepare import BuildRound
-from headrace.runs.run import Run, UnfinishedRun
+from headrace.runs.run import Run
+from headrace.runs.unfinished import UnfinishedRun
 from headrace.steps.fit import TrainedModel, fit_run
 from headrace.store.paths import StorePath, hold_lock, remove_folder, touch
 from headrace.workspace import Workspace
@@ -72,7 +73,7 @@ def _fall_back_to_previous(workspace: Workspace, run: Run, source: JobSource) ->
     if previous is None:
         raise JobError(f"{source.name}: {cause}, so there is nothing to train on.")
     log.info("%s: %s, so the model of the last run stands.", source.name, cause)
-    with closing(workspace.queue(source)) as queue:
+    with closing(workspace.open_queue(source)) as queue:
         if queue.settings.follow:
             queue.publish(queue.global_step(), previous.model)
     return previous

@@ -14,7 +14,7 @@ import pytest
 import yaml
 from PIL import Image
 
-from headrace.cli.app import command_name
+from headrace.cli.app import parse
 from headrace.cli.main import main
 from headrace.cli.schema import reference
 from headrace.cli.schema.keys import iter_key_groups
@@ -122,7 +122,7 @@ def test_the_commands_of_a_page_run(page, home, models, capsys):
         assert main(["run", "job.yaml", "--set", f"seed={seed}", *QUICK]) == 0
         capsys.readouterr()
     for command in commands(page):
-        verb = command_name(command)
+        verb = parse(command).function.__name__
         if verb not in ("serve", "deploy", "join") and page.stem not in NEED_A_SERVICE:
             flags = {"init": ["--workers", "1"], "generate": ["--max-tokens", "40"]}.get(verb, QUICK)
             assert main([*command, *flags]) == 0, capsys.readouterr().err
@@ -155,7 +155,7 @@ def follow(command, monkeypatch, capsys):
         case ["cd", folder]:
             monkeypatch.chdir(folder)
         case ["headrace", "serve", *_]:
-            assert command_name(command[1:]) == "serve"
+            assert parse(command[1:]).function.__name__ == "serve"
         case ["headrace", verb, *arguments]:
             flags = {"run": QUICK[:3], "generate": ["--max-tokens", "4"]}.get(verb, QUICK[1:3])
             if verb == "run":  # so that a tiny model passes the gate, in little time

@@ -118,12 +118,6 @@ def parse(argv: Sequence[str]) -> ParsedCommand:
     return ParsedCommand(function, bound)
 
 
-def command_name(argv: Sequence[str]) -> str:
-    """Validate a command line without running it, and return the name of its command. Raises `UsageError`."""
-    parse(argv)
-    return argv[0]
-
-
 def _mark_value(command: str, argument: str) -> str:
     """Put `VALUE_MARKER` before a value that cyclopts would take for a flag, such as the prompt "- a b".
 

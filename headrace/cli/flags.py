@@ -77,11 +77,13 @@ class JobFlags:
     workers: Workers = None
     direct: Annotated[bool, Parameter(help="Run the steps without a Prefect server.")] = False
 
-    def open_workspace(self, job: str, *, guarded: bool = True) -> AbstractContextManager["Workspace"]:
+    def open_workspace(
+        self, job: str, *, protect_from_gc: bool = True
+    ) -> AbstractContextManager["Workspace"]:
         """Call `headrace.workspace.open_workspace` with these flags."""
         from headrace.workspace import open_workspace
 
-        return open_workspace(job, self.store, self.overrides, self.workers, guarded=guarded)
+        return open_workspace(job, self.store, self.overrides, self.workers, protect_from_gc=protect_from_gc)
 
 
 NO_FLAGS = JobFlags()

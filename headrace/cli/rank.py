@@ -53,10 +53,10 @@ def main(job_file: str, config_file: str) -> int:
             _send_to_launcher("result", steps)
         dist.barrier()
     except HeadraceError as error:
-        _send_to_launcher("fault", type(error).__name__, str(error))
+        _send_to_launcher("error", type(error).__name__, str(error))
         return 1
     except Exception:
-        _send_to_launcher("fault", "HeadraceError", f"Rank {rank} failed:\n{traceback.format_exc()[-3000:]}")
+        _send_to_launcher("error", "HeadraceError", f"Rank {rank} failed:\n{traceback.format_exc()[-3000:]}")
         return 1
     return 0
 

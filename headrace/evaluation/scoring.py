@@ -7,7 +7,7 @@ from typing import Any, TypedDict
 from headrace import scores
 from headrace.manifest import read_manifest
 from headrace.models.resolve import find_model
-from headrace.runs.run import UnfinishedRun
+from headrace.runs.unfinished import UnfinishedRun
 from headrace.scores import Metrics
 from headrace.store.hashing import digest_value
 from headrace.store.paths import StorePath, touch, write_file

@@ -13,7 +13,9 @@ from headrace.settings.base import Key, SettingError
 from headrace.strings.encoding import decode_text
 
 _SHORTHANDS: dict[str | int, str] = {"sources": "path", "augment": "use"}
-_MAX_BYTES, _MAX_DEPTH = 1 << 20, 50
+_PLUGIN_SPECS = ("converter", "scorer")
+_MAX_BYTES = 1 << 20
+_MAX_DEPTH = 50
 _YAML_ERRORS = (yaml.YAMLError, ValueError, LookupError, AttributeError, TypeError)  # as from `!!int x`
 
 
@@ -112,6 +114,8 @@ def _apply_override(values: dict[str, Any], override: str) -> Key:
         if len(key) < len(names):
             if len(key) == 2 and key[0] in _SHORTHANDS and isinstance(container[key[-1]], str):
                 container[key[-1]] = {_SHORTHANDS[key[0]]: container[key[-1]]}
+            elif name in _PLUGIN_SPECS and isinstance(container[name], str):
+                container[name] = {"use": container[name]}
             container = container[key[-1]]
     container[key[-1]] = value
     return tuple(key)

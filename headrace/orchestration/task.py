@@ -7,6 +7,7 @@ without the seconds that importing Prefect takes.
 import sys
 from collections.abc import Callable
 from functools import wraps
+from inspect import signature
 from typing import ParamSpec, TypeVar
 
 from headrace.shards.parts import ListingRef
@@ -16,7 +17,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 Label = Callable[..., str]
-"""Computes a name from a task's arguments."""
+"""Computes a name from a task's arguments, which it gets by position."""
 
 
 def task(name: str | Label, *, subject: Label) -> Callable[[Callable[P, T]], Callable[P, T]]:
@@ -36,8 +37,9 @@ def task(name: str | Label, *, subject: Label) -> Callable[[Callable[P, T]], Cal
 
             if not task_runs.is_called_by_flow():
                 return function(*args, **kwargs)
-            task_name = name if isinstance(name, str) else name(*args, **kwargs)
-            return task_runs.create_task(function, task_name, subject(*args, **kwargs))(*args, **kwargs)
+            positional = signature(function).bind(*args, **kwargs).args
+            task_name = name if isinstance(name, str) else name(*positional)
+            return task_runs.create_task(function, task_name, subject(*positional))(*args, **kwargs)
 
         return call
 
@@ -51,4 +53,4 @@ def job_name(workspace: Workspace, *_: object) -> str:
 
 def source_name(workspace: Workspace, parts: ListingRef, *_: object) -> str:
     """Return the subject of a task that works on the parts of one source."""
-    return workspace.listing(parts)[1].name
+    return workspace.load_listing(parts)[1].name

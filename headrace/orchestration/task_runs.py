@@ -77,10 +77,10 @@ def escape_run_name(name: str) -> str:
 
 
 def _retry_delays() -> list[float]:
-    given = os.environ.get("HEADRACE_RETRY_DELAYS")
-    if given is None:
+    configured = os.environ.get("HEADRACE_RETRY_DELAYS")
+    if configured is None:
         return list(_RETRY_DELAYS)
-    return [float(delay) for delay in given.split(",") if delay.strip()]
+    return [float(delay) for delay in configured.split(",") if delay.strip()]
 
 
 def _is_transient(_: Task[..., Any], run: TaskRun, state: State[Any]) -> bool:

@@ -51,14 +51,14 @@ class Pool:
         self._pool: WorkerPool | None = None
 
     def map(
-        self, function: Callable[..., T], arguments: Arguments, label: str = "", *, model: bool = False
+        self, function: Callable[..., T], arguments: Arguments, label: str = "", *, runs_model: bool = False
     ) -> Iterator[T]:
         """Call `function` with each tuple of arguments, and yield the results in order.
 
-        If a worker raises or dies, this raises, and the next call starts new workers. Pass `model` for a
-        function that runs a model: it uses all cores by itself, so a machine runs one such call at a time.
+        If a worker raises or dies, this raises, and the next call starts new workers. A function that runs a
+        model uses all cores by itself, so with `runs_model` a machine runs one call at a time.
         """
-        if self.workers == 1 or model or not arguments:
+        if self.workers == 1 or runs_model or not arguments:
             yield from (function(*call) for call in arguments)
             return
         if self._pool is None:

@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Ranks:
-    """This process's place among the ranks that share each step. Plugins get it as `Setup.ranks`.
+    """A process's position among the ranks that share each step. Plugins get it as `Setup.ranks`.
 
     `rank`, `size` and `lacking` are stable. All methods but `current` are collectives, which every rank must
     call in the same order. With one rank they communicate nothing, and need no process group.

@@ -33,7 +33,7 @@ class RayCluster(Pool):
         self._address, self._store, self._owns_connection = address, store, False
 
     def map(
-        self, function: Callable[..., T], arguments: Arguments, label: str = "", *, model: bool = False
+        self, function: Callable[..., T], arguments: Arguments, label: str = "", *, runs_model: bool = False
     ) -> Iterator[T]:
         """Yield the results in order, as `Pool.map` does. `label` names the groups in Ray and Prefect.
 
@@ -46,17 +46,17 @@ class RayCluster(Pool):
         cores = min(int(node["Resources"]["CPU"]) for node in nodes)
         cores = min(self.workers or cores, cores)
         options = {"num_cpus": cores, "max_retries": _MAX_RETRIES}
-        if model and any(node["Resources"].get("GPU") for node in nodes):
+        if runs_model and any(node["Resources"].get("GPU") for node in nodes):
             options |= {"num_cpus": 1, "num_gpus": 1}
         size = -(-len(arguments) // (_GROUPS_PER_NODE * len(nodes)))
-        if not model:
+        if not runs_model:
             size = max(size, min(cores, -(-len(arguments) // len(nodes))))
         groups = [arguments[start : start + size] for start in range(0, len(arguments), size)]
         try:
             getters = [
                 self._submit(
                     f"{label} {number}/{len(groups)}",
-                    (self._store, function, group, 1 if model else cores),
+                    (self._store, function, group, 1 if runs_model else cores),
                     options,
                 )
                 for number, group in enumerate(groups, 1)

@@ -28,11 +28,12 @@ class Plugin:
 class InlinePlugin(Plugin):
     """A plugin whose settings stand inside the key that names it, as in `{use: NAME, key: value}`.
 
-    Its methods read `self.settings`. A subclass that defines `__init__` takes `settings` and passes them on.
-    It may leave that parameter out as long as no job sets any of its keys.
+    A subclass that declares `Settings` reads them as `self.settings`. If it defines `__init__`, that takes
+    `settings` and passes them on. One that declares no keys is created without arguments.
     """
 
     def __init__(self, settings: Any = None) -> None:
+        super().__init__()
         if settings is not None:
             self.settings = settings
 

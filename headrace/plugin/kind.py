@@ -179,8 +179,8 @@ class Kind(Plugin, ABC, Generic[RecordT, SampleT]):
         if isinstance(raw, str):
             yield raw
         elif isinstance(raw, dict | list):
-            for each in raw.values() if isinstance(raw, dict) else raw:
-                yield from cls.strings_in(each)
+            for value in raw.values() if isinstance(raw, dict) else raw:
+                yield from cls.strings_in(value)
 
     @abstractmethod
     def convert(self, record: RecordT, notes: Notes) -> list[SampleT]:

@@ -12,6 +12,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, Generic, TypeVar, cast
 
+from pydantic_core import to_jsonable_python
+
 from headrace.errors import JobError
 from headrace.plugin.base import Plugin
 from headrace.plugin.kind import Kind
@@ -66,8 +68,10 @@ class PluginRef(Generic[P]):
         keys = dict(spec) if isinstance(spec, dict) else {"use": spec}
         ref = cls.find(group, keys.pop("use"), folder, at)
         check_keys(keys, [ref.plugin.Settings], at)
-        values = parse_settings(ref.plugin.Settings, keys, at).model_dump(mode="json", exclude_defaults=True)
-        if values and not _takes_settings(ref.plugin):
+        changed = parse_settings(ref.plugin.Settings, keys, at).model_dump(exclude_defaults=True)
+        # The values stay as they were written. A dump would reorder a set, and mask a secret.
+        values = {key: to_jsonable_python(value) for key, value in keys.items() if key in changed}
+        if values and "settings" not in inspect.signature(ref.plugin).parameters:
             raise SettingError(
                 at,
                 f"{ref.name} cannot be given {', '.join(values)}, because its __init__ has no parameter "
@@ -81,9 +85,15 @@ class PluginRef(Generic[P]):
         return {"use": self.name, **self.values} if self.values else self.name
 
     def create(self) -> P:
-        """Instantiate an `InlinePlugin`, with its settings if its constructor takes them."""
+        """Instantiate an `InlinePlugin`. One that has no use for settings gets no arguments."""
         plugin: Any = self.plugin
-        return cast(P, plugin(settings=self.settings) if _takes_settings(plugin) else plugin())
+        parameter = inspect.signature(plugin).parameters.get("settings")
+        if parameter is None or not (plugin.Settings.model_fields or parameter.default is parameter.empty):
+            return cast(P, plugin())
+        instance = plugin(settings=self.settings)
+        if self.values:  # a constructor that does not pass them on must not leave the defaults in place
+            instance.settings = self.settings
+        return cast(P, instance)
 
     @property
     def plugin(self) -> type[P]:
@@ -107,8 +117,9 @@ class PluginRef(Generic[P]):
 
     @property
     def cache_key(self) -> object:
-        """`code` and `values`, or `code` alone if there are none, so that defaults leave a key unchanged."""
-        return (self.code, self.values) if self.values else self.code
+        """`code`, and the `values` that affect the result. Without any, it is `code` alone."""
+        values = {key: value for key, value in self.values.items() if key not in self.plugin.Settings.passing}
+        return (self.code, values) if values else self.code
 
     @cached_property
     def _local_file(self) -> tuple[Path, bytes] | None:
@@ -132,10 +143,6 @@ def load_installed(group: str, first: str | None = None) -> Iterator[tuple[str, 
             yield name, list_installed(group)[name].load()
         except Exception as error:
             log.warning("The %s '%s' cannot be imported: %s", group, name, error)
-
-
-def _takes_settings(plugin: type[Plugin]) -> bool:
-    return "settings" in inspect.signature(plugin).parameters
 
 
 def _import_plugin(group: str, name: str, local: tuple[Path, bytes] | None) -> object:

@@ -117,7 +117,7 @@ def _summarize_source(workspace: Workspace, segments: Sequence[RunSegment], numb
     entries = [segment.manifest.sources[number] for segment in segments]
     manifest = segments[0].manifest
     name = entries[0].name
-    kind = workspace.kind(manifest, entries[0].kind)
+    kind = workspace.create_kind(manifest, entries[0].kind)
     histograms = (kind.lengths(entry).tolist() for entry in entries)
     length_counts = np.array(list(map(sum, zip_longest(*histograms, fillvalue=0))))
     histogram = None

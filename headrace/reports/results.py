@@ -41,6 +41,8 @@ class DataFigures(TypedDict):
 
 
 class PartCounts(TypedDict):
+    """How many parts a preparation built, and how many it found cached."""
+
     built: int
     reused: int
 

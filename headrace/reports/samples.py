@@ -43,7 +43,7 @@ def iter_samples(
 ) -> Iterator[Sample]:
     """Yield the samples of each source in the order in which they were read, with both splits merged."""
     for source in sources:
-        kind = workspace.kind(manifest, source.kind)
+        kind = workspace.create_kind(manifest, source.kind)
         train = _iter_split(workspace.store, source, "train")
         held_out = _iter_split(workspace.store, source, "held_out")
         for ref in heapq.merge(train, held_out, key=lambda ref: ref.position):

@@ -75,7 +75,7 @@ class RoundPreparer:
             Part(origins, store.put_value(pieces))
             for origins, pieces in bundle_pieces(self._queue.cut(lease.ids))
         ]
-        listing = self._workspace.save(Listing(0, parts, {}, complete=True))
+        listing = self._workspace.save_listing(Listing(0, parts, {}, complete=True))
         manifest = self._build_round(self._workspace, listing)
         (source,) = read_manifest(manifest)[1].sources
 

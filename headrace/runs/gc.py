@@ -25,7 +25,8 @@ from pathlib import Path
 from headrace.errors import BusyError
 from headrace.manifest import drops_path
 from headrace.runs.history import History
-from headrace.runs.run import RunFile, UnfinishedRunFile, read_run_file
+from headrace.runs.run import RunFile, read_run_file
+from headrace.runs.unfinished import UnfinishedRunFile
 from headrace.store import Store
 from headrace.store.paths import StorePath, hold_lock, modified_time, remove_folder
 from headrace.store.remote.url import Url

@@ -1,25 +1,20 @@
-"""A run's identity and folder in the store, and the marker by which a job resumes an unfinished run."""
+"""A run's identity, and its folder in the store."""
 
 import json
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NotRequired, TypedDict
 
 from headrace.errors import JobError
 from headrace.job import Job
-from headrace.manifest import manifest_path, read_manifest
-from headrace.models.resolve import Model, find_model
+from headrace.manifest import read_manifest
+from headrace.models.resolve import Model
 from headrace.plugin.registry import PluginRef
-from headrace.runs.history import history_of
 from headrace.store.hashing import digest_value
 from headrace.store.paths import StorePath, resolve_link, to_store_path, write_file
 from headrace.store.versions import check_format
 from headrace.strings.urls import redact, scheme
 from headrace.workspace import Workspace
-
-log = logging.getLogger(__name__)
 
 FORMAT = 1
 
@@ -59,18 +54,6 @@ class RunFile(RunDescription):
     """The steps that a finished run has taken. Until then it is `train.steps`, which may be unset."""
 
 
-class UnfinishedRunFile(TypedDict):
-    """The content of the file in runs/pending that marks a job's unfinished run."""
-
-    format: int
-    manifest: str
-    revision: str | None
-    """The hub commit of the base model."""
-    turn: int
-    """The run's `Run.sequence_number`."""
-    run: str
-
-
 @dataclass(frozen=True)
 class Run:
     """One training run, which has a folder under `runs/` in the store.
@@ -104,7 +87,7 @@ class Run:
         job = workspace.job
         runs_folder = workspace.store.root / "runs"
         if job.leased_source:
-            data = digest_value(_data_settings(workspace))
+            data = digest_value(data_settings(workspace))
         else:
             data = read_manifest(manifest)[1].content_digest("train")
         settings = run_settings(job)
@@ -185,112 +168,6 @@ def read_run_file(folder: StorePath) -> RunFile | None:
     return run_file
 
 
-class UnfinishedRun:
-    """The marker that pins a job to the manifest and base model of a run that it has begun.
-
-    Without it, a restart would take newer data or a newer hub commit, and so start another run. The marker is
-    found by the job's folder and settings, so a job whose settings have changed does not see it.
-    """
-
-    def __init__(self, workspace: Workspace) -> None:
-        self._workspace = workspace
-        self._folder = workspace.store.root / "runs" / "pending"
-
-    def manifest(self) -> StorePath | None:
-        """Return the unfinished run's manifest, or None if there is no such run or its manifest is gone."""
-        marker = self._read()
-        if marker is None:
-            return None
-        manifest = manifest_path(self._workspace.store, marker["manifest"])
-        return manifest if manifest.exists() else None
-
-    def run_id(self) -> str | None:
-        """Return the unfinished run's id, if there is one."""
-        marker = self._read()
-        return marker["run"] if marker else None
-
-    def base_model(self) -> Model:
-        """Return the job's base model, at the hub commit that the unfinished run began with, if any."""
-        job = self._workspace.job
-        marker = self._read()
-        revision = marker["revision"] if marker else None
-        newest = self._workspace.base_model
-        return newest if revision in (None, newest.revision) else find_model(job.model, job.folder, revision)
-
-    def sequence_number(self) -> int | None:
-        """Return the unfinished run's `Run.sequence_number`, if there is such a run."""
-        marker = self._read()
-        return marker["turn"] if marker else None
-
-    def set(self, manifest: StorePath, base: Model, run: Run) -> None:
-        """Mark `run` as the job's unfinished run."""
-        marker: UnfinishedRunFile = {
-            "format": FORMAT,
-            "manifest": manifest.stem,
-            "revision": base.revision,
-            "turn": run.sequence_number,
-            "run": run.folder.name,
-        }
-        write_file(self._path, json.dumps(marker).encode(), durable=True)
-
-    def clear(self) -> None:
-        """Remove the marker, so that the job may move on to newer data."""
-        self._path.unlink(missing_ok=True)
-
-    def _read(self) -> UnfinishedRunFile | None:
-        # The folder is checked first, because working out `_path` resolves the model and the recipes.
-        if not (any(self._folder.glob("*.json")) and self._path.exists()):
-            return None
-        marker: UnfinishedRunFile = json.loads(self._path.read_bytes())
-        check_format(str(self._path), marker.get("format"), FORMAT)
-        return marker
-
-    @cached_property
-    def _path(self) -> StorePath:
-        job, base = self._workspace.job, self._workspace.base_model
-        # A hub model counts by its name, so that the marker is still found after a new commit.
-        model_key = base.name if base.revision else base.identity
-        key = digest_value(str(job.folder), _data_settings(self._workspace), model_key, run_settings(job))
-        return self._folder / f"{key}.json"
-
-
-def find_starting_run(workspace: Workspace, manifest: StorePath) -> str | None:
-    """Return the id of the run whose model training starts from, or None to start from the base model.
-
-    With `start_from: current` that is the current run, unless it descends from another base model. A run that
-    has begun keeps the choice in its run.json, even if another model has become current since.
-    """
-    if workspace.job.training.start_from == "base":
-        return None
-    unfinished = UnfinishedRun(workspace)
-    base = unfinished.base_model()
-    history = history_of(workspace)
-    current = history.current
-    run = Run.for_job(workspace, manifest, base, unfinished.sequence_number())
-    if run_file := read_run_file(run.folder):
-        return run_file["started_from"]
-    current_file = read_run_file(history.model(current).parent) if current else None
-    if current_file and current_file["weights"] != base.identity:
-        # A new commit of the same hub model is no reason to give up what has been learnt.
-        is_same_hub_model = base.revision and current_file["model"] == base.name
-        if not is_same_hub_model:
-            log.warning(
-                "The current model comes from other weights than %s, so this run starts from that.", base.name
-            )
-            return None
-    return current
-
-
-def find_last_manifest(workspace: Workspace) -> StorePath:
-    """Return the manifest of the job's unfinished run, or else that of its last preparation."""
-    if manifest := UnfinishedRun(workspace).manifest():
-        return manifest
-    preparation = history_of(workspace).preparation()
-    if preparation is None:
-        raise JobError(f"The job '{workspace.job.name}' has not been prepared in {workspace.store.root}.")
-    return manifest_path(workspace.store, preparation.manifest)
-
-
 def run_settings(job: Job) -> RunSettings:
     """Return the job's settings that go into a run's id.
 
@@ -308,7 +185,7 @@ def _read_job_name(run_folder: StorePath) -> str:
     return str(json.loads((run_folder / "run.json").read_bytes())["job"])
 
 
-def _data_settings(workspace: Workspace) -> object:
+def data_settings(workspace: Workspace) -> object:
     """Return the settings that say which data the job asks for, whatever its sources hold at present.
 
     As in `run_settings`, the defaults of plugins' settings are left out.
@@ -323,7 +200,7 @@ def _data_settings(workspace: Workspace) -> object:
             source.kind,
             source.options,
             _plugin_key(source.reader),
-            source.converter and _converter_key(source.converter),
+            source.converter and source.converter.cache_key,
         )
         for source in job.inputs
     ]
@@ -333,12 +210,6 @@ def _data_settings(workspace: Workspace) -> object:
     kinds = [_plugin_key(kind) for kind in job.kinds.values()]
     selection = job.holdout, job.dedup, job.decontaminate, job.shuffle
     return job.name, sources, augmentations, kinds, workspace.recipes, selection
-
-
-def _converter_key(converter: PluginRef[Any]) -> object:
-    """Return `_plugin_key`, or without settings the code alone, so that release 0.1.0's runs are found."""
-    code, values = _plugin_key(converter)
-    return (code, values) if values else code
 
 
 def _plugin_key(ref: PluginRef[Any]) -> tuple[object, dict[str, Any]]:

@@ -79,7 +79,7 @@ def run_rank(config: RankConfig, job_file: str, build_round: BuildRound) -> int:
     The task that started the ranks already guards the store against garbage collection. A rank takes no guard
     of its own, so one that is killed leaves no lease behind.
     """
-    with open_workspace(job_file, config.store, config.overrides, 1, guarded=False) as workspace:
+    with open_workspace(job_file, config.store, config.overrides, 1, protect_from_gc=False) as workspace:
         job = workspace.job
         base = find_model(job.model, job.folder, config.revision)
         if (_digest_settings(job), base.identity) != (config.settings_digest, config.description["weights"]):
@@ -136,6 +136,6 @@ def _fit_from_queue(
                 f"this one will not see. Its checkpoints are in {abandoned}, and its settings in run.json "
                 "there."
             )
-    with closing(workspace.queue(source)) as queue:
+    with closing(workspace.open_queue(source)) as queue:
         feed = LeaderFeed(workspace, source, queue, run.folder, build_round, builder.learner.publish, ranks)
         return builder.fit(feed, run.folder)

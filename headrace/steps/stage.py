@@ -1,5 +1,6 @@
 """Stages: a kind's own work on all parts of a source at once. This module exports all that a stage needs."""
 
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -44,18 +45,18 @@ class Stage:
     run: Callable[[Workspace, Listing], Listing]
 
 
-class HasStages:
+class HasStages(ABC):
     """The mixin for a built-in kind that adds stages to the pipeline."""
 
     @classmethod
+    @abstractmethod
     def stages(cls, settings: Any, options: Any, listing: Listing) -> list[Stage]:
         """Return the stages that a source needs, in order. The engine calls this at each `Position`."""
-        raise NotImplementedError
 
 
 def find_stages(workspace: Workspace, parts: ListingRef, before: Position) -> list[Stage]:
     """Return the stages that the source's kind runs before the given step."""
-    listing, source = workspace.listing(parts)
+    listing, source = workspace.load_listing(parts)
     kind = workspace.job.kinds[source.kind]
     plugin = kind.plugin
     options = plugin.Options.model_validate(source.options)
@@ -65,9 +66,9 @@ def find_stages(workspace: Workspace, parts: ListingRef, before: Position) -> li
 
 def run_stage(workspace: Workspace, stage: Stage, parts: ListingRef) -> ListingRef:
     """Run one stage on a source's parts. In a dry run, a stage that is not cached counts all of them."""
-    listing, _ = workspace.listing(parts)
+    listing, _ = workspace.load_listing(parts)
     try:
-        return workspace.save(stage.run(workspace, listing))
+        return workspace.save_listing(stage.run(workspace, listing))
     except NotCachedError:
         assert isinstance(workspace, DryRun)
         workspace.count_missing(stage.name, len(listing.parts))

@@ -54,7 +54,7 @@ def launch(job: Job, rank_config: dict[str, Any] | None, node: int = 0) -> Any:
                     log.log(level, "%s", text)
                 case ["progress", label, fraction]:
                     bars.show(label, fraction)
-                case ["fault", class_name, text]:
+                case ["error", class_name, text]:
                     rank_errors.append(getattr(errors, class_name, HeadraceError)(text))
                 case ["result", value]:
                     result = value

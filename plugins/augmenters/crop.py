@@ -12,6 +12,8 @@ from headrace.plugins.retrieval.records import Group
 
 
 class CropSettings(Settings):
+    """The keys of the `crop` augmenter."""
+
     max_tokens: PositiveInt = 256
     """The most tokens in each of the two spans that are cropped from a document."""
 

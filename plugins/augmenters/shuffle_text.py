@@ -16,6 +16,8 @@ _PERMUTATIONS = list(permutations(range(3)))[1:]  # all but the identity
 
 
 class ShuffleSettings(Settings):
+    """The keys of the `shuffle_text` augmenter."""
+
     probability: Annotated[float, Field(ge=0, le=1)] = 0.1
     """The probability that a positive passage of over 100 characters is shuffled."""
 

@@ -66,6 +66,8 @@ class Trivial(Augmenter[Example]):
 
 
 class TransposeSettings(Settings):
+    """The keys of the `transpose` augmenter."""
+
     semitones: Annotated[list[Annotated[int, Field(ge=-127, le=127)]], Field(min_length=1)] = Field(
         default_factory=lambda: list(range(-5, 7))
     )
@@ -92,6 +94,8 @@ class Transpose(Augmenter[Example]):
 
 
 class StretchTimeSettings(Settings):
+    """The keys of the `stretch_time` augmenter."""
+
     factors: Annotated[list[Annotated[float, Field(ge=0.01, le=100)]], Field(min_length=1)] = Field(
         default_factory=lambda: [0.8, 0.9, 1, 1.1, 1.25]
     )
@@ -129,6 +133,8 @@ class StretchTime(Augmenter[Example]):
 
 
 class VaryVelocitySettings(Settings):
+    """The keys of the `vary_velocity` augmenter."""
+
     shift: Annotated[int, Field(ge=0, le=126)] = 12
     """The largest amount, up or down, by which the velocities of all notes are shifted together."""
     jitter: Annotated[int, Field(ge=0, le=126)] = 0
@@ -159,6 +165,8 @@ class VaryVelocity(Augmenter[Example]):
 
 
 class ChooseAccompanimentsSettings(Settings):
+    """The keys of the `choose_accompaniments` augmenter."""
+
     tags: list[str] | None = None
     """Keeps only the accompaniments that have one of these tags. Case is ignored."""
     without: list[str] = Field(default_factory=list)
@@ -199,6 +207,8 @@ def _has_any_tag(track: Track, tags: list[str]) -> bool:
 
 
 class ChooseDescriptionsSettings(Settings):
+    """The keys of the `choose_descriptions` augmenter."""
+
     count: NonNegativeInt | None = None
     """The most descriptions to keep, chosen at random. Default: 1, or all if `drop` is set."""
     drop: Probability = 0
@@ -219,6 +229,8 @@ class ChooseDescriptions(Augmenter[Example]):
 
 
 class CropBarsSettings(Settings):
+    """The keys of the `crop_bars` augmenter."""
+
     bars: PositiveInt = 16
     """The number of bars to keep."""
 

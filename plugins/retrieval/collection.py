@@ -47,6 +47,8 @@ class DroppedRow(msgspec.Struct, tag="Fault", array_like=True):
 
 
 class CollectionSettings(FileSettings):
+    """The keys of the `collection` source."""
+
     corpus: str | None = None
     """A glob for the files that hold a collection's documents. Default: found by name."""
     queries: str | None = None

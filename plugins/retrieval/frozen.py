@@ -57,7 +57,7 @@ class FrozenEmbedder:
 
     def _encode_in_pool(self, chunks: list[list[TokenizedText]]) -> Iterator[NDArray[Any]]:
         calls = [(self, chunk, self.embedder.bf16) for chunk in chunks]
-        return self._pool.map(_encode, calls, "embed", model=True)
+        return self._pool.map(_encode, calls, "embed", runs_model=True)
 
 
 def _encode(frozen: FrozenEmbedder, texts: list[TokenizedText], is_bf16: bool) -> NDArray[Any]:

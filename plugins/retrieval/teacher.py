@@ -53,7 +53,7 @@ def _add_scores(data: SourceData, model: Model) -> StageOutput:
 
     def compute(chunks: list[list[int]]) -> Iterator[NDArray[Any]]:
         calls = [(teacher, [pairs[n] for n in indices]) for indices in chunks]
-        yield from data.pool.map(_score_pairs, calls, "teach", model=True)
+        yield from data.pool.map(_score_pairs, calls, "teach", runs_model=True)
         _load_teacher.cache_clear()  # frees the model's memory in this process
 
     keys = [text_key(f"{query}\0{passage}") for query, passage in pairs]

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from headrace.cli.app import COMMANDS, UsageError, command_name, parse
+from headrace.cli.app import COMMANDS, UsageError, parse
 from headrace.cli.main import main
 
 OVERRIDES = ("a=[1, 2]", 'b={"c": "d,e"}', "f=g=h i", "[1,2]", '{"a": 1}', "none", "", "a=[1, 2]")
@@ -132,7 +132,7 @@ def imported_modules(*argv):
 def test_a_command_line_gives_these_values(line, expected):
     values = parsed_values(line)
     assert {name: values[name] for name in expected} == expected
-    assert command_name(shlex.split(line)) == line.split()[0]
+    assert parse(shlex.split(line)).function.__name__ == line.split()[0]
 
 
 @pytest.mark.parametrize(("line", "message"), INVALID, ids=[line for line, _ in INVALID])
@@ -142,7 +142,7 @@ def test_a_usage_error_exits_2_with_one_line(line, message, capsys):
     assert (out, err.count("\n")) == ("", 1)
     assert message in err
     with pytest.raises(UsageError):
-        command_name(shlex.split(line))
+        parse(shlex.split(line))
 
 
 @pytest.mark.parametrize("flag", ["-h", "--help"])

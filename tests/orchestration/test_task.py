@@ -37,6 +37,10 @@ def test_in_a_flow_a_task_run_is_named_after_its_subject_whatever_that_holds(pre
     assert calling(inner, "{a}.jsonl") == "inner {a}.jsonl"
 
 
+def test_a_task_takes_keywords_that_its_subject_does_not_know(prefect):
+    assert calling(lambda: inner(subject="a")) == "inner a"
+
+
 def test_inside_a_task_another_is_a_plain_call(prefect):
     assert calling(outer, "a") == "outer a"
 

@@ -22,7 +22,7 @@ time.sleep(1000)
     [
         ("plain", {"grace_seconds": None}, signal.SIGTERM),
         ("stubborn", {"grace_seconds": 0.1}, signal.SIGKILL),
-        ("parent", {"grace_seconds": None, "group": True}, signal.SIGTERM),
+        ("parent", {"grace_seconds": None, "to_group": True}, signal.SIGTERM),
     ],
 )
 def test_a_child_ends_when_its_input_closes(tmp_path, manner, options, ended_by):

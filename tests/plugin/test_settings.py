@@ -1,13 +1,14 @@
-"""The settings of converters and scorers, and the augmenters that held-out records go through."""
+"""The settings of converters and scorers."""
 
 import pytest
 
+from headrace.job.file import load_job
 from tests.plugins.rollouts.data import quiz
 from tests.training.test_runs import interrupt
 
 PLUGINS = """
-from headrace.plugin import Augmenter, Converter, Drop, Scorer, Settings
-from headrace.plugins.language.documents import Document
+from pydantic import SecretStr
+from headrace.plugin import Converter, Scorer, Settings
 
 class Titled(Converter):
     class Settings(Settings):
@@ -28,6 +29,18 @@ class NoArguments(Titled):
     def __init__(self):
         self.unused = None
 
+class Forgetful(Titled):
+    def __init__(self, settings):
+        pass
+
+class Exact(Converter):
+    class Settings(Settings):
+        words: frozenset[str] = frozenset()
+        key: SecretStr = SecretStr("")
+
+    def convert(self, raw):
+        yield {"text": f"{raw['title']} {self.settings.key.get_secret_value()} {len(self.settings.words)}"}
+
 class Constant(Scorer):
     class Settings(Settings):
         value: float = 1
@@ -38,17 +51,6 @@ class Constant(Scorer):
 class Required(Constant):
     class Settings(Settings):
         value: float
-
-class DropOdd(Augmenter):
-    record_type = Document
-
-    def augment(self, record, rng):
-        if int(record.text) % 2:
-            raise Drop("odd")
-        yield record
-
-class DropOddEverywhere(DropOdd):
-    random = False
 """
 TRAIN = {"steps": 3, "rows_per_step": 2, "checkpoint_every": 1, "device": "cpu"}
 
@@ -83,10 +85,23 @@ def scored(fresh):
         ({"use": "mine:Titled", "separator": "|"}, "0|B"),
         ({"use": "mine:OwnConstructor", "separator": "|"}, "0||B"),
         ("mine:NoArguments", "0: B"),
+        ({"use": "mine:Forgetful", "separator": "|"}, "0|B"),
+        ({"use": "mine:Exact", "key": "k", "words": ["a", "b"]}, "0 k 2"),
     ],
 )
 def test_a_converter_gets_its_settings(converted, converter, text):
     assert text in "".join(converted(converter).trained()[0])
+
+
+def test_a_set_is_keyed_as_it_was_written(converted):
+    words = list("edcbafghij")
+    (source,) = load_job(converted({"use": "mine:Exact", "words": words}).file).sources
+    assert source.converter.cache_key[1] == {"words": words}
+
+
+def test_an_override_adds_a_setting_to_a_bare_name(converted):
+    (source,) = load_job(converted("mine:Titled").file, ["sources.0.converter.separator=+"]).sources
+    assert source.converter.create().settings.separator == "+"
 
 
 def test_a_converters_setting_parses_again_unless_it_is_the_default(converted):
@@ -137,13 +152,3 @@ def test_a_scorers_setting_scores_again_and_trains_nothing(scored):
 def test_a_bad_scorer_setting_is_refused_before_training(scored):
     assert "train.scorer.valu: unknown key" in scored({"use": "mine:Constant", "valu": 1}).refusal("prepare")
     assert "train.scorer.value: this key is required" in scored("mine:Required").refusal("evaluate")
-
-
-@pytest.mark.parametrize(("augmenter", "remainders"), [("DropOdd", {0, 1}), ("DropOddEverywhere", {0})])
-def test_a_filter_reaches_held_out_records_only_if_it_is_not_random(fresh, augmenter, remainders):
-    fresh.write("mine.py", PLUGINS)
-    records = [{"text": str(n)} for n in range(40)]
-    samples = fresh.job(records, kind="text", holdout=0.5, augment=[f"mine:{augmenter}"]).inspect()
-    lines = {split: [s["record"] for s in samples if s["split"] == split] for split in ("train", "held_out")}
-    found = {split: {(int(r.partition(":")[2]) - 1) % 2 for r in records} for split, records in lines.items()}
-    assert found == {"train": {0}, "held_out": remainders}

@@ -16,3 +16,36 @@ def test_a_new_kind_and_objective_need_only_the_stable_interface(fresh):
     assert report["records"]["dropped"] == {"not a point": 1}
     assert report["promoted"]
     assert Path(report["report"]).exists()
+
+
+CONVERTERS = """
+from headrace.plugin import Converter
+
+class Base(Converter):
+    def convert(self, raw):
+        yield {"text": raw["text"] + self.settings["end"]}
+
+class Attribute(Base):
+    settings = {"end": "!"}
+
+class Parameter(Base):
+    def __init__(self, settings=None):
+        self.settings = settings or {"end": "!"}
+
+class Property(Base):
+    settings = property(lambda self: {"end": "!"})
+
+class Mixin:
+    def __init__(self):
+        self.settings = {"end": "!"}
+
+class Mixed(Base, Mixin):
+    pass
+"""
+
+
+@pytest.mark.parametrize("converter", ["Attribute", "Parameter", "Property", "Mixed"])
+def test_a_converter_may_have_its_own_meaning_of_settings(fresh, converter):
+    fresh.write("mine.py", CONVERTERS)
+    sources = [{"path": "data.jsonl", "converter": f"mine:{converter}"}]
+    assert "b c!" in fresh.job([{"text": "a b c"}], kind="text", sources=sources).trained()[0][0]

@@ -95,7 +95,7 @@ def _find_model_and_kind(
     from headrace.runs.history import history_of
 
     if Path(job_or_model).is_file() or Path(job_or_model).suffix in (".yaml", ".yml"):
-        with flags.open_workspace(job_or_model, guarded=False) as workspace:
+        with flags.open_workspace(job_or_model, protect_from_gc=False) as workspace:
             job, history = workspace.job, history_of(workspace)
             if not (model_name or history.current):
                 raise JobError(

@@ -13,7 +13,7 @@ def run(job: JobFile, /, *, flags: JobFlags = NO_FLAGS, stdout: Stdout) -> None:
     from headrace.cli.flow_setup import flow_parameters, set_up_flow
     from headrace.cli.summary import print_run_result
     from headrace.flows.run import run_job
-    from headrace.runs.run import UnfinishedRun
+    from headrace.runs.unfinished import UnfinishedRun
 
     with flags.open_workspace(job) as workspace:
         needs_sources = not UnfinishedRun(workspace).manifest()

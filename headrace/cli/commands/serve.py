@@ -84,7 +84,7 @@ def _supervise_runner(deployments: list["JobDeployment"], api_url: str) -> NoRet
     """Run `headrace.cli.runner` until an interrupt, and then stop it with all the flow runs it started."""
     from headrace.parallel.watchdog import watched_command
 
-    command = watched_command("headrace.cli.runner", grace_seconds=_STOP_GRACE_SECONDS, group=True)
+    command = watched_command("headrace.cli.runner", grace_seconds=_STOP_GRACE_SECONDS, to_group=True)
     command.append(json.dumps([deployment.parameters for deployment in deployments]))
     environment = os.environ | {"PREFECT_API_URL": api_url}
     runner = subprocess.Popen(

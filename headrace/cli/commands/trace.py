@@ -64,8 +64,8 @@ def trace(
     flags: JobFlags = NO_FLAGS,
     stdout: Stdout,
 ) -> None:
-    """Print the records of a step, or the fate of a record. It needs only read access to the store."""
-    with flags.open_workspace(job, guarded=False) as workspace:
+    """Print the records of a step, or what became of a record. It needs only read access to the store."""
+    with flags.open_workspace(job, protect_from_gc=False) as workspace:
         result = _trace(workspace, run, step, record)
     if flags.as_json:
         print(json.dumps(result), file=stdout)
@@ -80,7 +80,7 @@ def _trace(workspace: "Workspace", run_name: str | None, step: int | None, recor
     from headrace.reports.lineage import iter_segments, plan_segment
     from headrace.reports.trace import trace_record, trace_step
     from headrace.runs.history import history_of
-    from headrace.runs.run import UnfinishedRun, find_last_manifest
+    from headrace.runs.unfinished import UnfinishedRun, find_last_manifest
 
     job, store, history = workspace.job, workspace.store, history_of(workspace)
     finished = history.runs()
@@ -107,16 +107,16 @@ def _print_result(result: TraceResult, stdout: TextIO) -> None:
     run = result["run"]
     lines = [f"Run {run}" if run else "Nothing has been trained, so these steps are planned."]
     for record in result["records"]:
-        fields = record["record"], _describe_fate(record), record.get("reason"), record.get("detail")
+        fields = record["record"], _describe_outcome(record), record.get("reason"), record.get("detail")
         lines.append(": ".join(filter(None, fields)))
     print(escape_control_chars("\n".join(lines)), file=stdout)
 
 
-def _describe_fate(record: TracedRecord) -> str | None:
+def _describe_outcome(record: TracedRecord) -> str | None:
     if steps := record.get("steps"):
         numbers = ", ".join(map(str, steps[:_MAX_STEPS_SHOWN]))
         if len(steps) > _MAX_STEPS_SHOWN:
             numbers += f" and {len(steps) - _MAX_STEPS_SHOWN:,} more"
         return f"trained in steps {numbers}" if len(steps) > 1 else f"trained in step {numbers}"
-    fate = record.get("fate")
-    return "kept, but no step reached it" if fate == "not reached" else fate
+    outcome = record.get("fate")
+    return "kept, but no step reached it" if outcome == "not reached" else outcome

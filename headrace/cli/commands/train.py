@@ -23,7 +23,7 @@ def train(
     from headrace.cli.summary import print_run_result
     from headrace.flows.train import train_job
     from headrace.reports.results import RunResult, prepare_result
-    from headrace.runs.run import find_last_manifest
+    from headrace.runs.unfinished import find_last_manifest
     from headrace.steps.select import PreparedData
     from headrace.store.paths import to_store_path
 

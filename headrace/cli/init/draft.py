@@ -204,7 +204,7 @@ class _JobDraft:
         }
         workspace = Workspace(workspace.job, self.store, self.pool, recipes)
         manifest = read_manifest(prepare_data(workspace, _MAX_TRIAL_PARTS).manifest)[1]
-        kind = workspace.kind(manifest, manifest.kind)
+        kind = workspace.create_kind(manifest, manifest.kind)
         histograms = [kind.lengths(manifest.sources[number]) for number in source_numbers]
         longest = max(map(len, histograms)) - 1
         # Round down, because some encoders count two positions that no token can take.
