@@ -25,6 +25,7 @@ from hypothesis import HealthCheck, settings  # noqa: E402
 from tests import tiny  # noqa: E402
 from tests.http_server import Site  # noqa: E402
 from tests.mongod import Mongod, find_mongod  # noqa: E402
+from tests.rounds.queues import TRAIN  # noqa: E402
 from tests.s3 import S3, find_weed  # noqa: E402
 from tests.support import Project, sums  # noqa: E402
 
@@ -89,6 +90,17 @@ def mongod(tmp_path_factory):
 @pytest.fixture
 def database(mongod):
     return mongod.client[uuid.uuid4().hex]
+
+
+@pytest.fixture
+def queued(fresh, mongod, database):
+    """Writes a rollouts job that trains from the test's database."""
+
+    def job(train=None, **source):
+        source = {"path": f"{mongod.uri}/{database.name}", "round_size": 4, **source}
+        return fresh.job(kind="rollouts", sources=[source], seq_len=48, train=TRAIN | (train or {}))
+
+    return job
 
 
 @pytest.fixture(scope="session")

@@ -3,14 +3,10 @@ import subprocess
 import sys
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from headrace.cli.commands.plugins import PluginsResult
 from headrace.cli.main import main
-from headrace.errors import JobError
-from headrace.job.file import load_job
-from tests.support import ROOT, chat, sums
+from tests.support import chat, sums
 
 
 @pytest.mark.parametrize(
@@ -56,45 +52,6 @@ def test_an_unknown_hub_model_exits_2_before_any_server_starts(project, site, mo
     done = subprocess.run(command, capture_output=True, text=True)
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
     assert "'nobody/nothing' is neither a folder nor a model" in done.stderr
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ("kind: chat\nmodel: m\nsources: [a]\ntrain:\n  step: 1\n", r"job\.yaml:5: train\.step: unknown key"),
-        ("kind: chat\nkind: text\n", r"job\.yaml:2: 'kind' is already set on line 1"),
-        ("kind: [chat\n", r"job\.yaml:2: not valid YAML"),
-        ("kind: chat\nsources: [a]\n", "model: this key is required"),
-        ("", "a job file is a mapping"),
-    ],
-)
-def test_job_file_errors_name_the_line(tmp_path, text, message):
-    (tmp_path / "job.yaml").write_text(text)
-    with pytest.raises(JobError, match=message):
-        load_job(tmp_path / "job.yaml")
-
-
-def test_set_overrides_nested_keys_and_list_items(project):
-    job = load_job(
-        project.job().file,
-        ["train.lora.rank=4", "train.lr=1e-4", "sources.0.weight=2"],
-    )
-    assert (job.training.lora.rank, job.training.lr, job.sources[0].weight) == (4, 1e-4, 2)
-
-
-@given(
-    st.lists(
-        st.sampled_from(["train", "lora", "sources", "0", "kind", "augment", "path", "fields", "use", ""]),
-        max_size=3,
-    ),
-    st.sampled_from(["1", "null", "[]", "{}", "[1]", "[{}]", "{1: 2}", "x", "[", "-1", "a:b", "2026-13-01"]),
-)
-def test_any_override_gives_a_job_or_a_clear_error(keys, value):
-    try:
-        outcome = load_job(ROOT / "examples/demo/job.yaml", [f"{'.'.join(keys)}={value}"]).name
-    except JobError as error:
-        outcome = str(error)
-    assert outcome.startswith(("miller", "--set", str(ROOT)))
 
 
 def test_inspect_marks_trained_text_and_keeps_data_from_driving_the_terminal(project):

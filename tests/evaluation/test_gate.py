@@ -10,7 +10,7 @@ from headrace.evaluation.bootstrap import compare
 from headrace.runs.history import History
 from tests import tiny
 from tests.support import sums
-from tests.training.test_runs import interrupt, weights
+from tests.training.runs import interrupt, weights
 
 TRAIN = {"steps": 4, "rows_per_step": 2, "lr": 0.01, "checkpoint_every": 2, "device": "cpu"}
 

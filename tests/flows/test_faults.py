@@ -2,9 +2,8 @@ import subprocess
 import sys
 
 from headrace.manifest import read_manifest
-from tests.plugins.mongo.test_mongo import during_step
 from tests.support import ROOT
-from tests.training.test_runs import interrupt, job_for, uninterrupted, weights
+from tests.training.runs import during_step, interrupt, job_for, uninterrupted, weights
 
 
 def test_a_kill_of_the_flow_a_worker_or_the_trainer_changes_nothing(prefect):

@@ -4,7 +4,7 @@ import pytest
 
 from headrace.job.file import load_job
 from tests.plugins.rollouts.data import quiz
-from tests.training.test_runs import interrupt
+from tests.training.runs import interrupt
 
 PLUGINS = """
 from pydantic import SecretStr

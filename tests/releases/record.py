@@ -23,13 +23,12 @@ import headrace
 from headrace.store import Store
 from tests import tiny
 from tests.mongod import Mongod
-from tests.plugins.mongo.test_mongo import during_step
 from tests.plugins.rollouts.data import quiz, write
 from tests.plugins.test_kinds import RECORDS
 from tests.releases.interface import facts
 from tests.s3 import S3
 from tests.support import Project
-from tests.training.test_runs import interrupt, uninterrupted
+from tests.training.runs import during_step, interrupt, uninterrupted
 
 TRAIN = {"steps": 4, "rows_per_step": 2, "lr": 0.01, "checkpoint_every": 2, "device": "cpu"}
 OWN_KEYS = {"music": {"decoder": {"layers": 1, "width": 8, "heads": 2, "dropout": 0}}}

@@ -8,7 +8,7 @@ import pytest
 from headrace.training import loop
 from tests.plugins.rollouts.data import quiz, write
 from tests.support import chat, jsonl, sums
-from tests.training.test_runs import interrupt
+from tests.training.runs import interrupt
 
 HOSTILE = "<script>document.title='run'</script><img src=x onerror=alert(1)> **bold** [a](b) \x1b[2J"
 TRAIN = {"steps": 5, "rows_per_step": 2, "lr": 0.01, "checkpoint_every": 2}

@@ -4,10 +4,9 @@ from pathlib import Path
 from headrace.runs import gc
 from headrace.store import Store
 from tests.plugins.images.test_images import asking, picture
-from tests.plugins.mongo.test_mongo import during_step
 from tests.plugins.sources.test_finding import zipped
 from tests.support import jsonl, sums
-from tests.training.test_runs import interrupt, uninterrupted, weights
+from tests.training.runs import during_step, interrupt, uninterrupted, weights
 
 
 def size(store):

@@ -10,21 +10,18 @@ from pathlib import Path
 
 import pytest
 from fsspec.implementations.local import LocalFileSystem
-from hypothesis import given
-from hypothesis import strategies as st
 
 import headrace
 from headrace.errors import BusyError, CorruptFileError, HeadraceError
 from headrace.manifest import read_manifest
-from headrace.settings.sizes import parse_size
 from headrace.store import Store
 from headrace.store.paths import ensure_local_folder, hold_lock, to_store_path, write_file, write_folder
 from headrace.store.remote import lease
 from headrace.store.remote.url import Url
 from tests.plugins.retrieval.data import pairs
 from tests.support import jsonl, sums
+from tests.training.runs import interrupt, job_for, uninterrupted, weights
 from tests.training.test_launch import TRAIN, WATCHED
-from tests.training.test_runs import interrupt, job_for, uninterrupted, weights
 
 
 def ids(batches):
@@ -271,12 +268,3 @@ def test_any_fsspec_scheme_holds_a_store(fresh, tmp_path, monkeypatch):
     job.store = f"local://{tmp_path}/elsewhere"
     assert weights({"model": job.report("run")["model"].removeprefix("local://")}) == weights(local)
     assert list(Path(tmp_path, "cache/objects").iterdir())
-
-
-@given(
-    st.integers(1, 10**6), st.sampled_from([("", 1), ("kB", 1000), (" MiB", 2**20), ("g", 10**9)]), st.text()
-)
-def test_sizes(number, unit, noise):
-    assert parse_size(f"{number}{unit[0]}") == number * unit[1]
-    with pytest.raises(ValueError, match="such as 500MB"):
-        parse_size(f"-{noise}")

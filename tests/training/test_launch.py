@@ -9,12 +9,12 @@ import torch
 from safetensors.torch import load_file
 
 from headrace.orchestration.server import free_port
-from tests.plugins.mongo.test_mongo import counts
 from tests.plugins.music.data import tunes
 from tests.plugins.retrieval.data import pairs
 from tests.plugins.rollouts.data import quiz, write
+from tests.rounds.queues import counts
 from tests.support import sums
-from tests.training.test_runs import logged, uninterrupted
+from tests.training.runs import logged, uninterrupted
 
 # The job's objective, which also notes what each rank holds and runs, and can kill one.
 WATCHED = """
@@ -98,7 +98,7 @@ def test_a_run_that_loses_one_of_two_ranks_and_resumes_on_one_matches_an_undistu
 
 @pytest.mark.parametrize("job", ["next_event"], indirect=True)
 def test_two_nodes_finish_with_fsdp_what_one_rank_began(job, monkeypatch):
-    from tests.training.test_runs import interrupt
+    from tests.training.runs import interrupt
 
     interrupt(job, monkeypatch, 3)
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")

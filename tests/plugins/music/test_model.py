@@ -13,7 +13,7 @@ from headrace.training.optimizer import accumulate_gradients
 from tests.plugins.music.data import midi, note, off, on, tune, tunes
 from tests.plugins.retrieval.ranks import gradient
 from tests.training.ranks import make_builder
-from tests.training.test_runs import interrupt, uninterrupted, weights
+from tests.training.runs import interrupt, uninterrupted, weights
 
 DECODER = {"layers": 2, "width": 16, "heads": 2, "dropout": 0}
 TRAIN = {"decoder": DECODER, "steps": 3, "rows_per_step": 2, "device": "cpu"}

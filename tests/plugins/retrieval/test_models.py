@@ -9,7 +9,7 @@ from sentence_transformers.sentence_transformer.modules import Dense, Pooling, T
 from headrace.plugins.retrieval.learner import EmbeddingLearner
 from tests import tiny
 from tests.plugins.retrieval.data import batches, contents, pairs
-from tests.training.test_runs import interrupt, uninterrupted, weights
+from tests.training.runs import interrupt, uninterrupted, weights
 
 TRAIN = {"steps": 4, "rows_per_step": 4, "lr": 0.01, "device": "cpu"}
 

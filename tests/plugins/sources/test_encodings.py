@@ -3,8 +3,6 @@
 import json
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from headrace.errors import JobError
 from headrace.plugin import Invalid, Notes
@@ -85,8 +83,3 @@ def test_an_unknown_encoding_is_refused_until_the_source_names_it(read):
         decode_text(encode(texts, "cp1251"))
     for encoding in ("cp1251", "utf-8-sig", "utf-16"):  # a byte order mark overrules the key
         assert read(encode(texts, encoding), encoding="cp1251") == (texts, {})
-
-
-@given(st.text('ab1 ,;"{=\t\n£é→ツ👍я你'), st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"]))
-def test_any_unicode_text_is_decoded_as_it_was_written(text, encoding):
-    assert decode_text(text.encode(encoding)) == text

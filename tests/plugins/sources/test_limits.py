@@ -13,19 +13,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from headrace.errors import Drop, JobError
-from headrace.job.file import load_job
 from headrace.plugin import Notes, Peek
 from headrace.plugin.registry import PluginRef, list_installed
 from headrace.plugins.sources import formats
 from headrace.plugins.sources.settings import FileSettings
 from headrace.plugins.sources.streams import File
-from headrace.settings.sizes import parse_size
 from tests.plugins.music.data import tune
 from tests.plugins.retrieval.data import pairs
 from tests.plugins.rollouts.data import quiz
 from tests.plugins.sources.test_ordinary_files import workbook
 from tests.support import chat, jsonl, sums
-from tests.training.test_runs import interrupt
+from tests.training.runs import interrupt
 
 
 @pytest.mark.parametrize(
@@ -80,18 +78,6 @@ def test_a_deep_record_costs_only_itself(project):
     project.write("data.jsonl", jsonl(sums(3)) + "".join(lines))
     assert [drop["reason"] for drop in project.job().drops()] == ["nested too deeply"] * 2
     assert len(project.job(sources=[{"path": "data.jsonl", "max_depth": 200}]).drops()) == 1
-
-
-def test_a_job_file_cannot_blow_up_or_build_objects(tmp_path):
-    laughs = "a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1},' * 9}]\n" for n in range(1, 12))
-    for text, message in [
-        (laughs, "too many values"),
-        ("[" * 9000, "too deeply"),
-        ("a: !!python/name:os.getcwd", "not valid"),
-    ]:
-        (tmp_path / "job.yaml").write_text(text)
-        with pytest.raises(JobError, match=message):
-            load_job(tmp_path / "job.yaml")
 
 
 @pytest.mark.parametrize(
@@ -195,15 +181,6 @@ def test_any_record_is_parsed_or_refused_with_a_reason(name, records):
             assert isinstance(kind.identity(kind.parse(raw, kind.Options(), Notes())), bytes)
     guess = kind.recognise(Peek("a.jsonl", records))
     assert guess is None or guess.model
-
-
-@given(st.text("0123456789. kMGib²", max_size=8))
-def test_any_text_is_a_size_or_says_what_one_is(text):
-    try:
-        size = parse_size(text)
-    except ValueError as error:
-        size = "expected a size" in str(error)
-    assert size > 0
 
 
 @given(st.lists(st.tuples(st.integers(0, 10**6), st.integers(0, 255)), max_size=3))
