@@ -17,7 +17,7 @@ TRAIN = {"steps": 5, "rows_per_step": 2, "lr": 0.01, "checkpoint_every": 2}
 @pytest.fixture
 def seen(monkeypatch):
     """For each step, the samples that the model was given."""
-    steps, accumulate = [], loop.accumulate
+    steps, accumulate = [], loop.accumulate_gradients
 
     def noting(learner, batch, *rest):
         rows = zip(batch["input_ids"], batch["lengths"], strict=True)

@@ -181,7 +181,7 @@ def test_openais_recorded_logprobs_are_aligned(job, name):
 
 def threads(*calls):
     return [
-        {index: reply.advantage for index, reply in each.reply_indices.items()}
+        {index: reply.advantage for index, reply in each.replies.items()}
         for each in parse({"calls": list(calls)}).threads
     ]
 
@@ -220,7 +220,7 @@ def test_merging_trains_each_call_once_in_its_own_context_and_folds_what_it_can(
     contexts = [
         (reply.advantage, [m.content for m in each.conversation.messages[1 : index + 1 : 2]])
         for each in found
-        for index, reply in each.reply_indices.items()
+        for index, reply in each.replies.items()
     ]
     assert sorted(contexts) == list(enumerate(paths))
     if len(set(map(tuple, paths))) == len(paths):
@@ -384,5 +384,5 @@ def test_each_nemo_gym_file_yields_samples_without_the_filters(job, vision, name
 def test_a_calls_values_may_stand_on_it_its_choice_its_message_or_its_record():
     made = call(chat("q", {"role": "assistant", "content": "a", "token_ids": [5]})["messages"], logprobs=[-1])
     made["response"]["choices"][0] |= {"logprobs": None, "finish_reason": "length"}
-    reply = parse({"calls": [made], "step": 7}).threads[0].reply_indices[1]
+    reply = parse({"calls": [made], "step": 7}).threads[0].replies[1]
     assert (reply.ids, reply.logprobs, reply.is_truncated, reply.step) == ([5], [-1], True, 7)
