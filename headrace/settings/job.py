@@ -231,7 +231,7 @@ class JobKeys(Settings):
     train: dict[str, Any] = Field(default_factory=dict)
     """The [training](training.md) keys."""
     ray: Annotated[str, Field(min_length=1)] | None = None
-    """The address of a Ray cluster to prepare on. See [Scale](../how-to/scale-out.md)."""
+    """The address of a Ray cluster to prepare on. See [Scale out](../how-to/scale-out.md)."""
     gate: Gate | None = None
     """What a new model must achieve to become current. Without it, every model with finite scores does. See
     [the gate](../how-to/ship-only-better-models.md)."""
