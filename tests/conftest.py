@@ -47,6 +47,11 @@ def pytest_collection_modifyitems(items):
         item.add_marker(pytest.mark.xdist_group(group))
 
 
+def pytest_make_parametrize_id(val, argname):
+    """Keeps bytes out of ids, which both processes must agree on. An archive holds the time it was made."""
+    return argname if isinstance(val, bytes) else None
+
+
 def pytest_unconfigure():
     shutil.rmtree(_HOME, ignore_errors=True)
 
