@@ -1,51 +1,40 @@
-"""Finds out how text is encoded, by asking `charset_normalizer` about a sample of it.
+"""Finds out how text is encoded.
 
-Unicode is asked about first and on its own. The library ranks readings by how much they look like prose, so
-given the choice it takes valid UTF-8 such as `£5`, and UTF-8 with one corrupt byte, for Windows-1252.
+`chardet` reads valid UTF-8 as UTF-8. `charset_normalizer` takes some of it, such as `£5`, for Windows-1252.
 """
 
-import codecs
-import math
-from itertools import islice
+import re
 
-from charset_normalizer import CharsetMatches, from_bytes
+import chardet
 
-HEAD_BYTES = 15
+SAMPLE_BYTES = 1024
 
-_UNICODE = ["utf_8", "utf_16", "utf_32", "utf_16_le", "utf_16_be"]
-_SAMPLE_LINES = 9
-_MAX_CHAOS = 0.5  # the library's default of 0.2 refuses short Western lines
-
-
-def announced_encoding(data: bytes) -> str | None:
-    """Return the encoding of data that starts with a byte order mark, or with ASCII text in UTF-16."""
-    for size in range(HEAD_BYTES - 3, HEAD_BYTES + 1):  # one of four cuts falls between two characters
-        for match in _readings(data[:size], _UNICODE):
-            if match.bom or (match.encoding != "utf_8" and str(match)[:2].isascii()):
-                return codecs.lookup(match.encoding).name
-        if data[:size].isascii():
-            break
-    return None
+_READ = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+# Without these candidates, Russian, Japanese and Chinese would pass for cp1252.
+_NOT_READ = ["cp1251", "cp932", "gb18030"]
+# From the first byte that is not ASCII text to the end of its line. In UTF-16 and UTF-32, NUL follows an LF.
+_FIRST_NON_ASCII = re.compile(rb"[\0\x80-\xff](?:[^\n]|\n\0){0,%d}\n?" % SAMPLE_BYTES)
+_CONTEXT_BYTES = 64  # some ASCII helps to place a lone accent, but much of it hides another script
 
 
-def detect_encoding(data: bytes) -> str | None:
-    """Return `ascii`, `utf_8` or `cp1252` by the first lines that are not ASCII, or None if none fits."""
-    lines = list(islice((line for line in data.split(b"\n") if not line.isascii()), _SAMPLE_LINES))
-    if not lines:
-        return "ascii"
-    if any(_readings(line, ["utf_8"]) for line in lines):  # the other lines may be corrupt
-        return "utf_8"
-    return "cp1252" if _readings(b"\n".join(lines), ["cp1252"], _MAX_CHAOS) else None
+def detect_encoding(data: bytes) -> str:
+    """Return a Unicode encoding or `cp1252`. Other data gets `utf-8`, and so fails when it is decoded.
+
+    The first line that is not ASCII decides, so that a corrupt line after it has no say.
+    """
+    line = _FIRST_NON_ASCII.search(data)
+    if line is None:
+        return "utf-8"
+    start = max(0, line.start() - _CONTEXT_BYTES)
+    encoding = chardet.detect(
+        data[start:], max_bytes=line.end() - start, include_encodings=_READ + _NOT_READ, compat_names=False
+    )["encoding"]
+    return encoding if encoding in _READ else "utf-8"
 
 
 def decode_text(data: bytes) -> str:
     """Decode a small file, without its byte order mark and with LF for CRLF.
 
-    Raises `UnicodeDecodeError` if its encoding is unknown or it holds a corrupt byte.
+    Raises `UnicodeDecodeError` if it is in none of the encodings that are detected.
     """
-    encoding = announced_encoding(data) or detect_encoding(data) or "utf_8"
-    return data.decode(encoding).removeprefix("\ufeff").replace("\r\n", "\n")
-
-
-def _readings(sample: bytes, encodings: list[str], max_chaos: float = math.inf) -> CharsetMatches:
-    return from_bytes(sample, cp_isolation=encodings, threshold=max_chaos, preemptive_behaviour=False)
+    return data.decode(detect_encoding(data)).replace("\r\n", "\n")

@@ -19,12 +19,11 @@ from headrace.errors import JobError
 from headrace.plugin import Notes
 from headrace.plugins.sources.settings import FileSettings
 from headrace.shards.parts import PART_BYTES
-from headrace.strings.encoding import HEAD_BYTES, announced_encoding, detect_encoding
+from headrace.strings.encoding import SAMPLE_BYTES, detect_encoding
 
 ENCODING_HINT = "If the file has another encoding, give the source one such as `encoding: cp1251`"
 
 _WINDOWS_1252_NOTE = "files read as Windows-1252; `encoding` names another"
-_NON_ASCII_BYTES = bytes(range(128, 256))
 _COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zstd")
 _OPENERS_BY_MAGIC: dict[bytes, Callable[[Path], Any]] = {
     b"\x1f\x8b": gzip.open,
@@ -53,7 +52,7 @@ class File:
 
 
 @contextmanager
-def open_bytes(file: File) -> Iterator[IO[bytes]]:
+def open_bytes(file: File) -> Iterator[io.BufferedReader]:
     """Open a file for reading, and decompress it if its magic number says so, whatever its name.
 
     An I/O or decompression error within the `with` block becomes a `JobError`.
@@ -79,13 +78,15 @@ def read_blocks(
     With `allow_long_lines`, a line may be of any length, and a block may end within it.
     """
     with open_bytes(file) as stream:
-        # A byte order mark beats the key, so that one source can mix such files with legacy ones.
-        encoding = announced_encoding(stream.read(HEAD_BYTES)) or settings.encoding
+        encoding: str | None = detect_encoding(stream.read(SAMPLE_BYTES))
+    # A byte order mark or UTF-16 beats the key, so that one source can mix such files with legacy ones.
+    if encoding in ("utf-8", "cp1252"):
+        encoding = settings.encoding
     max_line_bytes = settings.max_record_bytes
     max_tail = PART_BYTES if allow_long_lines else max_line_bytes + 1
     line = 1
     total_size = 0
-    is_windows_1252 = False
+    detected = None
     with open_bytes(file) as stream:
         needs_transcoding = not codecs.lookup(encoding or "utf-8").name.startswith("utf-8")
         reader: IO[Any] = io.TextIOWrapper(stream, encoding, newline="\n") if needs_transcoding else stream
@@ -96,17 +97,13 @@ def read_blocks(
                     raise unpacked_size_error(file.name, settings.max_unpacked_bytes)
                 data = (block.encode() if needs_transcoding else block).removeprefix(codecs.BOM_UTF8)
                 # ASCII reads the same in UTF-8 and Windows-1252, so it leaves the encoding open.
-                if encoding is None and not data.isascii():
-                    # A block that is cut within a line may also be cut within a character.
-                    detected = detect_encoding(data.strip(_NON_ASCII_BYTES) if allow_long_lines else data)
+                if encoding is None and detected is None and not data.isascii():
+                    # The block may end within a character, so the sample may run on past it.
+                    detected = detect_encoding(data + stream.peek(3)[:3])
                     if detected == "cp1252":
-                        notes[_WINDOWS_1252_NOTE] += not is_windows_1252
-                        is_windows_1252 = True
-                        data = data.decode(detected).encode()
-                    elif detected is None:
-                        raise _unknown_encoding_error(file, line, data)
-                    elif detected == "utf_8" and not is_windows_1252:
-                        encoding = "utf-8"
+                        notes[_WINDOWS_1252_NOTE] += 1
+                if detected == "cp1252":
+                    data = data.decode(detected).encode()
                 if b"\r" in data:  # classic Mac OS ends lines with CR alone
                     has_cr_endings = line == 1 and b"\n" not in data and not allow_long_lines
                     data = data.replace(b"\r" if has_cr_endings else b"\r\n", b"\n")
@@ -117,16 +114,9 @@ def read_blocks(
                 yield line, data
                 line += int(np.count_nonzero(is_newline))  # faster than `bytes.count`
         except UnicodeError as error:
-            raise JobError(f"{file.name} is not valid {encoding}: {error}. {ENCODING_HINT}.") from None
-
-
-def _unknown_encoding_error(file: File, first_line: int, data: bytes) -> JobError:
-    """Return the error for a block in no detectable encoding, naming its first line that is not ASCII."""
-    line = first_line + next(n for n, text in enumerate(data.split(b"\n")) if not text.isascii())
-    return JobError(
-        f"{file.name}:{line}: not UTF-8. {ENCODING_HINT}. If it is UTF-8 with corrupt lines, set "
-        "`encoding: utf-8`."
-    )
+            raise JobError(
+                f"{file.name} is not valid {encoding or detected}: {error}. {ENCODING_HINT}."
+            ) from None
 
 
 def decode_blocks(file: File, utf8_blocks: Iterable[tuple[int, bytes]]) -> Iterator[str]:

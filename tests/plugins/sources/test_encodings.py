@@ -1,4 +1,4 @@
-"""A text file is read in its own encoding or refused, and UTF-8 is never read as anything else."""
+"""A text file is read in its own encoding, noted or refused. Valid UTF-8 is never read as anything else."""
 
 import json
 
@@ -32,7 +32,7 @@ def encode(texts, encoding="utf-8"):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
-@pytest.mark.parametrize("text", ["£5", "x→y", "¯\\_(ツ)_/¯", "👍" * 400, "charset=cp1252 é"])
+@pytest.mark.parametrize("text", ["£5", "x→y", "¯\\_(ツ)_/¯", "👍" * 400, "<meta charset=cp1252> é"])
 def test_unicode_is_read_however_little_it_looks_like_prose(read, text, encoding):
     assert read(encode([text], encoding)) == ([text], {})
     assert decode_text(text.encode(encoding)) == text
@@ -59,13 +59,15 @@ def test_a_block_may_end_within_a_character(read, monkeypatch):
 
 
 @pytest.mark.parametrize("corrupt", [b"caf\xe9", b"caf\xc3", b"\xff\xfe\x81"])
-@pytest.mark.parametrize("index", [0, 2])
-def test_a_corrupt_line_does_not_change_how_the_others_are_read(read, corrupt, index):
-    texts = ["Plain", "Un café"]
-    lines = encode(texts).splitlines(keepends=True)
-    lines.insert(index, b'{"text": "%s"}\n' % corrupt)
-    texts.insert(index, "not UTF-8")
-    assert read(b"".join(lines)) == (texts, {})
+def test_a_corrupt_line_does_not_change_how_the_others_are_read(read, corrupt):
+    content = encode(["Un café"]) + b'{"text": "%s"}\n' % corrupt + encode(["Grüße"])
+    assert read(content) == (["Un café", "not UTF-8", "Grüße"], {})
+
+
+def test_a_first_accent_in_windows_1252_is_noted_unless_the_source_says_utf8(read):
+    content = encode(["Un café, merci."], "cp1252") + encode(["Grüße"])
+    assert read(content)[1] == WINDOWS_1252
+    assert read(content, encoding="utf-8") == (["not UTF-8", "Grüße"], {})
 
 
 def test_a_corrupt_byte_in_a_file_of_one_line_is_noted_or_else_an_error(read):
@@ -77,8 +79,7 @@ def test_a_corrupt_byte_in_a_file_of_one_line_is_noted_or_else_an_error(read):
 
 def test_an_unknown_encoding_is_refused_until_the_source_names_it(read):
     texts = [*ASCII, "Привет мир"]
-    with pytest.raises(JobError, match=r"a\.jsonl:51: not UTF-8.*`encoding"):
-        read(encode(texts, "cp1251"))
+    assert read(encode(texts, "cp1251")) == ([*ASCII, "not UTF-8"], {})
     with pytest.raises(UnicodeDecodeError):
         decode_text(encode(texts, "cp1251"))
     for encoding in ("cp1251", "utf-8-sig", "utf-16"):  # a byte order mark overrules the key

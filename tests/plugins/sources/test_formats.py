@@ -111,6 +111,7 @@ def test_records_know_their_lines(read):
     ("name", "content", "detail"),
     [
         ("a.jsonl", '{"a": "1"}\n{"a": oops}\n{"a": "3"}', "Expecting value at column 7"),
+        ("a.jsonl", b'{"a": "1"}\n{"a": "\xff"}\n{"a": "3"}', "encoding"),
         ("a.jsonl", '{"a": "1"}\n{"a": "\\ud800"}\n{"a": "3"}', "surrogate"),
         ("a.csv", 'a\n1\n"never closed\n3', "quotes"),
         ("a.csv", "a\n1\n2,2\n3", "2 cells"),
@@ -120,14 +121,6 @@ def test_a_malformed_record_costs_only_itself(read, name, content, detail):
     first, bad, last = values(read(name, content))
     assert [first, last] == [{"a": "1"}, {"a": "3"}]
     assert detail in bad.detail
-
-
-def test_a_stray_byte_among_ascii_is_windows_1252_unless_the_source_says_utf8(read):
-    content = b'{"a": "1"}\n{"a": "\xff"}\n{"a": "3"}'
-    assert values(read("a.jsonl", content)) == [{"a": "1"}, {"a": "ÿ"}, {"a": "3"}]
-    first, bad, last = values(read("a.jsonl", content, encoding="utf-8"))
-    assert [first, last] == [{"a": "1"}, {"a": "3"}]
-    assert "encoding" in bad.detail
 
 
 def test_a_malformed_first_line_costs_only_itself(read):
