@@ -13,7 +13,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from multiprocessing.connection import wait
 from queue import Empty, SimpleQueue
 from types import FrameType
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -62,13 +61,7 @@ class Pool:
             yield from (function(*call) for call in arguments)
             return
         if self._pool is None:
-            from mpire import WorkerPool  # a command that starts no worker does not pay for it
-
-            # The flow's process has threads, so it must not fork. A fork server pays for the imports once.
-            multiprocessing.set_forkserver_preload(["__main__", "mpire", *PRELOAD])
-            self._pool = WorkerPool(
-                self.workers, start_method="forkserver", keep_alive=True, shared_objects=_WorkerInitializer()
-            )
+            self._pool = _create_worker_pool(self.workers)
         try:
             for result, lines in _imap_with_liveness_check(
                 self._pool, [(function, *call) for call in arguments]
@@ -83,16 +76,32 @@ class Pool:
         """Stop the workers. Those that mpire cannot stop within a grace period are killed."""
         if self._pool is not None:
             pool, self._pool = self._pool, None
-            workers, queues = list(filter(None, pool._workers)), list(pool._worker_comms._task_queues)
-            terminator = threading.Thread(target=pool.terminate, daemon=True)
-            if not _has_dead_worker(pool):
+            workers, comms = list(filter(None, pool._workers)), pool._worker_comms
+            queues = list(filter(None, [*comms._task_queues, comms._results_queue]))
+            terminator = threading.Thread(target=type(pool).terminate, args=(pool,), daemon=True)
+            if not any(_exit_codes(pool)):  # a worker that was killed may hold a lock that mpire needs
                 terminator.start()
                 terminator.join(_GRACE_SECONDS)
             for queue in queues:
-                queue.cancel_join_thread()
+                queue.cancel_join_thread()  # or this process would wait at its exit for a dead reader or lock
             for worker in workers:
                 with suppress(ValueError, AttributeError):  # it is closed, or has not started
                     worker.kill()
+
+
+def _create_worker_pool(workers: int) -> WorkerPool:
+    """Return an mpire pool that leaves it to `Pool.close` to stop the workers."""
+    from mpire import WorkerPool  # a command that starts no worker does not pay for it
+
+    # The flow's process has threads, so it must not fork. A fork server pays for the imports once.
+    multiprocessing.set_forkserver_preload(["__main__", "mpire", *PRELOAD])
+    pool = WorkerPool(
+        workers, start_method="forkserver", keep_alive=True, shared_objects=_WorkerInitializer()
+    )
+    # mpire calls this before it raises an error. It never returns if a worker was killed while it sent a
+    # result, and it closes the process objects, which hides that a worker has died.
+    pool.terminate = lambda: None
+    return pool
 
 
 def _imap_with_liveness_check(pool: WorkerPool, calls: Arguments) -> Iterator[Any]:
@@ -119,7 +128,7 @@ def _imap_with_liveness_check(pool: WorkerPool, calls: Arguments) -> Iterator[An
         except Empty:
             if saw_dead_worker:
                 raise RuntimeError("A pool worker died unexpectedly") from None
-            saw_dead_worker = _has_dead_worker(pool)  # mpire's own report, which says more, may be on its way
+            saw_dead_worker = bool(_exit_codes(pool))  # mpire's report, which says more, may be on its way
             continue
         if isinstance(result, BaseException):
             raise result
@@ -128,10 +137,9 @@ def _imap_with_liveness_check(pool: WorkerPool, calls: Arguments) -> Iterator[An
         yield result
 
 
-def _has_dead_worker(pool: WorkerPool) -> bool:
-    with suppress(ValueError):  # one has not started, or mpire has closed it
-        return bool(wait([worker.sentinel for worker in pool._workers if worker], 0))
-    return False
+def _exit_codes(pool: WorkerPool) -> list[int]:
+    """Return the exit code of each worker that has ended."""
+    return [worker.exitcode for worker in pool._workers if worker and worker.exitcode is not None]
 
 
 class _WorkerInitializer:

@@ -3,6 +3,7 @@ import os
 import signal
 import time
 from contextlib import closing
+from operator import attrgetter
 
 import psutil
 import pytest
@@ -10,12 +11,12 @@ import pytest
 from headrace.parallel.pool import Pool
 
 
-def die_or_forgive(folder, dies):
+def fail_or_forgive(folder, fails):
     """As a step does that takes any exception for the fault of a record."""
-    if dies:
+    if fails:
         while not (folder / "started").exists():
             time.sleep(0.01)
-        os.kill(os.getpid(), signal.SIGKILL)
+        raise LookupError("the step's own error")
     try:
         (folder / "started").touch()
         time.sleep(60)
@@ -24,21 +25,21 @@ def die_or_forgive(folder, dies):
 
 
 def test_a_worker_that_is_stopped_cannot_store_that_as_a_result(tmp_path):
-    with closing(Pool(2)) as pool, pytest.raises(RuntimeError, match="died unexpectedly"):
-        list(pool.map(die_or_forgive, [(tmp_path, True), (tmp_path, False)]))
+    with closing(Pool(2)) as pool, pytest.raises(LookupError, match="the step's own error"):
+        list(pool.map(fail_or_forgive, [(tmp_path, True), (tmp_path, False)]))
     assert not (tmp_path / "stored").exists()
 
 
-def die_holding_a_lock():
-    comms = multiprocessing.current_process().worker_comms
-    comms._exception_thrown._cond.acquire()
+def die_holding(lock):
+    attrgetter(lock)(multiprocessing.current_process().worker_comms).acquire()
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def test_a_worker_that_is_killed_inside_one_of_mpires_locks_does_not_hang_the_pool():
+@pytest.mark.parametrize("lock", ["_exception_thrown._cond", "_results_queue._wlock"])
+def test_a_worker_that_is_killed_inside_one_of_mpires_locks_does_not_hang_the_pool(lock):
     with closing(Pool(2)) as pool:
         with pytest.raises(RuntimeError, match="died unexpectedly"):
-            list(pool.map(die_holding_a_lock, [()]))
+            list(pool.map(die_holding, [(lock,)]))
         assert list(pool.map(abs, [(-1,), (2,)])) == [1, 2]
 
 
