@@ -71,7 +71,7 @@ def run(
     while not (ended := os.waitpid(flow, os.WNOHANG))[0]:
         if time.monotonic() > deadline:
             os.kill(flow, signal.SIGKILL)
-            raise SystemExit("The run hangs.")
+            raise SystemExit(f"The run hangs.\n{store.with_suffix('.log').read_text()[-3000:]}")
         for each in (each for each in VICTIMS if is_present(each, flow, store)):
             seen[each] = seen.get(each, (time.monotonic(),))[0], time.monotonic()
         if (
