@@ -6,6 +6,7 @@ from functools import partial
 from headrace.errors import CorruptFileError
 from headrace.parallel.threads import run_in_background
 from headrace.reports.results import PrepareResult, prepare_result
+from headrace.runs.defaults import save_defaults
 from headrace.runs.history import Preparation, history_of
 from headrace.runs.settings_diff import snapshot_settings
 from headrace.shards.parts import ListingRef
@@ -54,6 +55,7 @@ def _build_manifest(workspace: Workspace, max_parts: int | None) -> PreparedData
     if max_parts is None:
         listings = {source.name: raw.result() for source, raw in zip(sources, downloads, strict=True)}
         settings, objects = snapshot_settings(workspace), sorted(workspace.used_objects)
+        save_defaults(workspace)
         history_of(workspace).save_preparation(
             Preparation(prepared.manifest.stem, began, settings, listings, objects)
         )

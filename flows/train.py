@@ -6,6 +6,7 @@ from headrace.evaluation.gate import check_gate_metric
 from headrace.flows.prepare import build_round
 from headrace.reports.page import write_page
 from headrace.reports.results import TrainResult, save_train_result, train_result
+from headrace.runs.defaults import save_defaults
 from headrace.runs.history import RunRecord, history_of
 from headrace.runs.unfinished import UnfinishedRun, find_starting_run
 from headrace.scores import Metrics, RunMetrics
@@ -20,6 +21,7 @@ log = logging.getLogger(__name__)
 
 def train_job(workspace: Workspace, manifest: StorePath) -> TrainResult:
     """Train on a manifest, score the model before and after, and promote it if it passes the gate."""
+    save_defaults(workspace)
     history, start = history_of(workspace), find_starting_run(workspace, manifest)
 
     before = _evaluate_start(workspace, manifest, start)

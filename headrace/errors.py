@@ -41,6 +41,10 @@ class TokenizerMismatchError(JobError):
     """The model's vocabulary gives the token ids in the shards another meaning."""
 
 
+class DamagedFileError(JobError):
+    """A stored file that is no cache, such as a model or a run's record, is not as it was written."""
+
+
 class CorruptFileError(HeadraceError):
     """A stored file is missing, or does not match its digest.
 

@@ -1,5 +1,6 @@
 """The manifest: the JSON file that describes a job's prepared data, and the functions that store it."""
 
+import re
 from collections.abc import Iterable, Iterator
 from io import BytesIO
 from pathlib import Path
@@ -8,16 +9,19 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
-from headrace.errors import JobError
+from headrace.errors import DamagedFileError, JobError
 from headrace.shards.accounting import Account, DropLine
 from headrace.shards.groups import Group
 from headrace.shards.parts import Origin
 from headrace.store import Store
 from headrace.store.hashing import digest, digest_value
 from headrace.store.paths import StorePath, copy_file, to_store_path, write_file
-from headrace.store.versions import check_format
+from headrace.store.versions import Versioned, check_format, read_versioned
 
 FORMAT = 1
+
+_DIGEST = re.compile("[0-9a-f]{32}")
+_REBUILD_HINT = "`headrace prepare` writes it again from the sources."
 
 Split = Literal["train", "held_out"]
 
@@ -128,14 +132,28 @@ class _FormatHeader(Struct):
     format: int
 
 
-def publish_manifest(store: Store, manifest: Manifest, drops: Path) -> StorePath:
-    """Store a manifest with its file of dropped records, and return its path.
+class ManifestTopics(Versioned):
+    """The file beside a manifest that says how its records are related. Training does not depend on it.
 
-    The manifest is written last, so that one that exists always has its drops.
+    It is missing where the record indexes say all, and for a manifest of release 0.1.0.
+    """
+
+    parts: list[list[str]] = msgspec.field(default_factory=list)
+    """For each shard of each source, the name of its `Topics` in the store, or the empty string."""
+    near_copies: str = ""
+    """The name of the two arrays of `NearCopies` in the store, or the empty string."""
+
+
+def publish_manifest(store: Store, manifest: Manifest, drops: Path, topics: ManifestTopics) -> StorePath:
+    """Store a manifest with its topics and its file of dropped records, and return its path.
+
+    The manifest is written last, so that one that exists always has the other two.
     """
     data = msgspec.json.encode(manifest, order="deterministic")
     path = manifest_path(store, digest(data))
     copy_file(drops, drops_path(path))
+    if topics.near_copies or any(map(any, topics.parts)):
+        write_file(topics_path(path), msgspec.json.encode(topics), durable=True)
     write_file(path, data, durable=True)
     return path
 
@@ -158,16 +176,31 @@ def drops_path(manifest: StorePath) -> StorePath:
     return manifest.with_suffix(".drops.jsonl")
 
 
+def topics_path(manifest: StorePath) -> StorePath:
+    """Return the path of a manifest's `ManifestTopics`."""
+    return manifest.with_suffix(".topics")
+
+
+def read_topics(manifest: StorePath) -> ManifestTopics:
+    """Return the topics of the manifest at that path, which are empty if it has no such file."""
+    path = topics_path(manifest)
+    return read_versioned(path, ManifestTopics, cure=_REBUILD_HINT) if path.exists() else ManifestTopics()
+
+
 def read_manifest(path: str | StorePath) -> tuple[Store, Manifest]:
     """Read a manifest, and return it with its store, which is the parent of its `manifests/` folder."""
     path = to_store_path(path)
     try:
         data = path.read_bytes()
         check_format(str(path), msgspec.json.decode(data, type=_FormatHeader).format, FORMAT)
+        if _DIGEST.fullmatch(path.stem) and digest(data) != path.stem:
+            raise DamagedFileError(f"The manifest {path} does not match its digest. {_REBUILD_HINT}")
         return Store.at(path.parent.parent), msgspec.json.decode(data, type=Manifest)
     except OSError as error:
         raise JobError(
             f"Cannot read the manifest {path}: {error.strerror or 'there is no such file'}."
         ) from None
     except msgspec.DecodeError as error:
+        if _DIGEST.fullmatch(path.stem):
+            raise DamagedFileError(f"The manifest {path} is corrupt ({error}). {_REBUILD_HINT}") from None
         raise JobError(f"{path} is not a manifest from `headrace prepare`: {error}.") from None

@@ -17,7 +17,7 @@ _UNREADABLE_REASONS = ("invalid JSON", "malformed row", "not UTF-8", "not an obj
 
 def check_fields(fields: dict[str, str], valid_names: Iterable[str]) -> dict[str, str]:
     """Return the `fields` setting, or raise `ValueError` if it maps a name that the kind does not have."""
-    valid_names = list(valid_names)
+    valid_names = list(dict.fromkeys([*valid_names, "group"]))
     for name in fields:
         if name not in valid_names:
             is_reversed = fields[name] in valid_names
@@ -67,13 +67,19 @@ def _normalize_keys(keys: tuple[str, ...]) -> tuple[str, ...] | None:
     return None if new_keys == keys else new_keys
 
 
-def apply_fields(raw: object, fields: Mapping[str, str], notes: Notes) -> dict[str, Any]:
+def apply_fields(
+    raw: object, fields: Mapping[str, str], notes: Notes, *, has_group: bool = False
+) -> dict[str, Any]:
     """Return the record with its keys in snake case, and with `fields` applied.
 
     `fields` maps each of the kind's names to a key of the record, or to a path such as `data.0.text`. A
     missing value becomes None, and is counted in `notes`, so that a key that no record has can be reported.
+
+    `group` is left to `read_group`, and its key stays in the record, unless the kind's records `has_group`.
     """
     raw = snake_case_keys(require_object(raw))
+    if "group" in fields and not has_group:
+        fields = {name: path for name, path in fields.items() if name != "group"}
     if not fields:
         return raw
     raw_keys = {path: path if path in raw else to_snake_case(path) for path in fields.values()}
@@ -88,6 +94,25 @@ def apply_fields(raw: object, fields: Mapping[str, str], notes: Notes) -> dict[s
         }
     )
     return record
+
+
+def read_group(raw: object, fields: Mapping[str, str], notes: Notes) -> bytes | None:
+    """Return the group that `fields` names for a raw record, as `Kind.named_group` does."""
+    if "group" not in fields:
+        return None
+    record = raw if isinstance(raw, dict) else {}  # a MIDI file or a collection's query has no keys
+    group = apply_fields(record, {"group": fields["group"]}, notes, has_group=True)["group"]
+    if group in (None, ""):
+        notes["records with no `group`, split by their content"] += 1
+        return None
+    return encode_group(group)
+
+
+def encode_group(group: object) -> bytes:
+    """Return a group's name as bytes, such that 1.0, 1 and "1" name the same group."""
+    if isinstance(group, float) and group.is_integer():
+        group = int(group)
+    return parse_text(group, "`group`").encode()
 
 
 def parse_bool(value: object) -> bool | None:

@@ -8,15 +8,19 @@ from itertools import accumulate
 import numpy as np
 
 from headrace.dedup.decontaminate import NgramIndex, ProtectedPart
+from headrace.dedup.eval_overlap import find_eval_overlaps
 from headrace.dedup.exact import find_duplicates
 from headrace.dedup.minhash import find_near_duplicates
-from headrace.dedup.removals import Matches, Removals
+from headrace.dedup.removals import LOCATION, Matches, Removals
 from headrace.dedup.word_hashes import OVERLAP_WORDS, WordHashes
 from headrace.errors import JobError
 from headrace.parallel.threads import prefetch_map
+from headrace.runs.defaults import find_holdout_by
 from headrace.shards import accounting
 from headrace.shards.candidates import Candidates
 from headrace.shards.parts import Listing, Part, RecordIndex
+from headrace.shards.topics import Holdout, NearCopies, concat_keys, to_keys
+from headrace.store.spill import Rows
 from headrace.workspace import Workspace
 
 log = logging.getLogger(__name__)
@@ -35,17 +39,20 @@ class Deduplicator:
         self._job = workspace.job
         self._store = workspace.store
         self._listings = listings
+        self._is_by_topic = find_holdout_by(workspace) == "topic"
         self._part_offsets = [0, *accumulate(len(listing.parts) for listing in listings)]
         """For each source, the number of its first part. Parts are numbered across all sources."""
         self._removals: list[Removals] = []
         self.excluded_counts: dict[str, int] = {}
         """For each source with `role: exclude`, by name, the number of its records that have words."""
+        self.near_copies = NearCopies(concat_keys([]), concat_keys([]))
+        """The records that `dedup: near` has dropped."""
 
     def run_passes(self) -> None:
         """Run the passes that the job asks for. Each sees only the records that the earlier ones left.
 
-        The order is: overlap with excluded sources, exact duplicates, near duplicates, and overlap with
-        held-out records.
+        The order is: overlap with excluded sources, exact duplicates, near duplicates, the topics of
+        evaluation sources, and overlap with the words of held-out records.
         """
         job, store = self._job, self._store
         train_sources = [number for number, source in enumerate(job.sources) if source.role == "train"]
@@ -62,7 +69,12 @@ class Deduplicator:
             self._remove(matches, accounting.DUPLICATE, "same as")
         if job.dedup == "near":
             matches = find_near_duplicates(store, self.iter_parts(all_sources))
-            self._remove(matches, accounting.NEAR_DUPLICATE, "like")
+            pairs = list(matches)
+            self._remove(pairs, accounting.NEAR_DUPLICATE, "like")
+            self.near_copies = self._identify(pairs)
+        if eval_sources and self._is_by_topic:
+            matches = find_eval_overlaps(self.iter_parts(eval_sources), self.iter_parts(train_sources))
+            self._remove(matches, accounting.OVERLAPS_HELD_OUT, "has the topic of")
         if job.decontaminate:
             index = NgramIndex(store, self._iter_held_out_parts(all_sources))
             matches = index.find_overlaps(
@@ -76,8 +88,8 @@ class Deduplicator:
         `verify` also checks each shard against its digest.
         """
         for source in sources:
-            held_out_fraction = self._job.held_out_fraction(self._job.sources[source])
-            open_part = partial(self._open_part, held_out_fraction=held_out_fraction, verify=verify)
+            holdout = Holdout(self._job.held_out_fraction(self._job.sources[source]), self._is_by_topic)
+            open_part = partial(self._open_part, holdout=holdout, verify=verify)
             parts = prefetch_map(open_part, self._listings[source].parts, self._store.max_concurrent_reads)
             for number, part in enumerate(parts, self._part_offsets[source]):
                 for removals in self._removals:
@@ -88,15 +100,27 @@ class Deduplicator:
         for removals in self._removals:
             removals.close()
 
-    def _open_part(self, part: Part, *, held_out_fraction: float, verify: bool) -> Candidates:
+    def _open_part(self, part: Part, *, holdout: Holdout, verify: bool) -> Candidates:
         if verify:
             self._store.verify(part.data)
-        return Candidates(self._store, part, held_out_fraction)
+        return Candidates(self._store, part, holdout)
 
     def _remove(self, matches: Matches, reason: str, relation: str) -> None:
         """Consume a pass's matches, so that `iter_parts` drops those records from now on."""
         parts = [part for listing in self._listings for part in listing.parts]
         self._removals.append(Removals(self._store.scratch, parts, matches, reason, relation))
+
+    def _identify(self, matches: Sequence[tuple[Rows, Rows]]) -> NearCopies:
+        """Look up the identities of both records of each match, reading each record index once."""
+        parts = [part for listing in self._listings for part in listing.parts]
+        locations = np.concatenate([np.empty((2, 0), LOCATION), *map(np.stack, matches)], axis=1).ravel()
+        identities = np.empty(len(locations), np.uint64)
+        order = np.argsort(locations["part"], kind="stable")
+        numbers, starts = np.unique(locations["part"][order], return_index=True)
+        for number, positions in zip(numbers.tolist(), np.split(order, starts)[1:], strict=True):
+            record_index = self._store.get_value(parts[number].record_index, RecordIndex)
+            identities[positions] = to_keys(record_index.identities)[locations["record"][positions]]
+        return NearCopies(*identities.reshape(2, -1))
 
     def _iter_held_out_parts(self, sources: Iterable[int]) -> Iterator[ProtectedPart]:
         for number, part in self.iter_parts(sources):

@@ -54,6 +54,7 @@ def build_job(values: Mapping[str, Any], file: Path, overrides: tuple[str, ...])
             _build_augmentation(entry, ("augment", i), folder) for i, entry in enumerate(keys.augment)
         ),
         holdout=keys.holdout,
+        holdout_by=keys.holdout_by,
         dedup=keys.dedup or main_kind.plugin.dedup,
         decontaminate=keys.decontaminate,
         shuffle=keys.shuffle,

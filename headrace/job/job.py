@@ -8,7 +8,7 @@ from typing import Any
 from headrace.models.resolve import Model, find_model
 from headrace.plugin import Augmenter, Converter, Kind, Objective, Source
 from headrace.plugin.registry import PluginRef
-from headrace.settings.job import Dedup, Execution, Gate, Role, Schedule, Training
+from headrace.settings.job import Dedup, Execution, Gate, HoldoutBy, Role, Schedule, Training
 
 
 @dataclass(frozen=True)
@@ -73,6 +73,8 @@ class Job:
     """The sources with `role: exclude`."""
     augment: tuple[Augmentation, ...]
     holdout: float
+    holdout_by: HoldoutBy | None
+    """None leaves it to the store: see `headrace.runs.defaults`."""
     dedup: Dedup
     decontaminate: bool
     shuffle: bool

@@ -27,7 +27,7 @@ T = TypeVar("T")
 Arguments = Sequence[tuple[Any, ...]]
 """The positional arguments of each call."""
 
-PRELOAD = [f"headrace.steps.{name}" for name in ("parse", "hash_words", "augment", "stage")]
+PRELOAD = [f"headrace.steps.{name}" for name in ("parse", "topics", "hash_words", "augment", "stage")]
 """The modules that the fork server imports for all workers. `stage` brings `convert` and `tokenize`."""
 
 _GRACE_SECONDS = 2.0

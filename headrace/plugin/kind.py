@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Generic, Literal, TypeVar
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
 
 import msgspec
 import numpy as np
@@ -74,6 +74,18 @@ class Generation:
     """The sampling temperature. 0 means greedy decoding."""
     seed: int
     """The seed for sampling."""
+
+
+class Dialogue(NamedTuple):
+    """The result of `Kind.dialogue`: the parts of a conversation from which its topic is found."""
+
+    prompts: list[str]
+    """The user's turns, in order."""
+    replies: list[str]
+    context: str
+    """The system prompt and the tools, or the empty string."""
+    has_derived_key: bool = False
+    """Whether the record's `split_key` is only a hash of its prompt, and not a group that its data names."""
 
 
 class Kind(Plugin, ABC, Generic[RecordT, SampleT]):
@@ -221,6 +233,19 @@ class Kind(Plugin, ABC, Generic[RecordT, SampleT]):
         raise NotImplementedError
 
     # The remaining members are for built-in kinds only, and may change.
+
+    has_dialogue: ClassVar[bool] = False
+    """Whether it implements `dialogue`."""
+
+    @classmethod
+    def dialogue(cls, record: RecordT) -> Dialogue | None:
+        """Return the record's conversation, or None if its topic is its split key."""
+        return None
+
+    @classmethod
+    def named_group(cls, raw: object, options: Any, notes: Notes) -> bytes | None:
+        """Return the group that the source's `fields` names for a raw record. It replaces the split key."""
+        return None
 
     @property
     def bucketed(self) -> bool:

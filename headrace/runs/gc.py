@@ -23,7 +23,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from headrace.errors import BusyError
-from headrace.manifest import drops_path
+from headrace.manifest import drops_path, topics_path
 from headrace.runs.history import History
 from headrace.runs.run import RunFile, read_run_file
 from headrace.runs.unfinished import UnfinishedRunFile
@@ -172,8 +172,9 @@ class _Collector:
                 is_freed = self._free("manifests", manifest)
             if is_freed:
                 self._free("manifests", drops_path(manifest))
+                self._free("manifests", topics_path(manifest))
             else:
-                remaining.append(manifest)
+                remaining += [manifest, topics_path(manifest)]
                 needed.add(manifest.stem)
         for folder in self._root.glob("evaluations/*"):
             if needed.isdisjoint(_scan_digests(folder / "metrics.json")):

@@ -136,7 +136,7 @@ class Run:
             for folder in folders
             if folder != self.folder
             and not (folder / "model").exists()
-            and _read_job_name(folder) == self.description["job"]
+            and read_job_name(folder) == self.description["job"]
         ]
 
     def has_checkpoint(self) -> bool:
@@ -180,9 +180,12 @@ def run_settings(job: Job) -> RunSettings:
     }
 
 
-def _read_job_name(run_folder: StorePath) -> str:
-    """Return the name of the job that began a run, whatever the format version of its run.json."""
-    return str(json.loads((run_folder / "run.json").read_bytes())["job"])
+def read_job_name(run_folder: StorePath) -> str | None:
+    """Return the name of the job that began a run, in any format version. None if run.json is unreadable."""
+    try:
+        return str(json.loads((run_folder / "run.json").read_bytes())["job"])
+    except (FileNotFoundError, ValueError, LookupError, TypeError):
+        return None
 
 
 def data_settings(workspace: Workspace) -> object:
@@ -208,7 +211,7 @@ def data_settings(workspace: Workspace) -> object:
         (_plugin_key(augmentation.augmenter), augmentation.variants) for augmentation in job.augment
     ]
     kinds = [_plugin_key(kind) for kind in job.kinds.values()]
-    selection = job.holdout, job.dedup, job.decontaminate, job.shuffle
+    selection = job.holdout, job.dedup, job.decontaminate, job.shuffle, *filter(None, [job.holdout_by])
     return job.name, sources, augmentations, kinds, workspace.recipes, selection
 
 

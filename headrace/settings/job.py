@@ -11,6 +11,7 @@ from headrace.settings.plugin_spec import PluginSpec
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Role = Literal["train", "eval", "exclude"]
 Dedup = Literal["none", "exact", "near"]
+HoldoutBy = Literal["topic", "record"]
 
 
 class Lora(Settings):
@@ -217,6 +218,9 @@ class JobKeys(Settings):
     """The augmenters to apply, in order: names, or mappings with `use`."""
     holdout: Fraction = 0.02
     """The fraction of records to hold out for evaluation, or 0 for none."""
+    holdout_by: HoldoutBy | None = None
+    """`topic` keeps records that are [about the same thing](held-out.md#topics) in one split. `record` splits
+    conversations one by one. Default: `topic`; `record` for a job that release 0.1.0 has prepared or run."""
     dedup: Dedup | None = None
     """`exact` keeps the first of equal records, across sources and layouts.
     [`near`](../how-to/remove-duplicates-and-test-data.md) also drops those that are nearly equal. `none`

@@ -10,6 +10,7 @@ from headrace.errors import Drop
 from headrace.shards.groups import Selection
 from headrace.shards.parts import DropEntry, Part, RecordIndex, RowIndex
 from headrace.shards.shard import Shard
+from headrace.shards.topics import Holdout, Topics
 from headrace.store import Store
 
 
@@ -20,10 +21,11 @@ class Candidates:
     while it has one. Rows that a kept record loses are counted in `notes`, and not as drops.
     """
 
-    def __init__(self, store: Store, part: Part, holdout_fraction: float) -> None:
+    def __init__(self, store: Store, part: Part, holdout: Holdout) -> None:
         self._store = store
         self.part = part
         self.record_index = store.get_value(part.record_index, RecordIndex)
+        self.topics = Topics.load(store, part.topics, self.record_index)
         row_index = store.get_value(part.rows, RowIndex)
 
         self.records = np.frombuffer(row_index.record, "<u4").copy()
@@ -35,7 +37,7 @@ class Candidates:
         self._lengths = np.frombuffer(row_index.length, "<u4").copy()
         self._is_row_kept = np.ones(len(self.records), bool)
 
-        self.is_held_out = self.record_index.held_out_mask(holdout_fraction)
+        self.is_held_out = self.topics.held_out_mask(self.record_index, holdout)
         """Whether each record belongs to the held-out split, shape `[records]`."""
         self.is_kept = np.zeros(len(self.record_index.lines), bool)
         """Whether each record is still kept, in either split, shape `[records]`."""

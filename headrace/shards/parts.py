@@ -103,21 +103,25 @@ class RecordIndex(Struct):
     identities: bytes
     """The hashes of `Kind.identity`, concatenated, `DIGEST_SIZE` bytes each. Zeros if it was not parsed."""
     split_keys: bytes
-    """The hashes of `Kind.split_key`, in the same layout. A record without one has its identity here."""
+    """The hashes of each record's named group, or else of its `Kind.split_key`, or else its identity."""
     sides: bytes
     """One byte for each record: the position in `SPLITS` of the split that its own data assigns it to."""
     scores: list[float | None] = []
     """Each record's `Kind.score`. Empty if no record has one."""
 
-    def held_out_mask(self, holdout_fraction: float) -> NDArray[np.bool_]:
+    def held_out_mask(
+        self, holdout_fraction: float, keys: NDArray[np.uint64] | None = None
+    ) -> NDArray[np.bool_]:
         """Return whether each record is held out, shape `[records]`.
 
-        Unless its data names a split, a record's split depends only on its split key. So adding data moves
-        no record, and a larger fraction holds out a superset.
+        Unless its data names a split, a record's split depends only on its key, by default the split key. So
+        adding data moves no record, and a larger fraction holds out a superset.
         """
-        keys: NDArray[np.uint32] = np.frombuffer(self.split_keys, "<u4")[::4]  # each hash's first 32 bits
+        if keys is None:
+            keys = np.frombuffer(self.split_keys, "<u8")[::2]
+        is_below = keys.astype(np.uint32) / 2**32 < holdout_fraction
         sides = np.frombuffer(self.sides, np.uint8)
-        return np.where(sides > 0, sides == SPLITS.index("held_out"), keys / 2**32 < holdout_fraction)
+        return np.where(sides > 0, sides == SPLITS.index("held_out"), is_below)
 
     def split_key(self, record: int) -> bytes:
         """Return one record's hash from `split_keys`."""
@@ -171,6 +175,8 @@ class Part(Struct, frozen=True):
     """Its `RowIndex`, once `data` is a shard."""
     word_hashes: str = msgspec.field(name="prose", default="")
     """The hashes of its records' words, if the job looks for near duplicates or overlap."""
+    topics: str = ""
+    """Its `Topics`, once it is parsed, if its kind has conversations."""
     built: bool = False
     """Whether this command built any step for it, instead of finding all of them cached."""
 

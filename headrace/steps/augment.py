@@ -9,7 +9,8 @@ from headrace.job.job import Augmentation
 from headrace.plans.seeds import derive_seed
 from headrace.plugin import Augmenter, Kind
 from headrace.plugin.registry import PluginRef
-from headrace.shards.parts import Item
+from headrace.shards.parts import Item, Part
+from headrace.shards.topics import Holdout, Topics
 from headrace.steps.runner import PartContext, Step
 
 
@@ -28,18 +29,23 @@ class Augment(Step):
     kind: PluginRef[Kind[Any, Any]]
     augmentations: tuple[Augmentation, ...]
     seed: int
-    held_out_fraction: float
+    holdout: Holdout
 
     def settings(self) -> object:
         augmentations = [
             (augmentation.augmenter.code, augmentation.augmenter.values, augmentation.variants)
             for augmentation in self.augmentations
         ]
-        return self.kind.code, augmentations, self.seed, self.held_out_fraction
+        return self.kind.code, augmentations, self.seed, self.holdout.fraction
+
+    def inputs(self, part: Part) -> tuple[str, ...]:
+        is_split_by_topics = part.topics and self.holdout.is_by_topic and 0 < self.holdout.fraction < 1
+        return (*super().inputs(part), part.topics) if is_split_by_topics else super().inputs(part)
 
     def build(self, context: PartContext) -> str:
         record_index = context.record_index()
-        is_held_out = record_index.held_out_mask(self.held_out_fraction)
+        topics = Topics.load(context.store, context.part.topics, record_index)
+        is_held_out = topics.held_out_mask(record_index, self.holdout)
         items = context.items(self.kind.plugin.record_type)
         for position, augmentation in enumerate(self.augmentations):
             augmenter = augmentation.augmenter.plugin(augmentation.augmenter.settings)

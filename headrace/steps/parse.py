@@ -60,7 +60,9 @@ class Parse(Step):
                     raise raw
                 record = kind.parse(raw, options, context.notes)
                 identity = split_key = hashing.fingerprint(kind.identity(record))
-                if (key := kind.split_key(record)) is not None:
+                if (
+                    key := kind.named_group(raw, options, context.notes) or kind.split_key(record)
+                ) is not None:
                     split_key = hashing.fingerprint(key)
                 split, score = kind.side(record), kind.score(record)
                 items.append(Item(record_number, record))

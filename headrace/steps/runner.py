@@ -145,6 +145,10 @@ class Step(ABC):
         The result goes into the cache key, so it must never hold a path, a time or a number of workers.
         """
 
+    def inputs(self, part: Part) -> tuple[str, ...]:
+        """Return the digests of the part's objects that the output depends on."""
+        return part.data, part.record_index
+
     @abstractmethod
     def build(self, context: PartContext) -> str:
         """Process `context.part`, put the new data into the store, and return its digest."""
@@ -157,7 +161,7 @@ def run_step(workspace: Workspace, step: Step, listing: Listing) -> Listing:
     """
     store = workspace.store
     step_key = digest_value(step.name, step.version, step.settings())
-    keys = [digest_value(step_key, part.data, part.record_index) for part in listing.parts]
+    keys = [digest_value(step_key, *step.inputs(part)) for part in listing.parts]
     keyed_parts = list(zip(keys, listing.parts, strict=True))
     lookups = store.map(partial(_get_cached, store), keys)
     entries = {key: entry for key, entry in zip(keys, lookups, strict=True) if entry}

@@ -10,9 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 
+import numpy as np
+
 from headrace import manifest
 from headrace.dedup.passes import Deduplicator
-from headrace.manifest import Manifest, ShardEntry, SourceEntry
+from headrace.manifest import Manifest, ManifestTopics, ShardEntry, SourceEntry
 from headrace.shards.candidates import Candidates
 from headrace.shards.groups import Grouper
 from headrace.shards.parts import Listing
@@ -65,7 +67,12 @@ def select_samples(workspace: Workspace, listings: Sequence[Listing]) -> Prepare
             deduplicator.excluded_counts,
         )
         drops_file.flush()
-        path = manifest.publish_manifest(store, contents, Path(drops_file.name))
+        near_copies = deduplicator.near_copies
+        topics = ManifestTopics(
+            [[part.topics for part in listing.parts] for listing in listings[: len(job.sources)]],
+            store.put(np.stack(near_copies).tobytes()) if len(near_copies.dropped) else "",
+        )
+        path = manifest.publish_manifest(store, contents, Path(drops_file.name), topics)
     parts_built = sum(part.built for listing in listings[: len(job.sources)] for part in listing.parts)
     first_incomplete = next((listing.source for listing in listings if not listing.complete), None)
     return PreparedData(path, parts_built, first_incomplete)

@@ -107,5 +107,6 @@ class SourceTally:
         if has_nothing_to_train:
             raise JobError(
                 f"{name}: its {self._held_out} usable records all fall in the held-out split, which "
-                "leaves none to train on. Lower `holdout`, or cut large documents up with `split_by`."
+                "leaves none to train on. Lower `holdout`, cut large documents up with `split_by`, or name "
+                "smaller topics with `fields: {group: KEY}`."
             )

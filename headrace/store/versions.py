@@ -4,7 +4,7 @@ from typing import Protocol, TypeVar
 
 import msgspec
 
-from headrace.errors import JobError
+from headrace.errors import DamagedFileError, JobError
 
 
 class Versioned(msgspec.Struct, kw_only=True):
@@ -23,14 +23,19 @@ class _Readable(Protocol):
 V = TypeVar("V", bound=Versioned)
 
 
-def read_versioned(path: _Readable, struct_type: type[V]) -> V:
-    """Read a JSON file as `struct_type`. Raise `JobError` if it is corrupt or has another format version."""
+def read_versioned(
+    path: _Readable, struct_type: type[V], *, cure: str = "Restore it from a copy, or remove it."
+) -> V:
+    """Read a JSON file as `struct_type`.
+
+    Raise `DamagedFileError`, which ends with `cure`, if it is corrupt, and `JobError` for another version.
+    """
     try:
         data = path.read_bytes()
         check_format(str(path), msgspec.json.decode(data, type=Versioned).format, 1)
         return msgspec.json.decode(data, type=struct_type)
     except msgspec.DecodeError as error:
-        raise JobError(f"{path} is corrupt ({error}). Restore it from a copy, or remove it.") from None
+        raise DamagedFileError(f"{path} is corrupt ({error}). {cure}") from None
 
 
 def check_format(label: str, version: object, supported: int) -> None:

@@ -9,14 +9,16 @@ from pydantic import field_validator
 
 from headrace.errors import JobError
 from headrace.plugin import Drop, Guess, Invalid, Notes, Peek, Tokenized
+from headrace.plugin.kind import Dialogue
 from headrace.plugins.chat import layouts
 from headrace.plugins.chat.conversation import Conversation
+from headrace.plugins.chat.dialogue import to_dialogue
 from headrace.plugins.chat.masks import MaskedText
 from headrace.plugins.chat.rendering import RenderingKind, apply_drop_options
 from headrace.plugins.chat.settings import RenderingOptions
 from headrace.plugins.chat.truncation import list_row_images, locate_replies, truncate
 from headrace.plugins.chat.validation import validate
-from headrace.plugins.fields import apply_fields, check_fields
+from headrace.plugins.fields import apply_fields, check_fields, read_group
 from headrace.plugins.guessing import guess_fields, try_parse
 from headrace.plugins.language.documents import Document, documents_to_sequences
 from headrace.plugins.language.sequences import Sequences
@@ -73,6 +75,14 @@ class Chat(RenderingKind[Conversation | Document, RenderedChat | Document]):
             apply_drop_options(record, options, notes)
             validate(record, notes)
         return record
+
+    @classmethod
+    def dialogue(cls, record: Conversation | Document) -> Dialogue | None:
+        return to_dialogue(record.messages, record.tools) if isinstance(record, Conversation) else None
+
+    @classmethod
+    def named_group(cls, raw: object, options: ChatOptions, notes: Notes) -> bytes | None:
+        return read_group(raw, options.fields, notes)
 
     @classmethod
     def recognise(cls, peek: Peek) -> Guess | None:

@@ -87,7 +87,8 @@ def _is_part_of_a_chat(record: Record, mapped_keys: Collection[str]) -> bool:
 
     Training on all of its text would then be a guess.
     """
-    return bool(mapped_keys) or any(key in record for key in ("role", "completion", "output"))
+    has_mapped_keys = any(key != "group" for key in mapped_keys)
+    return has_mapped_keys or any(key in record for key in ("role", "completion", "output"))
 
 
 def _check_label(label: object, is_mapped: bool, notes: Notes) -> None:

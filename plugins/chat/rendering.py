@@ -66,6 +66,7 @@ class RenderingKind(HasStages, LanguageKind[RecordT, SampleT]):
 
     Settings: ClassVar[type[RenderingSettings]] = RenderingSettings
     is_chat = True
+    has_dialogue = True
 
     @classmethod
     @abstractmethod

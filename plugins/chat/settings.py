@@ -35,7 +35,7 @@ class RenderingOptions(plugin.Settings):
 
     fields: dict[str, str] = Field(default_factory=dict)
     """Maps the names that the kind knows to your own keys, as in `{prompt: question, completion:
-    answers.text.0}`."""
+    answers.text.0}`. `group` names the key that keeps records [in one split](held-out.md#topics)."""
     overlong: Overlong = "trim"
     """What to do with a conversation that is longer than `seq_len`. `trim` keeps the leading turns that fit,
     and drops the record if no reply does. `drop` drops the record, and `error` ends the job."""

@@ -14,7 +14,7 @@ from headrace.errors import JobError
 from headrace.models import Model
 from headrace.plans.batch import Collator
 from headrace.plugin import Drop, Generation, Guess, Kind, Notes, Peek, Tokenized, View
-from headrace.plugins.fields import apply_fields, check_fields_present
+from headrace.plugins.fields import apply_fields, check_fields_present, read_group
 from headrace.plugins.guessing import try_parse
 from headrace.plugins.music import encoding, tokenization, vocabulary
 from headrace.plugins.music.augmenters import merge_context
@@ -79,6 +79,10 @@ class Music(Kind[Example, EncodedExample]):
         if isinstance(raw, Example):  # the `midi` source has parsed a MIDI file already
             return raw
         return parse_json_record(apply_fields(raw, options.fields, notes), notes)
+
+    @classmethod
+    def named_group(cls, raw: object, options: MusicOptions, notes: Notes) -> bytes | None:
+        return read_group(raw, options.fields, notes)
 
     @classmethod
     def recognise(cls, peek: Peek) -> Guess | None:

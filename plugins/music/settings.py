@@ -24,7 +24,7 @@ class MusicOptions(Settings):
 
     fields: dict[str, str] = Field(default_factory=dict)
     """Maps the names that the kind knows to the keys of your records, as in `{descs: captions, example:
-    notes}`."""
+    notes}`. `group` names the key of a record's [topic](held-out.md#topics)."""
     min_len: PositiveInt = 1
     """Drops an example that has fewer event tokens than this."""
     max_len: PositiveInt | None = None

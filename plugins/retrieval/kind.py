@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from headrace.errors import JobError
 from headrace.plans.batch import Collator
 from headrace.plugin import Guess, Invalid, Kind, Notes, Peek, Tokenized, View
-from headrace.plugins.fields import apply_fields, check_fields_present
+from headrace.plugins.fields import apply_fields, check_fields_present, read_group
 from headrace.plugins.guessing import describe_unused_keys, guess_fields, guess_split_by, try_parse
 from headrace.plugins.language.documents import Document
 from headrace.plugins.retrieval import layouts, rows
@@ -136,6 +136,10 @@ class Retrieval(HasStages, Kind[Group | Document, Sample]):
         if isinstance(raw, Group):  # the `qrels` stage has built it
             return raw
         return layouts.parse_record(apply_fields(raw, options.fields, notes), notes)
+
+    @classmethod
+    def named_group(cls, raw: object, options: RetrievalOptions, notes: Notes) -> bytes | None:
+        return read_group(raw, options.fields, notes)
 
     @classmethod
     def recognise(cls, peek: Peek) -> Guess | None:

@@ -93,7 +93,7 @@ class RetrievalOptions(Settings):
 
     fields: dict[str, str] = Field(default_factory=dict)
     """Maps the names that the kind knows to the keys of your records, as in `{query: question, pos:
-    passage}`."""
+    passage}`. `group` names the key of a record's [topic](held-out.md#topics)."""
     eval_split: str | None = None
     """The split of a collection's qrels to evaluate on. `holdout` evaluates on the job's held-out fraction of
     the train queries, which suits tuning. Default: `dev`, else `test`, else `holdout`."""

@@ -13,7 +13,9 @@ from numpy.typing import NDArray
 
 from headrace.plans.batch import Collator
 from headrace.plugin import Guess, Invalid, Notes, Peek, Tokenized, View
+from headrace.plugin.kind import Dialogue
 from headrace.plugins.chat.conversation import Conversation
+from headrace.plugins.chat.dialogue import to_dialogue
 from headrace.plugins.chat.masks import MaskedText
 from headrace.plugins.chat.rendering import RenderingKind, apply_drop_options
 from headrace.plugins.chat.truncation import (
@@ -71,7 +73,8 @@ class Rollouts(RenderingKind[Trajectory, Episode]):
     @classmethod
     def parse(cls, raw: object, options: RolloutOptions, notes: Notes) -> Trajectory:
         """Return the record with the threads that have a reply to train, or else with its first prompt."""
-        record = layouts.parse_record(apply_fields(raw, options.fields, notes), options.call_statuses, notes)
+        mapped = apply_fields(raw, options.fields, notes, has_group=True)
+        record = layouts.parse_record(mapped, options.call_statuses, notes)
         for thread in record.threads:
             apply_drop_options(thread.conversation, options, notes)
             _validate_thread(thread, notes)
@@ -99,6 +102,13 @@ class Rollouts(RenderingKind[Trajectory, Episode]):
     def split_key(cls, record: Trajectory) -> bytes:
         """Return the record's group, so that a group is held out whole. `select` groups rewards by it too."""
         return record.group
+
+    @classmethod
+    def dialogue(cls, record: Trajectory) -> Dialogue:
+        """Count only the user's turns before the first reply as prompts, so that a group has one topic."""
+        conversation, replies = record.threads[0].conversation, record.threads[0].replies
+        dialogue = to_dialogue(conversation.messages, conversation.tools, min(replies, default=None))
+        return dialogue._replace(has_derived_key=not layouts.has_named_group(record))
 
     @classmethod
     def score(cls, record: Trajectory) -> float | None:

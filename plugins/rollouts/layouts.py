@@ -11,7 +11,7 @@ from headrace.plugins.chat.layouts import build_conversation
 from headrace.plugins.chat.messages import read_messages
 from headrace.plugins.chat.placeholders import PLACEHOLDER, attach_images
 from headrace.plugins.chat.tools import decode_if_json
-from headrace.plugins.fields import describe_keys, describe_value, parse_text
+from headrace.plugins.fields import describe_keys, describe_value, encode_group
 from headrace.plugins.rollouts import responses_api
 from headrace.plugins.rollouts.merging import merge_calls, message_key
 from headrace.plugins.rollouts.records import Outcome, Reply, Thread, Trajectory
@@ -43,9 +43,16 @@ def _group_key(group: object, tools: str, prompt: list[Message]) -> bytes:
     """Return the key of a record's group: its `group`, or else a hash of its tools and its first prompt."""
     if group in (None, ""):
         return fingerprint(msgspec.msgpack.encode([tools, *map(message_key, prompt)]))
-    if isinstance(group, float) and group.is_integer():
-        group = int(group)  # so that 1.0 and 1 name the same group
-    return parse_text(group, "`group`").encode()
+    return encode_group(group)
+
+
+class _ScorerRecord(msgspec.Struct):
+    group: Any = None
+
+
+def has_named_group(record: Trajectory) -> bool:
+    """Return whether the raw record had a `group`, which is among the keys that are kept for the scorer."""
+    return msgspec.json.decode(record.outcome.scorer_record, type=_ScorerRecord).group not in (None, "")
 
 
 def _parse_outcome(record: Record, prompt: list[Message]) -> Outcome:

@@ -3,7 +3,7 @@
 from pydantic import Field, field_validator
 
 from headrace.plugin import Guess, Invalid, Notes, Peek, Settings, Tokenized
-from headrace.plugins.fields import apply_fields, check_fields, describe_keys
+from headrace.plugins.fields import apply_fields, check_fields, describe_keys, read_group
 from headrace.plugins.guessing import (
     SMALL_LANGUAGE_MODEL,
     describe_unused_keys,
@@ -19,7 +19,8 @@ class TextOptions(Settings):
     """The keys that each text source may set."""
 
     fields: dict[str, str] = Field(default_factory=dict)
-    """Maps `text` to the key that holds it in your records, as in `{text: body}`."""
+    """Maps `text` to the key that holds it in your records, as in `{text: body}`. `group` names the key that
+    keeps records [in one split](held-out.md#topics)."""
 
     @field_validator("fields")
     @classmethod
@@ -67,6 +68,10 @@ class Text(LanguageKind[Document, Document]):
             advice = "Name the text with `fields: {text: KEY}`, or use `kind: chat`"
             raise Invalid("unknown layout", f"{describe_keys(record)}. {advice}")
         return parse_document(record)
+
+    @classmethod
+    def named_group(cls, raw: object, options: TextOptions, notes: Notes) -> bytes | None:
+        return read_group(raw, options.fields, notes)
 
     @classmethod
     def recognise(cls, peek: Peek) -> Guess | None:

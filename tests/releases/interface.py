@@ -23,7 +23,7 @@ WHOLE = {
     "headrace.plugins.music.records": "Example Track",
 }
 BUILT_IN_ONLY = {
-    "Kind": "bucketed check lengths score select token_counts",
+    "Kind": "bucketed check dialogue has_dialogue lengths named_group score select token_counts",
     "Source": "leases queue",
     "Learner": "layout",
     "Origin": "may_contain",

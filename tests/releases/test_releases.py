@@ -69,7 +69,7 @@ def test_a_job_gives_the_same_manifest_and_weights_in_an_empty_store(stored):
     job, expected = stored
     (released,) = job.store.glob("runs/*/model")
     job.store = job.folder / "empty"
-    report = job.report("run", "--set", "seed=0")
+    report = job.report("run", "--set", "seed=0", "--set", "holdout_by=record")
     assert Path(report["manifest"]).name == Path(expected["manifest"]).name
     assert Path(report["model"]).parent.name == released.parent.name
     found, weights = (load_file(Path(model, "model.safetensors")) for model in (report["model"], released))

@@ -1,0 +1,66 @@
+"""The step that hashes the openings of conversations, and the assignment of topics that follows it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec import structs
+
+from headrace.dedup.openings import Openings, TopicFinder, hash_openings
+from headrace.parallel.threads import prefetch_map
+from headrace.plugin.kind import Dialogue, Kind
+from headrace.plugin.registry import PluginRef
+from headrace.shards.parts import Listing, Part, RecordIndex
+from headrace.steps.runner import PartContext, Step, run_step
+from headrace.workspace import Workspace
+
+
+@dataclass(frozen=True)
+class HashOpenings(Step):
+    """The step from a part's parsed records to their `Openings`."""
+
+    name = "openings"
+    kind: PluginRef[Kind[Any, Any]]
+
+    def settings(self) -> object:
+        return self.kind.code
+
+    def build(self, context: PartContext) -> str:
+        kind, record_index = self.kind.plugin, context.record_index()
+        dialogues: list[Dialogue | None] = [None] * len(record_index.lines)
+        for item in context.items(kind.record_type):
+            dialogues[item.record] = kind.dialogue(item.value)
+        return context.store.put_value(hash_openings(dialogues, record_index))
+
+
+def assign_topics(workspace: Workspace, records: Listing) -> Listing:
+    """Return a source's parsed parts with `Part.topics` set, if its kind has conversations.
+
+    This changes no part's data, so it does not count as building one, and is done even in a dry run.
+    """
+    job, store = workspace.job, workspace.store
+    kind = job.kinds[job.inputs[records.source].kind]
+    if not kind.plugin.has_dialogue:
+        return records
+    building = Workspace(job, store, workspace.pool)
+    building.used_objects = workspace.used_objects
+    hashed = run_step(building, HashOpenings(kind), records).parts
+
+    def load_openings(part: Part) -> Openings:
+        return store.get_value(part.data, Openings)
+
+    def load_parts() -> Iterator[Openings]:
+        return prefetch_map(load_openings, hashed, store.max_concurrent_reads)
+
+    finder = TopicFinder(store.scratch, load_parts)
+
+    def save_topics(part: Part) -> str:
+        return finder.find_topics(load_openings(part), store.get_value(part.record_index, RecordIndex)).save(
+            store
+        )
+
+    names = store.map(save_topics, hashed)
+    workspace.used_objects.update(names)
+    return records.with_parts(
+        [structs.replace(part, topics=name) for part, name in zip(records.parts, names, strict=True)]
+    )
