@@ -7,8 +7,8 @@ from headrace.errors import CorruptFileError, DivergedError, JobError, LeaseLost
 from headrace.job.job import JobSource
 from headrace.models import Model
 from headrace.orchestration.task import job_name, task
-from headrace.rounds.journal import Journal
 from headrace.rounds.prepare import BuildRound
+from headrace.runs.journal import Journal
 from headrace.runs.run import Run
 from headrace.runs.unfinished import UnfinishedRun
 from headrace.steps.fit import TrainedModel, fit_run

@@ -17,10 +17,10 @@ from markupsafe import Markup
 from headrace.manifest import read_drops
 from headrace.reports import charts
 from headrace.reports.excerpts import find_excerpts
-from headrace.reports.lineage import RunSegment, iter_segments
 from headrace.reports.results import TrainResult
 from headrace.reports.samples import Sample, iter_samples
 from headrace.runs.history import RunRecord, history_of
+from headrace.runs.lineage import RunSegment, iter_segments
 from headrace.runs.metrics import read_metrics
 from headrace.scores import RunMetrics
 from headrace.shards import accounting

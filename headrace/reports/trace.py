@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from headrace.errors import JobError
 from headrace.manifest import SourceEntry, Split, read_drops
-from headrace.reports.lineage import RunSegment
+from headrace.runs.lineage import RunSegment
 from headrace.shards.groups import GroupReader
 from headrace.shards.parts import RecordIndex
 from headrace.store import Store

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 
 from headrace.plans.seeds import permutation
 from headrace.plugin.queue import Lease, PendingRecord, Queue
-from headrace.rounds.journal import RunStart
+from headrace.runs.journal import RunStart
 
 log = logging.getLogger(__name__)
 

@@ -26,9 +26,9 @@ from headrace.plans.loader import Loader
 from headrace.plugin.queue import Queue
 from headrace.rounds.claims import LeaseScheduler
 from headrace.rounds.follower import END, SAVE, RoundMessage
-from headrace.rounds.journal import Journal, Round
 from headrace.rounds.prefetch import RoundPrefetcher
 from headrace.rounds.prepare import BuildRound, RoundPreparer
+from headrace.runs.journal import Journal, Round
 from headrace.store.paths import StorePath, modified_time, remove_folder, sorted_glob, write_folder
 from headrace.store.versions import check_format
 from headrace.training.feed import Feed, last_step_origins

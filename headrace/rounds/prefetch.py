@@ -8,8 +8,8 @@ from queue import Empty, SimpleQueue
 
 from headrace.errors import HeadraceError
 from headrace.plugin.queue import Lease, Queue
-from headrace.rounds.journal import Journal, Round
 from headrace.rounds.prepare import RoundPreparer
+from headrace.runs.journal import Journal, Round
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from headrace.job.job import JobSource
 from headrace.manifest import read_drops, read_manifest
 from headrace.parallel.pool import Pool
 from headrace.plugin.queue import Lease, Queue
-from headrace.rounds.journal import Round
+from headrace.runs.journal import Round
 from headrace.shards import Shard
 from headrace.shards.accounting import MIN_INVALID_ALLOWED, Account, sum_accounts
 from headrace.shards.parts import Listing, ListingRef, Part, RecordIndex, bundle_pieces

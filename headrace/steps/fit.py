@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 from headrace.errors import JobError
 from headrace.job.job import Job, JobSource
 from headrace.models.resolve import Model, find_model
-from headrace.rounds.journal import Journal, RoundTotals
 from headrace.rounds.prepare import BuildRound
 from headrace.runs.history import history_of
+from headrace.runs.journal import Journal, RoundTotals
 from headrace.runs.run import Run, RunDescription, run_settings
 from headrace.store.hashing import digest_value
 from headrace.store.paths import StorePath, to_store_path, write_folder

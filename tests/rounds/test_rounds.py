@@ -135,7 +135,7 @@ COUNTING = """
 import os, signal, threading, torch
 from headrace.plugins.mongo.queue import RecordQueue
 from headrace.plugins.objectives.policy import Grpo
-from headrace.rounds.journal import Journal
+from headrace.runs.journal import Journal
 from headrace.training.checkpoints import Checkpoints
 
 def die():

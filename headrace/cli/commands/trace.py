@@ -77,9 +77,9 @@ def _trace(workspace: "Workspace", run_name: str | None, step: int | None, recor
     """Trace the named run, or else the unfinished one, the newest one, or the last preparation's plan."""
     import msgspec
 
-    from headrace.reports.lineage import iter_segments, plan_segment
     from headrace.reports.trace import trace_record, trace_step
     from headrace.runs.history import history_of
+    from headrace.runs.lineage import iter_segments, plan_segment
     from headrace.runs.unfinished import UnfinishedRun, find_last_manifest
 
     job, store, history = workspace.job, workspace.store, history_of(workspace)

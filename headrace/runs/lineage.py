@@ -10,7 +10,7 @@ from headrace.errors import JobError
 from headrace.manifest import Manifest, manifest_path, read_manifest
 from headrace.plans.factory import create_plan
 from headrace.plans.plan import Plan, PlanOptions
-from headrace.rounds.journal import Journal
+from headrace.runs.journal import Journal
 from headrace.runs.metrics import read_metrics
 from headrace.runs.run import read_run_file
 from headrace.settings.job import Training
