@@ -45,6 +45,9 @@ Overrides = Annotated[
 Workers = Annotated[
     int | None, Field(title="Workers", description="Processes for preparation. Default: one a core.")
 ]
+Promote = Annotated[
+    bool, Field(title="Promote", description="If off, the model is trained and scored, but not made current.")
+]
 
 
 def _run_name(prefix: str) -> Callable[[], str]:
@@ -78,16 +81,23 @@ def train(
     manifest: Annotated[str, Field(title="Manifest", description="The path that a preparation reported.")],
     store: StoreFolder = None,
     overrides: Overrides = (),
+    promote: Promote = True,
 ) -> TrainResult:
     """Train on a manifest, score the model, and promote it if it passes the gate."""
     send_logs_to_prefect()
     with open_workspace(job, store, overrides) as workspace:
         history = history_of(workspace)
         earlier = history.decisions()
-        result = train_job(workspace, to_store_path(manifest))
+        result = train_job(workspace, to_store_path(manifest), may_promote=promote)
         publish_training(workspace, result)
-        if not result["promoted"] and history.decisions() - earlier:  # a refusal is announced only once
-            notify(workspace.job, "the new model is not promoted", result["verdict"])
+        if promote and history.decisions() - earlier:  # each decision is announced only once
+            if not result["promoted"]:
+                message = "\n".join([result["verdict"], *result["warnings"]])
+                notify(workspace.job, "the new model is not promoted", message)
+            elif result["warnings"]:
+                notify(
+                    workspace.job, "the new model is promoted, on unusual data", "\n".join(result["warnings"])
+                )
         return result
 
 
@@ -101,6 +111,7 @@ def pipeline(
         str | None,
         Field(title="Training deployment", description="As FLOW/NAME. Without it, this run trains."),
     ] = None,
+    promote: Promote = True,
 ) -> Any:
     """Prepare the job's data, and then train on it."""
     send_logs_to_prefect()
@@ -110,9 +121,15 @@ def pipeline(
 
     def train_subflow(workspace: Workspace, manifest: StorePath) -> TrainResult:
         if train_deployment is None:
-            return train(job, str(manifest), store, overrides)
-        parameters = {"job": job, "manifest": str(manifest), "store": store, "overrides": list(overrides)}
-        run_training_deployment(train_deployment, parameters)
+            return train(job, str(manifest), store, overrides, promote)
+        parameters: dict[str, Any] = {
+            "job": job,
+            "manifest": str(manifest),
+            "store": store,
+            "overrides": list(overrides),
+        }
+        # A deployment that release 0.1.0 made refuses a parameter that it does not know.
+        run_training_deployment(train_deployment, parameters if promote else parameters | {"promote": False})
         return load_train_result(history_of(workspace))
 
     with open_workspace(job, store, overrides) as workspace, notify_on_failure(workspace.job):

@@ -6,12 +6,14 @@ from functools import partial
 from headrace.errors import CorruptFileError
 from headrace.parallel.threads import run_in_background
 from headrace.reports.results import PrepareResult, prepare_result
+from headrace.runs.alarms import watch_sources
 from headrace.runs.defaults import save_defaults
 from headrace.runs.history import Preparation, history_of
 from headrace.runs.settings_diff import snapshot_settings
 from headrace.shards.parts import ListingRef
 from headrace.steps.select import PreparedData
 from headrace.steps.stage import Position, find_stages
+from headrace.store.downloads import record_downloads
 from headrace.store.paths import StorePath
 from headrace.tasks.augment import augment
 from headrace.tasks.convert import convert
@@ -30,8 +32,9 @@ _MAX_CONCURRENT_DOWNLOADS = 8
 
 
 def prepare_job(workspace: Workspace) -> PrepareResult:
-    """Prepare all of a job's data, and return the figures that `headrace prepare` prints."""
-    return prepare_result(prepare_data(workspace))
+    """Prepare all of a job's data, raise its alarms, and return what `headrace prepare` prints."""
+    prepared = prepare_data(workspace)
+    return prepare_result(prepared, watch_sources(workspace, prepared.manifest))
 
 
 def prepare_data(workspace: Workspace, max_parts: int | None = None) -> PreparedData:
@@ -48,7 +51,7 @@ def prepare_data(workspace: Workspace, max_parts: int | None = None) -> Prepared
 def _build_manifest(workspace: Workspace, max_parts: int | None) -> PreparedData:
     """Download every source, build its shards, and select. Downloads overlap with the building."""
     sources = workspace.job.inputs
-    with workspace.store.protect_from_gc() as began:
+    with workspace.store.protect_from_gc() as began, record_downloads() as used_downloads:
         calls = [partial(download, workspace, number, max_parts) for number in range(len(sources))]
         downloads = run_in_background(calls, _MAX_CONCURRENT_DOWNLOADS)
         prepared = select(workspace, [build_shards(workspace, raw.result()) for raw in downloads])
@@ -57,7 +60,7 @@ def _build_manifest(workspace: Workspace, max_parts: int | None) -> PreparedData
         settings, objects = snapshot_settings(workspace), sorted(workspace.used_objects)
         save_defaults(workspace)
         history_of(workspace).save_preparation(
-            Preparation(prepared.manifest.stem, began, settings, listings, objects)
+            Preparation(prepared.manifest.stem, began, settings, listings, objects, sorted(used_downloads))
         )
     return prepared
 

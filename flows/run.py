@@ -9,7 +9,8 @@ from headrace.reports.results import PrepareResult, RunResult, TrainResult, prep
 from headrace.runs.history import history_of
 from headrace.runs.unfinished import UnfinishedRun
 from headrace.steps.select import PreparedData
-from headrace.store.paths import StorePath, hold_lock, to_store_path
+from headrace.store.paths import StorePath, to_store_path
+from headrace.tasks.recheck import recheck
 from headrace.workspace import Workspace
 
 log = logging.getLogger(__name__)
@@ -24,10 +25,10 @@ def run_job(
 
     The Prefect pipeline passes functions that run the two phases as subflows.
     """
-    busy = f"Another run of the job '{workspace.job.name}' is at work on this store. Wait for it, or stop it."
-    with hold_lock(history_of(workspace).folder / "lock", if_busy=busy):
+    with history_of(workspace).lock_job(workspace.job.name):
         if manifest := UnfinishedRun(workspace).manifest():
             log.info("This job has an unfinished run. It is finished first, on the data that it began with.")
+            recheck(workspace, manifest, needs_sources=True)
             prepared = prepare_result(PreparedData(manifest))
         else:
             prepared = prepare(workspace)

@@ -2,13 +2,16 @@
 
 import logging
 
-from headrace.evaluation.gate import check_gate_metric
+from headrace.evaluation.judging import check_current_model, check_gate_can_decide
 from headrace.flows.prepare import build_round
+from headrace.reports.history_page import refresh_history_page
 from headrace.reports.page import write_page
 from headrace.reports.results import TrainResult, save_train_result, train_result
+from headrace.runs.alarms import check_expectations
 from headrace.runs.defaults import save_defaults
 from headrace.runs.history import RunRecord, history_of
-from headrace.runs.unfinished import UnfinishedRun, find_starting_run
+from headrace.runs.identify import find_run
+from headrace.runs.unfinished import UnfinishedRun
 from headrace.scores import Metrics, RunMetrics
 from headrace.store.paths import StorePath
 from headrace.tasks.evaluate import evaluate
@@ -19,19 +22,22 @@ from headrace.workspace import Workspace
 log = logging.getLogger(__name__)
 
 
-def train_job(workspace: Workspace, manifest: StorePath) -> TrainResult:
+def train_job(workspace: Workspace, manifest: StorePath, *, may_promote: bool = True) -> TrainResult:
     """Train on a manifest, score the model before and after, and promote it if it passes the gate."""
     save_defaults(workspace)
-    history, start = history_of(workspace), find_starting_run(workspace, manifest)
+    check_expectations(workspace, manifest)
+    check_current_model(workspace, manifest)
+    history, run = history_of(workspace), find_run(workspace, manifest)
 
-    before = _evaluate_start(workspace, manifest, start)
-    trained = train(workspace, manifest, start, build_round)
+    before = _evaluate_start(workspace, manifest, run.description["started_from"])
+    trained = train(workspace, manifest, run, build_round)
     after = evaluate(workspace, manifest, str(trained.model))
     metrics = RunMetrics(before=before, after=after)
-    record = promote(workspace, manifest, trained, metrics)
+    record = promote(workspace, manifest, trained, metrics, may_promote)
 
     result = train_result(history, trained, metrics, record)
     result["report"] = _write_report(workspace, record, result)
+    result["history"] = refresh_history_page(history, workspace.job.name)
     save_train_result(history, result)
     UnfinishedRun(workspace).clear()  # only now may the job move on to newer data
     return result
@@ -43,7 +49,7 @@ def _evaluate_start(workspace: Workspace, manifest: StorePath, start: str | None
     if model and not model.exists():  # the run has finished before, and `gc` has freed its starting point
         return {}
     metrics = evaluate(workspace, manifest, str(model) if model else None)
-    check_gate_metric(workspace, metrics)
+    check_gate_can_decide(workspace, manifest, metrics)
     return metrics
 
 

@@ -11,6 +11,7 @@ from headrace.store.versions import Versioned
 
 SCORES_FILE = "scores.json"
 """The name under which `Scores` is saved in an evaluation's folder."""
+SCORES_REVISION = 1
 
 Metrics = Mapping[str, Any]
 """The metrics of one evaluation, as JSON values. Each built-in learner has a `TypedDict` for its own."""
@@ -28,10 +29,12 @@ class RunMetrics(TypedDict):
 class Scores(Versioned):
     """One model's score on each held-out *unit*, such as a record or a query.
 
-    The gate compares two models with a paired bootstrap, which resamples the units. So a unit should be
-    independent of the others, and must have the same name and weight for every model. A learner receives an
-    empty `Scores` as `Scoring.units`, and fills it while it evaluates:
+    The gate compares two models unit by unit, so a unit must have the same name and weight for every model.
+    Name it by its record's `record_id`, in hexadecimal. The gate then knows its source and its topic, and
+    leaves it out if a model has seen it. A unit of another name is taken to be independent and unseen. A
+    learner receives an empty `Scores` as `Scoring.units`, and fills it while it evaluates:
 
+        record_id = shard.value("record_id", index).hex()
         scoring.units.add("loss", record_id, summed_loss, weight=num_tokens)
         scoring.units.add("accuracy", record_id, float(is_correct))
 
@@ -42,6 +45,8 @@ class Scores(Versioned):
 
     units: dict[str, dict[str, tuple[float | None, float]]] = msgspec.field(default_factory=dict)
     """By metric and then by unit, the total and the weight. A total that is not finite is saved as None."""
+    revision: int = 0
+    """How the built-in learners named the units. In 0, that of release 0.1.0, some used no `record_id`."""
 
     def add(self, metric: str, unit: str, total: float, weight: float = 1.0) -> None:
         """Add to a unit's total and weight. Calls for the same metric and unit accumulate.
@@ -54,4 +59,5 @@ class Scores(Versioned):
 
     def save(self, folder: StorePath) -> None:
         """Write the scores into an evaluation's folder."""
+        self.revision = SCORES_REVISION
         write_file(folder / SCORES_FILE, msgspec.json.encode(self))

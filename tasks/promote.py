@@ -1,21 +1,26 @@
 """The `promote` task: records a finished run, and makes its model current if it passes the gate."""
 
-import json
 import logging
 import math
 from datetime import UTC, datetime
 
-from headrace.evaluation.gate import run_gate
+from msgspec import structs
+
+from headrace.evaluation.judging import judge
 from headrace.manifest import read_manifest
 from headrace.orchestration.task import job_name, task
-from headrace.runs.history import RunRecord, history_of
+from headrace.runs.alarms import find_warnings
+from headrace.runs.history import Decision, History, RunRecord, history_of
 from headrace.runs.model_card import write_model_card
-from headrace.runs.run import RunFile
+from headrace.runs.model_files import verify_model
+from headrace.runs.night_scores import save_night_scores
 from headrace.runs.settings_diff import snapshot_settings
+from headrace.runs.unfinished import UnfinishedRun
+from headrace.runs.verdict import Hold
 from headrace.scores import RunMetrics
 from headrace.steps.fit import TrainedModel
 from headrace.store.hashing import digest_value
-from headrace.store.paths import StorePath, hold_lock
+from headrace.store.paths import StorePath
 from headrace.workspace import Workspace
 
 log = logging.getLogger(__name__)
@@ -23,50 +28,106 @@ log = logging.getLogger(__name__)
 
 @task("promote", subject=job_name)
 def promote(
-    workspace: Workspace, manifest: StorePath, trained: TrainedModel, metrics: RunMetrics
+    workspace: Workspace, manifest: StorePath, trained: TrainedModel, metrics: RunMetrics, may_promote: bool
 ) -> RunRecord:
     """Put a run's model through the gate, record the outcome, and move the job's `current` link to a winner.
 
-    A refusal stands until the gate or the held-out data changes. A choice that a person has made with
-    `headrace promote` is never undone.
+    A refusal stands until the gate or the held-out data changes, and a hold until its cause does. A choice
+    that a person has made with `headrace promote` is never undone by the same run.
     """
-    history, run, gate = history_of(workspace), trained.model.parent.name, workspace.job.gate
-    gate_digest = digest_value(
-        gate and (gate.model_dump(), read_manifest(manifest)[1].content_digest("held_out"))
-    )
-    with hold_lock(history.folder / "promotion.lock"):
-        # A model without a card was trained again after garbage collection, so its old record does not count.
-        has_card = (trained.model / "README.md").exists()
-        record = next((past for past in history.runs() if past.run == run and has_card), None)
+    history, run = history_of(workspace), trained.model.parent.name
+    gate_digests = _digest_gate(workspace, manifest)
+    with history.lock_promotion():
+        past = history.record(run)
+        # A model without a card has been trained again, so the old decision does not count.
+        record = past if (trained.model / "README.md").exists() else None
         if record and history.is_overruled(run):
             return record
-        if (
-            record is None
-            or record.gate_digest != gate_digest
-            or (record.is_applied and history.current != run)
-        ):
-            record = _decide(workspace, manifest, trained, metrics, gate_digest)
-            run_file: RunFile = json.loads(trained.model.with_name("run.json").read_bytes())
-            write_model_card(workspace, manifest, record, run_file)
+        hold = _find_hold(workspace, manifest, record, may_promote=may_promote)
+        is_current = history.current == run
+        is_stale = (
+            record is not None
+            and not is_current
+            and (
+                record.hold != hold
+                if record.hold or (record.is_promoted and not record.is_applied)
+                else record.is_applied
+            )
+        )
+        if record is None or record.gate_digest not in gate_digests or is_stale:
+            fresh = _decide(
+                workspace, manifest, trained, metrics, gate_digests[0], None if is_current else hold
+            )
+            record = _supersede(past, fresh, is_current=is_current and record is not None)
+            write_model_card(workspace, manifest, record)
             history.save_run(record)
         # The decision is recorded before the link moves, so a retry after a crash applies the same one.
         if record.is_promoted and not record.is_applied:
+            verify_model(trained.model)
             history.promote(run, "run")
             record.is_applied = True
             history.save_run(record)
     return record
 
 
+def _digest_gate(workspace: Workspace, manifest: StorePath) -> list[str]:
+    """Return the digest of what a decision rests on, and then the one that release 0.1.0 gave it, if any."""
+    job, held_out = workspace.job, read_manifest(manifest)[1].content_digest("held_out")
+    checks = job.gate and [
+        (check.model_dump(exclude_defaults=True), check.has_margin, check.needs_gain) for check in job.gate
+    ]
+    scoring_inputs = job.objective.plugin.scoring_inputs(job.objective.settings, job.folder)
+    digests = [digest_value(checks, held_out, scoring_inputs)]
+    released_keys = {"metric", "margin", "significant"}
+    if job.gate == ():
+        digests.append(digest_value(None))
+    elif job.gate and len(job.gate) == 1 and job.gate[0].model_fields_set <= released_keys:
+        digests.append(digest_value((job.gate[0].model_dump(include=released_keys), held_out)))
+    return digests
+
+
+def _find_hold(
+    workspace: Workspace, manifest: StorePath, record: RunRecord | None, *, may_promote: bool
+) -> Hold | None:
+    history = history_of(workspace)
+    was_withdrawn = record is not None and record.hold == "withdrawn"
+    if UnfinishedRun(workspace).withdrawn() or (
+        was_withdrawn and not _is_prepared_again(history, manifest, record)
+    ):
+        return "withdrawn"
+    if not may_promote:
+        return "no-promote"
+    return "pinned" if history.is_pinned and history.current else None
+
+
+def _is_prepared_again(history: History, manifest: StorePath, record: RunRecord | None) -> bool:
+    """Return whether the sources have given this manifest since the run was judged."""
+    preparation = history.preparation()
+    if preparation is None or record is None:
+        return False
+    return preparation.manifest == manifest.stem and preparation.start_time > record.time.timestamp()
+
+
 def _decide(
-    workspace: Workspace, manifest: StorePath, trained: TrainedModel, metrics: RunMetrics, gate_digest: str
+    workspace: Workspace,
+    manifest: StorePath,
+    trained: TrainedModel,
+    metrics: RunMetrics,
+    gate_digest: str,
+    hold: Hold | None,
 ) -> RunRecord:
     """Decide whether to promote the model, and return the run's record for the history."""
-    run = trained.model.parent.name
-    needs_gate = workspace.job.gate and history_of(workspace).current != run
-    gate_result = run_gate(workspace, manifest, trained.model) if needs_gate else None
+    history, run = history_of(workspace), trained.model.parent.name
+    judgement = judge(workspace, manifest, run)
+    if judgement.scores and history.current != run:
+        save_night_scores(history, run, judgement.scores)
     is_finite = all(math.isfinite(value) for value in metrics["after"].values() if isinstance(value, float))
     if not is_finite:
         log.warning("The model's scores are not finite, so it is not promoted.")
+    has_passed = is_finite and (judgement.gate_result is None or judgement.gate_result.has_passed)
+    accounts = {source.name: source.account for source in read_manifest(manifest)[1].sources}
+    if (queue := workspace.job.leased_source) and trained.rounds:
+        accounts[queue.name] = trained.rounds.account
     return RunRecord(
         run=run,
         time=datetime.now(UTC),
@@ -75,6 +136,30 @@ def _decide(
         settings=snapshot_settings(workspace) | {"the base model": workspace.base_model.identity},
         metrics=metrics,
         gate_digest=gate_digest,
-        gate_result=gate_result,
-        is_promoted=is_finite and (gate_result is None or gate_result.has_passed),
+        gate_result=judgement.gate_result,
+        is_promoted=has_passed and hold is None,
+        # Removed records must keep the model back under any later gate too.
+        hold=hold if has_passed or hold == "withdrawn" else None,
+        comparison=judgement.comparison,
+        rivals=judgement.rivals if has_passed else None,
+        data=accounts,
+        warnings=find_warnings(history, manifest),
+    )
+
+
+def _supersede(past: RunRecord | None, fresh: RunRecord, *, is_current: bool) -> RunRecord:
+    """Return `fresh` with the earlier decisions. A current model keeps its decision, and gets new scores."""
+    if past is None:
+        return fresh
+    if is_current:
+        return structs.replace(
+            past,
+            manifest=fresh.manifest,
+            settings=fresh.settings,
+            metrics=fresh.metrics,
+            gate_digest=fresh.gate_digest,
+            comparison=fresh.comparison,
+        )
+    return structs.replace(
+        fresh, earlier=[*past.earlier, Decision(past.time, past.explain(), past.is_promoted)]
     )

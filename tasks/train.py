@@ -3,13 +3,16 @@
 import logging
 from contextlib import closing
 
-from headrace.errors import CorruptFileError, DivergedError, JobError, LeaseLostError
+from headrace.errors import CorruptFileError, DamagedFileError, DivergedError, JobError, LeaseLostError
 from headrace.job.job import JobSource
 from headrace.models import Model
 from headrace.orchestration.task import job_name, task
 from headrace.rounds.prepare import BuildRound
+from headrace.runs.history import history_of
 from headrace.runs.journal import Journal
+from headrace.runs.model_files import verify_model
 from headrace.runs.run import Run
+from headrace.runs.seen import find_seen, forget_seen
 from headrace.runs.unfinished import UnfinishedRun
 from headrace.steps.fit import TrainedModel, fit_run
 from headrace.store.paths import StorePath, hold_lock, remove_folder, touch
@@ -19,24 +22,23 @@ log = logging.getLogger(__name__)
 
 
 @task("train", subject=job_name)
-def train(
-    workspace: Workspace, manifest: StorePath, start: str | None, build_round: BuildRound
-) -> TrainedModel:
+def train(workspace: Workspace, manifest: StorePath, run: Run, build_round: BuildRound) -> TrainedModel:
     """Train the job's model, resuming from the run's newest checkpoint. A finished run is not repeated.
 
-    `start` is the run whose model to start from, or None for the base model. `build_round` prepares the
-    records of each round, for a job that trains from a queue.
+    `build_round` prepares the records of each round, for a job that trains from a queue.
     """
     unfinished = UnfinishedRun(workspace)
     base = unfinished.base_model()
-    run = Run.for_job(workspace, manifest, base, unfinished.sequence_number(), started_from=start)
     busy = f"Another process is training this run ({run.folder}). Wait for it, or stop it."
     with hold_lock(run.folder / "lock", if_busy=busy):
         touch(run.folder)
         if run.model.exists():
+            _discard_if_damaged(workspace, run)
+        if run.model.exists():
             log.info("This run has finished before, so nothing is trained.")
         else:
             unfinished.set(manifest, base, run)
+            forget_seen(workspace.store, run.id)
             try:
                 run = _fit(workspace, manifest, run, base, build_round)
             except (JobError, CorruptFileError) as error:
@@ -45,8 +47,23 @@ def train(
                 if isinstance(error, DivergedError | CorruptFileError) or not run.has_checkpoint():
                     unfinished.clear()
                 raise
+            find_seen(workspace.store, run.id)  # saved now, while the run's data and ancestors are at hand
     rounds = Journal(run.folder).totals() if run.sequence_number else None
     return TrainedModel(run.model, run.read_steps(), rounds)
+
+
+def _discard_if_damaged(workspace: Workspace, run: Run) -> None:
+    """Remove a finished run's damaged model, so that it is trained again.
+
+    Raise `DamagedFileError` if it is current, or comes from a queue, whose records cannot be had again.
+    """
+    try:
+        verify_model(run.model)
+    except DamagedFileError:
+        if run.sequence_number or history_of(workspace).current == run.id:
+            raise
+        log.warning("The model %s is damaged, so it is trained again.", run.model)
+        remove_folder(run.model)
 
 
 def _fit(workspace: Workspace, manifest: StorePath, run: Run, base: Model, build_round: BuildRound) -> Run:

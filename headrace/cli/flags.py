@@ -54,6 +54,7 @@ StoreLocation = Annotated[
 Workers = Annotated[
     int | None, POSITIVE, Parameter(help="The number of processes for preparation. Default: one a core.")
 ]
+NoPromote = Annotated[bool, Parameter(help="Train and score the model, but leave the current one in place.")]
 Stdout = Annotated[TextIO, Parameter(parse=False)]
 """The real standard output, which `main` passes in. While a command runs, `sys.stdout` is standard error."""
 

@@ -8,17 +8,22 @@ from msgspec import to_builtins
 
 from headrace.errors import CorruptFileError, JobError
 from headrace.flows.prepare import build_shards
-from headrace.reports.results import GateFigures
+from headrace.reports.history import Outcome, find_outcome
+from headrace.reports.results import GateFigures, to_json_values
+from headrace.runs.defaults import find_holdout_by
 from headrace.runs.history import History, RunRecord, history_of
-from headrace.runs.run import Run
+from headrace.runs.identify import find_run
 from headrace.runs.settings_diff import diff_settings, snapshot_settings
 from headrace.runs.unfinished import UnfinishedRun
 from headrace.scores import RunMetrics
-from headrace.shards.parts import Listing, Piece
+from headrace.settings.job import HoldoutBy
+from headrace.shards.parts import Listing, ListingRef, Piece
 from headrace.steps.runner import dry_run
+from headrace.steps.topics import count_shared_topics
 from headrace.store import Store
 from headrace.store.hashing import digest
 from headrace.tasks.download import download
+from headrace.tasks.parse import parse
 from headrace.tasks.select import select
 from headrace.workspace import Workspace
 
@@ -38,6 +43,14 @@ class SourceStatus(TypedDict):
     """The files that differ from those of the last preparation."""
 
 
+class Leak(TypedDict):
+    """How far a source's split by record leaks. It covers the parts that have been prepared."""
+
+    held_out: int
+    shared: int
+    """The held-out records whose conversation or prompt is also in training."""
+
+
 class PastRun(TypedDict):
     """A finished run of the job."""
 
@@ -47,6 +60,7 @@ class PastRun(TypedDict):
     steps: int
     metrics: RunMetrics
     promoted: bool
+    outcome: Outcome
     gate: GateFigures | None
     current: bool
     model: str | None
@@ -67,6 +81,10 @@ class StatusResult(TypedDict):
     settings_since_last_run: list[str]
     current: str | None
     """The path of the job's current model."""
+    pinned: bool
+    holdout_by: HoldoutBy
+    leaks: dict[str, Leak]
+    """Under `holdout_by: record`, for each source of conversations that is split."""
     runs: list[PastRun]
     """The finished runs, newest first."""
 
@@ -80,6 +98,8 @@ def find_status(workspace: Workspace) -> StatusResult:
     settings = snapshot_settings(workspace)
 
     sources: dict[str, SourceStatus] = {}
+    holdout_by = find_holdout_by(workspace)
+    leaks = {}
     unreadable = {}
     cached_shards = []
     changed_roles = set()
@@ -98,6 +118,9 @@ def find_status(workspace: Workspace) -> StatusResult:
         old_digest = preparation.listings.get(source.name) if preparation else None
         files = _diff_files(workspace.store, old_digest, listing) if old_digest else {}
         sources[source.name] = {"parts": len(listing.parts), "would_build": would_build, "files": files}
+        is_split = source.role == "train" and job.held_out_fraction(source) > 0
+        if holdout_by == "record" and is_split and job.kinds[source.kind].plugin.has_dialogue:
+            leaks[source.name] = _measure_leak(workspace, raw)
 
     forecast: Forecast = "start"
     if UnfinishedRun(workspace).manifest():
@@ -107,7 +130,7 @@ def find_status(workspace: Workspace) -> StatusResult:
     elif runs and changed_roles and "train" not in changed_roles:
         forecast = "maybe"
     elif not (job.leased_source or changed_roles):
-        run = Run.for_job(workspace, select(workspace, cached_shards).manifest, workspace.base_model, None)
+        run = find_run(workspace, select(workspace, cached_shards).manifest)
         forecast = "nothing" if run.model.exists() else "start"
 
     since_last_run = []
@@ -122,8 +145,19 @@ def find_status(workspace: Workspace) -> StatusResult:
         "training": forecast,
         "settings_since_last_run": since_last_run,
         "current": history.current and str(history.link),
+        "pinned": history.is_pinned,
+        "holdout_by": holdout_by,
+        "leaks": leaks,
         "runs": [_describe_run(history, record) for record in reversed(runs)],
     }
+
+
+def _measure_leak(workspace: Workspace, raw: ListingRef) -> Leak:
+    records, _ = dry_run(workspace, lambda dry: parse(dry, raw))
+    held_out, shared = (
+        count_shared_topics(workspace, workspace.load_listing(records)[0]) if records else (0, 0)
+    )
+    return {"held_out": held_out, "shared": shared}
 
 
 def _describe_run(history: History, record: RunRecord) -> PastRun:
@@ -135,7 +169,8 @@ def _describe_run(history: History, record: RunRecord) -> PastRun:
         "steps": record.steps,
         "metrics": record.metrics,
         "promoted": record.is_promoted,
-        "gate": to_builtins(record.gate_result),
+        "outcome": find_outcome(record),
+        "gate": to_json_values(record.gate_result),
         "current": record.run == history.current,
         "model": str(model) if model.exists() else None,
     }

@@ -1,6 +1,6 @@
 """Prints the results of the flows for people. With `--json`, the commands print them as JSON instead."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from datetime import timedelta
 from typing import TextIO
 
@@ -14,6 +14,7 @@ from headrace.reports.results import (
     RecordCounts,
     RoundFigures,
     RunResult,
+    ScoreFigures,
 )
 from headrace.runs.metrics import TrainingTotals
 from headrace.scores import Metrics
@@ -47,12 +48,20 @@ def print_prepare_result(result: PrepareResult, stdout: TextIO) -> None:
 
 
 def print_run_result(result: RunResult, stdout: TextIO) -> None:
-    """Print the preparation, the metrics before and after training, and whether the model is promoted."""
+    """Print the preparation, the scores of the base, current and new model, and the verdict."""
     print_prepare_result(result, stdout)
     console = create_console(stdout)
     if rounds := result.get("rounds"):
         console.print(escape_control_chars(_format_rounds(rounds)), soft_wrap=True)
-    _print_metrics({"before": result["metrics"]["before"], "after": result["metrics"]["after"]}, console)
+    metrics, comparison = result["metrics"], result["comparison"]
+    columns = {"before": metrics["before"], "after": metrics["after"]}
+    _print_metrics(columns, console, skipped={_name_row(row) for row in comparison})
+    if comparison:
+        table = create_table("Held out and unseen", "Records", "Base", "Current", "New")
+        for row in comparison:
+            scores = map(format_number, (row["records"], row["base"], row["current"], row["new"]))
+            table.add_row(escape_control_chars(_name_row(row)), *scores)
+        console.print(table)
 
     steps = result["steps"]
     outcome = f"Current model: {result['current']}" if result["promoted"] else "It is not promoted."
@@ -63,9 +72,12 @@ def print_run_result(result: RunResult, stdout: TextIO) -> None:
         f"Model after {steps:,} {pluralize('step', steps)}: {result['model']}",
         outcome,
     ]
+    lines += [f"Data alarm: {warning}" for warning in result["warnings"]]
     if result["report"]:
         lines.append(f"Report: {result['report']}")
-    console.print("\n".join(lines), soft_wrap=True)
+    if result["history"]:
+        lines.append(f"History: {result['history']}")
+    console.print(escape_control_chars("\n".join(lines)), soft_wrap=True)
 
 
 def print_evaluate_result(result: EvaluateResult, stdout: TextIO) -> None:
@@ -108,13 +120,18 @@ def _format_training(totals: TrainingTotals) -> str:
     return line
 
 
-def _print_metrics(columns: Mapping[str, Metrics], console: Console) -> None:
+def _name_row(row: ScoreFigures) -> str:
+    return f"{row['source']}: {row['metric']}" if row["source"] else row["metric"]
+
+
+def _print_metrics(columns: Mapping[str, Metrics], console: Console, skipped: Container[str] = ()) -> None:
     """Print a table with a row for each metric and a column for each evaluation, and where details are."""
     flat_columns = [_flatten_metrics(metrics) for metrics in columns.values()]
     table = create_table("Held out", *(title.capitalize() for title in columns))
     for name in dict.fromkeys(name for column in flat_columns for name in column):
-        cells = [_format_number(column.get(name)) for column in flat_columns]
-        table.add_row(escape_control_chars(name), *cells)
+        if name not in skipped:
+            cells = [format_number(column.get(name)) for column in flat_columns]
+            table.add_row(escape_control_chars(name), *cells)
     console.print(table)
     for title, metrics in columns.items():
         if "files" in metrics:
@@ -132,7 +149,7 @@ def _flatten_metrics(metrics: Metrics) -> dict[str, float | None]:
     return flat
 
 
-def _format_number(value: float | None) -> str:
+def format_number(value: float | None) -> str:
     if value is None:
         return "none"
     if isinstance(value, int):

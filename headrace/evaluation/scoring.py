@@ -1,18 +1,24 @@
 """Scores a model on a manifest's held-out data, and caches the result in the store's `evaluations` folder."""
 
 import json
+import logging
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypedDict
 
 from headrace import scores
+from headrace.errors import DamagedFileError
 from headrace.manifest import read_manifest
 from headrace.models.resolve import find_model
+from headrace.runs.model_files import verify_if_trained
 from headrace.runs.unfinished import UnfinishedRun
-from headrace.scores import Metrics
+from headrace.scores import Metrics, Scores
 from headrace.store.hashing import digest_value
 from headrace.store.paths import StorePath, touch, write_file
-from headrace.store.versions import check_format
+from headrace.store.versions import check_format, read_versioned
 from headrace.workspace import Workspace
+
+log = logging.getLogger(__name__)
 
 FORMAT = 1
 
@@ -32,12 +38,21 @@ class EvaluationFile(TypedDict):
 
 def read_evaluation(folder: StorePath) -> Metrics:
     """Return an evaluation's metrics. If it saved details, such as replies, `files` names their folder."""
-    evaluation: EvaluationFile = json.loads((folder / _METRICS_FILE).read_bytes())
-    check_format(str(folder), evaluation["format"], FORMAT)
-    metrics = evaluation["metrics"]
+    metrics = _read_evaluation_file(folder)["metrics"]
     if any(path.name not in (_METRICS_FILE, scores.SCORES_FILE) for path in folder.glob("[!.]*")):
         metrics["files"] = str(folder)
     return metrics
+
+
+def load_scores(workspace: Workspace, manifest: StorePath, model_name: str | None) -> Scores:
+    """Return a model's score on each unit, as `evaluate_cached` saves it. Damaged or old ones are redone."""
+    folder = evaluate_cached(workspace, manifest, model_name)
+    with suppress(FileNotFoundError, DamagedFileError):
+        saved = read_versioned(folder / scores.SCORES_FILE, Scores)
+        if saved.revision >= scores.SCORES_REVISION:
+            return saved
+    (folder / _METRICS_FILE).unlink(missing_ok=True)
+    return read_versioned(evaluate_cached(workspace, manifest, model_name) / scores.SCORES_FILE, Scores)
 
 
 def evaluate_cached(workspace: Workspace, manifest: StorePath, model_name: str | None) -> StorePath:
@@ -50,6 +65,7 @@ def evaluate_cached(workspace: Workspace, manifest: StorePath, model_name: str |
     """
     job = workspace.job
     model = find_model(model_name, Path.cwd()) if model_name else UnfinishedRun(workspace).base_model()
+    verify_if_trained(model)
     init = "pretrained" if model_name else job.training.init
     contents = read_manifest(manifest)[1]
     weights_key = digest_value(model.identity, job.seed) if init == "random" else model.identity
@@ -64,7 +80,7 @@ def evaluate_cached(workspace: Workspace, manifest: StorePath, model_name: str |
     key = digest_value(FORMAT, data_key, weights_key, objective.code, objective.values, scoring_inputs, seed)
     folder = workspace.store.root / "evaluations" / key[:16]
     touch(folder)  # so that a concurrent `gc` does not free it
-    if not (folder / _METRICS_FILE).exists():
+    if not _is_complete(folder):
         # Imported late, so that importing this module does not load torch.
         from headrace.training.builder import RunBuilder
 
@@ -78,3 +94,19 @@ def evaluate_cached(workspace: Workspace, manifest: StorePath, model_name: str |
         }
         write_file(folder / _METRICS_FILE, json.dumps(evaluation, indent=2).encode(), durable=True)
     return folder
+
+
+def _read_evaluation_file(folder: StorePath) -> EvaluationFile:
+    evaluation: EvaluationFile = json.loads((folder / _METRICS_FILE).read_bytes())
+    check_format(str(folder), evaluation["format"], FORMAT)
+    return evaluation
+
+
+def _is_complete(folder: StorePath) -> bool:
+    try:
+        return isinstance(_read_evaluation_file(folder)["metrics"], dict)
+    except FileNotFoundError:
+        return False
+    except (ValueError, LookupError, TypeError):
+        log.warning("%s is damaged, so the model is scored again.", folder / _METRICS_FILE)
+        return False

@@ -6,10 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from headrace.job.gate import build_gate
 from headrace.job.job import Augmentation, Job, JobSource
 from headrace.plugin.registry import PluginRef, list_installed, load_installed
 from headrace.settings.base import Key, SettingError, check_keys, parse_settings, suggest
-from headrace.settings.job import AugmentKeys, Execution, Gate, JobKeys, SourceKeys, Training
+from headrace.settings.job import AugmentKeys, Execution, JobKeys, SourceKeys, Training
 from headrace.settings.plugin_spec import PluginGroup
 from headrace.strings.urls import redact, redact_values, scheme
 
@@ -20,7 +21,9 @@ def build_job(values: Mapping[str, Any], file: Path, overrides: tuple[str, ...])
     kinds = _find_kinds(values, folder)
     plugins = [kind.plugin for kind in kinds.values()]
     check_keys(values, [JobKeys, *(p.Settings for p in plugins), *(p.Options for p in plugins)], ())
-    keys = parse_settings(JobKeys, {key: value for key, value in values.items() if value is not None}, ())
+    # The gate has several forms, so `build_gate` validates it, and can name the key at fault.
+    given = {key: value for key, value in values.items() if value is not None and key != "gate"}
+    keys = parse_settings(JobKeys, given, ())
     for plugin in plugins:
         parse_settings(plugin.Options, values, ())
 
@@ -62,22 +65,11 @@ def build_job(values: Mapping[str, Any], file: Path, overrides: tuple[str, ...])
         training=training.model_copy(update={"lr": training.lr or objective.plugin.lr}),
         execution=execution,
         ray=keys.ray,
-        gate=keys.gate and _resolve_gate(keys.gate, objective),
+        gate=build_gate(values.get("gate"), objective, named),
         schedule=keys.schedule,
         notify=keys.notify,
         raw_values=redact_values(values),
     )
-
-
-def _resolve_gate(gate: Gate, objective: PluginRef[Any]) -> Gate:
-    """Return the gate with its metric filled in, after checking that the objective reports that metric."""
-    metrics = objective.plugin.metrics(objective.settings)
-    metric = gate.metric or next(iter(metrics), "")
-    if metric not in metrics:
-        raise SettingError(
-            ("gate", "metric"), f"this job has no metric '{metric}' to compare. {suggest(metric, metrics)}"
-        )
-    return gate.model_copy(update={"metric": metric})
 
 
 def _configure(ref: PluginRef[Any], values: Mapping[str, Any], at: Key) -> PluginRef[Any]:
@@ -146,6 +138,7 @@ def _build_source(
         weight=keys.weight,
         max_invalid=job.max_invalid if keys.max_invalid is None else keys.max_invalid,
         max_depth=keys.max_depth,
+        expect=keys.expect,
         reader=_configure(reader, values, at),
         converter=PluginRef.from_spec("converter", keys.converter, kind.folder, (*at, "converter"))
         if keys.converter
@@ -176,6 +169,10 @@ def _check_and_name_sources(sources: list[JobSource]) -> tuple[JobSource, ...]:
             raise SettingError(at, "has no weight. Give `weight` on all training sources or on none.")
         if source.is_leased and len(training) > 1:
             raise SettingError(at, "is trained in rounds, so it must be the only training source.")
+        if source.expect.model_fields_set and (source.is_leased or source.role == "exclude"):
+            raise SettingError(
+                (*at, "expect"), "a queue or a source with `role: exclude` has no nightly counts."
+            )
         # Reports are keyed by name, and two splits of one dataset have the same path.
         is_name_taken = any(source.name == other.name for other in named)
         named.append(replace(source, name=f"{source.name} ({index + 1})") if is_name_taken else source)

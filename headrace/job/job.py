@@ -8,7 +8,7 @@ from typing import Any
 from headrace.models.resolve import Model, find_model
 from headrace.plugin import Augmenter, Converter, Kind, Objective, Source
 from headrace.plugin.registry import PluginRef
-from headrace.settings.job import Dedup, Execution, Gate, HoldoutBy, Role, Schedule, Training
+from headrace.settings.job import Check, Dedup, Execution, Expect, HoldoutBy, Role, Schedule, Training
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ class JobSource:
     weight: float | None
     max_invalid: float
     max_depth: int
+    expect: Expect
     reader: PluginRef[Source]
     """The source plugin."""
     converter: PluginRef[Converter] | None
@@ -82,7 +83,8 @@ class Job:
     training: Training
     execution: Execution
     ray: str | None
-    gate: Gate | None
+    gate: tuple[Check, ...] | None
+    """The checks, each with its metric. Empty if the job has no `gate` key, and None for `gate: false`."""
     schedule: Schedule | None
     notify: str | None
     raw_values: dict[str, Any]

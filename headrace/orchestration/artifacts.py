@@ -6,13 +6,15 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
+from textwrap import fill
 
 from prefect import artifacts
 
 from headrace.manifest import read_manifest
-from headrace.reports.page import plot_run_curves, shorten
+from headrace.reports.page import plot_run_curves
 from headrace.reports.results import PrepareResult, TrainResult
 from headrace.reports.samples import iter_samples
+from headrace.reports.templates import shorten
 from headrace.store.paths import to_store_path
 from headrace.strings.escape import code_block, inline_code
 from headrace.workspace import Workspace
@@ -42,22 +44,28 @@ def publish_training(workspace: Workspace, result: TrainResult) -> None:
         data_url = f"data:image/svg+xml;base64,{base64.b64encode(curve.encode()).decode()}"
         artifacts.create_image_artifact(data_url, _key(workspace, "loss"), "The training loss")
 
-        before, after = result["metrics"]["before"], result["metrics"]["after"]
-        rows = [
-            f"| {name} | {before.get(name) or 0:.4f} | {value:.4f} |"
-            for name, value in after.items()
-            if isinstance(value, float)
-        ]
-        table = ["| Held out | Before | After |", "|---|---|---|", *rows] if rows else []
-        text = "\n".join(
-            [f"## {'Promoted' if result['promoted'] else 'Not promoted'}", "", result["verdict"], "", *table]
+        artifacts.create_markdown_artifact(
+            _gate_markdown(result), _key(workspace, "gate"), "The gate's verdict"
         )
-        artifacts.create_markdown_artifact(text, _key(workspace, "gate"), "The gate's verdict")
+
+
+def _gate_markdown(result: TrainResult) -> str:
+    table = ["| Held out and unseen | Records | Base | Current | New |", "|---" * 5 + "|"]
+    for row in result["comparison"]:
+        name = f"{row['metric']} on {inline_code(row['source'])}" if row["source"] else row["metric"]
+        scores = (
+            "none" if score is None else f"{score:.4f}" for score in (row["base"], row["current"], row["new"])
+        )
+        table.append(f"| {name} | {row['records']:,} | {' | '.join(scores)} |")
+    # A code block does not wrap, and a verdict is long.
+    verdict = code_block("\n\n".join(map(fill, [result["verdict"], *result["warnings"]])))
+    title = f"## {'Promoted' if result['promoted'] else 'Not promoted'}"
+    return "\n".join([title, "", verdict, *(table if result["comparison"] else [])])
 
 
 def _records_markdown(result: PrepareResult) -> str:
     table = ["| Source | Read | Kept | Held out | Dropped | Tokens | Trained |", "|---" * 7 + "|"]
-    notes = []
+    notes = [f"warning: {warning}" for warning in result["warnings"]]
     for name, source in result["sources"].items():
         records = source["records"]
         counts = records["read"], records["kept"], records["held_out"], sum(records["dropped"].values())

@@ -77,7 +77,7 @@ class Scoring:
     weights: str | None
     """A digest of the weights, for cache keys, or None in the middle of training."""
     units: Scores = field(default_factory=Scores)
-    """Where the learner adds the score of each held-out record or query, for the gate's paired bootstrap."""
+    """Where the learner adds the score of each held-out record or query, which the gate compares."""
 
 
 class Learner(ABC, Generic[BatchT]):

@@ -1,13 +1,17 @@
 """Draws charts as SVG. Nothing here is escaped, so a chart must never hold a user's text."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 Points = Sequence[tuple[float, float]]
+
+FULL_WIDTH = 860
+HALF_WIDTH = 420
 
 _MARGIN_LEFT = 58
 _MARGIN_RIGHT = 24
@@ -17,6 +21,18 @@ _MAX_LINE_POINTS = 300
 _MAX_BINS = 32
 _BLUE = "#2563c9"
 _ORANGE = "#d9730d"
+_GREEN = "#1f9d55"
+_RED = "#d6452b"
+_GREY = "#7a8290"
+
+
+class NightMark(NamedTuple):
+    """The scores of one night's new and current model, and what became of the new one."""
+
+    night: int
+    new: float | None
+    current: float | None
+    outcome: str
 
 
 def plot_curve(train: Points, held_out: Points, *, label: str) -> str:
@@ -31,7 +47,7 @@ def plot_curve(train: Points, held_out: Points, *, label: str) -> str:
     line = [(x, y) for x, y in means if math.isfinite(y)]
     dots = [(x, y) for x, y in held_out if math.isfinite(y)]
     xs, ys = zip(*([*line, *dots] or [(1.0, 0.0)]), strict=True)
-    axes = _Axes(860, 280, _choose_ticks(0, max(xs), integers=True), _choose_ticks(min(ys), max(ys)))
+    axes = _Axes(FULL_WIDTH, 280, _choose_ticks(0, max(xs), integers=True), _choose_ticks(min(ys), max(ys)))
     # The first point is repeated, so that a line of one point is still drawn.
     path = " ".join(f"{axes.x(x):.1f},{axes.y(y):.1f}" for x, y in [*line[:1], *line])
     marks = (
@@ -48,7 +64,7 @@ def plot_histogram(counts: NDArray[Any], *, label: str) -> str:
     bin_width = math.ceil(len(counts) / _MAX_BINS)
     bins = np.add.reduceat(counts, np.arange(0, len(counts), bin_width)).tolist()
     x_ticks = _choose_ticks(0, bin_width * len(bins), integers=True)
-    axes = _Axes(420, 190, x_ticks, _choose_ticks(0, max(bins), integers=True))
+    axes = _Axes(HALF_WIDTH, 190, x_ticks, _choose_ticks(0, max(bins), integers=True))
     bar_width = max(axes.x(bin_width) - axes.x(0) - 1, 1)
     marks = ""
     for number, count in enumerate(bins):
@@ -58,17 +74,93 @@ def plot_histogram(counts: NDArray[Any], *, label: str) -> str:
     return axes.render(marks, "tokens", label)
 
 
-class _Axes:
-    """The coordinate system of a chart. Each axis runs from its first tick to its last."""
+def plot_nights(
+    spans: Sequence[Sequence[NightMark]], nights: Sequence[int], *, width: int, label: str
+) -> str:
+    """Plot a score by night: a mark for each new model, and a line for the current one, broken between spans.
 
-    def __init__(self, width: int, height: int, x_ticks: list[float], y_ticks: list[float]) -> None:
+    The scale fits the models that were promoted, so that one ruined model does not flatten the rest.
+    """
+    marks = [mark for span in spans for mark in span]
+    scores = [score for mark in marks for score in (mark.new, mark.current) if score is not None] or [0.0]
+    shipped = [mark.new for mark in marks if mark.outcome == "promoted"] + [mark.current for mark in marks]
+    core = [score for score in shipped if score is not None] or scores
+    reach = max(max(core) - min(core), 0.2 * max(map(abs, core)))
+    shown = [score for score in scores if min(core) - reach <= score <= max(core) + reach]
+    y_ticks = _choose_ticks(min(shown), max(shown))
+    axes = _night_axes(width, 250 if width == FULL_WIDTH else 190, nights, y_ticks)
+
+    svg = ""
+    for number, span in enumerate(spans):
+        if number:
+            border = f"M{axes.x(span[0].night - 0.5):.1f} {_MARGIN_TOP}V{axes.y(y_ticks[0]):.1f}"
+            svg += f'<path d="{border}" stroke="{_GREY}" stroke-dasharray="4 4"/>'
+        steps = [(mark.night + dx, mark.current) for mark in span for dx in (-0.5, 0.5)]
+        line = " ".join(f"{axes.x(x):.1f},{axes.y(y):.1f}" for x, y in steps if y is not None)
+        svg += f'<polyline fill="none" stroke="{_BLUE}" stroke-width="2" points="{line}"/>'
+    radius = min(5.0, max(2.0, (axes.x(1) - axes.x(0)) / 2))
+    svg += "".join(_draw_mark(axes, mark, y_ticks, radius) for mark in marks)
+    return axes.render(svg, "night", label)
+
+
+def plot_stacks(stacks: Mapping[int, tuple[int, int, int]], *, label: str) -> str:
+    """Plot the records that were kept, held out and dropped, as a stacked bar for each night."""
+    y_ticks = _choose_ticks(0, max(map(sum, stacks.values())), integers=True)
+    axes = _night_axes(HALF_WIDTH, 190, list(stacks), y_ticks)
+    marks = ""
+    for night, counts in stacks.items():
+        left, right = axes.x(night - 0.4), axes.x(night + 0.4)
+        for count, total, color in zip(counts, accumulate(counts), (_BLUE, _ORANGE, _RED), strict=True):
+            outline = f"M{left:.1f} {axes.y(total - count):.1f}V{axes.y(total):.1f}H{right:.1f}"
+            marks += f'<path d="{outline}V{axes.y(total - count):.1f}Z" fill="{color}"/>'
+    return axes.render(marks, "night", label)
+
+
+def _night_axes(width: int, height: int, nights: Sequence[int], y_ticks: list[float]) -> "_Axes":
+    stride = math.ceil(len(nights) / 12)
+    x_ticks = [float(night) for night in nights if night % stride == 0]
+    return _Axes(width, height, x_ticks, y_ticks, x_range=(nights[0] - 0.5, nights[-1] + 0.5))
+
+
+def _draw_mark(axes: "_Axes", mark: NightMark, y_ticks: list[float], radius: float) -> str:
+    """Draw a new model's score. Its outcome sets the shape as well as the colour."""
+    if mark.new is None:
+        return ""
+    x, y = axes.x(mark.night), axes.y(min(max(mark.new, y_ticks[0]), y_ticks[-1]))
+    color = {"promoted": _GREEN, "refused": _RED}.get(mark.outcome, _GREY)
+    if not y_ticks[0] <= mark.new <= y_ticks[-1]:
+        inward = 1 if mark.new > y_ticks[-1] else -1
+        shape = f'<path d="M{x:.1f} {y - 4 * inward:.1f}l6 {10 * inward}h-12Z" fill="{color}"/>'
+        shape += f'<text x="{x:.1f}" y="{y + 4 + 15 * inward:.1f}" text-anchor="middle">{mark.new:.3g}</text>'
+    elif mark.outcome == "refused":
+        corner = f'x="{x - radius:.1f}" y="{y - radius:.1f}"'
+        shape = f'<rect {corner} width="{2 * radius:.1f}" height="{2 * radius:.1f}" fill="{color}"/>'
+    else:
+        fill = color if mark.outcome == "promoted" else "none"
+        paint = f'fill="{fill}" stroke="{color}" stroke-width="2"'
+        shape = f'<circle cx="{x:.1f}" cy="{y:.1f}" r="{radius - 1:.1f}" {paint}/>'
+    return f"<g><title>Night {mark.night}: {mark.new:.5g}</title>{shape}</g>"
+
+
+class _Axes:
+    """The coordinate system of a chart. By default each axis runs from its first tick to its last."""
+
+    def __init__(
+        self,
+        width: int,
+        height: int,
+        x_ticks: list[float],
+        y_ticks: list[float],
+        x_range: Sequence[float] = (),
+    ) -> None:
         self._width, self._height = width, height
         self._x_ticks, self._y_ticks = x_ticks, y_ticks
+        self._x_range = x_range or x_ticks
 
     def x(self, value: float) -> float:
         """Convert a value on the x axis to pixels from the left."""
         plot_width = self._width - _MARGIN_LEFT - _MARGIN_RIGHT
-        return _MARGIN_LEFT + plot_width * _normalize(value, self._x_ticks)
+        return _MARGIN_LEFT + plot_width * _normalize(value, self._x_range)
 
     def y(self, value: float) -> float:
         """Convert a value on the y axis to pixels from the top."""
@@ -93,7 +185,7 @@ class _Axes:
         )
 
 
-def _normalize(value: float, ticks: list[float]) -> float:
+def _normalize(value: float, ticks: Sequence[float]) -> float:
     """Scale a value so that the first tick is 0 and the last is 1."""
     return (value - ticks[0]) / (ticks[-1] - ticks[0])
 

@@ -1,15 +1,10 @@
-"""A run's report: one self-contained HTML page. docs/how-to/trace-a-run.md says what it shows.
-
-The template, page.html, reads attributes and keys by name. A type checker does not see those uses.
-"""
+"""A run's report: one self-contained HTML page. docs/how-to/trace-a-run.md says what it shows."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib.resources import files
 from itertools import islice, zip_longest
 
-import jinja2
 import numpy as np
 import yaml
 from markupsafe import Markup
@@ -19,6 +14,7 @@ from headrace.reports import charts
 from headrace.reports.excerpts import find_excerpts
 from headrace.reports.results import TrainResult
 from headrace.reports.samples import Sample, iter_samples
+from headrace.reports.templates import render
 from headrace.runs.history import RunRecord, history_of
 from headrace.runs.lineage import RunSegment, iter_segments
 from headrace.runs.metrics import read_metrics
@@ -26,7 +22,6 @@ from headrace.scores import RunMetrics
 from headrace.shards import accounting
 from headrace.shards.accounting import Account, DropLine
 from headrace.store.paths import StorePath, write_file
-from headrace.strings.escape import escape_control_chars
 from headrace.workspace import Workspace
 
 _MAX_DROPS_PER_REASON = 3
@@ -56,16 +51,17 @@ class _SourceSummary:
 
 
 def write_page(workspace: Workspace, record: RunRecord, result: TrainResult) -> StorePath:
-    """Write report.html into a finished run's folder, and return its path."""
-    job = workspace.job
-    folder = history_of(workspace).model(record.run).parent
+    """Write report.html into a finished run's folder, and a copy for the history. Return its path."""
+    job, history = workspace.job, history_of(workspace)
+    folder = history.model(record.run).parent
     segments = list(iter_segments(workspace.store, record.run))
     manifest = segments[0].manifest
     before, after = record.metrics["before"], record.metrics["after"]
     scores = [
         (name, before.get(name), value) for name, value in after.items() if isinstance(value, int | float)
     ]
-    text = _load_template().render(
+    page = render(
+        "page.html",
         name=job.name,
         model=job.model,
         job=yaml.safe_dump(job.raw_values, sort_keys=False, allow_unicode=True),
@@ -78,7 +74,8 @@ def write_page(workspace: Workspace, record: RunRecord, result: TrainResult) -> 
         max_spans=_MAX_SPANS_PER_SAMPLE,
     )
     path = folder / "report.html"
-    write_file(path, text.encode())
+    write_file(path, page)
+    write_file(history.report(record.run), page)
     return path
 
 
@@ -95,21 +92,6 @@ def plot_run_curves(run_folder: StorePath, metrics: RunMetrics) -> dict[str, str
         measured = [(step, value) for step, value in held_out if value is not None]
         curves[name] = charts.plot_curve(train, measured, label="A curve by step")
     return curves
-
-
-def shorten(text: str, max_chars: int = 700) -> str:
-    """Keep `max_chars` characters of a text, from its two ends, and say how many are left out in between."""
-    if len(text) <= max_chars:
-        return text
-    return f"{text[: max_chars // 2]} [{len(text) - max_chars:,} more] {text[-max_chars // 2 :]}"
-
-
-def _load_template() -> jinja2.Template:
-    """Load page.html. HTML and control characters are escaped in every string except a `Markup`."""
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    environment.filters |= {"thousands": "{:,}".format, "shorten": shorten, "score": _format_score}
-    environment.finalize = lambda value: escape_control_chars(value) if type(value) is str else value
-    return environment.from_string((files(__package__) / "page.html").read_text("utf-8"))
 
 
 def _summarize_source(workspace: Workspace, segments: Sequence[RunSegment], number: int) -> _SourceSummary:
@@ -157,9 +139,3 @@ def _find_drop_examples(
         reason: [(drop, excerpts.get(drop.record, "")) for drop in drops]
         for reason, drops in by_reason.items()
     }
-
-
-def _format_score(value: float | None) -> str:
-    if value is None:
-        return "none"
-    return f"{value:,}" if isinstance(value, int) else f"{value:,.5g}"

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from typing import NotRequired, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import msgspec
 
@@ -57,10 +57,12 @@ class PrepareResult(DataFigures):
     sources: dict[str, DataFigures]
     excluded: dict[str, int]
     """The number of records in each source with `role: exclude`."""
+    warnings: list[str]
+    """The data alarms: how each source has moved far from its earlier nights."""
 
 
-class GateFigures(TypedDict):
-    """A `headrace.runs.history.GateResult` as JSON."""
+class CheckFigures(TypedDict):
+    """A `headrace.runs.verdict.CheckResult` as JSON."""
 
     metric: str
     against: str
@@ -71,6 +73,29 @@ class GateFigures(TypedDict):
     margin: float
     passed: bool
     obstacle: str | None
+    rule: str
+    limit: float | None
+    source: str | None
+    topics: int | None
+    smallest_gain: float | None
+
+
+class GateFigures(CheckFigures):
+    """A `headrace.runs.verdict.GateResult` as JSON."""
+
+    checks: list[CheckFigures]
+    left_out: int
+
+
+class ScoreFigures(TypedDict):
+    """A `headrace.runs.verdict.ScoreRow` as JSON."""
+
+    metric: str
+    source: str | None
+    records: int
+    base: float | None
+    current: float | None
+    new: float | None
 
 
 class RoundFigures(TypedDict):
@@ -91,12 +116,16 @@ class TrainResult(TypedDict):
     promoted: bool
     """Whether this run's model is the current one now."""
     gate: GateFigures | None
+    comparison: list[ScoreFigures]
+    warnings: list[str]
     verdict: str
     """A sentence that says why the model is current or not."""
     current: str | None
     rounds: NotRequired[RoundFigures]
     report: str | None
     """The path of the HTML report, unless writing it failed."""
+    history: str | None
+    """The path of the job's history page, unless writing it failed."""
 
 
 class RunResult(PrepareResult, TrainResult):
@@ -109,7 +138,7 @@ class EvaluateResult(TypedDict):
     metrics: Metrics
 
 
-def prepare_result(prepared: PreparedData) -> PrepareResult:
+def prepare_result(prepared: PreparedData, warnings: Sequence[str] = ()) -> PrepareResult:
     """Summarise a published manifest."""
     manifest = read_manifest(prepared.manifest)[1]
     parts = sum(len(source.shards) for source in manifest.sources)
@@ -120,13 +149,14 @@ def prepare_result(prepared: PreparedData) -> PrepareResult:
         "drops": str(drops_path(prepared.manifest)),
         "sources": {source.name: _data_figures(manifest, [source]) for source in manifest.sources},
         "excluded": manifest.excluded,
+        "warnings": list(warnings),
     }
 
 
 def train_result(
     history: History, trained: TrainedModel, metrics: RunMetrics, record: RunRecord
 ) -> TrainResult:
-    """Summarise a finished run. Its `report` is left for the caller to fill in."""
+    """Summarise a finished run. Its `report` and `history` are left for the caller to fill in."""
     is_current = history.current == record.run
     result: TrainResult = {
         "model": str(trained.model),
@@ -134,14 +164,17 @@ def train_result(
         "training": sum_metrics(trained.model.parent),
         "metrics": metrics,
         "promoted": is_current,
-        "gate": msgspec.json.decode(msgspec.json.encode(record.gate_result)),
+        "gate": to_json_values(record.gate_result),
+        "comparison": to_json_values(record.comparison),
+        "warnings": record.warnings,
         "verdict": _explain_promotion(record, is_current),
         "current": history.current and str(history.link),
         "report": None,
+        "history": None,
     }
     if trained.rounds:
         count, account = trained.rounds
-        result["rounds"] = {"count": count, "records": _record_counts(account), "notes": account.notes}
+        result["rounds"] = {"count": count, "records": count_records(account), "notes": account.notes}
     return result
 
 
@@ -156,18 +189,21 @@ def load_train_result(history: History) -> TrainResult:
     return result
 
 
+def to_json_values(value: object) -> Any:
+    """Return a stored structure as it would be read back from JSON."""
+    return msgspec.json.decode(msgspec.json.encode(value))
+
+
 def _explain_promotion(record: RunRecord, is_current: bool) -> str:
     if is_current != record.is_promoted:
         return f"`headrace promote` has chosen {'it' if is_current else 'another model since'}."
-    if record.gate_result:
-        return f"The gate {'passed' if record.is_promoted else 'refused'} it: {record.gate_result}."
-    return "No gate has compared it." if record.is_promoted else "Its scores are not finite."
+    return record.explain()
 
 
 def _data_figures(manifest: Manifest, sources: Sequence[SourceEntry]) -> DataFigures:
     account = sum_accounts(source.account for source in sources)
     return {
-        "records": _record_counts(account),
+        "records": count_records(account),
         "samples": sum(group.samples for source in sources for group in source.train),
         "tokens": sum(source.tokens for source in sources),
         "trained_tokens": sum(source.trained_tokens for source in sources),
@@ -176,7 +212,7 @@ def _data_figures(manifest: Manifest, sources: Sequence[SourceEntry]) -> DataFig
     }
 
 
-def _record_counts(account: Account) -> RecordCounts:
+def count_records(account: Account) -> RecordCounts:
     return {
         "read": account.read,
         "kept": account.kept,

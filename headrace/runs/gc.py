@@ -10,7 +10,6 @@ In a local store other commands may run meanwhile. A command touches every file 
 freed that has been touched since the oldest running command began. In an object store `gc` runs alone.
 """
 
-import json
 import math
 import re
 import shutil
@@ -26,7 +25,8 @@ from headrace.errors import BusyError
 from headrace.manifest import drops_path, topics_path
 from headrace.runs.history import History
 from headrace.runs.run import RunFile, read_run_file
-from headrace.runs.unfinished import UnfinishedRunFile
+from headrace.runs.seen import SEEN_FILE, find_seen
+from headrace.runs.unfinished import iter_markers
 from headrace.store import Store
 from headrace.store.paths import StorePath, hold_lock, modified_time, remove_folder
 from headrace.store.remote.url import Url
@@ -75,19 +75,13 @@ class _Collector:
         if not self._is_dry_run:
             for trash in list(local.rglob(".*.trash")):  # left by a collection that was killed
                 _delete(trash)
-        preparations = filter(None, (history.preparation() for history in self._histories))
-        preparation_times = [preparation.start_time for preparation in preparations]
-
         roots = [history.folder / "prepared.json" for history in self._histories]
         for run in self._sweep_runs(keep):
-            roots += [run / "run.json", *run.glob("rounds/*.json")]
+            roots += [run / "run.json", run / SEEN_FILE, *run.glob("rounds/*.json")]
         roots += self._sweep_unfinished_run_files()
         roots += self._sweep_manifests_and_evaluations(roots, keep)
 
-        # A job's last preparation has touched every download that the job still needs.
-        download_cutoff = min([self._cutoff, *preparation_times])
-        for folder in (*local.glob("downloads/*/"), *local.glob("unpacked/*/")):
-            self._free("downloads", folder, download_cutoff)
+        self._sweep_downloads()
         vector_objects = self._sweep_vectors()
         self._sweep_objects(roots, vector_objects)
         for leftover in (*local.glob("active/*"), *local.glob("scratch/*")):
@@ -101,6 +95,10 @@ class _Collector:
             if run_file := read_run_file(path.parent):
                 run_files[path.parent] = run_file
         needed = self._find_needed_runs(run_files, keep)
+        for run in run_files:  # a run of release 0.1.0 can learn its ancestors' records only while they exist
+            is_unsaved = (run / "model").exists() and not (run / SEEN_FILE).exists()
+            if run.name in needed and is_unsaved and not self._is_dry_run:
+                find_seen(self._store, run.name)
         for run in run_files:
             is_needed = run.name in needed
             has_stale_checkpoints = (run / "model").exists() and any(run.glob("checkpoints/*"))
@@ -119,14 +117,17 @@ class _Collector:
     def _find_needed_runs(self, run_files: dict[StorePath, RunFile], keep: int) -> set[str | None]:
         """Return the ids of the runs to keep.
 
-        These are each job's current run, the one before that, and its `keep` newest; each unfinished run,
-        unless its job has finished another since; and the runs whose models any of those started from.
+        These are each job's current run, the one before that, their rivals, and its `keep` newest; each
+        unfinished run, unless its job has finished another since; and the runs that any of those started
+        from.
         """
         needed: set[str | None] = set()
         finished: set[str] = set()
         for history in self._histories:
             records = history.runs()
-            needed |= {history.current, history.previous(), *(record.run for record in records[-keep:])}
+            latest = {history.current, history.previous()}
+            needed |= {*latest, *(record.run for record in records[-keep:])}
+            needed |= {rival for record in records if record.run in latest for rival in record.rivals or ()}
             finished |= {record.run for record in records}
         for run, run_file in run_files.items():
             records = History.for_job(self._store, run_file["job"]).runs()
@@ -151,14 +152,12 @@ class _Collector:
     def _sweep_unfinished_run_files(self) -> list[StorePath]:
         """Free the files in runs/pending whose run has been freed, and return the others."""
         remaining = []
-        for path in self._root.glob("runs/pending/*.json"):
-            with suppress(FileNotFoundError):  # its run has just finished
-                unfinished: UnfinishedRunFile = json.loads(path.read_bytes())
-                is_freed = False
-                if unfinished["run"] in self._result.runs:
-                    is_freed = self._free("runs", path)
-                if not is_freed:
-                    remaining.append(path)
+        for path, marker in iter_markers(self._store):
+            is_freed = False
+            if marker["run"] in self._result.runs:
+                is_freed = self._free("runs", path)
+            if not is_freed:
+                remaining.append(path)
         return remaining
 
     def _sweep_manifests_and_evaluations(self, roots: Iterable[StorePath], keep: int) -> list[StorePath]:
@@ -180,6 +179,29 @@ class _Collector:
             if needed.isdisjoint(_scan_digests(folder / "metrics.json")):
                 self._free("evaluations", folder)
         return remaining
+
+    def _sweep_downloads(self) -> None:
+        """Free the downloads and unpacked archives that no job's last preparation has read.
+
+        What was fetched after the newest preparation began is kept, since it may be for one that has failed.
+        """
+        preparations = list(filter(None, (history.preparation() for history in self._histories)))
+        needed = {name for preparation in preparations for name in preparation.downloads or ()}
+        cutoff = min(
+            self._cutoff, max((preparation.start_time for preparation in preparations), default=math.inf)
+        )
+        # Release 0.1.0 named none, but touched them while it prepared.
+        periods = [
+            (preparation.start_time, _touch_time(history.folder / "prepared.json"))
+            for history in self._histories
+            if (preparation := history.preparation()) and preparation.downloads is None
+        ]
+        local = self._store.local
+        for folder in (*local.glob("downloads/*/"), *local.glob("unpacked/*/")):
+            if folder.name not in needed and not any(
+                start <= _touch_time(folder) <= end for start, end in periods
+            ):
+                self._free("downloads", folder, cutoff)
 
     def _sweep_vectors(self) -> list[str]:
         """Free the embedding caches that have long been idle. Return the objects that the others hold."""

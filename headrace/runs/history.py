@@ -1,6 +1,7 @@
 """A job's history in the store: its last preparation, its finished runs, and which model is current."""
 
 import re
+from contextlib import AbstractContextManager, suppress
 from datetime import UTC, datetime
 from itertools import takewhile
 from typing import Any, Literal
@@ -9,43 +10,32 @@ import msgspec
 from msgspec import Struct
 
 from headrace.errors import JobError
+from headrace.runs.verdict import GateResult, Hold, ScoreRow
 from headrace.scores import RunMetrics
+from headrace.shards.accounting import Account
 from headrace.shards.parts import ListingRef
 from headrace.store import Store
 from headrace.store.hashing import digest
-from headrace.store.paths import StorePath, resolve_link, to_store_path, write_file, write_link
+from headrace.store.paths import StorePath, hold_lock, resolve_link, to_store_path, write_file, write_link
 from headrace.store.versions import Versioned, read_versioned
 from headrace.workspace import Workspace
 
 PromotionCause = Literal["run", "hand", "going back"]
 """What moved the `current` link: the pipeline, `headrace promote` with a run, or without one (a rollback)."""
 
+_HOLD_REASONS: dict[Hold, str] = {
+    "no-promote": "This run was asked not to promote it.",
+    "pinned": "The current model is pinned, until `headrace promote JOB --unpin`.",
+    "withdrawn": "It was trained on records that its sources no longer hold.",
+}
 
-class GateResult(Struct):
-    """The gate's comparison of a candidate model with the incumbent. `str` gives it as a phrase."""
 
-    metric: str
-    against: str
-    """The incumbent, in words."""
-    candidate: float | None
-    incumbent: float | None
-    gain: float | None
-    """The difference of the two scores, signed so that a positive gain means the candidate is better."""
-    interval: tuple[float, float] | None
-    """The 95% confidence interval of `gain`."""
-    margin: float
-    has_passed: bool = msgspec.field(name="passed")
-    obstacle: str | None = None
-    """Why the models could not be compared. If it is set, the scores, gain and interval are None."""
+class Decision(Struct):
+    """An earlier decision on a run's model, which a later one has replaced."""
 
-    def __str__(self) -> str:
-        if self.gain is None or self.interval is None:
-            return f"{self.metric} cannot be compared with {self.against}: {self.obstacle}"
-        low, high = self.interval
-        return (
-            f"{self.metric} {self.candidate:.4f} against {self.incumbent:.4f} for {self.against}: "
-            f"a gain of {self.gain:+.4f} (95% interval {low:+.4f} to {high:+.4f}), margin {self.margin:g}"
-        )
+    time: datetime
+    verdict: str
+    is_promoted: bool = msgspec.field(name="promoted")
 
 
 class RunRecord(Versioned):
@@ -63,11 +53,37 @@ class RunRecord(Versioned):
     gate_digest: str = msgspec.field(name="judged")
     """A digest of the gate's settings and the held-out data. The decision stands until it changes."""
     gate_result: GateResult | None = msgspec.field(name="verdict")
-    """None if the job has no gate, or if the model was already current."""
+    """None if the model was compared with none, as under `gate: false`."""
     is_promoted: bool = msgspec.field(name="promoted")
     """Whether the decision was to promote the model. Another may be current by now."""
     is_applied: bool = msgspec.field(name="applied", default=False)
     """Whether the `current` link has been moved for this decision."""
+    hold: Hold | None = None
+    """What has kept the model back, though the gate would promote it. The decision stands while this does."""
+    comparison: list[ScoreRow] = msgspec.field(default_factory=list)
+    rivals: list[str] | None = None
+    """The earlier runs whose models may be better, for a margin below zero. None if no check had one."""
+    data: dict[str, Account] = msgspec.field(default_factory=dict)
+    """The account of each source, by its name."""
+    warnings: list[str] = msgspec.field(default_factory=list)
+    earlier: list[Decision] = msgspec.field(default_factory=list)
+
+    @property
+    def finish_time(self) -> datetime:
+        """When the run was first judged."""
+        return self.earlier[0].time if self.earlier else self.time
+
+    def explain(self) -> str:
+        """Return the sentences that say why the model was promoted or not."""
+        if self.gate_result:
+            verdict = (
+                f"The gate {'passed' if self.gate_result.has_passed else 'refused'} it: {self.gate_result}."
+            )
+        else:
+            verdict = (
+                "No gate has compared it." if self.is_promoted or self.hold else "Its scores are not finite."
+            )
+        return f"{verdict} {_HOLD_REASONS[self.hold]}" if self.hold else verdict
 
 
 class Preparation(Versioned):
@@ -82,6 +98,8 @@ class Preparation(Versioned):
     """The raw parts of each source, by its name."""
     objects: list[str]
     """The digests of the steps' intermediate results, which the next preparation reuses."""
+    downloads: list[str] | None = None
+    """The names of the folders in `downloads` and `unpacked` that it read. None in release 0.1.0."""
 
 
 class Promotion(Struct):
@@ -96,16 +114,29 @@ class _PromotionLog(Versioned):
     promotions: list[Promotion]
 
 
+class PinChange(Struct):
+    """One use of `headrace promote` with `--pin` or `--unpin`."""
+
+    run: str
+    """The run that was current."""
+    time: datetime
+    is_pinned: bool = msgspec.field(name="pinned")
+
+
+class _PinLog(Versioned):
+    changes: list[PinChange]
+
+
 class History:
     """Reads and writes a job's folder under `jobs/` in the store.
 
-    The folder holds the link `current`, the log `promotions.json`, the last preparation in `prepared.json`,
-    and a `RunRecord` for each finished run in `runs/`. The caller must hold `promotion.lock` in that folder
-    to promote a run.
+    The folder holds the link `current`, the logs `promotions.json` and `pins.json`, the last preparation in
+    `prepared.json`, and a `RunRecord` for each finished run in `runs/`. The caller must hold `lock_promotion`
+    to promote or pin a run.
     """
 
     def __init__(self, store: Store, folder: StorePath) -> None:
-        self._store = store
+        self.store = store
         self.folder = folder
         self.link = folder / "current"
 
@@ -117,9 +148,28 @@ class History:
             folder_name += f"-{digest(job_name.encode())[:6]}"
         return cls(store, store.root / "jobs" / folder_name)
 
+    def lock_job(self, job_name: str) -> AbstractContextManager[object]:
+        """Return the lock that a run of the job holds. It raises `BusyError` if another has it."""
+        busy = f"Another run of the job '{job_name}' is at work on this store. Wait for it, or stop it."
+        return hold_lock(self.folder / "lock", if_busy=busy)
+
+    def lock_promotion(self) -> AbstractContextManager[object]:
+        return hold_lock(self.folder / "promotion.lock")
+
     def model(self, run: str) -> StorePath:
         """Return the folder of a run's model. It is missing if the run is unfinished or has been freed."""
-        return self._store.root / "runs" / run / "model"
+        return self.store.root / "runs" / run / "model"
+
+    def report(self, run: str) -> StorePath:
+        """Return the path of the copy of a run's report that outlasts `gc`."""
+        return self.folder / "reports" / f"{run}.html"
+
+    def keep_reports(self) -> None:
+        """Copy the reports that have no copy yet, which are those of release 0.1.0."""
+        copied = {path.stem for path in self.folder.glob("reports/*.html")}
+        for run in {path.stem for path in self.folder.glob("runs/*.json")} - copied:
+            with suppress(FileNotFoundError):
+                write_file(self.report(run), self.model(run).with_name("report.html").read_bytes())
 
     @property
     def current(self) -> str | None:
@@ -136,10 +186,38 @@ class History:
 
     def previous(self) -> str | None:
         """Return the run that a rollback would make current. Each rollback undoes one promotion."""
+        stack = self.promoted()
+        return stack[-2] if len(stack) >= 2 else None
+
+    def rivals(self, run: str) -> list[str]:
+        """Return the earlier runs whose models may be better than that of a promoted run, oldest first."""
+        record = self.record(run)
+        rivals = self.promoted() if record is None or record.rivals is None else record.rivals
+        return [rival for rival in dict.fromkeys(rivals) if rival != run and self.model(rival).exists()]
+
+    def promoted(self) -> list[str]:
+        """Return the runs that have been current, oldest first, without those that were rolled back."""
         stack: list[str] = []
         for promotion in self.promotions():
             stack = stack[:-1] if promotion.by == "going back" else [*stack, promotion.run]
-        return stack[-2] if len(stack) >= 2 else None
+        return stack
+
+    @property
+    def is_pinned(self) -> bool:
+        """Whether only a person may replace the current model."""
+        changes = self.pin_changes()
+        return bool(changes) and changes[-1].is_pinned
+
+    def set_pin(self, run: str, *, is_pinned: bool) -> None:
+        """Pin or unpin the current model, which is that of `run`."""
+        if is_pinned != self.is_pinned:
+            change = PinChange(run, datetime.now(UTC), is_pinned)
+            self._write("pins.json", _PinLog([*self.pin_changes(), change]))
+
+    def pin_changes(self) -> list[PinChange]:
+        """Return every pinning and unpinning, oldest first."""
+        path = self.folder / "pins.json"
+        return read_versioned(path, _PinLog).changes if path.exists() else []
 
     def is_overruled(self, run: str) -> bool:
         """Return whether the run has been current, and a person has chosen another model since."""
@@ -158,9 +236,14 @@ class History:
         records = (read_versioned(path, RunRecord) for path in self.folder.glob("runs/*.json"))
         return sorted(records, key=lambda record: record.time)
 
-    def decisions(self) -> set[tuple[str, str]]:
-        """Return each finished run's id, with the digest of the gate and the data that it was judged by."""
-        return {(record.run, record.gate_digest) for record in self.runs()}
+    def decisions(self) -> set[tuple[str, datetime]]:
+        """Return each finished run's id, with the time of the latest decision on it."""
+        return {(record.run, record.time) for record in self.runs()}
+
+    def record(self, run: str) -> RunRecord | None:
+        """Return the record of a run, or None if this job has not judged it."""
+        path = self.folder / "runs" / f"{run}.json"
+        return read_versioned(path, RunRecord) if path.exists() else None
 
     def find(self, name: str) -> str:
         """Return the id of the one finished run that `name` matches, or raise `JobError`.

@@ -1,9 +1,12 @@
 """Reads a run's metrics.jsonl, which `headrace.training.tracking` writes."""
 
 import json
+import logging
 from typing import Any, TypedDict
 
 from headrace.store.paths import StorePath
+
+log = logging.getLogger(__name__)
 
 
 class TrainingTotals(TypedDict):
@@ -20,7 +23,13 @@ class TrainingTotals(TypedDict):
 def read_metrics(run_folder: StorePath) -> list[dict[str, Any]]:
     """Return the logged lines: one for each training step, and one for each evaluation during training."""
     file = run_folder / "metrics.jsonl"
-    return [json.loads(line) for line in file.read_bytes().splitlines()] if file.exists() else []
+    lines = []
+    for number, line in enumerate(file.read_bytes().splitlines() if file.exists() else [], 1):
+        try:
+            lines.append(json.loads(line))
+        except ValueError:
+            log.warning("%s:%d is damaged, and is left out of the run's curves and totals.", file, number)
+    return lines
 
 
 def sum_metrics(run_folder: StorePath) -> TrainingTotals:

@@ -4,17 +4,19 @@ import yaml
 
 from headrace.manifest import read_manifest
 from headrace.runs.history import RunRecord, history_of
-from headrace.runs.run import RunFile
+from headrace.runs.run import read_run_file
 from headrace.store.hashing import digest_value
 from headrace.store.paths import StorePath, write_file
 from headrace.strings.escape import code_block
 from headrace.workspace import Workspace
 
 
-def write_model_card(workspace: Workspace, manifest: StorePath, record: RunRecord, run_file: RunFile) -> None:
+def write_model_card(workspace: Workspace, manifest: StorePath, record: RunRecord) -> None:
     """Write a finished run's card, with its job, starting point, data, metrics and the gate's decision."""
     job = workspace.job
     path = history_of(workspace).model(record.run) / "README.md"
+    run_file = read_run_file(path.parent.parent)
+    assert run_file is not None, f"{path.parent} has no run.json beside it"
     if path.exists() and run_file["job"] != job.name:
         return  # two jobs have asked for the same run, and the card describes the one that trained it
     sources = {
@@ -44,8 +46,8 @@ def write_model_card(workspace: Workspace, manifest: StorePath, record: RunRecor
         "Metrics": metrics,
     }
     text = f"# {job.name}\n\nTrained by Headrace for {record.steps:,} steps, on {record.time:%Y-%m-%d}.\n"
-    if gate_result := record.gate_result:
-        text += f"\nThe gate {'passed' if gate_result.has_passed else 'refused'} it: {gate_result}.\n"
+    if record.gate_result or record.hold:
+        text += f"\n{code_block(record.explain())}"  # it may hold the name of a source
     for title, values in sections.items():
         body = yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
         text += f"\n## {title}\n\n{code_block(body, 'yaml')}"

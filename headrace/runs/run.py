@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NotRequired, TypedDict
 
-from headrace.errors import JobError
+from headrace.errors import DamagedFileError
 from headrace.job import Job
 from headrace.manifest import read_manifest
 from headrace.models.resolve import Model
@@ -77,12 +77,11 @@ class Run:
         manifest: StorePath,
         base: Model,
         sequence_number: int | None,
-        started_from: str | None = None,
     ) -> "Run":
         """Return the run that trains `base` on `manifest` with the job's settings. Nothing is written.
 
         For a queue, pass the `sequence_number` of an unfinished run, or None for the next new run.
-        `started_from` goes into the description, but not into the id.
+        It starts from `base`: `headrace.runs.identify` finds the run for `start_from: current`.
         """
         job = workspace.job
         runs_folder = workspace.store.root / "runs"
@@ -106,7 +105,7 @@ class Run:
             "weights": base.identity,
             **settings,
             "base_run": base_folder.parent.name,
-            "started_from": started_from,
+            "started_from": None,
         }
         if base_folder.parent.parent != runs_folder:  # deleting it leaves the other keys in their order
             del description["base_run"]
@@ -116,6 +115,10 @@ class Run:
         finished_numbers = (int(model.parent.name.rpartition("-")[2]) for model in models)
         sequence_number = sequence_number or 1 + max(finished_numbers, default=0)
         return cls(runs_folder / f"{run_id}-{sequence_number}", description, sequence_number)
+
+    @property
+    def id(self) -> str:
+        return self.folder.name
 
     @property
     def model(self) -> StorePath:
@@ -162,9 +165,9 @@ def read_run_file(folder: StorePath) -> RunFile | None:
         return None
     try:
         run_file: RunFile = json.loads(path.read_bytes())
-    except ValueError:
-        raise JobError(f"{path} is corrupt. Restore it from a copy, or remove its folder.") from None
-    check_format(str(path), run_file.get("format", FORMAT), FORMAT)
+        check_format(str(path), run_file.get("format", FORMAT), FORMAT)
+    except (ValueError, AttributeError):
+        raise DamagedFileError(f"{path} is corrupt. Restore it from a copy, or remove its folder.") from None
     return run_file
 
 

@@ -1,5 +1,6 @@
 """Snapshots of a job's settings, which are saved with its results so that `status` can say what changed."""
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -9,6 +10,7 @@ from headrace.workspace import Workspace
 
 _IGNORED_KEYS = ("schedule", "notify", "gate", "ray")
 """Job keys that change neither the data nor the trained model."""
+_EXPECT_KEY = re.compile(r"sources\.\d+\.expect\b")
 
 _RECIPE_LABELS = {
     "vocabulary": "the tokenizer",
@@ -25,7 +27,7 @@ def snapshot_settings(workspace: Workspace) -> dict[str, Any]:
     """
     job = workspace.job
     values = {key: value for key, value in job.raw_values.items() if key not in _IGNORED_KEYS}
-    snapshot = dict(_flatten(values, ""))
+    snapshot = {key: value for key, value in _flatten(values, "") if not _EXPECT_KEY.match(key)}
     for recipe in workspace.recipes.values():
         snapshot |= {
             label: digest_value(recipe[key]) for key, label in _RECIPE_LABELS.items() if key in recipe

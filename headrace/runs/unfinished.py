@@ -2,16 +2,20 @@
 
 import json
 import logging
+from collections.abc import Iterator
 from functools import cached_property
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
-from headrace.errors import JobError
-from headrace.manifest import manifest_path
+import msgspec
+
+from headrace.errors import DamagedFileError, JobError
+from headrace.manifest import manifest_path, read_manifest
 from headrace.models.resolve import Model, find_model
 from headrace.runs.history import history_of
-from headrace.runs.run import FORMAT, Run, data_settings, read_run_file, run_settings
+from headrace.runs.run import FORMAT, Run, data_settings, run_settings
+from headrace.store import Store
 from headrace.store.hashing import digest_value
-from headrace.store.paths import StorePath, write_file
+from headrace.store.paths import StorePath, sorted_glob, write_file
 from headrace.store.versions import check_format
 from headrace.workspace import Workspace
 
@@ -28,6 +32,8 @@ class UnfinishedRunFile(TypedDict):
     turn: int
     """The run's `Run.sequence_number`."""
     run: str
+    withdrawn: NotRequired[str]
+    """Why the run must not be promoted, if its records have been removed since it began."""
 
 
 class UnfinishedRun:
@@ -42,12 +48,22 @@ class UnfinishedRun:
         self._folder = workspace.store.root / "runs" / "pending"
 
     def manifest(self) -> StorePath | None:
-        """Return the unfinished run's manifest, or None if there is no such run or its manifest is gone."""
+        """Return the unfinished run's manifest, or None if there is no such run or its manifest is lost."""
         marker = self._read()
         if marker is None:
             return None
         manifest = manifest_path(self._workspace.store, marker["manifest"])
-        return manifest if manifest.exists() else None
+        if not manifest.exists():
+            return None
+        try:
+            read_manifest(manifest)
+        except DamagedFileError:
+            log.warning(
+                "%s is damaged. The unfinished run continues only if its data is unchanged.", manifest
+            )
+            self.clear()
+            return None
+        return manifest
 
     def run_id(self) -> str | None:
         """Return the unfinished run's id, if there is one."""
@@ -76,19 +92,31 @@ class UnfinishedRun:
             "turn": run.sequence_number,
             "run": run.folder.name,
         }
-        write_file(self._path, json.dumps(marker).encode(), durable=True)
+        if self.run_id() == run.id and (reason := self.withdrawn()):
+            marker["withdrawn"] = reason
+        self._write(marker)
+
+    def withdrawn(self) -> str | None:
+        """Return why the unfinished run must not be promoted, or None if it may be."""
+        marker = self._read()
+        return marker.get("withdrawn") if marker else None
+
+    def set_withdrawn(self, reason: str | None) -> None:
+        """Leave the reason for whichever machine finishes the run, since that one may lack the sources."""
+        if marker := self._read():
+            marker.pop("withdrawn", None)
+            self._write(marker | {"withdrawn": reason} if reason else marker)
 
     def clear(self) -> None:
         """Remove the marker, so that the job may move on to newer data."""
         self._path.unlink(missing_ok=True)
 
+    def _write(self, marker: UnfinishedRunFile) -> None:
+        write_file(self._path, json.dumps(marker).encode(), durable=True)
+
     def _read(self) -> UnfinishedRunFile | None:
         # The folder is checked first, because working out `_path` resolves the model and the recipes.
-        if not (any(self._folder.glob("*.json")) and self._path.exists()):
-            return None
-        marker: UnfinishedRunFile = json.loads(self._path.read_bytes())
-        check_format(str(self._path), marker.get("format"), FORMAT)
-        return marker
+        return _read_marker(self._path) if any(self._folder.glob("*.json")) else None
 
     @cached_property
     def _path(self) -> StorePath:
@@ -99,31 +127,24 @@ class UnfinishedRun:
         return self._folder / f"{key}.json"
 
 
-def find_starting_run(workspace: Workspace, manifest: StorePath) -> str | None:
-    """Return the id of the run whose model training starts from, or None to start from the base model.
+def iter_markers(store: Store) -> Iterator[tuple[StorePath, UnfinishedRunFile]]:
+    """Yield the path and the content of the marker of every job in the store. Damaged ones are removed."""
+    for path in sorted_glob(store.root, "runs/pending/*.json"):
+        if marker := _read_marker(path):
+            yield path, marker
 
-    With `start_from: current` that is the current run, unless it descends from another base model. A run that
-    has begun keeps the choice in its run.json, even if another model has become current since.
-    """
-    if workspace.job.training.start_from == "base":
+
+def _read_marker(path: StorePath) -> UnfinishedRunFile | None:
+    try:
+        values = msgspec.json.decode(path.read_bytes(), type=dict[str, object])
+        check_format(str(path), values.get("format", FORMAT), FORMAT)
+        return msgspec.convert(values, UnfinishedRunFile)
+    except FileNotFoundError:
         return None
-    unfinished = UnfinishedRun(workspace)
-    base = unfinished.base_model()
-    history = history_of(workspace)
-    current = history.current
-    run = Run.for_job(workspace, manifest, base, unfinished.sequence_number())
-    if run_file := read_run_file(run.folder):
-        return run_file["started_from"]
-    current_file = read_run_file(history.model(current).parent) if current else None
-    if current_file and current_file["weights"] != base.identity:
-        # A new commit of the same hub model is no reason to give up what has been learnt.
-        is_same_hub_model = base.revision and current_file["model"] == base.name
-        if not is_same_hub_model:
-            log.warning(
-                "The current model comes from other weights than %s, so this run starts from that.", base.name
-            )
-            return None
-    return current
+    except msgspec.DecodeError:
+        log.warning("%s is damaged, and is removed. Its run continues only if its data is unchanged.", path)
+        path.unlink(missing_ok=True)
+        return None
 
 
 def find_last_manifest(workspace: Workspace) -> StorePath:

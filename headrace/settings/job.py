@@ -120,17 +120,56 @@ class Execution(Settings):
         return self
 
 
-class Gate(Settings):
-    """The keys under `gate`."""
+class Check(Settings):
+    """The keys under `gate`, or in each entry if that is a list."""
 
     metric: str | None = None
     """The metric to compare: `loss`; for retrieval `ndcg@10`, `map`, `mrr@10` or `recall@100`; for rollouts
     with a scorer `reward` or `loss`. Default: the first for its kind."""
+    source: str | None = None
+    """The name of the source whose held-out records are checked. Default: all together."""
     margin: float = 0.0
-    """The new model must be better by more than this, in the metric's units. A negative margin lets a
-    slightly worse one pass."""
+    """The new model must be better by more than this, in the metric's units. A negative margin lets it be
+    that much worse than the best model promoted so far."""
     significant: bool = False
-    """Requires the whole 95% confidence interval of the gain to lie above the margin."""
+    """Requires the whole 95% confidence interval of the gain to lie above the margin, and at least 10
+    independent records."""
+    at_most: float | None = None
+    """The highest score that passes. A check with a bound compares with no model, unless it also sets
+    `margin` or `significant`."""
+    at_least: float | None = None
+    """The lowest score that passes."""
+    tolerance: NonNegativeFloat = 0.05
+    """A score is plainly worse if its whole interval lies beyond this fraction of the current model's score.
+    A check that sets only this compares nothing else."""
+
+    @model_validator(mode="after")
+    def _check_bounds(self) -> Self:
+        if self.at_most is not None and self.at_least is not None and self.at_least > self.at_most:
+            raise ValueError("`at_least` is above `at_most`, so no model could pass.")
+        return self
+
+    @property
+    def has_margin(self) -> bool:
+        """Whether the job states the margin."""
+        return "margin" in self.model_fields_set
+
+    @property
+    def needs_gain(self) -> bool:
+        """Whether the new model must beat another by the margin."""
+        has_other_rule = not self.model_fields_set.isdisjoint({"at_most", "at_least", "tolerance"})
+        return self.has_margin or self.significant or not has_other_rule
+
+
+class Expect(Settings):
+    """The keys under a source's `expect`."""
+
+    max_dropped: Annotated[float, Field(ge=0, le=1)] | None = None
+    """The largest fraction of its records that may be dropped, for any reason."""
+    min_records: PositiveInt | None = None
+    """The fewest usable records that it may have, held-out ones included."""
+    max_stale_days: PositiveFloat | None = None
+    """The most days that may pass after a preparation last found a new record in it."""
 
 
 class Schedule(Settings):
@@ -187,6 +226,8 @@ class SourceKeys(Settings):
     """Overrides the job's `max_invalid` for this source. Default: the job's."""
     max_depth: Annotated[int, Field(ge=1, le=400)] = 100
     """A record with more levels of nesting than this is invalid."""
+    expect: Expect = Field(default_factory=Expect)
+    """[Limits](../how-to/watch-your-data.md) that fail the job before training."""
 
 
 class AugmentKeys(Settings):
@@ -236,11 +277,12 @@ class JobKeys(Settings):
     """The [training](training.md) keys."""
     ray: Annotated[str, Field(min_length=1)] | None = None
     """The address of a Ray cluster to prepare on. See [Scale out](../how-to/scale-out.md)."""
-    gate: Gate | None = None
-    """What a new model must achieve to become current. Without it, every model with finite scores does. See
-    [the gate](../how-to/ship-only-better-models.md)."""
+    gate: Check | list[Check] | Literal[False] | None = None
+    """What a new model must achieve to become current: a check, or a list that must all pass. Without it,
+    only a plainly worse model is refused, and with `false` none. See [the
+    gate](../how-to/ship-only-better-models.md)."""
     schedule: Schedule | None = None
     """When [`serve` and `deploy`](../how-to/run-on-a-schedule.md) run the job: a cron expression, or a
     mapping."""
     notify: Annotated[str, Field(pattern=r"^[\w-]+/[\w-]+$")] | None = None
-    """A Prefect notification block, as `TYPE/NAME`, that announces failed runs and refused models."""
+    """A Prefect notification block, as `TYPE/NAME`, that announces failures, refusals and data alarms."""

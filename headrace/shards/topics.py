@@ -4,6 +4,7 @@ A record's topic is its `Kind.split_key`, or the group that its source's `fields
 `headrace.dedup.openings` finds it. docs/reference/held-out.md has the rules.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -90,6 +91,17 @@ class Topics:
             np.frombuffer(data, "<u8") for data in (stored.keys, stored.openings, stored.contents)
         )
         return cls(identities, keys, openings, contents, np.frombuffer(stored.is_shared, bool))
+
+    @classmethod
+    def concat(cls, many: Sequence["Topics"]) -> Self:
+        """Join the records of any number of parts, even none."""
+        empty = concat_keys([])
+        none = cls(empty, empty, empty, empty, np.empty(0, bool))
+        return cls(*map(np.concatenate, zip(*(vars(each).values() for each in [none, *many]), strict=True)))
+
+    def take(self, records: NDArray[Any]) -> Self:
+        """Return the topics of some of the records, by their numbers."""
+        return type(self)(*(array[records] for array in vars(self).values()))
 
     def save(self, store: Store) -> str:
         """Store the topics, and return their name. The identities are in the record index already."""

@@ -11,6 +11,7 @@ from headrace.models.resolve import Model, find_model
 from headrace.rounds.prepare import BuildRound
 from headrace.runs.history import history_of
 from headrace.runs.journal import Journal, RoundTotals
+from headrace.runs.model_files import save_digests, verify_if_trained
 from headrace.runs.run import Run, RunDescription, run_settings
 from headrace.store.hashing import digest_value
 from headrace.store.paths import StorePath, to_store_path, write_folder
@@ -104,6 +105,7 @@ def _fit(workspace: Workspace, manifest: StorePath, run: Run, base: Model, build
         log.info("Starting from the model of the run %s.", started_from)
         base = find_model(str(history_of(workspace).model(started_from)), job.folder)
         training = training.model_copy(update={"init": "pretrained", "lr": training.peak_lr})
+    verify_if_trained(base)
     builder = RunBuilder(workspace, manifest, base, training)
     if source := job.leased_source:
         steps = _fit_from_queue(workspace, builder, run, source, build_round)
@@ -116,6 +118,7 @@ def _fit(workspace: Workspace, manifest: StorePath, run: Run, base: Model, build
         run.write_run_file(steps)
         with write_folder(run.model) as temp_folder:
             learner.save(temp_folder)
+            save_digests(temp_folder)
     return steps
 
 

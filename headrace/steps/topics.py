@@ -4,13 +4,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from msgspec import structs
 
 from headrace.dedup.openings import Openings, TopicFinder, hash_openings
 from headrace.parallel.threads import prefetch_map
 from headrace.plugin.kind import Dialogue, Kind
 from headrace.plugin.registry import PluginRef
+from headrace.runs.defaults import find_holdout
 from headrace.shards.parts import Listing, Part, RecordIndex
+from headrace.shards.topics import Topics, concat_keys
 from headrace.steps.runner import PartContext, Step, run_step
 from headrace.workspace import Workspace
 
@@ -64,3 +67,17 @@ def assign_topics(workspace: Workspace, records: Listing) -> Listing:
     return records.with_parts(
         [structs.replace(part, topics=name) for part, name in zip(records.parts, names, strict=True)]
     )
+
+
+def count_shared_topics(workspace: Workspace, records: Listing) -> tuple[int, int]:
+    """Return how many of a source's parsed records are held out, and how many of those on a trained topic."""
+    store, holdout = workspace.store, find_holdout(workspace, workspace.job.inputs[records.source])
+    held_out, trained = [], []
+    for part in records.parts:
+        record_index = store.get_value(part.record_index, RecordIndex)
+        topics = Topics.load(store, part.topics, record_index)
+        is_held_out, is_parsed = topics.held_out_mask(record_index, holdout), topics.identities != 0
+        held_out.append(topics.keys[is_parsed & is_held_out])
+        trained.append(topics.keys[is_parsed & ~is_held_out])
+    keys = concat_keys(held_out)
+    return len(keys), int(np.isin(keys, concat_keys(trained)).sum())

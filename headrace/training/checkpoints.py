@@ -7,7 +7,7 @@ on any number of ranks.
 import json
 import logging
 from collections.abc import Mapping
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import torch
 from safetensors import safe_open
@@ -16,7 +16,7 @@ from safetensors.torch import save_file
 from headrace.errors import CorruptFileError
 from headrace.parallel.fsdp import full_tensor, local_shard
 from headrace.parallel.ranks import Ranks
-from headrace.store.hashing import digest_file
+from headrace.store.hashing import digest_file, digest_value
 from headrace.store.paths import StorePath, ensure_local_folder, remove_folder, sorted_glob, write_folder
 from headrace.store.versions import check_format
 from headrace.training.feed import Feed
@@ -44,6 +44,8 @@ class CheckpointState(TypedDict):
     """The result of `Feed.state_dict`, whose keys depend on the feed."""
     digests: dict[str, str]
     """By file name, the digest of each of the checkpoint's other files."""
+    checksum: NotRequired[str]
+    """The digest of the keys above. Release 0.1.0 wrote none."""
 
 
 class Checkpoints:
@@ -70,6 +72,7 @@ class Checkpoints:
             save_file(optimizer_state, staging / _OPTIMIZER_FILE)
             digests = {path.name: digest_file(path) for path in staging.iterdir()}
             state = CheckpointState(format=FORMAT, step=step, seed=seed, loader=feed_state, digests=digests)
+            state["checksum"] = _checksum(json.loads(json.dumps(state)))
             (staging / _STATE_FILE).write_text(json.dumps(state))
         for path in self._list_complete()[:-keep]:
             remove_folder(path)
@@ -102,11 +105,19 @@ class Checkpoints:
             try:
                 folder = ensure_local_folder(path)
                 state: CheckpointState = json.loads((folder / _STATE_FILE).read_bytes())
-                check_format(str(path), state.get("format"), FORMAT)
+                check_format(str(path), state["format"], FORMAT)
+                _check_state(state, int(path.name.removeprefix("step-")))
                 if any(digest_file(folder / name) != expected for name, expected in state["digests"].items()):
                     raise ValueError("a file does not match its digest")
                 return path.name, state
-            except (FileNotFoundError, KeyError, ValueError, CorruptFileError) as error:
+            except (
+                FileNotFoundError,
+                KeyError,
+                TypeError,
+                AttributeError,
+                ValueError,
+                CorruptFileError,
+            ) as error:
                 log.warning(
                     "Checkpoint %s is corrupt (%s). "
                     "Resuming from an earlier one, or from step 0 if there is none.",
@@ -119,6 +130,18 @@ class Checkpoints:
     def _list_complete(self) -> list[StorePath]:
         """Return the checkpoints that were written to the end, oldest first."""
         return [path for path in sorted_glob(self._folder, "step-*") if path.exists()]
+
+
+def _checksum(state: Mapping[str, object]) -> str:
+    return digest_value({key: value for key, value in state.items() if key != "checksum"})
+
+
+def _check_state(state: CheckpointState, step: int) -> None:
+    """Raise `ValueError` unless the state is that which was saved after `step` steps."""
+    if state["step"] != step or state["loader"].get("step", step) != step:
+        raise ValueError(f"{_STATE_FILE} is not that of step {step}")
+    if state.get("checksum", _checksum(state)) != _checksum(state):
+        raise ValueError(f"{_STATE_FILE} does not match its checksum")
 
 
 def trainable_state(module: torch.nn.Module) -> dict[str, torch.Tensor]:

@@ -16,6 +16,7 @@ from headrace import progress
 from headrace.errors import JobError
 from headrace.job import Job
 from headrace.plugin.learner import Setup
+from headrace.runs.metrics import read_metrics
 from headrace.store.paths import StorePath, copy_file, write_file
 
 log = logging.getLogger(__name__)
@@ -123,9 +124,8 @@ class MetricsLogger:
 
 
 def _read_lines_through(file: StorePath, step: int) -> list[bytes]:
-    """Return the lines of a metrics file up to and including `step`, without one that a crash cut short."""
-    lines = file.read_bytes().splitlines(keepends=True) if file.exists() else []
-    return [line for line in lines if line.endswith(b"\n") and json.loads(line)["step"] <= step]
+    """Return the lines of a metrics file up to and including `step`, without any that a crash has damaged."""
+    return [f"{json.dumps(line)}\n".encode() for line in read_metrics(file.parent) if line["step"] <= step]
 
 
 def _open_tracker(job: Job, folder: Path) -> Any:

@@ -112,10 +112,9 @@ class MusicLearner(Learner[MusicBatch]):
 
     def evaluate(self, scoring: Scoring) -> MusicMetrics:
         """Return the held-out losses, and write those of each example to `examples.jsonl`."""
-        sums_by_example = self._sum_losses(cast(list[MusicBatch], list(scoring.held_out)))
+        sums_by_example = self._sum_losses(scoring)
         sums_by_source = defaultdict(list)
-        for (source, example_id), sums in sums_by_example.items():
-            scoring.units.add("loss", f"{source} {example_id}", sums.loss, sums.tokens)
+        for (source, _), sums in sums_by_example.items():
             sums_by_source[source].append(sums)
         if sums_by_example:
             _write_example_losses(scoring.folder / "examples.jsonl", sums_by_example)
@@ -129,12 +128,16 @@ class MusicLearner(Learner[MusicBatch]):
         self.module.save_pretrained(folder)
         AutoTokenizer.from_pretrained(self._setup.model.folder).save_pretrained(folder)
 
-    def _sum_losses(self, batches: Sequence[MusicBatch]) -> _SumsByExample:
-        """Run each row of the batches twice: with its samples' descriptions, and with swapped ones."""
+    def _sum_losses(self, scoring: Scoring) -> _SumsByExample:
+        """Run each held-out row twice: with its samples' descriptions, and with swapped ones.
+
+        This also adds each record's loss to `scoring.units`.
+        """
+        batches = cast(list[MusicBatch], list(scoring.held_out))
         swaps = _shuffle_descriptions(batches)
         sums_by_example: dict[tuple[str, str], _LossSums] = defaultdict(_LossSums)
         with progress.open_bar("evaluate", len(batches), "step") as bar:
-            for batch in batches:
+            for batch, rows in zip(batches, scoring.held_out.rows(), strict=True):
                 for row, source_index in enumerate(batch["source"]):
                     micro_batch = self._make_micro_batch(batch, range(row, row + 1))
                     if not micro_batch:
@@ -146,9 +149,10 @@ class MusicLearner(Learner[MusicBatch]):
                     shuffled_losses = self._compute_token_losses(micro_batch, shuffled_ids)
                     stacked = torch.stack([losses, shuffled_losses, micro_batch.weights])  # [3, tokens]
                     samples = stacked.split(micro_batch.lengths, 1)
-                    for example_id, sample in zip(batch["ids"][row], samples, strict=True):
+                    for (shard, index), sample in zip(rows[row].samples, samples, strict=True):
                         loss, loss_shuffled, tokens = sample.sum(1).tolist()
-                        sums = sums_by_example[source, example_id]
+                        scoring.units.add("loss", shard.value("record_id", index).hex(), loss, tokens)
+                        sums = sums_by_example[source, shard.value("id", index)]
                         sums.loss += loss
                         sums.loss_shuffled += loss_shuffled
                         sums.tokens += tokens

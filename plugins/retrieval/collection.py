@@ -19,6 +19,7 @@ from headrace.plugins.retrieval.tables import has_header
 from headrace.plugins.sources import formats, splits
 from headrace.plugins.sources.discovery import find_files, is_data_file
 from headrace.plugins.sources.files import Files
+from headrace.plugins.sources.rewrites import check_not_rewritten
 from headrace.plugins.sources.settings import FileSettings
 from headrace.plugins.sources.streams import File, read_blocks
 from headrace.strings.urls import redact
@@ -148,9 +149,10 @@ class Collection(Files):
         if is_plain:
             _, head = next(read_blocks(file, self.settings, Notes()), (0, b""))
             if not has_header(head):
-                for line, data in read_blocks(file, self.settings, notes):
-                    piece_format = "first-lines" if line == 1 else "lines"
-                    yield Origin(file.name, line), Piece(f"{role} {piece_format}", data)
+                with check_not_rewritten(file.name, file.path):
+                    for line, data in read_blocks(file, self.settings, notes):
+                        piece_format = "first-lines" if line == 1 else "lines"
+                        yield Origin(file.name, line), Piece(f"{role} {piece_format}", data)
                 return
         settings = self.settings.model_copy(update={"format": "tsv" if is_plain else None})
         for origin, piece in formats.cut(file, settings, notes):

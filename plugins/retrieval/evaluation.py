@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from headrace.manifest import Manifest
 from headrace.plugin.learner import Scoring
 from headrace.plugins.retrieval.records import text_key
-from headrace.plugins.retrieval.rows import read_rows
+from headrace.plugins.retrieval.rows import read_record_ids, read_rows
 from headrace.plugins.retrieval.sampling import GroupSampler
 from headrace.plugins.retrieval.search import MAX_DOCUMENTS_PER_BLOCK, search
 from headrace.plugins.retrieval.settings import MEASURES, Measure
@@ -93,6 +93,8 @@ class _Benchmark:
     """The relevance grades, by query id and document id."""
     positive_keys: dict[str, set[int]] = field(default_factory=dict)
     """By query id, the text keys of its positives, which show whether training saw them."""
+    record_ids: dict[str, str] = field(default_factory=dict)
+    """By query id, the first record that has the query."""
     document_ids: list[str] = field(default_factory=list)
     load_blocks: Callable[[], Iterator[list[TokenizedText]]] = lambda: iter(())
     """Yields the documents in the order of `document_ids`, a block at a time."""
@@ -124,6 +126,8 @@ def evaluate_retrieval(store: Store, manifest: Manifest, embed: Embed, scoring: 
         run = _retrieve(benchmark, embed, ignore_identical_ids=recipe["ignore_identical_ids"])
         results: list[_QueryResult] = []
         for query_id, measures in _measure(benchmark, run).items():
+            for measure in MEASURES:
+                scoring.units.add(measure, benchmark.record_ids[query_id], measures[measure])
             positives = benchmark.positive_keys[query_id]
             results.append(
                 {
@@ -140,9 +144,6 @@ def evaluate_retrieval(store: Store, manifest: Manifest, embed: Embed, scoring: 
         all_results += results
         num_truncated += benchmark.num_truncated
         num_documents += len(benchmark.document_ids)
-    for result in all_results:
-        for measure in MEASURES:
-            scoring.units.add(measure, f"{result['source']} {result['query']}", result[measure])
     if all_results:
         lines = (json.dumps({"format": _QUERIES_FORMAT, **result}) + "\n" for result in all_results)
         write_file(scoring.folder / "queries.jsonl", "".join(lines).encode())
@@ -162,7 +163,7 @@ def _load_benchmark(store: Store, manifest: Manifest, sampler: GroupSampler, ind
     rows = list(read_rows(store, source.held_out))
     documents: dict[str, TokenizedText] = {}
     framed_keys: set[int] = set()
-    for row in rows:
+    for row, record_id in zip(rows, read_record_ids(store, source.held_out), strict=True):
         if row.crop:
             group = sampler.sample(row, "held out")
             document_id = f"{group.passage_keys[0]:016x}"
@@ -170,11 +171,13 @@ def _load_benchmark(store: Store, manifest: Manifest, sampler: GroupSampler, ind
             benchmark.queries[query_id], documents[document_id] = sampler.load_texts(group, index)
             benchmark.qrels[query_id] = {document_id: 1}
             benchmark.positive_keys[query_id] = set()
+            benchmark.record_ids.setdefault(query_id, record_id)
             continue
         query_id = row.query_id or f"q{text_key(row.query_frame.before + row.query):016x}"
         benchmark.queries[query_id] = TokenizedText(
             np.array(row.input_ids[0]), row.query_frame.before, row.query
         )
+        benchmark.record_ids.setdefault(query_id, record_id)
         benchmark.positive_keys.setdefault(query_id, set()).update(row.positives)
         if row.query_id:
             benchmark.qrels[query_id] = {

@@ -90,6 +90,13 @@ def read_rows(store: Store, shard_groups: Sequence[groups.Group]) -> Iterator[Sh
             yield from msgspec.convert(shard.table.take(rows).to_pylist(), list[ShardRow])
 
 
+def read_record_ids(store: Store, shard_groups: Sequence[groups.Group]) -> Iterator[str]:
+    """Yield the `record_id` of each row that `read_rows` yields, in hexadecimal."""
+    for group in shard_groups:
+        for shard, rows in groups.GroupReader(store, group).iter_shards():
+            yield from (shard.value("record_id", row).hex() for row in rows.tolist())
+
+
 def tokenize(
     store: Store,
     recipe: Mapping[str, Any],

@@ -61,11 +61,11 @@ def evaluate_rewards(
         record_by_prompt = dict(reversed(list(_held_out_prompts(setup.store, source))))
         replies = generate(list(record_by_prompt), settings.max_new_tokens)
         rewards = []
-        for record_json, reply in zip(record_by_prompt.values(), replies, strict=True):
+        for (record_id, record_json), reply in zip(record_by_prompt.values(), replies, strict=True):
             record = json.loads(record_json)
             reward = _score_reply(scorer_ref.name, scorer, record, reply)
             rewards.append(reward)
-            scoring.units.add("reward", str(len(lines)), reward)
+            scoring.units.add("reward", record_id, reward)
             lines.append(
                 _ReplyLine(
                     format=FORMAT, source=source.name, messages=record["messages"], reply=reply, reward=reward
@@ -78,8 +78,8 @@ def evaluate_rewards(
     return {"reward": fmean(line["reward"] for line in lines), "prompts": len(lines)}, by_source
 
 
-def _held_out_prompts(store: Store, source: SourceEntry) -> Iterator[tuple[Prompt, str]]:
-    """Yield what stands before the first reply of each held-out record, with its `Outcome.scorer_record`."""
+def _held_out_prompts(store: Store, source: SourceEntry) -> Iterator[tuple[Prompt, tuple[str, str]]]:
+    """Yield what precedes each held-out record's first reply, with its id and `Outcome.scorer_record`."""
     for group in source.held_out:
         for shard, rows in GroupReader(store, group).iter_shards():
             records = shard.column("record")
@@ -89,7 +89,8 @@ def _held_out_prompts(store: Store, source: SourceEntry) -> Iterator[tuple[Promp
                 prompt_length = next(iter(shard.tokens("starts", row)), None)  # None if there is no reply
                 ids = shard.tokens("input_ids", row)[:prompt_length]
                 images = shard.strings("images", row)[: shard.value("prompt_images", row)]
-                yield Prompt(tuple(ids.tolist()), tuple(images)), shard.value("reference", row)
+                record = shard.value("record_id", row).hex(), shard.value("reference", row)
+                yield Prompt(tuple(ids.tolist()), tuple(images)), record
 
 
 def _score_reply(scorer_name: str, scorer: Scorer, record: dict[str, Any], reply: str) -> float:

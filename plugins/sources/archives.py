@@ -12,8 +12,8 @@ from headrace.errors import JobError
 from headrace.plugins.sources.formats.workbook import is_workbook
 from headrace.plugins.sources.streams import File, open_bytes, unpacked_size_error
 from headrace.store import Store
+from headrace.store.downloads import use_download
 from headrace.store.hashing import digest_file
-from headrace.store.local import touch
 from headrace.store.paths import hold_lock, write_folder
 
 _SUFFIXES = (".zip", ".tar", ".tgz", ".tbz2", ".txz")
@@ -35,7 +35,7 @@ def unpack(archive: File, store: Store, max_bytes: int) -> Path:
     """Return the folder with an archive's members, and extract them unless an earlier run has."""
     folder = store.local / "unpacked" / digest_file(archive.path)
     with hold_lock(folder.with_suffix(".lock")):
-        is_cached = touch(folder)
+        is_cached = use_download(folder)
         if not is_cached:
             with write_folder(folder) as temporary:
                 try:

@@ -7,8 +7,9 @@ from pathlib import Path
 from headrace.errors import JobError
 from headrace.plugins.sources.streams import File, check_download_size
 from headrace.store import Store
+from headrace.store.downloads import use_download
 from headrace.store.hashing import digest_value
-from headrace.store.local import atomic_write, file_lock, touch
+from headrace.store.local import atomic_write, file_lock
 from headrace.store.remote.url import Url
 
 SCHEMES = ("s3", "gs", "gcs", "az", "abfs")
@@ -46,7 +47,7 @@ def sync_files(url: str, store: Store, max_bytes: int) -> list[File]:
     folder = store.local / "downloads" / digest_value(url)
     copies = folder / "files"
     with file_lock(folder / "lock"):
-        touch(folder)
+        use_download(folder)
         for copy in [path for path in copies.rglob("*") if path.is_file()]:
             if copy.relative_to(copies).as_posix() not in infos:
                 copy.unlink()

@@ -21,8 +21,9 @@ from headrace.errors import HeadraceError, JobError
 from headrace.plugins.sources.settings import FileSettings
 from headrace.plugins.sources.streams import File, check_download_size
 from headrace.store import Store
+from headrace.store.downloads import use_download
 from headrace.store.hashing import digest_file, digest_value
-from headrace.store.paths import hold_lock, touch, write_file
+from headrace.store.paths import hold_lock, write_file
 from headrace.strings.urls import redact
 
 T = TypeVar("T")
@@ -83,7 +84,7 @@ def fetch(requests: Sequence[Request], store: Store, settings: FileSettings) -> 
         with ExitStack() as locks:
             for folder in sorted(download.folder for download in batch):
                 locks.enter_context(hold_lock(folder / "lock"))
-                touch(folder)
+                use_download(folder)
             files += run_coroutine(run_batch(batch))
     return files
 

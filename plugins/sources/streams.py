@@ -17,6 +17,7 @@ import pyarrow as pa
 
 from headrace.errors import JobError
 from headrace.plugin import Notes
+from headrace.plugins.sources.rewrites import rewritten_error
 from headrace.plugins.sources.settings import FileSettings
 from headrace.shards.parts import PART_BYTES
 from headrace.strings.encoding import SAMPLE_BYTES, detect_encoding
@@ -88,6 +89,8 @@ def read_blocks(
     total_size = 0
     detected = None
     with open_bytes(file) as stream:
+        # A file that is emptied and then written again may look merely appended to by the time it is checked.
+        min_size = file.path.stat().st_size if isinstance(getattr(stream, "raw", None), io.FileIO) else 0
         needs_transcoding = not codecs.lookup(encoding or "utf-8").name.startswith("utf-8")
         reader: IO[Any] = io.TextIOWrapper(stream, encoding, newline="\n") if needs_transcoding else stream
         try:
@@ -113,6 +116,8 @@ def read_blocks(
                     check_record_size(f"{file.name}:{line + int(sizes.argmax())}", int(sizes.max()), settings)
                 yield line, data
                 line += int(np.count_nonzero(is_newline))  # faster than `bytes.count`
+            if min_size and stream.tell() < min_size:
+                raise rewritten_error(file.name)
         except UnicodeError as error:
             raise JobError(
                 f"{file.name} is not valid {encoding or detected}: {error}. {ENCODING_HINT}."

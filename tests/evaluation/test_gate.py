@@ -1,12 +1,9 @@
 import json
 from pathlib import Path
 
-import numpy as np
 import pytest
 import yaml
 
-from headrace import scores
-from headrace.evaluation.bootstrap import compare
 from headrace.runs.history import History
 from tests import tiny
 from tests.support import sums
@@ -106,18 +103,6 @@ def test_a_card_has_the_job_the_data_and_the_metrics_and_no_secret(fresh, site):
     assert (job["sources"], job["train"], metrics) == ([url], TRAIN, report["metrics"])
     assert (data["manifest"], len(data["sources"][url]["digest"])) == (Path(report["manifest"]).stem, 32)
     assert not [path for path in fresh.store.glob("jobs/**/*.json") if "hush" in path.read_text()]
-
-
-def test_the_interval_is_paired_and_as_wide_as_theory_says(tmp_path):
-    random = np.random.default_rng(1)
-    shared, gains = random.normal(0, 10, 400), random.normal(0.3, 1, 400)
-    for name, values in {"a": shared + gains, "b": shared}.items():
-        units = scores.Scores()
-        for number, value in enumerate(values.tolist()):
-            units.add("m", str(number), value)
-        units.save(tmp_path / name)
-    expected = gains.mean() + np.array([-1.96, 1.96]) * gains.std() / 20
-    assert compare(tmp_path / "a", tmp_path / "b", "m").interval == pytest.approx(expected, abs=0.015)
 
 
 def test_going_back_skips_what_was_rejected_and_a_new_gate_does_not_undo_it(gated):

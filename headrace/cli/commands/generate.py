@@ -93,6 +93,7 @@ def _find_model_and_kind(
     from headrace.models.resolve import find_model
     from headrace.plugin.registry import list_installed
     from headrace.runs.history import history_of
+    from headrace.runs.model_files import verify_if_trained
 
     if Path(job_or_model).is_file() or Path(job_or_model).suffix in (".yaml", ".yml"):
         with flags.open_workspace(job_or_model, protect_from_gc=False) as workspace:
@@ -107,6 +108,7 @@ def _find_model_and_kind(
         name = model_name or job_or_model
         kinds = [entry_point.load() for entry_point in list_installed("kind").values()]
     model = find_model(name, Path.cwd())
+    verify_if_trained(model)
     for kind in kinds:
         if kind.generates(model):
             return model, kind

@@ -1,12 +1,15 @@
-"""`headrace promote JOB [RUN]`: choosing the current model by hand, or rolling back."""
+"""`headrace promote JOB [RUN]`: choosing the current model by hand, rolling back, and pinning."""
 
 import json
-from typing import Annotated, TypedDict
+from typing import TYPE_CHECKING, Annotated, TypedDict
 
 from cyclopts import Parameter
 
 from headrace.cli.flags import NO_FLAGS, JobFile, JobFlags, Stdout
 from headrace.errors import JobError
+
+if TYPE_CHECKING:
+    from headrace.runs.history import History
 
 
 class PromoteResult(TypedDict):
@@ -15,35 +18,61 @@ class PromoteResult(TypedDict):
     run: str
     current: str
     """The path of the link to the job's current model, which is now that run's."""
+    pinned: bool
 
 
 def promote(
     job: JobFile,
     run: Annotated[
-        str | None, Parameter(help="The run's id or folder. Default: the run that was current before.")
+        str | None,
+        Parameter(
+            help="The run's id or folder. Default: the run that was current before, or with --pin or --unpin "
+            "the current one."
+        ),
     ] = None,
     /,
     *,
+    pin: Annotated[bool, Parameter(help="Keep runs from replacing the model, until --unpin.")] = False,
+    unpin: Annotated[bool, Parameter(help="Let runs replace the current model again.")] = False,
     flags: JobFlags = NO_FLAGS,
     stdout: Stdout,
 ) -> None:
     """Make a finished run's model the current one, without asking the gate."""
+    from headrace.reports.history_page import refresh_history_page
     from headrace.runs.history import history_of
-    from headrace.store.paths import hold_lock
 
+    if pin and unpin:
+        raise JobError("Give --pin or --unpin, not both.")
     with flags.open_workspace(job) as workspace:
         history = history_of(workspace)
-        with hold_lock(history.folder / "promotion.lock"):
-            run_id = history.find(run) if run else history.previous()
+        with history.lock_promotion():
+            is_moving = bool(run) or not (pin or unpin)
+            run_id = _move_link(history, run) if is_moving else history.current
             if run_id is None:
-                raise JobError(
-                    "No model was current before this one. `headrace status` lists the runs to name."
-                )
-            if not history.model(run_id).exists():
-                raise JobError(f"The model of the run {run_id} has been freed by `headrace gc`.")
-            history.promote(run_id, "hand" if run else "going back")
-    result: PromoteResult = {"run": run_id, "current": str(history.link)}
+                raise JobError("No model is current. `headrace history` lists the runs to name.")
+            if pin or unpin:
+                history.set_pin(run_id, is_pinned=pin)
+        result: PromoteResult = {"run": run_id, "current": str(history.link), "pinned": history.is_pinned}
+        refresh_history_page(history, workspace.job.name)
     if flags.as_json:
         print(json.dumps(result), file=stdout)
+        return
+    print(f"{result['current']} is {'now ' * is_moving}the model of {run_id}.", file=stdout)
+    if result["pinned"]:
+        print("It is pinned: no run replaces it until `headrace promote JOB --unpin`.", file=stdout)
     else:
-        print(f"{result['current']} is now the model of {result['run']}.", file=stdout)
+        print("A later run may replace it. `headrace promote JOB --pin` prevents that.", file=stdout)
+
+
+def _move_link(history: "History", name: str | None) -> str:
+    """Make the named run current, or else roll back, and return the run's id."""
+    from headrace.runs.model_files import verify_model
+
+    run = history.find(name) if name else history.previous()
+    if run is None:
+        raise JobError("No model was current before this one. `headrace status` lists the runs to name.")
+    if not history.model(run).exists():
+        raise JobError(f"The model of the run {run} has been freed by `headrace gc`.")
+    verify_model(history.model(run))
+    history.promote(run, "hand" if name else "going back")
+    return run

@@ -7,15 +7,20 @@ from typing import TYPE_CHECKING, TextIO
 from headrace.cli.flags import NO_FLAGS, JobFile, JobFlags, Stdout
 
 if TYPE_CHECKING:
-    from headrace.cli.forecast import Forecast, PastRun, SourceStatus, StatusResult
+    from headrace.cli.forecast import Forecast, Leak, PastRun, SourceStatus, StatusResult
 
 _FORECASTS: dict["Forecast", str] = {
     "start": "A run would train.",
-    "continue": "A run would first finish the unfinished one.",
+    "continue": "A run would first finish the unfinished one, unless `headrace abandon` discards it.",
     "maybe": "Only test data has changed. A run would train if that takes records from training.",
     "fail": "A run on this machine would fail.",
     "nothing": "A run would train nothing.",
 }
+_RECORD_SPLIT = (
+    "This job is split by record. A conversation's other turns, a prompt's other answers, or a copy under "
+    "another system prompt can be trained on, and make a model look better than it is."
+)
+_SWITCH = "Set `holdout_by: topic` to keep them together. The next run then trains on the new split."
 _MAX_FILES_SHOWN = 10
 _MAX_METRICS_SHOWN = 2
 
@@ -48,6 +53,12 @@ def _print_result(result: "StatusResult", metric_names: list[str], stdout: TextI
     lines += [f"{name} cannot be read: {cause}" for name, cause in result["unreadable"].items()]
     lines.append(_FORECASTS[result["training"]])
     lines += [f"  {line}" for line in result["settings_since_last_run"] if line not in result["settings"]]
+    if result["leaks"]:
+        lines += [
+            _RECORD_SPLIT,
+            *(_format_leak(name, leak) for name, leak in result["leaks"].items()),
+            _SWITCH,
+        ]
 
     console = create_console(stdout)
     console.print(escape_control_chars("\n".join(lines)), soft_wrap=True)
@@ -57,7 +68,15 @@ def _print_result(result: "StatusResult", metric_names: list[str], stdout: TextI
             table.add_row(*_format_run(run, metric_names))
         console.print(table)
     if result["current"]:
-        console.print(f"Current model: {result['current']}", soft_wrap=True)
+        console.print(f"Current model{', pinned' * result['pinned']}: {result['current']}", soft_wrap=True)
+
+
+def _format_leak(name: str, leak: "Leak") -> str:
+    if not leak["held_out"]:
+        return f"  {name}: no prepared record is held out."
+    return (
+        f"  {name}: {leak['shared']:,} of {leak['held_out']:,} held-out records share a topic with training."
+    )
 
 
 def _format_source(name: str, source: "SourceStatus") -> list[str]:
@@ -78,7 +97,7 @@ def _format_run(run: "PastRun", metric_names: list[str]) -> list[str]:
     """Return the cells of one row in the table of runs."""
     values = [run["metrics"]["after"].get(name) for name in metric_names]
     scores = ["none" if value is None else f"{value:.4f}" for value in values]
-    outcome = "current" if run["current"] else "promoted" if run["promoted"] else "refused"
+    outcome: str = "current" if run["current"] else run["outcome"]
     if not run["model"]:
         outcome += ", freed"
     return [run["run"], run["time"][:16].replace("T", " "), f"{run['steps']:,}", *scores, outcome]

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypedDict
 
+import numpy as np
+
 from headrace.cli.init.detect import DetectedSource, Detector
 from headrace.errors import JobError
 from headrace.flows.prepare import prepare_data
@@ -16,6 +18,9 @@ from headrace.manifest import read_manifest
 from headrace.parallel.pool import Pool, available_cores
 from headrace.plugin import Remedy
 from headrace.reports.results import RecordCounts, prepare_result
+from headrace.runs.records import iter_records
+from headrace.runs.verdict import MIN_TOPICS
+from headrace.shards.topics import concat_keys
 from headrace.steps.select import PreparedData
 from headrace.store import Store
 from headrace.strings.escape import one_line_yaml
@@ -25,6 +30,9 @@ from headrace.workspace import Workspace
 _MAX_TRIAL_PARTS = 16
 _MAX_SKIPPED_SHOWN = 10
 _UNLIMITED_SEQ_LEN = 1 << 18
+_WANTED_TOPICS = 50
+_HOLDOUTS = (0.05, 0.1, 0.2)
+"""The fractions above the default that are tried in turn. More would cost too much of a small job's data."""
 
 
 @dataclass(frozen=True)
@@ -155,12 +163,14 @@ class _JobDraft:
         return Workspace(build_job(self.keys, self.file, ()), self.store, self.pool)
 
     def try_on_data(self, sources: list[DetectedSource]) -> PreparedData:
-        """Choose `seq_len` if long samples would be truncated, and prepare each source's first parts."""
+        """Choose the gate and, if samples would be truncated, `seq_len`. Then prepare the first parts."""
         truncating = [number for number, source in enumerate(sources) if source.guess.cuts]
         if truncating:
             remedy = next((source.guess.remedy for source in sources if source.guess.remedy), None)
             with _suppress_warnings():  # the final trial gives the same warnings
                 self._choose_seq_len_with_remedy(truncating, remedy)
+        with _suppress_warnings():
+            self._choose_gate()
         prepared = prepare_data(self.create_workspace(), _MAX_TRIAL_PARTS)
         if prepared.first_incomplete_source is not None:
             self.remarks.append(f"Only the first {_MAX_TRIAL_PARTS} parts of each source were tried.")
@@ -174,6 +184,35 @@ class _JobDraft:
             self.file.write_text("".join(lines), "utf-8")
         except OSError as error:
             raise JobError(f"Cannot write {self.file}: {error.strerror}.") from None
+
+    def _choose_gate(self) -> None:
+        """Add a gate, and the smallest `holdout` that gives it enough independent records."""
+        job = self.create_workspace().job
+        metric = next(iter(job.objective.plugin.metrics(job.objective.settings)), None)
+        if metric is None:
+            return
+        topics = self._count_held_out_topics()
+        if any(0 < job.held_out_fraction(source) < 1 for source in job.sources):
+            for holdout in _HOLDOUTS:
+                if topics >= _WANTED_TOPICS:
+                    break
+                self.keys["holdout"] = holdout
+                topics = self._count_held_out_topics()
+        if topics >= MIN_TOPICS:
+            self.keys["gate"] = {"metric": metric, "significant": True}
+            return
+        if topics:
+            self.keys["gate"] = {"metric": metric}
+        self.remarks.append(
+            f"Only {topics} independent records are held out, and a gate needs {MIN_TOPICS} to tell a gain "
+            f"from chance. Once there is more data, set `gate: {{metric: {metric}, significant: true}}`."
+        )
+
+    def _count_held_out_topics(self) -> int:
+        manifest = prepare_data(self.create_workspace(), _MAX_TRIAL_PARTS).manifest
+        return len(
+            np.unique(concat_keys([records.keys for _, records in iter_records(manifest, "held_out")]))
+        )
 
     def _choose_seq_len_with_remedy(self, source_numbers: list[int], remedy: Remedy | None) -> None:
         """Choose `seq_len`. If that fails, apply the kind's remedy, such as a chat template, and retry."""

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from headrace.errors import JobError
 from headrace.plugin import Notes, Origin, Piece
 from headrace.plugins.sources.formats import arrow, delimited, json, rows, text, workbook
+from headrace.plugins.sources.rewrites import check_not_rewritten
 from headrace.plugins.sources.settings import FileSettings
 from headrace.plugins.sources.streams import File, open_bytes
 
@@ -45,8 +46,9 @@ _READERS: dict[str, Callable[[bytes], Iterator[tuple[int, object]]]] = {
 
 def cut(file: File, settings: FileSettings, notes: Notes) -> Iterator[tuple[Origin, Piece]]:
     """Cut a file into pieces. Its format is that of the settings, or else of its suffix or its content."""
-    name = settings.format or FORMATS_BY_SUFFIX.get(file.suffix) or _sniff_format(file)
-    return _CUTTERS[name](file, settings.model_copy(update={"format": name}), notes)
+    with check_not_rewritten(file.name, file.path):
+        name = settings.format or FORMATS_BY_SUFFIX.get(file.suffix) or _sniff_format(file)
+        yield from _CUTTERS[name](file, settings.model_copy(update={"format": name}), notes)
 
 
 def read(piece: Piece) -> Iterator[tuple[int, object]]:

@@ -1,0 +1,174 @@
+"""Scores a run's model beside the base, current and best models, and puts it through the gate."""
+
+import logging
+import math
+from dataclasses import dataclass, field
+
+from headrace.errors import DamagedFileError, JobError, TokenizerMismatchError
+from headrace.evaluation.gate import Gate
+from headrace.evaluation.held_out import HeldOut
+from headrace.evaluation.paired import ScoredModel, Units, select_units
+from headrace.evaluation.scoring import load_scores
+from headrace.manifest import read_manifest
+from headrace.runs.defaults import find_holdout_by
+from headrace.runs.history import history_of
+from headrace.runs.model_files import verify_model
+from headrace.runs.night_scores import NightScores, Series
+from headrace.runs.run import read_run_file
+from headrace.runs.seen import NOTHING_SEEN, find_seen
+from headrace.runs.verdict import GateResult, ScoreRow
+from headrace.scores import Metrics
+from headrace.store.hashing import digest_value
+from headrace.store.paths import StorePath
+from headrace.workspace import Workspace
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Judgement:
+    """What comparing a run's model with the others has found. `RunRecord` describes the fields."""
+
+    gate_result: GateResult | None = None
+    comparison: list[ScoreRow] = field(default_factory=list)
+    rivals: list[str] | None = None
+    scores: NightScores | None = None
+
+
+def check_gate_can_decide(workspace: Workspace, manifest: StorePath, metrics: Metrics) -> None:
+    """Raise `JobError` before training if a check has nothing to score. `metrics` are from before it."""
+    scored = {source.name for source in read_manifest(manifest)[1].sources if source.held_out}
+    for check in workspace.job.gate or ():
+        if metrics.get(str(check.metric)) is None:
+            raise JobError(
+                f"gate: no held-out data gives `{check.metric}`. Raise `holdout`, or add a "
+                "`role: eval` source."
+            )
+        if check.source is not None and check.source not in scored:
+            raise JobError(
+                f"gate: nothing of the source '{check.source}' is held out. Raise `holdout`, or give it "
+                "`role: eval`. A job that has such a source holds out nothing of the others."
+            )
+
+
+def check_current_model(workspace: Workspace, manifest: StorePath) -> None:
+    """Raise `DamagedFileError` before training if the gate will need the current model, and it is damaged."""
+    history = history_of(workspace)
+    current = history.current
+    if current and workspace.job.gate is not None and read_manifest(manifest)[1].groups("held_out"):
+        verify_model(history.model(current))
+
+
+def judge(workspace: Workspace, manifest: StorePath, run: str) -> Judgement:
+    """Compare a finished run's model with the incumbent: the current model, or else the base model.
+
+    There is no `gate_result` under `gate: false`, for a model that is current already, or for the first model
+    of a job without a `gate` key.
+    """
+    job, history = workspace.job, history_of(workspace)
+    directions = job.objective.plugin.metrics(job.objective.settings)
+    if not (directions and read_manifest(manifest)[1].groups("held_out")):
+        return Judgement()
+    scorer = _Scorer(workspace, manifest, run, list(directions))
+    candidate, base, units = scorer.score(run), scorer.score(None), scorer.held_out.units
+
+    current = None if history.current == run else history.current
+    incumbent: ScoredModel | str = base
+    if current:
+        try:
+            incumbent = scorer.score(current)
+        except TokenizerMismatchError:
+            incumbent = f"it has another tokenizer. `headrace promote JOB {run}` replaces it"
+        except DamagedFileError as error:
+            if job.gate is not None:
+                raise
+            log.warning("%s", error)
+            incumbent = "it is damaged"
+    scored_current = incumbent if current and isinstance(incumbent, ScoredModel) else None
+    comparison = _tabulate(units, list(directions), base, scored_current, candidate)
+    scores = scorer.collect_night(candidate, scored_current)
+    if job.gate is None or history.current == run or not (job.gate or current):
+        return Judgement(None, comparison, None, scores)
+
+    needs_rivals = any(check.margin < 0 for check in job.gate)
+    rivals = scorer.score_rivals(history.rivals(current), run) if needs_rivals and current else []
+    against = f"the current model ({current})" if current else "the base model"
+    gate = Gate(job.gate, directions, units, candidate, incumbent, against, rivals)
+    next_rivals = [str(model.run) for model in gate.find_next_rivals()] if needs_rivals else None
+    return Judgement(gate.decide(), comparison, next_rivals, scores)
+
+
+class _Scorer:
+    """Scores models on a manifest's held-out records. The units are those of the run under judgement."""
+
+    def __init__(self, workspace: Workspace, manifest: StorePath, run: str, metrics: list[str]) -> None:
+        self._workspace = workspace
+        self._manifest = manifest
+        self._metrics = metrics
+        self._history = history_of(workspace)
+        run_file = read_run_file(self._history.model(run).parent)
+        self._base_run = run_file.get("base_run") if run_file else None
+        scores = load_scores(workspace, manifest, str(self._history.model(run)))
+        self.held_out = HeldOut(manifest, scores, is_by_topic=find_holdout_by(workspace) == "topic")
+
+    def score(self, run: str | None) -> ScoredModel:
+        """Score the model of a run, or for None the base model."""
+        scores = load_scores(self._workspace, self._manifest, run and str(self._history.model(run)))
+        trained_by = run or self._base_run
+        seen = find_seen(self._workspace.store, trained_by) if trained_by else NOTHING_SEEN
+        if seen.unknown:
+            log.warning(
+                "The records that the run %s trained on are no longer known, so the model of %s may have "
+                "seen held-out ones.",
+                seen.unknown[-1],
+                trained_by,
+            )
+        return self.held_out.align(run, scores, seen, self._metrics)
+
+    def score_rivals(self, runs: list[str], candidate: str) -> list[ScoredModel]:
+        rivals = []
+        for run in runs:
+            try:
+                rivals += [self.score(run)] if run != candidate else []
+            except (TokenizerMismatchError, DamagedFileError) as error:
+                log.warning("The margin is not measured from the model of %s: %s", run, error)
+        return rivals
+
+    def collect_night(self, new: ScoredModel, current: ScoredModel | None) -> NightScores:
+        """Return the scores of each unit, for the history page."""
+        job, units = self._workspace.job, self.held_out.units
+        models = [new, current] if current else [new]
+        series = []
+        for metric in self._metrics:
+            for source in _list_scopes(units):
+                is_used = select_units(units, metric, source, *models)
+                arrays = [
+                    self.held_out.keys,
+                    new.weights[metric],
+                    *(model.totals[metric] for model in models),
+                ]
+                series.append(Series(metric, source, *(array[is_used].tobytes() for array in arrays)))
+        objective = job.objective
+        scoring_inputs = objective.plugin.scoring_inputs(objective.settings, job.folder)
+        return NightScores(digest_value(read_manifest(self._manifest)[1].recipes, scoring_inputs), series)
+
+
+def _list_scopes(units: Units) -> list[str | None]:
+    """Return None for all sources together, and then each source if there are several."""
+    return [None, *units.sources] if len(units.sources) > 1 else [None]
+
+
+def _tabulate(
+    units: Units, metrics: list[str], base: ScoredModel, current: ScoredModel | None, new: ScoredModel
+) -> list[ScoreRow]:
+    rows = []
+    for metric in metrics:
+        for source in _list_scopes(units):
+            is_used = select_units(units, metric, source, *filter(None, [base, current, new]))
+            scores = (
+                model.score(metric, is_used) if model and is_used.any() else math.nan
+                for model in (base, current, new)
+            )
+            finite = (score if math.isfinite(score) else None for score in scores)
+            rows.append(ScoreRow(metric, source, int(is_used.sum()), *finite))
+    return rows
