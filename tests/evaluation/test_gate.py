@@ -6,19 +6,14 @@ import yaml
 
 from headrace.runs.history import History
 from tests import tiny
+from tests.evaluation.nights import TRAIN, current
 from tests.support import sums
 from tests.training.runs import interrupt, weights
-
-TRAIN = {"steps": 4, "rows_per_step": 2, "lr": 0.01, "checkpoint_every": 2, "device": "cpu"}
 
 
 @pytest.fixture
 def gated(fresh):
     return fresh.job(sums(60), seq_len=96, holdout=0.3, gate={"metric": "loss"}, train=TRAIN)
-
-
-def current(job):
-    return str((job.store / "jobs/job/current").resolve())
 
 
 def test_only_a_winner_becomes_current_and_a_ruinous_rate_is_none(gated):
