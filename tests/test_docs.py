@@ -35,7 +35,7 @@ RUN_THEIR_FIRST_JOB = (
     "train-an-embedder",
     "train-on-rollouts",
 )
-EARLIER_RUNS = {"free-disk-space": 1, "ship-only-better-models": 2}
+EARLIER_RUNS = {"free-disk-space": 1, "read-the-history": 1, "ship-only-better-models": 2}
 
 
 def blocks(page, language):
@@ -73,6 +73,9 @@ def home(fresh, monkeypatch):
     monkeypatch.chdir(fresh.folder)
     fresh.write("tickets/a.jsonl", sums(60))
     fresh.write("benchmark.jsonl", sums(1))
+    fresh.write("tickets-test.jsonl", sums(5, 100))
+    fresh.write("general.jsonl", sums(5, 200))
+    fresh.write("threads.jsonl", [each | {"customer": {"id": n // 2}} for n, each in enumerate(sums(20))])
     fresh.write("faq.csv", "question,answer\n" + "".join(f"Why {n}?,Because {n}.\n" for n in range(20)))
     fresh.write("notes.txt", "".join(f"Note {n}.\n\n" for n in range(20)))
     fresh.write("pairs.txt", "".join(f"Why {n}?|Because.\n" for n in range(20)))
