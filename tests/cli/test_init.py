@@ -145,3 +145,19 @@ def test_a_link_keeps_its_name_and_a_shared_folder_names_no_split(project, init)
         "fields": {"prompt": "Question", "completion": "Answer"},
     }
     assert "no file has a layout of that kind" in init("dev", "--kind", "text", "--out", "b.yaml", code=2)
+
+
+@pytest.mark.parametrize(
+    ("count", "holdout", "gate"),
+    [
+        (4000, None, {"metric": "loss", "significant": True}),
+        (700, 0.1, {"metric": "loss", "significant": True}),
+        (100, 0.2, {"metric": "loss", "significant": True}),
+        (25, 0.2, {"metric": "loss"}),
+    ],
+)
+def test_a_job_gets_a_gate_and_holds_out_enough_for_it(project, init, count, holdout, gate):
+    project.write("chats.jsonl", [chat(f"About case {n}?", "Yes.") for n in range(count)])
+    report = init("chats.jsonl")
+    assert (report["keys"].get("holdout"), report["keys"]["gate"]) == (holdout, gate)
+    assert any("needs 10" in remark for remark in report["remarks"]) == ("significant" not in gate)

@@ -1,0 +1,45 @@
+"""A job that release 0.1.0 has run keeps its split and its verdicts, and gets a history."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.releases.test_releases import HERE, extract
+from tests.support import chat
+
+
+@pytest.fixture
+def job(tmp_path):
+    """Its finished run is what the job asks for."""
+    job, _ = extract(HERE / "0.1.0/chat.tar.xz", tmp_path)
+    assert len(job.report("abandon")["runs"]) == 1
+    job.file.write_text(job.file.read_text().replace("seed: 1", "seed: 0"))
+    return job
+
+
+def test_a_finished_run_is_not_trained_or_judged_again_and_has_a_history(job):
+    (record,) = job.store.glob("jobs/job/runs/*.json")
+    stored = record.read_bytes()
+    assert job.report("status")["training"] == "nothing"
+    report = job.report("run")
+    assert (Path(report["model"]).parent.name, report["promoted"]) == (record.stem, True)
+    assert record.read_bytes() == stored
+    (night,) = job.report("history")["runs"]
+    assert (night["current"], night["sources"]["data.jsonl"]["read"]) == (True, 60)
+    assert Path(night["report"]).exists()
+
+
+def test_status_says_what_leaks_and_the_switch_leaves_out_what_the_old_model_has_seen(job):
+    data = job.folder / "data.jsonl"
+    prompts = [json.loads(line)["messages"][0]["content"] for line in data.read_text().splitlines()]
+    with data.open("a") as file:
+        file.writelines(json.dumps(chat(prompt, "No idea.")) + "\n" for prompt in prompts[:8])
+    job.prepare()
+    status = job.report("status")
+    assert (status["holdout_by"], status["leaks"]["data.jsonl"]["shared"] > 0) == ("record", True)
+    assert "Set `holdout_by: topic`" in job.cli("status").out
+
+    job.file.write_text(job.file.read_text() + "holdout_by: topic\ngate: {margin: -9}\n")
+    assert job.report("status")["leaks"] == {}
+    assert job.report("run")["gate"]["left_out"] > 0
