@@ -22,7 +22,7 @@ MARGIN = -0.02
 DECLINES = (0.00025, 0.0005, 0.001, 0.005)
 """How much worse each candidate is than the last. The first crosses the margin just before the last night."""
 NOISE = 0.1
-"""The standard deviation of a model's loss on a record of average length, about what it would be otherwise."""
+"""The standard deviation of the noise in a model's loss on a record of average length."""
 POWER_TRIALS_PER_HISTORY = 10
 
 CAREFUL = Check(metric="loss", significant=True, margin=MARGIN)

@@ -4,7 +4,7 @@ import logging
 
 import numpy as np
 
-from headrace.errors import HeadraceError
+from headrace.errors import CorruptFileError, HeadraceError
 from headrace.orchestration.task import job_name, task
 from headrace.runs.records import iter_records
 from headrace.runs.unfinished import UnfinishedRun
@@ -28,7 +28,11 @@ def recheck(workspace: Workspace, manifest: StorePath, *, needs_sources: bool) -
     """
     if workspace.job.leased_source:
         return
-    trained = concat_keys([records.identities for _, records in iter_records(manifest, "train")])
+    try:
+        trained = concat_keys([records.identities for _, records in iter_records(manifest, "train")])
+    except CorruptFileError:
+        UnfinishedRun(workspace).clear()  # so that the next run builds the data again
+        raise
     try:
         present = concat_keys(
             [_read_identities(workspace, number) for number in range(len(workspace.job.sources))]

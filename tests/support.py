@@ -11,6 +11,7 @@ import pytest
 import yaml
 
 from headrace.cli.main import main
+from tests import tiny
 
 ROOT = Path(__file__).parent.parent
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -99,6 +100,13 @@ class Project:
         result = self.cli("inspect", "--all", "--json")
         assert result.code == 0, result.err
         return [json.loads(line) for line in result.out.splitlines()]
+
+    def texts(self):
+        """The text of each sample by its split, for a job with the small vocabulary."""
+        tokenizer, texts = tiny.small_tokenizer(), {"train": [], "held_out": []}
+        for sample in self.inspect():
+            texts[sample["split"]].append(tokenizer.decode(sample["input_ids"]))
+        return texts
 
     def trained(self):
         return [sample["trained"] for sample in self.inspect()]

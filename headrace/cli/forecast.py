@@ -84,7 +84,7 @@ class StatusResult(TypedDict):
     pinned: bool
     holdout_by: HoldoutBy
     leaks: dict[str, Leak]
-    """Under `holdout_by: record`, for each source of conversations that is split."""
+    """Under `holdout_by: record`, for each source with held-out records that can leak."""
     runs: list[PastRun]
     """The finished runs, newest first."""
 
@@ -99,7 +99,7 @@ def find_status(workspace: Workspace) -> StatusResult:
 
     sources: dict[str, SourceStatus] = {}
     holdout_by = find_holdout_by(workspace)
-    leaks = {}
+    raws = {}
     unreadable = {}
     cached_shards = []
     changed_roles = set()
@@ -118,9 +118,8 @@ def find_status(workspace: Workspace) -> StatusResult:
         old_digest = preparation.listings.get(source.name) if preparation else None
         files = _diff_files(workspace.store, old_digest, listing) if old_digest else {}
         sources[source.name] = {"parts": len(listing.parts), "would_build": would_build, "files": files}
-        is_split = source.role == "train" and job.held_out_fraction(source) > 0
-        if holdout_by == "record" and is_split and job.kinds[source.kind].plugin.has_dialogue:
-            leaks[source.name] = _measure_leak(workspace, raw)
+        if source.role != "exclude" and not source.is_leased:
+            raws[number] = raw
 
     forecast: Forecast = "start"
     if UnfinishedRun(workspace).manifest():
@@ -147,17 +146,24 @@ def find_status(workspace: Workspace) -> StatusResult:
         "current": history.current and str(history.link),
         "pinned": history.is_pinned,
         "holdout_by": holdout_by,
-        "leaks": leaks,
+        "leaks": _measure_leaks(workspace, raws) if holdout_by == "record" else {},
         "runs": [_describe_run(history, record) for record in reversed(runs)],
     }
 
 
-def _measure_leak(workspace: Workspace, raw: ListingRef) -> Leak:
-    records, _ = dry_run(workspace, lambda dry: parse(dry, raw))
-    held_out, shared = (
-        count_shared_topics(workspace, workspace.load_listing(records)[0]) if records else (0, 0)
-    )
-    return {"held_out": held_out, "shared": shared}
+def _measure_leaks(workspace: Workspace, raws: dict[int, ListingRef]) -> dict[str, Leak]:
+    """Count the leaks of each scored source of conversations, and of any other that has some."""
+    job = workspace.job
+    parsed = (dry_run(workspace, partial(parse, raw=raw))[0] for raw in raws.values())
+    listings = [workspace.load_listing(records)[0] for records in parsed if records]
+    numbers = (listing.source for listing in listings)
+    counts = dict(zip(numbers, count_shared_topics(workspace, listings), strict=True))
+    leaks: dict[str, Leak] = {}
+    for number in raws:
+        source, (held_out, shared) = job.inputs[number], counts.get(number, (0, 0))
+        if shared or (job.held_out_fraction(source) and job.kinds[source.kind].plugin.has_dialogue):
+            leaks[source.name] = {"held_out": held_out, "shared": shared}
+    return leaks
 
 
 def _describe_run(history: History, record: RunRecord) -> PastRun:

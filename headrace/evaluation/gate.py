@@ -12,6 +12,7 @@ from headrace.runs.verdict import MIN_TOPICS, CheckResult, GateResult
 from headrace.settings.job import Check
 
 _NO_RECORDS = "no held-out record is left that training has not seen. Add new data, or a `role: eval` source"
+_NOT_FINITE = "a score is not finite"
 
 
 @dataclass(frozen=True)
@@ -115,7 +116,7 @@ class Gate:
         if not is_used.any():
             result.obstacle = _NO_RECORDS
         elif not math.isfinite(score := self.candidate.score(metric, is_used)):
-            result.obstacle = "a score is not finite"
+            result.obstacle = _NOT_FINITE
         else:
             result.candidate = score
             result.has_passed = score <= limit if rule == "at_most" else score >= limit
@@ -135,7 +136,7 @@ class Gate:
         return (self._guard(metric, source) for metric in metrics for source in sources)
 
     def _guard(self, metric: str, source: str | None) -> CheckResult:
-        """Pass a score unless it is plainly worse. One that cannot be compared is not."""
+        """Pass a score unless it is plainly worse or not finite. One that cannot be compared passes."""
         tolerances = {
             check.source: check.tolerance
             for check in self.checks
@@ -143,7 +144,8 @@ class Gate:
         }
         tolerance = tolerances.get(source, tolerances.get(None, Check().tolerance))
         result = self._measure(metric, source, self.incumbent, self.against)
-        result.rule, result.has_passed = "tolerance", True
+        result.rule = "tolerance"
+        result.has_passed |= result.obstacle != _NOT_FINITE
         if result.gain is not None and result.incumbent is not None:
             result.margin = -tolerance * abs(result.incumbent)
             is_plainly_worse = result.interval is not None and result.interval[1] < result.margin
@@ -163,7 +165,7 @@ class Gate:
         elif not (comparison := compare(self.units, self.candidate, other, metric, source)):
             result.obstacle = _NO_RECORDS
         elif not math.isfinite(comparison.first + comparison.second):
-            result.obstacle, result.has_passed = "a score is not finite", math.isfinite(comparison.first)
+            result.obstacle, result.has_passed = _NOT_FINITE, math.isfinite(comparison.first)
         else:
             result.candidate, result.incumbent, result.topics, half_width = comparison
             result.gain = gain = self._gain(metric, comparison)

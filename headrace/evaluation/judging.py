@@ -73,17 +73,7 @@ def judge(workspace: Workspace, manifest: StorePath, run: str) -> Judgement:
     candidate, base, units = scorer.score(run), scorer.score(None), scorer.held_out.units
 
     current = None if history.current == run else history.current
-    incumbent: ScoredModel | str = base
-    if current:
-        try:
-            incumbent = scorer.score(current)
-        except TokenizerMismatchError:
-            incumbent = f"it has another tokenizer. `headrace promote JOB {run}` replaces it"
-        except DamagedFileError as error:
-            if job.gate is not None:
-                raise
-            log.warning("%s", error)
-            incumbent = "it is damaged"
+    incumbent = scorer.score_current(current, run) if current else base
     scored_current = incumbent if current and isinstance(incumbent, ScoredModel) else None
     comparison = _tabulate(units, list(directions), base, scored_current, candidate)
     scores = scorer.collect_night(candidate, scored_current)
@@ -124,6 +114,28 @@ class _Scorer:
                 trained_by,
             )
         return self.held_out.align(run, scores, seen, self._metrics)
+
+    def score_current(self, current: str, candidate: str) -> ScoredModel | str:
+        """Score the current model, or return why it cannot be compared.
+
+        A model from another base may not fit today's data at all, as after a change of `kind`. Whatever
+        fails then is a reason. For any other model it is an error, unless the job has `gate: false`.
+        """
+        cure = f"`headrace promote JOB {candidate}` replaces it"
+        try:
+            return self.score(current)
+        except TokenizerMismatchError:
+            return f"it has another tokenizer. {cure}"
+        except Exception as error:
+            may_not_fit = self._has_other_base(current, candidate) and not isinstance(error, DamagedFileError)
+            if self._workspace.job.gate is not None and not may_not_fit:
+                raise
+            log.warning("The current model cannot be scored on today's data: %s", error)
+            return f"it cannot be scored on today's data. {cure}"
+
+    def _has_other_base(self, first: str, second: str) -> bool:
+        run_files = (read_run_file(self._history.model(run).parent) for run in (first, second))
+        return len({run_file and run_file["weights"] for run_file in run_files}) > 1
 
     def score_rivals(self, runs: list[str], candidate: str) -> list[ScoredModel]:
         rivals = []

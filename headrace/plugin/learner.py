@@ -1,7 +1,7 @@
 """The contract of a learner, which holds a model and computes its losses for the training loop."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic
@@ -44,6 +44,8 @@ class Setup:
     """The device to put the model on."""
     ranks: Ranks
     """This process's rank, and the number of ranks."""
+    find_base_model: Callable[[], Model] | None = None
+    """Returns the job's `model`, which the data was prepared for. It may ask the hub."""
 
 
 def load_options(setup: Setup) -> LoadOptions:

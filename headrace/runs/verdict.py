@@ -82,7 +82,7 @@ class GateResult(CheckResult, kw_only=True):
 
     def __str__(self) -> str:
         deciding = [check for check in self.checks if check.has_passed == self.has_passed]
-        text = "; ".join(map(str, deciding)) or CheckResult.__str__(self)
+        text = "; ".join(dict.fromkeys(map(str, deciding))) or CheckResult.__str__(self)
         if self.left_out:
             records = (
                 "1 held-out record is" if self.left_out == 1 else f"{self.left_out:,} held-out records are"

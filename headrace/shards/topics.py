@@ -100,7 +100,7 @@ class Topics:
         return cls(*map(np.concatenate, zip(*(vars(each).values() for each in [none, *many]), strict=True)))
 
     def take(self, records: NDArray[Any]) -> Self:
-        """Return the topics of some of the records, by their numbers."""
+        """Return the topics of some of the records, by their numbers or by a mask."""
         return type(self)(*(array[records] for array in vars(self).values()))
 
     def save(self, store: Store) -> str:

@@ -1,6 +1,6 @@
 """The step that hashes the openings of conversations, and the assignment of topics that follows it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,7 @@ from headrace.plugin.kind import Dialogue, Kind
 from headrace.plugin.registry import PluginRef
 from headrace.runs.defaults import find_holdout
 from headrace.shards.parts import Listing, Part, RecordIndex
-from headrace.shards.topics import Topics, concat_keys
+from headrace.shards.topics import Topics
 from headrace.steps.runner import PartContext, Step, run_step
 from headrace.workspace import Workspace
 
@@ -69,15 +69,23 @@ def assign_topics(workspace: Workspace, records: Listing) -> Listing:
     )
 
 
-def count_shared_topics(workspace: Workspace, records: Listing) -> tuple[int, int]:
-    """Return how many of a source's parsed records are held out, and how many of those on a trained topic."""
-    store, holdout = workspace.store, find_holdout(workspace, workspace.job.inputs[records.source])
-    held_out, trained = [], []
-    for part in records.parts:
-        record_index = store.get_value(part.record_index, RecordIndex)
-        topics = Topics.load(store, part.topics, record_index)
-        is_held_out, is_parsed = topics.held_out_mask(record_index, holdout), topics.identities != 0
-        held_out.append(topics.keys[is_parsed & is_held_out])
-        trained.append(topics.keys[is_parsed & ~is_held_out])
-    keys = concat_keys(held_out)
-    return len(keys), int(np.isin(keys, concat_keys(trained)).sum())
+def count_shared_topics(workspace: Workspace, sources: Sequence[Listing]) -> list[tuple[int, int]]:
+    """Return how many of each source's parsed records are held out, and how many of those on a trained topic.
+
+    A training record that equals a held-out one does not count if `dedup` drops it.
+    """
+    store, job = workspace.store, workspace.job
+    held_out, trained_parts = [], []
+    for records in sources:
+        holdout, held_out_parts = find_holdout(workspace, job.inputs[records.source]), []
+        for part in records.parts:
+            record_index = store.get_value(part.record_index, RecordIndex)
+            topics = Topics.load(store, part.topics, record_index)
+            is_held_out, is_parsed = topics.held_out_mask(record_index, holdout), topics.identities != 0
+            held_out_parts.append(topics.take(is_parsed & is_held_out))
+            trained_parts.append(topics.take(is_parsed & ~is_held_out))
+        held_out.append(Topics.concat(held_out_parts))
+    trained = Topics.concat(trained_parts)
+    if job.dedup != "none":
+        trained = trained.take(~np.isin(trained.identities, Topics.concat(held_out).identities))
+    return [(len(each.keys), int(np.isin(each.keys, trained.keys).sum())) for each in held_out]

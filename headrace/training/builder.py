@@ -46,6 +46,7 @@ class RunBuilder:
             folder=self._job.folder,
             device=pick_device(self._job.execution.device),
             ranks=Ranks.current(),
+            find_base_model=lambda: workspace.base_model,
         )
 
     @cached_property

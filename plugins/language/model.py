@@ -25,12 +25,19 @@ def load_language_model(setup: Setup) -> tuple[Any, Processor | None]:
     recipes = setup.manifest.recipes
     check_tokenizer(setup, recipes[setup.manifest.kind]["vocabulary"])
     processor_recipe = next(filter(None, (recipe.get("processor") for recipe in recipes.values())), None)
-    processor = Processor(setup.model, processor_recipe) if processor_recipe else None
+    processor = _load_processor(setup, processor_recipe) if processor_recipe else None
     auto_class = AutoModelForImageTextToText if processor_recipe else AutoModelForCausalLM
     model = build_model(auto_class, setup.model, load_options(setup))
     _resize_embeddings(model, setup)
     _repair_generation_config(model)
     return model, processor
+
+
+def _load_processor(setup: Setup, recipe: dict[str, Any]) -> Processor:
+    """Load the processor that the data was prepared with. A trained model's has its own job's options."""
+    if setup.find_base_model and setup.model.metadata_digest() != recipe["files"]:
+        return Processor(setup.find_base_model(), recipe)
+    return Processor(setup.model, recipe)
 
 
 def check_tokenizer(setup: Setup, vocabulary: str) -> None:

@@ -91,7 +91,7 @@ def test_overlap_is_found_inside_a_template_and_from_13_words_on(fresh):
 def test_training_records_that_overlap_held_out_ones_go(fresh):
     fresh.write("test.jsonl", chats(3, 100))
     sources = ["data.jsonl", {"path": "test.jsonl", "role": "eval"}]
-    fresh.job([*chats(5), chat(words("q101"), "Another answer.")], sources=sources)
+    fresh.job([*chats(5), chat(f"Tell me: {words('q101')}", "Another answer.")], sources=sources)
     assert dropped(fresh) == []
     fresh.job(sources=sources, decontaminate=True)
     assert dropped(fresh) == [("data.jsonl:6", "overlaps held-out data", "test.jsonl:2")]

@@ -118,7 +118,7 @@ def test_going_back_skips_what_was_rejected_and_a_new_gate_does_not_undo_it(gate
 
 def test_earlier_settings_make_their_model_current_again(gated):
     models = [
-        gated.report("run", "--set", "gate=null", "--set", f"train.steps={steps}")["model"]
+        gated.report("run", "--set", "gate=false", "--set", f"train.steps={steps}")["model"]
         for steps in (1, 2, 1)
     ]
     assert current(gated) == models[0] == models[2]

@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 
 from tests.evaluation.nights import CONTINUING, TRAIN, current, two_tests
+from tests.plugins.test_kinds import RECORDS
+from tests.releases.record import OWN_KEYS
 from tests.support import sums
 from tests.training.runs import interrupt
 
@@ -148,7 +150,7 @@ def test_no_promote_only_trains_and_scores(job):
     [
         ("true", "a list of them, or false"),
         ("[]", "a list of them, or false"),
-        ("[loss]", "gate.0: expected a mapping"),
+        ("[loss]", "gate[0]: expected a mapping"),
         ("[{}, {sorce: a}]", "source"),
         ("{source: data}", "no source named 'data'"),
         ("{at_most: 1, at_least: 2}", "no model could pass"),
@@ -156,3 +158,13 @@ def test_no_promote_only_trains_and_scores(job):
 )
 def test_a_wrong_gate_is_refused(job, gate, message):
     assert message in job.refusal("prepare", "--set", f"gate={gate}")
+
+
+@pytest.mark.parametrize("kinds", [("chat", "music", "retrieval"), ("retrieval", "music", "chat")])
+def test_a_job_without_a_gate_can_change_its_kind_and_model(fresh, small, bert, t5, kinds):
+    for kind in kinds:
+        fresh.model = {"chat": small, "music": t5, "retrieval": bert}[kind]
+        own = OWN_KEYS.get(kind, {})
+        report = fresh.job(RECORDS[kind], kind=kind, seq_len=96, holdout=0.2, train=TRAIN | own).report("run")
+        assert report["promoted"]
+    assert "cannot be compared with the current model" in report["verdict"]

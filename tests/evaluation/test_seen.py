@@ -12,7 +12,7 @@ EPOCH = {key: value for key, value in CONTINUING.items() if key != "steps"} | {
 
 
 def held_out(job):
-    return {sample["text"] for sample in job.inspect() if sample["split"] == "held_out"}
+    return set(job.texts()["held_out"])
 
 
 def test_an_equal_model_is_not_refused_after_a_change_of_system_prompt(fresh):

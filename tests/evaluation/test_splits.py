@@ -12,12 +12,9 @@ from tests.plugins.rollouts.data import rollout
 from tests.support import chat, sums
 
 
-def sides(job, pattern=r"case (\d+)"):
+def sides(job):
     """The numbers of the cases that are trained on, and of those that are held out."""
-    found = {"train": set(), "held_out": set()}
-    for sample in job.inspect():
-        found[sample["split"]].update(re.findall(pattern, sample["text"]))
-    return found["train"], found["held_out"]
+    return [set(re.findall(r"case (\d+)", " ".join(texts))) for texts in job.texts().values()]
 
 
 def assert_apart(trained, held_out):
@@ -107,9 +104,18 @@ def test_neither_order_nor_files_nor_later_records_move_a_conversation(fresh, or
 def test_status_tells_a_job_that_is_split_by_record_what_leaks(fresh):
     job = fresh.job(requests(30), holdout=0.3, holdout_by="record")
     trained, _ = sides(job)
-    held_out = [sample["text"] for sample in job.inspect() if sample["split"] == "held_out"]
+    held_out = job.texts()["held_out"]
     shared = sum(re.search(r"case (\d+)", text)[1] in trained for text in held_out)
     assert job.report("status")["leaks"] == {"data.jsonl": {"held_out": len(held_out), "shared": shared}}
     assert f"{shared} of {len(held_out)} held-out records share a topic" in job.cli("status").out
     assert "Set `holdout_by: topic`" in job.cli("status").out
     assert "holdout_by" not in job.job(holdout=0.3).cli("status").out.partition("would")[2]
+
+
+@pytest.mark.parametrize(("dedup", "shared"), [("none", 5), ("exact", 0)])
+def test_status_also_counts_the_eval_records_that_such_a_job_trains_on(fresh, dedup, shared):
+    fresh.write("test.jsonl", sums(8, 15))
+    sources = ["data.jsonl", {"path": "test.jsonl", "role": "eval"}]
+    job = fresh.job(sums(20), sources=sources, dedup=dedup, holdout_by="record")
+    job.prepare()
+    assert job.report("status")["leaks"] == {"test.jsonl": {"held_out": 8, "shared": shared}}

@@ -101,8 +101,8 @@ def test_train_names_the_cure_for_a_truncated_manifest(fresh):
 def test_a_source_that_is_rewritten_while_it_is_read_fails(fresh, monkeypatch, tonight, is_rewritten):
     job, original, done = fresh.job(sums(6000)), streams.read_blocks, []
 
-    def read_blocks(*arguments):
-        for number, block in enumerate(original(*arguments)):
+    def read_blocks(*arguments, **keys):
+        for number, block in enumerate(original(*arguments, **keys)):
             yield block
             if number == 1 and not done:
                 done.append(job.write("data.jsonl", tonight))

@@ -125,6 +125,14 @@ def test_the_real_demo_trains_and_the_result_has_its_processor(job):
     assert not transformers.AutoProcessor.from_pretrained(report["model"]).image_processor.do_image_splitting
 
 
+def test_the_current_model_is_scored_with_the_processor_of_todays_data(job):
+    job.write("a.png", picture())
+    records = [asking("a.png", f"What is {n}?") for n in range(8)]
+    keys = {"holdout": 0.4, "train": {"steps": 1}, "gate": {"margin": -9}, "name": "split-or-not"}
+    job.job(records, processor_kwargs={"do_image_splitting": False}, **keys).report("run")
+    assert job.job(**keys).report("run")["comparison"][0]["current"] > 0
+
+
 def test_rollouts_with_images_merge_train_and_are_scored(job):
     job.write("a.png", picture())
     job.write(
@@ -133,7 +141,9 @@ def test_rollouts_with_images_merge_train_and_are_scored(job):
     )
     long = asking("a.png")["messages"] + asking("a.png", "Again?")["messages"]
     records = [{"calls": calls_of(long), "reward": 1}, asking("a.png") | {"reward": 0}]
-    job.write("eval.jsonl", [*records, {"messages": asking("a.png", "New?")["messages"][:1]}])
+    job.write(
+        "eval.jsonl", [{"messages": asking("a.png", text)["messages"][:1]} for text in ("New?", "Old?")]
+    )
     sources = ["data.jsonl", {"path": "eval.jsonl", "role": "eval"}]
     job.job(
         records,
