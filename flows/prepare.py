@@ -1,6 +1,7 @@
-"""Preparation: download -> qrels -> parse -> augment -> convert -> tokenize -> select -> manifest."""
+"""Preparation: download -> qrels -> parse -> topics -> augment -> convert -> tokenize -> select."""
 
 import logging
+from collections.abc import Sequence
 from functools import partial
 
 from headrace.errors import CorruptFileError
@@ -24,6 +25,7 @@ from headrace.tasks.qrels import needs_join, qrels
 from headrace.tasks.select import select
 from headrace.tasks.stage import stage
 from headrace.tasks.tokenize import tokenize
+from headrace.tasks.topics import has_conversations, topics
 from headrace.workspace import Workspace
 
 log = logging.getLogger(__name__)
@@ -49,12 +51,13 @@ def prepare_data(workspace: Workspace, max_parts: int | None = None) -> Prepared
 
 
 def _build_manifest(workspace: Workspace, max_parts: int | None) -> PreparedData:
-    """Download every source, build its shards, and select. Downloads overlap with the building."""
+    """Download every source, build its shards, and select. Downloads overlap with the parsing."""
     sources = workspace.job.inputs
     with workspace.store.protect_from_gc() as began, record_downloads() as used_downloads:
         calls = [partial(download, workspace, number, max_parts) for number in range(len(sources))]
         downloads = run_in_background(calls, _MAX_CONCURRENT_DOWNLOADS)
-        prepared = select(workspace, [build_shards(workspace, raw.result()) for raw in downloads])
+        parsed = add_topics(workspace, [parse_source(workspace, raw.result()) for raw in downloads])
+        prepared = select(workspace, [build_shards(workspace, records) for records in parsed])
     if max_parts is None:
         listings = {source.name: raw.result() for source, raw in zip(sources, downloads, strict=True)}
         settings, objects = snapshot_settings(workspace), sorted(workspace.used_objects)
@@ -65,14 +68,28 @@ def _build_manifest(workspace: Workspace, max_parts: int | None) -> PreparedData
     return prepared
 
 
-def build_shards(workspace: Workspace, raw: ListingRef) -> ListingRef:
-    """Take one source from its raw parts to its shards."""
+def parse_source(workspace: Workspace, raw: ListingRef) -> ListingRef:
+    """Take one source from its raw parts to its records."""
     _, source = workspace.load_listing(raw)
     if source.role == "exclude":  # it is never trained on, so only its words are needed
         return hash_words(workspace, raw)
     if needs_join(workspace, raw):
         raw = qrels(workspace, raw)
-    records = parse(workspace, raw)
+    return parse(workspace, raw)
+
+
+def add_topics(workspace: Workspace, parsed: Sequence[ListingRef]) -> list[ListingRef]:
+    """Return the results of `parse_source` in the same order, with the topics of their conversations."""
+    before = [records for records in parsed if has_conversations(workspace, records)]
+    after = dict(zip(before, topics(workspace, before) if before else (), strict=True))
+    return [after.get(records, records) for records in parsed]
+
+
+def build_shards(workspace: Workspace, records: ListingRef) -> ListingRef:
+    """Take one source from its result of `add_topics` to its shards."""
+    _, source = workspace.load_listing(records)
+    if source.role == "exclude":
+        return records
     if workspace.job.needs_word_hashes:
         records = hash_words(workspace, records)
     records = run_stages(workspace, records, before="augment")
@@ -92,4 +109,5 @@ def run_stages(workspace: Workspace, parts: ListingRef, *, before: Position) -> 
 
 def build_round(workspace: Workspace, raw: ListingRef) -> StorePath:
     """Prepare the records of one round from a queue, inside the `train` task, and return their manifest."""
-    return select(workspace, [build_shards(workspace, raw)]).manifest
+    (records,) = add_topics(workspace, [parse_source(workspace, raw)])
+    return select(workspace, [build_shards(workspace, records)]).manifest

@@ -3,9 +3,11 @@
 import logging
 from collections.abc import Callable
 
+from headrace.errors import JobError
 from headrace.flows.prepare import prepare_job
 from headrace.flows.train import train_job
 from headrace.reports.results import PrepareResult, RunResult, TrainResult, prepare_result
+from headrace.runs.expectations import check_expectations
 from headrace.runs.history import history_of
 from headrace.runs.unfinished import UnfinishedRun
 from headrace.steps.select import PreparedData
@@ -26,7 +28,7 @@ def run_job(
     The Prefect pipeline passes functions that run the two phases as subflows.
     """
     with history_of(workspace).lock_job(workspace.job.name):
-        if manifest := UnfinishedRun(workspace).manifest():
+        if manifest := _find_unfinished(workspace):
             log.info("This job has an unfinished run. It is finished first, on the data that it began with.")
             recheck(workspace, manifest, needs_sources=True)
             prepared = prepare_result(PreparedData(manifest))
@@ -34,3 +36,17 @@ def run_job(
             prepared = prepare(workspace)
         workspace.pool.close()  # training needs the memory of the workers
         return {**prepared, **train(workspace, to_store_path(prepared["manifest"]))}
+
+
+def _find_unfinished(workspace: Workspace) -> StorePath | None:
+    """Return the manifest of the job's unfinished run, unless it breaks an `expect` that was set since."""
+    unfinished = UnfinishedRun(workspace)
+    manifest = unfinished.manifest()
+    try:
+        if manifest:
+            check_expectations(workspace, manifest)
+    except JobError as error:
+        log.warning("The unfinished run is given up, and the data is prepared anew. %s", error)
+        unfinished.clear()
+        return None
+    return manifest

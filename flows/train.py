@@ -2,13 +2,14 @@
 
 import logging
 
-from headrace.evaluation.judging import check_current_model, check_gate_can_decide
+from headrace.errors import JobError
+from headrace.evaluation.preflight import check_current_model, check_gate_can_decide
 from headrace.flows.prepare import build_round
 from headrace.reports.history_page import refresh_history_page
 from headrace.reports.page import write_page
 from headrace.reports.results import TrainResult, save_train_result, train_result
-from headrace.runs.alarms import check_expectations
 from headrace.runs.defaults import save_defaults
+from headrace.runs.expectations import check_expectations
 from headrace.runs.history import RunRecord, history_of
 from headrace.runs.identify import find_run
 from headrace.runs.unfinished import UnfinishedRun
@@ -26,8 +27,8 @@ def train_job(workspace: Workspace, manifest: StorePath, *, may_promote: bool = 
     """Train on a manifest, score the model before and after, and promote it if it passes the gate."""
     save_defaults(workspace)
     check_expectations(workspace, manifest)
-    check_current_model(workspace, manifest)
     history, run = history_of(workspace), find_run(workspace, manifest)
+    check_current_model(workspace, manifest, run.id)
 
     before = _evaluate_start(workspace, manifest, run.description["started_from"])
     trained = train(workspace, manifest, run, build_round)
@@ -49,7 +50,11 @@ def _evaluate_start(workspace: Workspace, manifest: StorePath, start: str | None
     if model and not model.exists():  # the run has finished before, and `gc` has freed its starting point
         return {}
     metrics = evaluate(workspace, manifest, str(model) if model else None)
-    check_gate_can_decide(workspace, manifest, metrics)
+    try:
+        check_gate_can_decide(workspace, manifest, metrics)
+    except JobError:
+        UnfinishedRun(workspace).clear()  # the cure may be newer data
+        raise
     return metrics
 
 

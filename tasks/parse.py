@@ -4,13 +4,11 @@ from headrace.orchestration.task import source_name, task
 from headrace.shards.parts import ListingRef
 from headrace.steps.parse import Parse
 from headrace.steps.runner import run_step
-from headrace.steps.topics import assign_topics
 from headrace.workspace import Workspace
 
 
 @task("parse", subject=source_name)
 def parse(workspace: Workspace, raw: ListingRef) -> ListingRef:
-    """Read, convert and validate one source's raw records, and find their topics. Cached parts are reused."""
+    """Read, convert and validate one source's raw records. Cached parts are reused."""
     listing, source = workspace.load_listing(raw)
-    records = run_step(workspace, Parse.for_source(workspace.job, source), listing)
-    return workspace.save_listing(assign_topics(workspace, records))
+    return workspace.save_listing(run_step(workspace, Parse.for_source(workspace.job, source), listing))

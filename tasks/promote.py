@@ -10,7 +10,7 @@ from headrace.evaluation.judging import judge
 from headrace.manifest import read_manifest
 from headrace.orchestration.task import job_name, task
 from headrace.runs.alarms import find_warnings
-from headrace.runs.history import Decision, History, RunRecord, history_of
+from headrace.runs.history import History, RunRecord, history_of
 from headrace.runs.model_card import write_model_card
 from headrace.runs.model_files import verify_model
 from headrace.runs.night_scores import save_night_scores
@@ -45,15 +45,7 @@ def promote(
             return record
         hold = _find_hold(workspace, manifest, record, may_promote=may_promote)
         is_current = history.current == run
-        is_stale = (
-            record is not None
-            and not is_current
-            and (
-                record.hold != hold
-                if record.hold or (record.is_promoted and not record.is_applied)
-                else record.is_applied
-            )
-        )
+        is_stale = record is not None and not is_current and _is_stale(record, hold)
         if record is None or record.gate_digest not in gate_digests or is_stale:
             fresh = _decide(
                 workspace, manifest, trained, metrics, gate_digests[0], None if is_current else hold
@@ -61,13 +53,21 @@ def promote(
             record = _supersede(past, fresh, is_current=is_current and record is not None)
             write_model_card(workspace, manifest, record)
             history.save_run(record)
-        # The decision is recorded before the link moves, so a retry after a crash applies the same one.
+        # The decision is recorded before the link moves, so that a current model always has its record.
         if record.is_promoted and not record.is_applied:
             verify_model(trained.model)
             history.promote(run, "run")
             record.is_applied = True
             history.save_run(record)
     return record
+
+
+def _is_stale(record: RunRecord, hold: Hold | None) -> bool:
+    """Return whether a model that is not current needs a new decision, though the gate is the same.
+
+    A decision to promote it was made against a model that may have been replaced since.
+    """
+    return record.is_promoted or record.hold not in (None, hold)
 
 
 def _digest_gate(workspace: Workspace, manifest: StorePath) -> list[str]:
@@ -81,7 +81,11 @@ def _digest_gate(workspace: Workspace, manifest: StorePath) -> list[str]:
     released_keys = {"metric", "margin", "significant"}
     if job.gate == ():
         digests.append(digest_value(None))
-    elif job.gate and len(job.gate) == 1 and job.gate[0].model_fields_set <= released_keys:
+    elif (
+        job.gate
+        and len(job.gate) == 1
+        and job.gate[0].model_dump(exclude_defaults=True).keys() <= released_keys
+    ):
         digests.append(digest_value((job.gate[0].model_dump(include=released_keys), held_out)))
     return digests
 
@@ -160,6 +164,5 @@ def _supersede(past: RunRecord | None, fresh: RunRecord, *, is_current: bool) ->
             gate_digest=fresh.gate_digest,
             comparison=fresh.comparison,
         )
-    return structs.replace(
-        fresh, earlier=[*past.earlier, Decision(past.time, past.explain(), past.is_promoted)]
-    )
+    was_cut_short = past.is_promoted and not past.is_applied
+    return structs.replace(fresh, earlier=past.earlier if was_cut_short else [*past.earlier, past.decision])

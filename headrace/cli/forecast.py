@@ -7,11 +7,10 @@ from typing import Literal, TypedDict
 from msgspec import to_builtins
 
 from headrace.errors import CorruptFileError, JobError
-from headrace.flows.prepare import build_shards
-from headrace.reports.history import Outcome, find_outcome
+from headrace.flows.prepare import add_topics, build_shards, parse_source
 from headrace.reports.results import GateFigures, to_json_values
 from headrace.runs.defaults import find_holdout_by
-from headrace.runs.history import History, RunRecord, history_of
+from headrace.runs.history import History, Outcome, RunRecord, history_of
 from headrace.runs.identify import find_run
 from headrace.runs.settings_diff import diff_settings, snapshot_settings
 from headrace.runs.unfinished import UnfinishedRun
@@ -23,7 +22,6 @@ from headrace.steps.topics import count_shared_topics
 from headrace.store import Store
 from headrace.store.hashing import digest
 from headrace.tasks.download import download
-from headrace.tasks.parse import parse
 from headrace.tasks.select import select
 from headrace.workspace import Workspace
 
@@ -99,10 +97,8 @@ def find_status(workspace: Workspace) -> StatusResult:
 
     sources: dict[str, SourceStatus] = {}
     holdout_by = find_holdout_by(workspace)
-    raws = {}
+    cached_records = {}
     unreadable = {}
-    cached_shards = []
-    changed_roles = set()
     for number, source in enumerate(job.inputs):
         try:
             raw = download(workspace, number)
@@ -110,16 +106,22 @@ def find_status(workspace: Workspace) -> StatusResult:
             unreadable[source.name] = str(error)
             continue
         listing, _ = workspace.load_listing(raw)
-        shards, would_build = dry_run(workspace, partial(build_shards, raw=raw))
-        if shards:
-            cached_shards.append(shards)
-        if would_build:
-            changed_roles.add(source.role)
+        records, would_build = dry_run(workspace, partial(parse_source, raw=raw))
+        if records:
+            cached_records[source.name] = records
         old_digest = preparation.listings.get(source.name) if preparation else None
         files = _diff_files(workspace.store, old_digest, listing) if old_digest else {}
         sources[source.name] = {"parts": len(listing.parts), "would_build": would_build, "files": files}
-        if source.role != "exclude" and not source.is_leased:
-            raws[number] = raw
+
+    parsed = dict(zip(cached_records, add_topics(workspace, list(cached_records.values())), strict=True))
+    cached_shards = []
+    for name, records in parsed.items():
+        shards, would_build = dry_run(workspace, partial(build_shards, records=records))
+        sources[name]["would_build"] |= would_build
+        if shards:
+            cached_shards.append(shards)
+    changed = {name for name, status in sources.items() if status["would_build"]}
+    changed_roles = {source.role for source in job.inputs if source.name in changed}
 
     forecast: Forecast = "start"
     if UnfinishedRun(workspace).manifest():
@@ -146,21 +148,20 @@ def find_status(workspace: Workspace) -> StatusResult:
         "current": history.current and str(history.link),
         "pinned": history.is_pinned,
         "holdout_by": holdout_by,
-        "leaks": _measure_leaks(workspace, raws) if holdout_by == "record" else {},
+        "leaks": _measure_leaks(workspace, parsed) if holdout_by == "record" else {},
         "runs": [_describe_run(history, record) for record in reversed(runs)],
     }
 
 
-def _measure_leaks(workspace: Workspace, raws: dict[int, ListingRef]) -> dict[str, Leak]:
+def _measure_leaks(workspace: Workspace, parsed: dict[str, ListingRef]) -> dict[str, Leak]:
     """Count the leaks of each scored source of conversations, and of any other that has some."""
     job = workspace.job
-    parsed = (dry_run(workspace, partial(parse, raw=raw))[0] for raw in raws.values())
-    listings = [workspace.load_listing(records)[0] for records in parsed if records]
-    numbers = (listing.source for listing in listings)
-    counts = dict(zip(numbers, count_shared_topics(workspace, listings), strict=True))
+    sources = [source for source in job.sources if source.name in parsed and not source.is_leased]
+    counts = count_shared_topics(
+        workspace, [workspace.load_listing(parsed[each.name])[0] for each in sources]
+    )
     leaks: dict[str, Leak] = {}
-    for number in raws:
-        source, (held_out, shared) = job.inputs[number], counts.get(number, (0, 0))
+    for source, (held_out, shared) in zip(sources, counts, strict=True):
         if shared or (job.held_out_fraction(source) and job.kinds[source.kind].plugin.has_dialogue):
             leaks[source.name] = {"held_out": held_out, "shared": shared}
     return leaks
@@ -175,7 +176,7 @@ def _describe_run(history: History, record: RunRecord) -> PastRun:
         "steps": record.steps,
         "metrics": record.metrics,
         "promoted": record.is_promoted,
-        "outcome": find_outcome(record),
+        "outcome": record.main_decision.outcome,
         "gate": to_json_values(record.gate_result),
         "current": record.run == history.current,
         "model": str(model) if model.exists() else None,

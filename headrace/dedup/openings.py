@@ -1,4 +1,4 @@
-"""Finds the topic of each conversation of a source, from the user's turns.
+"""Finds the topic of each conversation of a job, from the user's turns.
 
 The turns of all conversations form a trie, in which a *node* is the hash of the first few turns. A
 conversation's topic is its first node. So its earlier requests, other answers to its prompt, and its copy
@@ -112,7 +112,7 @@ class _Paths:
 
 
 class TopicFinder:
-    """Counts the openings of a whole source, and then gives the topics of each part.
+    """Counts the openings of all parts, and then gives the topics of each part.
 
     `load_parts` is called twice. The counts spill to `scratch`, so only the common nodes must fit in memory.
     """

@@ -31,6 +31,8 @@ class Gate:
     """The incumbent, in words."""
     rivals: Sequence[ScoredModel] = ()
     """Earlier promoted models that may be better than the incumbent, oldest first."""
+    base: ScoredModel | None = None
+    """A model that cannot be compared with the incumbent must at least not be plainly worse than this."""
 
     def decide(self) -> GateResult:
         """Apply each check, and then look for any score that is plainly worse."""
@@ -38,6 +40,7 @@ class Gate:
         guards = list(self._iter_guards())
         results += [guard for guard in guards if not guard.has_passed and guard not in results]
         results = results or guards[:1]
+        results += [guard for guard in guards if self._is_all_seen(guard) and guard not in results]
         left_out = 0
         if isinstance(self.incumbent, ScoredModel):
             left_out = int(self.units.records[self.candidate.is_seen | self.incumbent.is_seen].sum())
@@ -128,14 +131,31 @@ class Gate:
         Several sources may each be too small to show what they show together, so the overall score counts
         too, unless any margin is stated. The score of a sole source is the overall score.
         """
-        with_margin = {check.source for check in self.checks if check.has_margin}
-        sources: list[str | None] = [] if with_margin else [None]
-        if len(self.units.sources) > 1:
-            sources += [source for source in self.units.sources if source not in with_margin]
-        metrics = dict.fromkeys(str(check.metric) for check in self.checks) or list(self.directions)[:1]
-        return (self._guard(metric, source) for metric in metrics for source in sources)
+        for metric in dict.fromkeys(str(check.metric) for check in self.checks) or list(self.directions)[:1]:
+            with_margin = {
+                check.source for check in self.checks if check.has_margin and check.metric == metric
+            }
+            for source in self.units.scopes:
+                if not (source in with_margin if source else with_margin):
+                    yield self._guard(metric, source)
+
+    def _is_all_seen(self, guard: CheckResult) -> bool:
+        """Return whether a source has scores, but none that a guard may use."""
+        if guard.source is None or guard.obstacle != _NO_RECORDS:
+            return False
+        return bool(self.candidate.weights[guard.metric][self.units.sources[guard.source]].any())
 
     def _guard(self, metric: str, source: str | None) -> CheckResult:
+        """Test a score against the incumbent's, or against the base model's if those cannot be compared."""
+        result = self._guard_against(metric, source, self.incumbent, self.against)
+        if result.obstacle and result.has_passed and self.base:
+            fallback = self._guard_against(metric, source, self.base, "the base model")
+            return result if fallback.has_passed else fallback
+        return result
+
+    def _guard_against(
+        self, metric: str, source: str | None, other: ScoredModel | str, against: str
+    ) -> CheckResult:
         """Pass a score unless it is plainly worse or not finite. One that cannot be compared passes."""
         tolerances = {
             check.source: check.tolerance
@@ -143,7 +163,7 @@ class Gate:
             if check.metric == metric and "tolerance" in check.model_fields_set
         }
         tolerance = tolerances.get(source, tolerances.get(None, Check().tolerance))
-        result = self._measure(metric, source, self.incumbent, self.against)
+        result = self._measure(metric, source, other, against)
         result.rule = "tolerance"
         result.has_passed |= result.obstacle != _NOT_FINITE
         if result.gain is not None and result.incumbent is not None:

@@ -80,17 +80,18 @@ class HeldOut:
     def _find_seen_records(self, seen: Seen) -> Mask:
         """Return which records were trained on: as they are, under another system prompt, or as a near copy.
 
-        Under `holdout_by: topic`, so is every record whose topic was.
+        Under `holdout_by: topic`, so is every record whose topic was. If only one of two conversations names
+        its group, their prompts decide.
         """
         records = self._records
         copies = self._near_copies.extend(np.intersect1d(np.concatenate(self._near_copies), seen.keys))
         is_seen = np.isin(records.identities, copies)
         is_seen |= _contains(seen.keys, records.identities) | _contains(seen.keys, records.contents)
         if self._is_by_topic:
-            is_seen |= _contains(seen.keys, records.keys)
+            is_seen |= _contains(seen.keys, records.keys) | _contains(seen.keys, records.openings)
+            is_seen |= _contains(seen.keys, ~records.openings) & ~records.is_named
             # A topic's key changes when its opening becomes common, and release 0.1.0 stored none.
-            is_derived = records.keys == records.openings
-            is_seen |= is_derived & np.isin(records.keys, records.keys[is_seen])
+            is_seen |= np.isin(records.openings, records.openings[is_seen])
         return is_seen
 
 

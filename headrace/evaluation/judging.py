@@ -4,7 +4,7 @@ import logging
 import math
 from dataclasses import dataclass, field
 
-from headrace.errors import DamagedFileError, JobError, TokenizerMismatchError
+from headrace.errors import DamagedFileError, TokenizerMismatchError
 from headrace.evaluation.gate import Gate
 from headrace.evaluation.held_out import HeldOut
 from headrace.evaluation.paired import ScoredModel, Units, select_units
@@ -12,12 +12,10 @@ from headrace.evaluation.scoring import load_scores
 from headrace.manifest import read_manifest
 from headrace.runs.defaults import find_holdout_by
 from headrace.runs.history import history_of
-from headrace.runs.model_files import verify_model
 from headrace.runs.night_scores import NightScores, Series
 from headrace.runs.run import read_run_file
 from headrace.runs.seen import NOTHING_SEEN, find_seen
 from headrace.runs.verdict import GateResult, ScoreRow
-from headrace.scores import Metrics
 from headrace.store.hashing import digest_value
 from headrace.store.paths import StorePath
 from headrace.workspace import Workspace
@@ -33,30 +31,6 @@ class Judgement:
     comparison: list[ScoreRow] = field(default_factory=list)
     rivals: list[str] | None = None
     scores: NightScores | None = None
-
-
-def check_gate_can_decide(workspace: Workspace, manifest: StorePath, metrics: Metrics) -> None:
-    """Raise `JobError` before training if a check has nothing to score. `metrics` are from before it."""
-    scored = {source.name for source in read_manifest(manifest)[1].sources if source.held_out}
-    for check in workspace.job.gate or ():
-        if metrics.get(str(check.metric)) is None:
-            raise JobError(
-                f"gate: no held-out data gives `{check.metric}`. Raise `holdout`, or add a "
-                "`role: eval` source."
-            )
-        if check.source is not None and check.source not in scored:
-            raise JobError(
-                f"gate: nothing of the source '{check.source}' is held out. Raise `holdout`, or give it "
-                "`role: eval`. A job that has such a source holds out nothing of the others."
-            )
-
-
-def check_current_model(workspace: Workspace, manifest: StorePath) -> None:
-    """Raise `DamagedFileError` before training if the gate will need the current model, and it is damaged."""
-    history = history_of(workspace)
-    current = history.current
-    if current and workspace.job.gate is not None and read_manifest(manifest)[1].groups("held_out"):
-        verify_model(history.model(current))
 
 
 def judge(workspace: Workspace, manifest: StorePath, run: str) -> Judgement:
@@ -83,7 +57,7 @@ def judge(workspace: Workspace, manifest: StorePath, run: str) -> Judgement:
     needs_rivals = any(check.margin < 0 for check in job.gate)
     rivals = scorer.score_rivals(history.rivals(current), run) if needs_rivals and current else []
     against = f"the current model ({current})" if current else "the base model"
-    gate = Gate(job.gate, directions, units, candidate, incumbent, against, rivals)
+    gate = Gate(job.gate, directions, units, candidate, incumbent, against, rivals, base)
     next_rivals = [str(model.run) for model in gate.find_next_rivals()] if needs_rivals else None
     return Judgement(gate.decide(), comparison, next_rivals, scores)
 
@@ -152,7 +126,7 @@ class _Scorer:
         models = [new, current] if current else [new]
         series = []
         for metric in self._metrics:
-            for source in _list_scopes(units):
+            for source in units.scopes:
                 is_used = select_units(units, metric, source, *models)
                 arrays = [
                     self.held_out.keys,
@@ -165,17 +139,12 @@ class _Scorer:
         return NightScores(digest_value(read_manifest(self._manifest)[1].recipes, scoring_inputs), series)
 
 
-def _list_scopes(units: Units) -> list[str | None]:
-    """Return None for all sources together, and then each source if there are several."""
-    return [None, *units.sources] if len(units.sources) > 1 else [None]
-
-
 def _tabulate(
     units: Units, metrics: list[str], base: ScoredModel, current: ScoredModel | None, new: ScoredModel
 ) -> list[ScoreRow]:
     rows = []
     for metric in metrics:
-        for source in _list_scopes(units):
+        for source in units.scopes:
             is_used = select_units(units, metric, source, *filter(None, [base, current, new]))
             scores = (
                 model.score(metric, is_used) if model and is_used.any() else math.nan

@@ -24,6 +24,11 @@ class Units:
     sources: dict[str, Mask]
     """Which units each source with held-out records has, by its name."""
 
+    @property
+    def scopes(self) -> list[str | None]:
+        """None for all sources together, and then each source if there are several."""
+        return [None, *self.sources] if len(self.sources) > 1 else [None]
+
 
 @dataclass(frozen=True)
 class ScoredModel:

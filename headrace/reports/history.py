@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import pairwise
-from typing import Literal, TypedDict
+from typing import TypedDict
 
 from msgspec import to_builtins
 
@@ -11,15 +11,13 @@ from headrace.errors import JobError
 from headrace.manifest import manifest_path, read_manifest
 from headrace.reports.results import GateFigures, RecordCounts, ScoreFigures, count_records, to_json_values
 from headrace.reports.trends import Trend, find_trends
-from headrace.runs.history import History, RunRecord
+from headrace.runs.history import History, Outcome, RunRecord
 from headrace.runs.night_scores import read_night_scores
 from headrace.runs.settings_diff import diff_settings
 from headrace.shards.accounting import Account
 
 MAX_CHARTED_NIGHTS = 120
 """Only the latest nights are charted, since every held-out record's score on each of them is read."""
-
-Outcome = Literal["promoted", "refused", "held"]
 
 
 class SharedScores(TypedDict):
@@ -34,7 +32,7 @@ class SharedScores(TypedDict):
 
 
 class Event(TypedDict):
-    """What has happened to a run's model besides its last verdict, such as a rollback to it."""
+    """What has happened to a run's model besides the night's verdict, such as a rollback to it."""
 
     time: str
     text: str
@@ -94,17 +92,18 @@ def read_timeline(history: History) -> Timeline:
     nights: list[Night] = []
     for number, record in enumerate(records, 1):
         model, report = history.model(record.run), history.report(record.run)
+        decision = record.main_decision
         nights.append(
             {
                 "night": number,
                 "run": record.run,
                 "time": to_builtins(record.finish_time),
                 "steps": record.steps,
-                "outcome": find_outcome(record),
-                "verdict": record.explain(),
+                "outcome": decision.outcome,
+                "verdict": decision.verdict,
                 "current": record.run == current,
-                "gate": to_json_values(record.gate_result),
-                "comparison": to_json_values(record.comparison),
+                "gate": to_json_values(decision.gate_result),
+                "comparison": to_json_values(decision.comparison),
                 "shared": _find_shared_scores(trends, number),
                 "sources": {name: count_records(data) for name, data in _find_data(history, record).items()},
                 "warnings": record.warnings,
@@ -119,11 +118,6 @@ def read_timeline(history: History) -> Timeline:
             }
         )
     return Timeline(nights, trends)
-
-
-def find_outcome(record: RunRecord) -> Outcome:
-    """Return the decision on a run in a word. A model is *held* if something but the gate keeps it back."""
-    return "promoted" if record.is_promoted else "held" if record.hold else "refused"
 
 
 def _find_shared_scores(trends: list[Trend], night: int) -> dict[str, SharedScores]:
@@ -155,11 +149,13 @@ def _find_data(history: History, record: RunRecord) -> dict[str, Account]:
 
 def _list_events(history: History, records: list[RunRecord]) -> list[tuple[datetime, str, str]]:
     """Return the time, the run and the text of every event, in order."""
-    events = [
-        (decision.time, record.run, f"An earlier verdict: {decision.verdict}")
-        for record in records
-        for decision in record.earlier
-    ]
+    events = []
+    for record in records:
+        main = record.main_decision
+        for decision in (*record.earlier, record.decision):
+            if decision.time != main.time:
+                label = "An earlier verdict" if decision.time < main.time else "A later verdict"
+                events.append((decision.time, record.run, f"{label}: {decision.verdict}"))
     replaced = None
     for promotion in history.promotions():
         if promotion.by != "run":

@@ -5,7 +5,7 @@ import logging
 from headrace.runs.history import History, history_of
 from headrace.runs.journal import Journal
 from headrace.runs.run import read_job_name
-from headrace.runs.unfinished import iter_markers
+from headrace.runs.unfinished import UnfinishedRun, iter_markers
 from headrace.store.paths import StorePath, hold_lock, remove_folder, sorted_glob
 from headrace.workspace import Workspace
 
@@ -31,6 +31,10 @@ def abandon_runs(workspace: Workspace) -> list[str]:
         for path, marker in iter_markers(store):
             if marker["run"] in own:
                 path.unlink(missing_ok=True)
+        marked = UnfinishedRun(workspace)
+        if folderless := marked.run_id():  # a crash has left the marker without its run.json
+            unfinished.append(folderless)
+            marked.clear()
     return unfinished
 
 

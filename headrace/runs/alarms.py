@@ -1,7 +1,7 @@
-"""Data alarms: warnings when a source moves far from its earlier nights, and the limits of its `expect`."""
+"""Data alarms: warnings when a source moves far from its earlier nights."""
 
 import logging
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from statistics import median
 
 import msgspec
@@ -9,7 +9,8 @@ import numpy as np
 from msgspec import Struct
 
 from headrace.errors import CorruptFileError, DamagedFileError, JobError
-from headrace.manifest import SourceEntry, drops_path, manifest_path, read_manifest
+from headrace.manifest import SourceEntry, manifest_path, read_manifest
+from headrace.runs.expectations import check_expectations, check_freshness
 from headrace.runs.history import History, history_of
 from headrace.shards.parts import RecordIndex
 from headrace.shards.topics import Keys, concat_keys, to_keys
@@ -36,6 +37,7 @@ class _Night(Struct):
     """One state of a source. A preparation that finds the same state adds none."""
 
     digest: str
+    time: datetime
     read: int
     dropped: dict[str, int]
     mean_tokens: float | None
@@ -73,51 +75,30 @@ def watch_sources(workspace: Workspace, manifest: StorePath) -> list[str]:
     watched = [pair for pair in zip(workspace.job.sources, entries, strict=True) if not pair[0].is_leased]
     logs = {entry.name: _add_night(workspace.store, logs.get(entry.name), entry, now) for _, entry in watched}
     write_file(history.folder / "sources.json", msgspec.json.encode(_SourceLogs(logs)))
-    warnings = [warning for source_log in logs.values() for warning in source_log.nights[-1].warnings]
+    warnings = _list_standing(history, [source_log.nights[-1] for source_log in logs.values()])
     for warning in warnings:
         log.warning("%s", warning)
 
     check_expectations(workspace, manifest)
-    for source, _ in watched:
-        limit, last_new = source.expect.max_stale_days, logs[source.name].last_new
-        if limit is not None and (days := (now - last_new) / timedelta(days=1)) > limit:
-            raise JobError(
-                f"{source.name}: no new record has come for {days:.1f} days, since {last_new:%Y-%m-%d %H:%M} "
-                f"UTC, and `expect.max_stale_days` is {limit:g}. Check what writes it, or raise the limit."
-            )
+    check_freshness(workspace, {name: source_log.last_new for name, source_log in logs.items()})
     return warnings
 
 
 def find_warnings(history: History, manifest: StorePath) -> list[str]:
     """Return the warnings that `watch_sources` gave for a manifest's data."""
     logs = _read_logs(history)
-    warnings = []
+    nights = []
     for entry in read_manifest(manifest)[1].sources:
-        nights = logs[entry.name].nights if entry.name in logs else []
-        warnings += {night.digest: night.warnings for night in nights}.get(_digest(entry), [])
-    return warnings
+        known = logs[entry.name].nights if entry.name in logs else []
+        nights += [night for night in known if night.digest == _digest(entry)][-1:]
+    return _list_standing(history, nights)
 
 
-def check_expectations(workspace: Workspace, manifest: StorePath) -> None:
-    """Raise `JobError` if a manifest's source has more drops or fewer records than its `expect` allows."""
-    expectations = {source.name: source.expect for source in workspace.job.sources}
-    for entry in read_manifest(manifest)[1].sources:
-        if entry.name not in expectations:
-            continue
-        expect, account = expectations[entry.name], entry.account
-        usable = account.kept + account.held_out
-        dropped = account.read - usable
-        if expect.max_dropped is not None and dropped > expect.max_dropped * account.read:
-            raise JobError(
-                f"{entry.name}: {dropped:,} of {account.read:,} records ({dropped / account.read:.1%}) are "
-                f"dropped, more than `expect.max_dropped: {expect.max_dropped:g}` allows. Most go as "
-                f"'{_main_reason(account.dropped)}'. {drops_path(manifest)} lists them."
-            )
-        if expect.min_records is not None and usable < expect.min_records:
-            raise JobError(
-                f"{entry.name} has {usable:,} usable records, fewer than `expect.min_records: "
-                f"{expect.min_records}` asks. Check what writes it, or lower the limit."
-            )
+def _list_standing(history: History, nights: list[_Night]) -> list[str]:
+    """Return the warnings of some nights. One stands until its source changes or a model is promoted."""
+    promotions = history.promotions()
+    standing = [night for night in nights if not promotions or night.time > promotions[-1].time]
+    return [warning for night in standing for warning in night.warnings]
 
 
 def _read_logs(history: History) -> dict[str, _SourceLog]:
@@ -150,7 +131,8 @@ def _add_night(store: Store, old: _SourceLog | None, entry: SourceEntry, now: da
     tokens, records = entry.tokens, account.kept
     if not records:
         tokens, records = sum(group.tokens for group in entry.held_out), account.held_out
-    night = _Night(_digest(entry), account.read, account.dropped, tokens / records if records else None, [])
+    mean_tokens = tokens / records if records else None
+    night = _Night(_digest(entry), now, account.read, account.dropped, mean_tokens, [])
     if old is None:
         return _SourceLog([night], indexes, now)
     night.warnings = [f"{entry.name}: {alarm}." for alarm in _find_alarms(night, old.nights)]
@@ -179,7 +161,7 @@ def _find_alarms(night: _Night, earlier: list[_Night]) -> list[str]:
     elif added > 0 and num_new_drops >= max(_MIN_RECORDS, (usual_rate + _MAX_DROP_RISE_OF_ADDED) * added):
         share = f"{num_new_drops:,} more records, with {added:,} added,"
     if share:
-        reason = _main_reason(new_drops)
+        reason = max(new_drops, key=new_drops.__getitem__)
         alarms.append(f"{share} are dropped, against {usual_rate:.0%} before, most of them as '{reason}'")
 
     lengths = [each.mean_tokens for each in earlier if each.mean_tokens]
@@ -208,7 +190,3 @@ def _has_new_records(store: Store, old_indexes: list[str], new_indexes: list[str
 
 def _digest(entry: SourceEntry) -> str:
     return digest_value([(shard.shard, shard.record_index) for shard in entry.shards], entry.account.dropped)
-
-
-def _main_reason(dropped: dict[str, int]) -> str:
-    return max(dropped, key=dropped.__getitem__)

@@ -4,6 +4,7 @@ import re
 from contextlib import AbstractContextManager, suppress
 from datetime import UTC, datetime
 from itertools import takewhile
+from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
@@ -23,6 +24,9 @@ from headrace.workspace import Workspace
 PromotionCause = Literal["run", "hand", "going back"]
 """What moved the `current` link: the pipeline, `headrace promote` with a run, or without one (a rollback)."""
 
+Outcome = Literal["promoted", "refused", "held"]
+"""A decision in a word. A model is *held* if something but the gate keeps it back."""
+
 _HOLD_REASONS: dict[Hold, str] = {
     "no-promote": "This run was asked not to promote it.",
     "pinned": "The current model is pinned, until `headrace promote JOB --unpin`.",
@@ -31,11 +35,13 @@ _HOLD_REASONS: dict[Hold, str] = {
 
 
 class Decision(Struct):
-    """An earlier decision on a run's model, which a later one has replaced."""
+    """One decision on a run's model. `RunRecord` describes the fields."""
 
     time: datetime
     verdict: str
-    is_promoted: bool = msgspec.field(name="promoted")
+    outcome: Outcome
+    gate_result: GateResult | None
+    comparison: list[ScoreRow]
 
 
 class RunRecord(Versioned):
@@ -67,6 +73,18 @@ class RunRecord(Versioned):
     """The account of each source, by its name."""
     warnings: list[str] = msgspec.field(default_factory=list)
     earlier: list[Decision] = msgspec.field(default_factory=list)
+    """The decisions that this one has replaced, oldest first."""
+
+    @property
+    def decision(self) -> Decision:
+        """The latest decision."""
+        outcome: Outcome = "promoted" if self.is_promoted else "held" if self.hold else "refused"
+        return Decision(self.time, self.explain(), outcome, self.gate_result, self.comparison)
+
+    @property
+    def main_decision(self) -> Decision:
+        """The decision that first promoted the model, or else the latest."""
+        return next((each for each in self.earlier if each.outcome == "promoted"), self.decision)
 
     @property
     def finish_time(self) -> datetime:
@@ -176,6 +194,12 @@ class History:
         """The id of the run whose model is current, if there is one."""
         return resolve_link(self.link).parent.name if self.link.exists() else None
 
+    @property
+    def lost_current(self) -> str | None:
+        """The id of the run that the link leads to, if that run's model has been removed."""
+        is_dangling = isinstance(self.link, Path) and self.link.is_symlink() and not self.link.exists()
+        return resolve_link(self.link).parent.name if is_dangling else None
+
     def promote(self, run: str, by: PromotionCause) -> None:
         """Make a run's model current. The link moves atomically: a reader sees the old model or the new."""
         promotions = self.promotions()
@@ -192,8 +216,12 @@ class History:
     def rivals(self, run: str) -> list[str]:
         """Return the earlier runs whose models may be better than that of a promoted run, oldest first."""
         record = self.record(run)
-        rivals = self.promoted() if record is None or record.rivals is None else record.rivals
-        return [rival for rival in dict.fromkeys(rivals) if rival != run and self.model(rival).exists()]
+        rivals = record.rivals if record else None
+        if rivals is None:
+            rivals = []
+            for each in self.promoted():  # going back to a model by name also rolls back those after it
+                rivals = rivals[: rivals.index(each) + 1] if each in rivals else [*rivals, each]
+        return [rival for rival in rivals if rival != run and self.model(rival).exists()]
 
     def promoted(self) -> list[str]:
         """Return the runs that have been current, oldest first, without those that were rolled back."""

@@ -18,8 +18,8 @@ _DIGESTS_FILE = ".digests.json"
 _CARD = "README.md"
 """It is written later, and again with each decision."""
 _CURE = (
-    "Restore the folder from a copy, make another model current with `headrace promote`, or remove the "
-    "folder to have it trained again."
+    "Restore the folder from a copy, or make another model current with `headrace promote`. If the data and "
+    "the settings are still those of its run, you can also remove the folder to have it trained again."
 )
 
 

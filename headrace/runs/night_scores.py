@@ -37,7 +37,9 @@ class NightScores(Versioned):
 
 
 def save_night_scores(history: History, run: str, scores: NightScores) -> None:
-    write_file(_path(history, run), msgspec.json.encode(scores), durable=True)
+    """Save a run's scores unless it has some, which are those of its own night."""
+    if read_night_scores(history, run) is None:
+        write_file(_path(history, run), msgspec.json.encode(scores), durable=True)
 
 
 def read_night_scores(history: History, run: str) -> NightScores | None:

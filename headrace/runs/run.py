@@ -214,7 +214,7 @@ def data_settings(workspace: Workspace) -> object:
         (_plugin_key(augmentation.augmenter), augmentation.variants) for augmentation in job.augment
     ]
     kinds = [_plugin_key(kind) for kind in job.kinds.values()]
-    selection = job.holdout, job.dedup, job.decontaminate, job.shuffle, *filter(None, [job.holdout_by])
+    selection = job.holdout, job.dedup, job.decontaminate, job.shuffle
     return job.name, sources, augmentations, kinds, workspace.recipes, selection
 
 

@@ -36,7 +36,10 @@ class Seen:
     """The records that a model has seen."""
 
     keys: Keys
-    """The sorted keys of their `Topics`, and the identities of their near copies."""
+    """The sorted keys of their `Topics`, and the identities of their near copies.
+
+    The opening of a record that names its group is inverted, since it ties the record to no other that does.
+    """
     unknown: list[str]
     """The ancestors whose records are not among them, because those were freed or lost too early."""
 
@@ -91,7 +94,8 @@ def _iter_keys(store: Store, segment: RunSegment) -> Iterator[Keys]:
     identities = []
     for _, records in iter_records(segment.manifest_path, "train", _find_trained_samples(segment)):
         identities.append(records.identities)
-        yield np.unique(concat_keys([records.identities, records.keys, records.openings, records.contents]))
+        named_openings = ~records.openings[records.is_named]
+        yield np.unique(concat_keys([records.identities, records.keys, named_openings, records.contents]))
     yield read_near_copies(store, segment.manifest_path).extend(concat_keys(identities))
 
 

@@ -76,19 +76,31 @@ class GateResult(CheckResult, kw_only=True):
     """The gate's decision. It repeats the fields of its first check, but `has_passed` stands for all."""
 
     checks: list[CheckResult] = msgspec.field(default_factory=list)
-    """The job's checks in order, and then each score that is plainly worse. Empty in release 0.1.0."""
+    """The job's checks in order, each score that is plainly worse, and each source that is wholly seen.
+
+    Empty in release 0.1.0.
+    """
     left_out: int = 0
     """The number of held-out records that were not compared, because either model has seen them."""
 
     def __str__(self) -> str:
         deciding = [check for check in self.checks if check.has_passed == self.has_passed]
-        text = "; ".join(dict.fromkeys(map(str, deciding))) or CheckResult.__str__(self)
+        phrases = []
+        for before, check in zip([None, *deciding], deciding, strict=False):
+            repeats_figures = before and check.gain is not None and _subject(before) == _subject(check)
+            is_plainly_worse = check.rule == "tolerance" and not check.has_passed
+            phrases.append("it is plainly worse" if repeats_figures and is_plainly_worse else str(check))
+        text = "; ".join(dict.fromkeys(phrases)) or CheckResult.__str__(self)
         if self.left_out:
             records = (
                 "1 held-out record is" if self.left_out == 1 else f"{self.left_out:,} held-out records are"
             )
             text += f". {records} left out, as seen in training"
         return text
+
+
+def _subject(check: CheckResult) -> object:
+    return check.metric, check.source, check.gain
 
 
 class ScoreRow(Struct):

@@ -141,7 +141,7 @@ class Check(Settings):
     """The lowest score that passes."""
     tolerance: NonNegativeFloat = 0.05
     """A score is plainly worse if its whole interval lies beyond this fraction of the current model's score.
-    A check that sets only this compares nothing else."""
+    A check that sets only this and `source` asks for no gain."""
 
     @model_validator(mode="after")
     def _check_bounds(self) -> Self:
@@ -157,8 +157,9 @@ class Check(Settings):
     @property
     def needs_gain(self) -> bool:
         """Whether the new model must beat another by the margin."""
-        has_other_rule = not self.model_fields_set.isdisjoint({"at_most", "at_least", "tolerance"})
-        return self.has_margin or self.significant or not has_other_rule
+        has_bound = self.at_most is not None or self.at_least is not None
+        has_source_tolerance = self.source is not None and "tolerance" in self.model_fields_set
+        return self.has_margin or self.significant or not (has_bound or has_source_tolerance)
 
 
 class Expect(Settings):

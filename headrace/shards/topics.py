@@ -79,6 +79,11 @@ class Topics:
     is_shared: Mask
     """Whether the record is no more than an opening that many topics share."""
 
+    @property
+    def is_named(self) -> Mask:
+        """Whether the record is a conversation whose data names its group."""
+        return np.not_equal(self.keys, self.openings)
+
     @classmethod
     def load(cls, store: Store, name: str, record_index: RecordIndex) -> Self:
         """Load the topics that `save` stored. Without a `name`, each record's topic is its split key."""

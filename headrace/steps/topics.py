@@ -36,18 +36,22 @@ class HashOpenings(Step):
         return context.store.put_value(hash_openings(dialogues, record_index))
 
 
-def assign_topics(workspace: Workspace, records: Listing) -> Listing:
-    """Return a source's parsed parts with `Part.topics` set, if its kind has conversations.
+def assign_topics(workspace: Workspace, sources: Sequence[Listing]) -> list[Listing]:
+    """Return the parsed parts of sources that have conversations, with `Part.topics` set.
 
+    Openings are counted over all of them together, so that a conversation has the same topic in each.
     This changes no part's data, so it does not count as building one, and is done even in a dry run.
     """
     job, store = workspace.job, workspace.store
-    kind = job.kinds[job.inputs[records.source].kind]
-    if not kind.plugin.has_dialogue:
-        return records
     building = Workspace(job, store, workspace.pool)
     building.used_objects = workspace.used_objects
-    hashed = run_step(building, HashOpenings(kind), records).parts
+    hashed = [
+        part
+        for records in sources
+        for part in run_step(
+            building, HashOpenings(job.kinds[job.inputs[records.source].kind]), records
+        ).parts
+    ]
 
     def load_openings(part: Part) -> Openings:
         return store.get_value(part.data, Openings)
@@ -58,15 +62,16 @@ def assign_topics(workspace: Workspace, records: Listing) -> Listing:
     finder = TopicFinder(store.scratch, load_parts)
 
     def save_topics(part: Part) -> str:
-        return finder.find_topics(load_openings(part), store.get_value(part.record_index, RecordIndex)).save(
-            store
-        )
+        record_index = store.get_value(part.record_index, RecordIndex)
+        return finder.find_topics(load_openings(part), record_index).save(store)
 
     names = store.map(save_topics, hashed)
     workspace.used_objects.update(names)
-    return records.with_parts(
-        [structs.replace(part, topics=name) for part, name in zip(records.parts, names, strict=True)]
-    )
+    remaining = iter(names)
+    return [
+        records.with_parts([structs.replace(part, topics=next(remaining)) for part in records.parts])
+        for records in sources
+    ]
 
 
 def count_shared_topics(workspace: Workspace, sources: Sequence[Listing]) -> list[tuple[int, int]]:

@@ -1,9 +1,11 @@
 """The ways in which a worse model could become current."""
 
+import shutil
 from pathlib import Path
 
 import pytest
 
+from headrace.runs.history import History
 from tests.evaluation.nights import CONTINUING, TRAIN, current, two_tests
 from tests.plugins.test_kinds import RECORDS
 from tests.releases.record import OWN_KEYS
@@ -168,3 +170,63 @@ def test_a_job_without_a_gate_can_change_its_kind_and_model(fresh, small, bert, 
         report = fresh.job(RECORDS[kind], kind=kind, seq_len=96, holdout=0.2, train=TRAIN | own).report("run")
         assert report["promoted"]
     assert "cannot be compared with the current model" in report["verdict"]
+
+
+def test_a_tolerance_at_its_default_changes_no_verdict(job):
+    job.job(seq_len=96, holdout=0.3, train=TRAIN, gate={"metric": "loss"})
+    job.report("run", "--set", "train.steps=9")
+    refused = job.report("run", "--set", "train.steps=8")
+    again = job.report("run", "--set", "train.steps=8", "--set", "gate.tolerance=0.05")
+    assert (again["promoted"], again["verdict"]) == (False, refused["verdict"])
+
+
+def test_a_promotion_that_a_crash_cut_short_does_not_replace_a_better_model(job, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(History, "promote", lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            job.cli("run")
+    best = job.report("run", "--set", "train.steps=12")
+    assert (job.report("run")["promoted"], current(job)) == (False, best["model"])
+
+
+def test_a_removed_current_model_is_trained_again_but_not_replaced_unasked(job):
+    model = job.report("run")["model"]
+    shutil.rmtree(model)
+    assert "is missing. Restore" in job.refusal("run", "--set", "train.steps=1")
+    assert job.report("run")["model"] == model == current(job)
+    shutil.rmtree(model)
+    (job.store / "jobs/job/current").unlink()
+    assert job.report("run", "--set", "train.steps=1")["promoted"]
+
+
+def test_a_ruined_model_is_refused_though_the_current_one_has_seen_every_record(job):
+    job.job(sums(20), seq_len=96, holdout=0, train=TRAIN | {"steps": 12}).report("run")
+    ruined = job.report("run", "--set", "holdout=0.3", "--set", "train.lr=3")
+    assert (ruined["promoted"], ruined["gate"]["against"]) == (False, "the base model")
+
+
+def test_a_model_that_a_person_went_back_from_is_no_rival(job):
+    first, _ = (job.report("run", "--set", f"train.steps={steps}") for steps in (2, 12))
+    job.report("promote", first["model"])
+    assert job.report("run", "--set", "gate={margin: -0.02}")["promoted"]
+
+
+def test_a_night_keeps_its_outcome_and_scores_when_its_model_is_judged_again(job):
+    for steps in (2, 8):
+        job.report("run", "--set", f"train.steps={steps}")
+    before = job.report("history")["runs"][0]
+    assert not job.report("run", "--set", "train.steps=2")["promoted"]
+    after = job.report("history")["runs"][0]
+    assert after | {"events": []} == before
+    assert [event["text"].startswith("A later verdict: The gate refused") for event in after["events"]] == [
+        True
+    ]
+
+
+def test_abandon_clears_a_marker_whose_run_is_gone(job, monkeypatch):
+    interrupt(job, monkeypatch, 3)
+    (run_file,) = job.store.glob("runs/*/run.json")
+    shutil.rmtree(run_file.parent)
+    job.write("data.jsonl", sums(80))
+    assert job.report("abandon")["runs"] == [run_file.parent.name]
+    assert job.report("run")["records"]["read"] == 80

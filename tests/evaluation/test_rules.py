@@ -112,3 +112,21 @@ def test_a_score_that_is_not_finite_beats_nothing_and_is_beaten_by_anything(chec
     broken = np.full(100, np.nan)
     assert decide(checks, noisy(1), broken).has_passed
     assert not decide(checks, broken, noisy(1)).has_passed
+
+
+def test_a_margin_for_one_metric_leaves_the_others_guarded():
+    def scored(loss):
+        ones = np.ones(100)
+        return ScoredModel("a", {"m": noisy(loss), "n": ones}, {"m": ones, "n": ones}, ones == 0)
+
+    checks = [Check(metric="n", margin=-1), Check(metric="m", at_most=9)]
+    whole = Units(np.arange(100), np.ones(100, np.intp), {"data": np.ones(100, bool)})
+    gates = (Gate(checks, {"m": "lower", "n": "higher"}, whole, scored(n), scored(2), "it") for n in (2, 3))
+    assert [gate.decide().has_passed for gate in gates] == [True, False]
+
+
+def test_the_verdict_names_a_source_that_is_wholly_seen():
+    gate = Gate(
+        [Check(metric="m")], {"m": "lower"}, units(100), model(noisy(1)), model(noisy(2), seen=20), "it"
+    )
+    assert (gate.decide().has_passed, "m on small cannot be compared" in str(gate.decide())) == (True, True)

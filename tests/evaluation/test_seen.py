@@ -2,6 +2,8 @@
 
 import random
 
+import pytest
+
 from tests.evaluation.nights import CONTINUING
 from tests.support import chat, sums
 
@@ -71,3 +73,17 @@ def test_a_gate_with_no_unseen_record_refuses_and_says_why(fresh):
     report = fresh.job(sums(20), train=EPOCH, **keys).report("run")
     assert (report["promoted"], report["gate"]["left_out"]) == (False, 20)
     assert "no held-out record is left that training has not seen" in report["verdict"]
+
+
+@pytest.mark.parametrize(
+    ("first", "then", "is_seen"), [(None, "a", True), ("a", None, True), ("a", "b", False)]
+)
+def test_prompts_decide_what_is_seen_unless_both_nights_name_their_groups(fresh, first, then, is_seen):
+    def night(group, holdout, *sequel):
+        records = [chat(f"Question {n}?", "Yes.", *sequel, a=n, b=100 + n) for n in range(30)]
+        sources = [{"path": "data.jsonl", "fields": {"group": group} if group else {}}]
+        return fresh.job(records, sources=sources, seq_len=128, holdout=holdout, train=EPOCH).report("run")
+
+    night(first, 0)
+    report = night(then, 0.4, "Sure?", "Quite.")
+    assert report["gate"]["left_out"] == report["records"]["held_out"] * is_seen

@@ -119,3 +119,11 @@ def test_status_also_counts_the_eval_records_that_such_a_job_trains_on(fresh, de
     job = fresh.job(sums(20), sources=sources, dedup=dedup, holdout_by="record")
     job.prepare()
     assert job.report("status")["leaks"] == {"test.jsonl": {"held_out": 8, "shared": shared}}
+
+
+def test_an_opening_that_is_common_in_training_is_so_in_a_small_eval_source_too(fresh):
+    opening = ("Answer as in this example: what is 1+1?", "2")
+    fresh.write("test.jsonl", [chat(*opening, f"About case {n}?", "Yes.") for n in range(15)])
+    sources = ["data.jsonl", {"path": "test.jsonl", "role": "eval"}]
+    trained, held_out = sides(fresh.job(requests(40, *opening), sources=sources))
+    assert (len(trained), len(held_out), trained & held_out) == (25, 15, set())

@@ -48,6 +48,7 @@ def test_each_step_is_a_task_and_the_result_is_that_of_a_direct_run(fresh, task_
     names = [
         "download",
         "parse",
+        "topics",
         "augment",
         "convert",
         "tokenize",

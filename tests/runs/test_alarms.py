@@ -6,6 +6,7 @@ import pytest
 
 from tests.evaluation.nights import TRAIN
 from tests.support import chat, sums
+from tests.training.runs import interrupt
 
 
 def test_a_night_that_drops_a_quarter_of_its_records_is_promoted_only_with_a_warning(fresh):
@@ -64,8 +65,28 @@ def test_expect_notices_days_without_a_new_record_and_retrains_nothing(fresh, mo
         def now(cls, tz=None):
             return datetime.now(UTC) + timedelta(days=3)
 
-    monkeypatch.setattr("headrace.runs.alarms.datetime", Later)
+    for module in ("alarms", "expectations"):
+        monkeypatch.setattr(f"headrace.runs.{module}.datetime", Later)
     job.write("data.jsonl", sums(29)[::-1])
     assert "no new record has come for 3.0 days" in job.refusal("run")
     job.write("data.jsonl", sums(31))
     assert job.report("run")["promoted"]
+
+
+def test_an_alarm_stands_until_a_model_is_promoted(fresh):
+    fresh.write("other.jsonl", sums(60, 500))
+    job = fresh.job(sums(60), sources=["data.jsonl", "other.jsonl"], seq_len=96, train=TRAIN)
+    job.prepare()
+    job.write("other.jsonl", sums(30, 500))
+    counts = []
+    for night, flags in enumerate([["--no-promote"], [], []]):
+        job.write("data.jsonl", sums(60 + night))
+        counts.append(len(job.report("run", *flags)["warnings"]))
+    assert (counts, job.prepare()["warnings"]) == ([1, 1, 0], [])
+
+
+def test_an_unfinished_run_that_breaks_a_new_expect_does_not_block_the_job(fresh, monkeypatch):
+    interrupt(fresh.job(sums(40) + sums(20), seq_len=96, train=TRAIN), monkeypatch, 3)
+    source = {"path": "data.jsonl", "expect": {"max_dropped": 0.1}}
+    report = fresh.job(sums(50), sources=[source], seq_len=96, train=TRAIN).report("run")
+    assert (report["records"]["read"], report["promoted"]) == (50, True)
