@@ -62,6 +62,8 @@ class CheckResult(Struct, kw_only=True):
         """Say what the records could show, if `significant` is the reason for a refusal."""
         if self.rule != "significant" or self.has_passed or self.topics is None:
             return ""
+        if self.topics >= MIN_TOPICS and self.interval and self.interval[1] < self.margin:
+            return ""  # the records were enough to show that it misses the margin
         if self.smallest_gain is None:
             return f". 1 independent record can show no gain, and `significant` needs {MIN_TOPICS}"
         power = (
