@@ -132,12 +132,16 @@ def _decide(
     accounts = {source.name: source.account for source in read_manifest(manifest)[1].sources}
     if (queue := workspace.job.leased_source) and trained.rounds:
         accounts[queue.name] = trained.rounds.account
+    digests = {
+        "the base model": workspace.base_model.identity,
+        "the gate": digest_value(workspace.job.raw_values.get("gate")),
+    }
     return RunRecord(
         run=run,
         time=datetime.now(UTC),
         steps=trained.steps,
         manifest=manifest.stem,
-        settings=snapshot_settings(workspace) | {"the base model": workspace.base_model.identity},
+        settings=snapshot_settings(workspace) | digests,
         metrics=metrics,
         gate_digest=gate_digest,
         gate_result=judgement.gate_result,

@@ -1,5 +1,6 @@
 """Works out what a run would do now, for `headrace status`."""
 
+import logging
 from collections import defaultdict
 from functools import partial
 from typing import Literal, TypedDict
@@ -24,6 +25,8 @@ from headrace.store.hashing import digest
 from headrace.tasks.download import download
 from headrace.tasks.select import select
 from headrace.workspace import Workspace
+
+log = logging.getLogger(__name__)
 
 FileChange = Literal["new", "removed", "changed"]
 
@@ -133,6 +136,11 @@ def find_status(workspace: Workspace) -> StatusResult:
     elif not (job.leased_source or changed_roles):
         run = find_run(workspace, select(workspace, cached_shards).manifest)
         forecast = "nothing" if run.model.exists() else "start"
+
+    if lost := history.lost_current:
+        log.warning(
+            "The current model, %s, is missing. `headrace promote` names another.", history.model(lost)
+        )
 
     since_last_run = []
     if runs:

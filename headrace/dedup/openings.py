@@ -7,7 +7,9 @@ under a new system prompt all have its topic. Two exceptions keep unrelated conv
 - A node is *common* if conversations go on from it in many different ways, as they do from "Hi" or from a
   fixed list of examples. The topic is then the first node after the last common one.
 - A first turn is *contextual* if it comes with many system prompts that few other turns have, as "Summarise
-  this" does when the system prompt holds the text. The system prompt is then part of every node.
+  this" does when the system prompt holds the text. The system prompt is then part of every node. A short
+  first turn with many different sequels is taken for a greeting instead, under a system prompt that changes
+  with each request.
 
 Both rules count and do not take shares, so new data seldom moves a record.
 """
@@ -114,16 +116,20 @@ class _Paths:
 class TopicFinder:
     """Counts the openings of all parts, and then gives the topics of each part.
 
-    `load_parts` is called twice. The counts spill to `scratch`, so only the common nodes must fit in memory.
+    `load_parts` is called several times. The counts spill to `scratch`, so only the common nodes must fit in
+    memory.
     """
 
     def __init__(self, scratch: Path, load_parts: Callable[[], Iterable[Openings]]) -> None:
         self._scratch = scratch
         context_edges = (_Paths(part, concat_keys([])).context_edges() for part in load_parts())
         reversed_edges = map(_reverse_rare, self._iter_partitions(context_edges))
-        self._contextual_turns = concat_keys(
-            [_find_branching(edges, _MANY) for edges in self._iter_partitions(reversed_edges)]
-        )
+        self._contextual_turns = self._find_many_children(reversed_edges)
+        short_turns = self._contextual_turns[self._contextual_turns >= _SHORT_BIT]
+        if len(short_turns):
+            plain_edges = (_Paths(part, concat_keys([])).turn_edges() for part in load_parts())
+            sequels = (edges[np.isin(edges["parent"], short_turns)] for edges in plain_edges)
+            self._contextual_turns = np.setdiff1d(self._contextual_turns, self._find_many_children(sequels))
         turn_edges = (_Paths(part, self._contextual_turns).turn_edges() for part in load_parts())
         self._common_nodes = concat_keys(list(map(_find_common, self._iter_partitions(turn_edges))))
 
@@ -150,6 +156,10 @@ class TopicFinder:
         is_named = np.frombuffer(openings.is_named, bool)
         keys = np.where(is_named, split_keys, by_prompts)
         return Topics(identities, keys, by_prompts, contents, is_shared & ~is_named)
+
+    def _find_many_children(self, chunks: Iterable[Rows]) -> Keys:
+        """Return the parents that have many distinct edges among `chunks`."""
+        return concat_keys([_find_branching(edges, _MANY) for edges in self._iter_partitions(chunks)])
 
     def _iter_partitions(self, chunks: Iterable[Rows]) -> Iterator[Rows]:
         """Yield the distinct edges among `chunks`, a few whole partitions at a time."""

@@ -51,7 +51,7 @@ def judge(workspace: Workspace, manifest: StorePath, run: str) -> Judgement:
     scored_current = incumbent if current and isinstance(incumbent, ScoredModel) else None
     comparison = _tabulate(units, list(directions), base, scored_current, candidate)
     scores = scorer.collect_night(candidate, scored_current)
-    if job.gate is None or history.current == run or not (job.gate or current):
+    if job.gate is None or history.current == run:
         return Judgement(None, comparison, None, scores)
 
     needs_rivals = any(check.margin < 0 for check in job.gate)
@@ -59,7 +59,12 @@ def judge(workspace: Workspace, manifest: StorePath, run: str) -> Judgement:
     against = f"the current model ({current})" if current else "the base model"
     gate = Gate(job.gate, directions, units, candidate, incumbent, against, rivals, base)
     next_rivals = [str(model.run) for model in gate.find_next_rivals()] if needs_rivals else None
-    return Judgement(gate.decide(), comparison, next_rivals, scores)
+    result = gate.decide()
+    if not (job.gate or current):
+        if not result.has_passed:
+            log.warning("The job has no `gate`, so its first model is not refused for this: %s.", result)
+        return Judgement(None, comparison, None, scores)
+    return Judgement(result, comparison, next_rivals, scores)
 
 
 class _Scorer:

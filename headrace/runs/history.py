@@ -32,6 +32,7 @@ _HOLD_REASONS: dict[Hold, str] = {
     "pinned": "The current model is pinned, until `headrace promote JOB --unpin`.",
     "withdrawn": "It was trained on records that its sources no longer hold.",
 }
+_RECORD_CURE = "Restore it from a copy, or remove it, which takes that night out of the history."
 
 
 class Decision(Struct):
@@ -54,7 +55,7 @@ class RunRecord(Versioned):
     steps: int
     manifest: str
     settings: dict[str, Any]
-    """The result of `snapshot_settings`, and the identity of the base model."""
+    """The result of `snapshot_settings`, and digests of the base model and the gate."""
     metrics: RunMetrics
     gate_digest: str = msgspec.field(name="judged")
     """A digest of the gate's settings and the held-out data. The decision stands until it changes."""
@@ -245,7 +246,8 @@ class History:
     def pin_changes(self) -> list[PinChange]:
         """Return every pinning and unpinning, oldest first."""
         path = self.folder / "pins.json"
-        return read_versioned(path, _PinLog).changes if path.exists() else []
+        cure = "Restore it from a copy, or remove it, which unpins the current model."
+        return read_versioned(path, _PinLog, cure=cure).changes if path.exists() else []
 
     def is_overruled(self, run: str) -> bool:
         """Return whether the run has been current, and a person has chosen another model since."""
@@ -257,11 +259,17 @@ class History:
     def promotions(self) -> list[Promotion]:
         """Return every promotion, oldest first."""
         path = self.folder / "promotions.json"
-        return read_versioned(path, _PromotionLog).promotions if path.exists() else []
+        cure = (
+            "Restore it from a copy, or remove it, which forgets every rollback. "
+            "`headrace promote JOB --pin` then keeps a model that you went back to."
+        )
+        return read_versioned(path, _PromotionLog, cure=cure).promotions if path.exists() else []
 
     def runs(self) -> list[RunRecord]:
         """Return the record of every finished run, oldest first."""
-        records = (read_versioned(path, RunRecord) for path in self.folder.glob("runs/*.json"))
+        records = (
+            read_versioned(path, RunRecord, cure=_RECORD_CURE) for path in self.folder.glob("runs/*.json")
+        )
         return sorted(records, key=lambda record: record.time)
 
     def decisions(self) -> set[tuple[str, datetime]]:
@@ -271,7 +279,7 @@ class History:
     def record(self, run: str) -> RunRecord | None:
         """Return the record of a run, or None if this job has not judged it."""
         path = self.folder / "runs" / f"{run}.json"
-        return read_versioned(path, RunRecord) if path.exists() else None
+        return read_versioned(path, RunRecord, cure=_RECORD_CURE) if path.exists() else None
 
     def find(self, name: str) -> str:
         """Return the id of the one finished run that `name` matches, or raise `JobError`.
@@ -285,7 +293,7 @@ class History:
         runs = [record.run for record in self.runs()]
         matches = [prefix] if prefix in runs else [run for run in runs if run.startswith(prefix)]
         if not matches:
-            raise JobError(f"No finished run matches '{name}'. List the runs with `headrace status`.")
+            raise JobError(f"No finished run matches '{name}'. List the runs with `headrace history`.")
         if len(matches) > 1:
             raise JobError(f"'{name}' matches {len(matches)} runs. Give more of the id.")
         return matches[0]

@@ -31,8 +31,9 @@ def find_run(workspace: Workspace, manifest: StorePath) -> Run:
 
     history = history_of(workspace)
     finished = [record.run for record in history.runs()]
+    current = history.current or history.lost_current
     # A queue's runs are numbered, so their ids are never used twice.
-    latest = [first.id] if first.sequence_number else [unfinished.run_id(), history.current, *finished[-1:]]
+    latest = [first.id] if first.sequence_number else [unfinished.run_id(), current, *finished[-1:]]
     for run_id in filter(None, latest):
         run_file = read_run_file(first.folder.with_name(run_id))
         if run_file and (first.sequence_number or _is_same_work(run_file, first)):

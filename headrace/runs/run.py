@@ -167,7 +167,10 @@ def read_run_file(folder: StorePath) -> RunFile | None:
         run_file: RunFile = json.loads(path.read_bytes())
         check_format(str(path), run_file.get("format", FORMAT), FORMAT)
     except (ValueError, AttributeError):
-        raise DamagedFileError(f"{path} is corrupt. Restore it from a copy, or remove its folder.") from None
+        raise DamagedFileError(
+            f"{path} is corrupt. Restore it from a copy, or remove its folder. That also removes the run's "
+            "model, so if it is current, first make another current with `headrace promote`."
+        ) from None
     return run_file
 
 

@@ -139,7 +139,7 @@ class Check(Settings):
     `margin` or `significant`."""
     at_least: float | None = None
     """The lowest score that passes."""
-    tolerance: NonNegativeFloat = 0.05
+    tolerance: Annotated[float, Field(ge=0, le=1)] = 0.05
     """A score is plainly worse if its whole interval lies beyond this fraction of the current model's score.
     A check that sets only this and `source` asks for no gain."""
 
@@ -280,7 +280,7 @@ class JobKeys(Settings):
     """The address of a Ray cluster to prepare on. See [Scale out](../how-to/scale-out.md)."""
     gate: Check | list[Check] | Literal[False] | None = None
     """What a new model must achieve to become current: a check, or a list that must all pass. Without it,
-    only a plainly worse model is refused, and with `false` none. See [the
+    only a model that is plainly worse than the current one is refused, and with `false` none. See [the
     gate](../how-to/ship-only-better-models.md)."""
     schedule: Schedule | None = None
     """When [`serve` and `deploy`](../how-to/run-on-a-schedule.md) run the job: a cron expression, or a

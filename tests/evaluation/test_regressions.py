@@ -46,6 +46,7 @@ def test_without_a_gate_a_plainly_worse_model_is_refused_and_with_false_it_is_no
     assert (ruined["promoted"], current(job)) == (False, good["model"])
     assert "plainly worse" in ruined["verdict"]
     assert job.report("run", "--set", "train.lr=3", "--set", "gate=false")["promoted"]
+    assert "the gate has changed" in job.report("history")["runs"][1]["settings"]
 
 
 def test_one_held_out_record_is_not_significant(job):
@@ -121,6 +122,7 @@ def test_a_damaged_model_is_not_trained_from_compared_or_promoted(job, damage):
     job.write("data.jsonl", sums(80))
     for flags in ([], ["--set", "train.start_from=base"], ["--set", "gate=false"]):
         assert "model.safetensors does not match its digest. Restore" in job.refusal("run", *flags)
+    assert "is damaged" in job.refusal("promote", "--pin")
     job.report("promote")
     assert current(job) == first["model"]
     assert "is damaged" in job.refusal("promote", second["model"])
@@ -155,6 +157,7 @@ def test_no_promote_only_trains_and_scores(job):
         ("[loss]", "gate[0]: expected a mapping"),
         ("[{}, {sorce: a}]", "source"),
         ("{source: data}", "no source named 'data'"),
+        ("{tolerance: 5}", "tolerance"),
         ("{at_most: 1, at_least: 2}", "no model could pass"),
     ],
 )
@@ -189,9 +192,12 @@ def test_a_promotion_that_a_crash_cut_short_does_not_replace_a_better_model(job,
     assert (job.report("run")["promoted"], current(job)) == (False, best["model"])
 
 
-def test_a_removed_current_model_is_trained_again_but_not_replaced_unasked(job):
-    model = job.report("run")["model"]
+@pytest.mark.parametrize("train", [TRAIN, CONTINUING])
+def test_a_removed_current_model_is_trained_again_but_not_replaced_unasked(job, train):
+    model = job.job(seq_len=96, holdout=0.3, train=train).report("run")["model"]
+    job.report("run", "--set", "train.lr=3")
     shutil.rmtree(model)
+    assert "is missing" in job.cli("status").err
     assert "is missing. Restore" in job.refusal("run", "--set", "train.steps=1")
     assert job.report("run")["model"] == model == current(job)
     shutil.rmtree(model)
@@ -230,3 +236,17 @@ def test_abandon_clears_a_marker_whose_run_is_gone(job, monkeypatch):
     job.write("data.jsonl", sums(80))
     assert job.report("abandon")["runs"] == [run_file.parent.name]
     assert job.report("run")["records"]["read"] == 80
+
+
+def test_a_ruined_first_model_of_a_job_without_a_gate_gets_a_warning(job):
+    result = job.cli("run", "--set", "train.lr=3")
+    assert (result.code, "for the base model" in result.err, "plainly worse" in result.err) == (0, True, True)
+
+
+def test_a_promote_that_fails_moves_nothing(job):
+    first, second = (job.report("run", "--set", f"train.steps={steps}") for steps in (2, 3))
+    assert "is empty" in job.refusal("promote", "")
+    assert "number of a night" in job.refusal("promote", "1")
+    (job.store / "jobs/job/pins.json").write_text("")
+    assert "which unpins" in job.refusal("promote", first["model"])
+    assert current(job) == second["model"]

@@ -37,7 +37,7 @@ def _print_result(result: "HistoryResult", stdout: TextIO) -> None:
     lines = []
     for night in nights:
         table.add_row(*_format_night(night, metric, is_pinned=result["pinned"]))
-        remarks = [] if night["outcome"] == "promoted" else [night["verdict"]]
+        remarks = [] if night["outcome"] == "promoted" and not night["events"] else [night["verdict"]]
         remarks += [f"warning: {warning}" for warning in night["warnings"]]
         remarks += [f"changed: {line}" for line in night["settings"]]
         remarks += [f"{_format_time(event['time'])}: {event['text']}" for event in night["events"]]

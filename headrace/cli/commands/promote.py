@@ -40,19 +40,26 @@ def promote(
     """Make a finished run's model the current one, without asking the gate."""
     from headrace.reports.history_page import refresh_history_page
     from headrace.runs.history import history_of
+    from headrace.runs.model_files import verify_model
 
     if pin and unpin:
         raise JobError("Give --pin or --unpin, not both.")
+    if run == "":
+        raise JobError("The name of the run is empty. To roll back, leave it out.")
     with flags.open_workspace(job) as workspace:
         history = history_of(workspace)
         with history.lock_promotion():
+            was_pinned = history.is_pinned  # read first, so that damage is found before the link moves
             is_moving = bool(run) or not (pin or unpin)
             run_id = _move_link(history, run) if is_moving else history.current
             if run_id is None:
                 raise JobError("No model is current. `headrace history` lists the runs to name.")
+            if pin and not is_moving:
+                verify_model(history.model(run_id))
             if pin or unpin:
                 history.set_pin(run_id, is_pinned=pin)
-        result: PromoteResult = {"run": run_id, "current": str(history.link), "pinned": history.is_pinned}
+        is_pinned = pin or (was_pinned and not unpin)
+        result: PromoteResult = {"run": run_id, "current": str(history.link), "pinned": is_pinned}
         refresh_history_page(history, workspace.job.name)
     if flags.as_json:
         print(json.dumps(result), file=stdout)
@@ -68,9 +75,11 @@ def _move_link(history: "History", name: str | None) -> str:
     """Make the named run current, or else roll back, and return the run's id."""
     from headrace.runs.model_files import verify_model
 
+    if name in {str(night + 1) for night in range(len(history.runs()))}:
+        raise JobError(f"'{name}' may be the number of a night. Give more of the run's id.")
     run = history.find(name) if name else history.previous()
     if run is None:
-        raise JobError("No model was current before this one. `headrace status` lists the runs to name.")
+        raise JobError("No model was current before this one. `headrace history` lists the runs to name.")
     if not history.model(run).exists():
         raise JobError(f"The model of the run {run} has been freed by `headrace gc`.")
     verify_model(history.model(run))

@@ -52,7 +52,8 @@ def _print_result(result: "StatusResult", metric_names: list[str], stdout: TextI
         lines += _format_source(name, source)
     lines += [f"{name} cannot be read: {cause}" for name, cause in result["unreadable"].items()]
     lines.append(_FORECASTS[result["training"]])
-    lines += [f"  {line}" for line in result["settings_since_last_run"] if line not in result["settings"]]
+    if changes := [line for line in result["settings_since_last_run"] if line not in result["settings"]]:
+        lines += ["Changed since the last run:", *(f"  {line}" for line in changes)]
     if result["leaks"]:
         lines += [
             _RECORD_SPLIT,
