@@ -1,7 +1,7 @@
 """Preparation: download -> qrels -> parse -> topics -> augment -> convert -> tokenize -> select."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 
 from headrace.errors import CorruptFileError
@@ -51,13 +51,12 @@ def prepare_data(workspace: Workspace, max_parts: int | None = None) -> Prepared
 
 
 def _build_manifest(workspace: Workspace, max_parts: int | None) -> PreparedData:
-    """Download every source, build its shards, and select. Downloads overlap with the parsing."""
+    """Download every source, build its shards, and select. Downloads overlap with the building."""
     sources = workspace.job.inputs
     with workspace.store.protect_from_gc() as began, record_downloads() as used_downloads:
         calls = [partial(download, workspace, number, max_parts) for number in range(len(sources))]
         downloads = run_in_background(calls, _MAX_CONCURRENT_DOWNLOADS)
-        parsed = add_topics(workspace, [parse_source(workspace, raw.result()) for raw in downloads])
-        prepared = select(workspace, [build_shards(workspace, records) for records in parsed])
+        prepared = select(workspace, _build_sources(workspace, (raw.result() for raw in downloads)))
     if max_parts is None:
         listings = {source.name: raw.result() for source, raw in zip(sources, downloads, strict=True)}
         settings, objects = snapshot_settings(workspace), sorted(workspace.used_objects)
@@ -66,6 +65,16 @@ def _build_manifest(workspace: Workspace, max_parts: int | None) -> PreparedData
             Preparation(prepared.manifest.stem, began, settings, listings, objects, sorted(used_downloads))
         )
     return prepared
+
+
+def _build_sources(workspace: Workspace, raws: Iterable[ListingRef]) -> list[ListingRef]:
+    """Build each source's shards as it arrives. Conversations wait, since their topics depend on them all."""
+    parsed = (parse_source(workspace, raw) for raw in raws)
+    begun = [each if has_conversations(workspace, each) else build_shards(workspace, each) for each in parsed]
+    return [
+        build_shards(workspace, each) if has_conversations(workspace, each) else each
+        for each in add_topics(workspace, begun)
+    ]
 
 
 def parse_source(workspace: Workspace, raw: ListingRef) -> ListingRef:
@@ -79,14 +88,14 @@ def parse_source(workspace: Workspace, raw: ListingRef) -> ListingRef:
 
 
 def add_topics(workspace: Workspace, parsed: Sequence[ListingRef]) -> list[ListingRef]:
-    """Return the results of `parse_source` in the same order, with the topics of their conversations."""
+    """Return the sources in the same order, with topics in those that hold parsed conversations."""
     before = [records for records in parsed if has_conversations(workspace, records)]
     after = dict(zip(before, topics(workspace, before) if before else (), strict=True))
     return [after.get(records, records) for records in parsed]
 
 
 def build_shards(workspace: Workspace, records: ListingRef) -> ListingRef:
-    """Take one source from its result of `add_topics` to its shards."""
+    """Take one source from its records, with their topics, to its shards."""
     _, source = workspace.load_listing(records)
     if source.role == "exclude":
         return records
@@ -109,5 +118,4 @@ def run_stages(workspace: Workspace, parts: ListingRef, *, before: Position) -> 
 
 def build_round(workspace: Workspace, raw: ListingRef) -> StorePath:
     """Prepare the records of one round from a queue, inside the `train` task, and return their manifest."""
-    (records,) = add_topics(workspace, [parse_source(workspace, raw)])
-    return select(workspace, [build_shards(workspace, records)]).manifest
+    return select(workspace, _build_sources(workspace, [raw])).manifest

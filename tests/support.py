@@ -11,7 +11,6 @@ import pytest
 import yaml
 
 from headrace.cli.main import main
-from tests import tiny
 
 ROOT = Path(__file__).parent.parent
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -103,6 +102,8 @@ class Project:
 
     def texts(self):
         """The text of each sample by its split, for a job with the small vocabulary."""
+        from tests import tiny  # which imports this module
+
         tokenizer, texts = tiny.small_tokenizer(), {"train": [], "held_out": []}
         for sample in self.inspect():
             texts[sample["split"]].append(tokenizer.decode(sample["input_ids"]))

@@ -116,7 +116,7 @@ def test_a_thousand_tiny_files_take_no_more_tasks_than_one(fresh, task_runs):
     report = fresh.job(sources=["many"]).report("prepare", direct=False)
     assert report["records"]["kept"] == 1000
     assert report["parts"]["built"] < 20
-    assert len(task_runs()) == 5
+    assert len(task_runs()) == 6
 
 
 FAULTY = """

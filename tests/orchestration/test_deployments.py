@@ -119,10 +119,9 @@ def test_a_deployment_run_prepares_on_the_cpu_pool_and_trains_on_the_gpu_pool(
 def test_the_ui_shows_why_a_run_failed_and_its_retry_keeps_the_finished_parts(
     fresh, site, client, prefect, workers, request
 ):
-    sources = ["data.jsonl", site.add("/more.jsonl", jsonl(sums(20, 50)))]
-    fresh.job(sums(30), name="nightly", sources=sources, seq_len=96, holdout=0.2, train=TRAIN).report(
-        "deploy"
-    )
+    fresh.write("notes.jsonl", [{"text": f"Note {n}."} for n in range(30)])
+    sources = [{"path": "notes.jsonl", "kind": "text"}, site.add("/more.jsonl", jsonl(sums(20, 50)))]
+    fresh.job(name="nightly", sources=sources, seq_len=96, holdout=0.2, train=TRAIN).report("deploy")
     site.faults = [503] * 3
     run = client.create_flow_run_from_deployment(
         client.read_deployment_by_name("headrace-pipeline/nightly").id

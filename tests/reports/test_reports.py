@@ -110,7 +110,8 @@ def test_the_report_shows_the_run_and_keeps_data_as_text(fresh, page):
     shown = HOSTILE.replace("\x1b", "\\x1b")
     assert page.locator("pre mark").first.inner_text() == f"{shown}<|im_end|>"
     assert report["verdict"] in page.locator(".verdict").inner_text()
-    cells = page.locator("tr", has_text="<b>.jsonl").locator("td").all_inner_texts()
+    accounts = page.locator("table", has_text="Share of the run")
+    cells = accounts.locator("tr", has_text="<b>.jsonl").locator("td").all_inner_texts()
     records = report["sources"]["<b>.jsonl"]["records"]
     assert cells[1:5] == ["43", str(records["kept"]), str(records["held_out"]), "2"]
     assert float(cells[-1].strip("% ")) == pytest.approx(75, abs=3)
