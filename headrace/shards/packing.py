@@ -42,33 +42,31 @@ def pack(lengths: NDArray[Any], capacity: int) -> list[list[int]]:
 def _find_best_subset(sizes: list[int], remaining: dict[int, int], capacity: int) -> list[int]:
     """Return lengths with the largest sum up to `capacity`, using each at most `remaining[length]` times.
 
-    This is subset sum by dynamic programming on a bit set, in which bit n says that the sum n is reachable.
-    It tries the longest first and stops at the first exact fit, which saves the short samples for later rows.
+    This is subset sum by dynamic programming on a bit set, in which bit n says that some subset leaves n
+    free. It tries the longest first and stops at the first exact fit, which saves the short samples for later
+    rows.
     """
-    exact_fit = 1 << capacity
-    mask = 2 * exact_fit - 1
-    reachable = 1
-    history: list[tuple[int, int]] = []  # each size that was added, and the sums that were reachable before
-    for index in range(bisect_right(sizes, capacity) - 1, -1, -1):
-        size = sizes[index]
+    reachable = 1 << capacity
+    history: list[tuple[int, int]] = []  # each size that was added, and the bit set before it
+    for size in reversed(sizes[: bisect_right(sizes, capacity)]):
         count = remaining[size]
-        while count and reachable < exact_fit:
-            extended = (reachable | reachable << size) & mask
+        while count and not reachable & 1:
+            extended = reachable | reachable >> size
             if extended == reachable:
                 break
             history.append((size, reachable))
             reachable = extended
             count -= 1
-        if reachable >= exact_fit:
+        if reachable & 1:
             break
 
-    # Backtrack from the best sum. A size is needed if the sum was not reachable without it.
-    total = reachable.bit_length() - 1
+    # Backtrack from the lowest bit. A size is needed if the bit was not set without it.
+    bit = reachable & -reachable
     subset = []
     for size, reachable_before in reversed(history):
-        if not reachable_before >> total & 1:
+        if not reachable_before & bit:
             subset.append(size)
-            total -= size
+            bit <<= size
     return subset
 
 

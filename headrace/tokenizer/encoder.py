@@ -121,7 +121,7 @@ class Encoder:
                 byte_lengths[index] = byte_length
 
         token_edges = np.zeros(len(encoded.ids) + 1, np.int64)
-        np.cumsum(self._widths[encoded.ids], out=token_edges[1:])
+        np.cumsum(self._widths.take(encoded.ids), out=token_edges[1:])
         text_edges = token_edges[encoded.offsets]
         bounds += text_edges[text_indices, None]
         first = np.searchsorted(token_edges, bounds[:, 0], side="right") - 1

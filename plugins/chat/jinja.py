@@ -16,6 +16,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _SAFE_LOOP_ATTRIBUTES = frozenset({"index", "index0", "first", "last", "length"})
 _PUNCTUATION = re.compile(r"[^\w\s]")
+_encode_json = json.JSONEncoder(ensure_ascii=False).encode  # `json.dumps` would build one for each call
 
 
 class _GenerationTag(Extension):
@@ -98,6 +99,8 @@ def _tojson(
     sort_keys: bool = False,
 ) -> str:
     """Encode JSON as `transformers` does. Jinja's own filter escapes HTML characters and sorts the keys."""
+    if not (ensure_ascii or sort_keys) and indent is None and separators is None:
+        return _encode_json(value)
     return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )

@@ -103,10 +103,12 @@ class Masker:
         if context_ids is None:
             context_ids = []
             for index, key in zip(replies, _context_keys(features, replies, bool(tools)), strict=True):
-                if key not in self.finder.checked_contexts:
-                    omissions.check_structure(self.finder, messages[: index + 1], tools)
-                    self.finder.checked_contexts.add(key)
-                context_ids.append(self._context_ids.setdefault(key, len(self._context_ids)))
+                if (context_id := self._context_ids.get(key)) is None:
+                    if key not in self.finder.checked_contexts:
+                        omissions.check_structure(self.finder, messages[: index + 1], tools)
+                        self.finder.checked_contexts.add(key)
+                    context_id = self._context_ids[key] = len(self._context_ids)
+                context_ids.append(context_id)
             self._context_ids_by_structure[structure] = context_ids
         return context_ids
 

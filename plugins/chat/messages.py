@@ -87,8 +87,9 @@ def _parse_message(raw: Any, where: str, notes: Notes) -> tuple[Message, bool]:
     if raw.get("audio"):
         raise Invalid("unsupported content", f"{where} has audio")
     message = Message(_ROLES[role], weight=_parse_weight(raw.get("weight"), where))
-    if any(raw.get(key) == 0 or parse_bool(raw.get(key)) is False for key in _TRAIN_FLAG_KEYS):
-        message.weight = 0.0
+    for key in _TRAIN_FLAG_KEYS:
+        if key in raw and (raw[key] == 0 or parse_bool(raw[key]) is False):
+            message.weight = 0.0
     if role in _TOOL_CALL_ROLES:
         message.calls = parse_calls(content, where, notes)
     elif message.role == "tool" and _is_structured(content):
@@ -99,9 +100,10 @@ def _parse_message(raw: Any, where: str, notes: Notes) -> tuple[Message, bool]:
         message.content = parse_text(raw.get("refusal") if content is None else content, f"{where}'s content")
     message.name = parse_text(raw.get("name"), f"{where}'s name")
     message.call_id = parse_text(raw.get("tool_call_id"), f"{where}'s tool_call_id")
-    message.reasoning += parse_text(
-        next(filter(None, map(raw.get, _REASONING_KEYS)), None), f"{where}'s reasoning"
-    )
+    for key in _REASONING_KEYS:
+        if reasoning := raw.get(key):
+            message.reasoning += parse_text(reasoning, f"{where}'s reasoning")
+            break
     if calls := raw.get("tool_calls") or raw.get("function_call"):
         message.calls += parse_calls(calls, where, notes)
     if message.role != "assistant" and (message.calls or message.reasoning):
