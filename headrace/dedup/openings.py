@@ -24,7 +24,7 @@ from numpy.typing import NDArray
 from headrace.plugin.kind import Dialogue
 from headrace.shards.parts import RecordIndex
 from headrace.shards.topics import Keys, Topics, concat_keys, to_keys
-from headrace.store.hashing import fingerprint
+from headrace.store.hashing import digest, fingerprint
 from headrace.store.spill import NUM_PARTITIONS, Rows, Spill
 
 _MANY = 20
@@ -33,6 +33,9 @@ _MANY_IF_SHORT = 4
 _MAX_SHORT_CHARS = 24
 _MAX_TURNS = 32
 """Later turns are not nodes. A log with a record for each request would make their number quadratic."""
+
+_CACHE_VERSION = 1
+"""Raise it when a change to `TopicFinder.find_topics` changes its result."""
 
 _SHORT_BIT = 1 << 63
 _MIX = np.uint64(0x9E3779B97F4A7C15)
@@ -52,6 +55,15 @@ class Openings(Struct):
     """The hash of its replies, and of the turns that are not nodes, as uint64."""
     is_named: bytes
     """Whether its data names its group."""
+
+    @property
+    def has_contexts(self) -> bool:
+        return bool(np.frombuffer(self.contexts, "<u8").any())
+
+    @property
+    def has_sequels(self) -> bool:
+        """Whether any conversation has a second turn."""
+        return bool((np.frombuffer(self.counts, np.uint8) > 1).any())
 
 
 def hash_openings(dialogues: Sequence[Dialogue | None], record_index: RecordIndex) -> Openings:
@@ -122,16 +134,23 @@ class TopicFinder:
 
     def __init__(self, scratch: Path, load_parts: Callable[[], Iterable[Openings]]) -> None:
         self._scratch = scratch
-        context_edges = (_Paths(part, concat_keys([])).context_edges() for part in load_parts())
+        no_turns = concat_keys([])
+
+        def iter_turn_edges(contextual_turns: Keys) -> Iterator[Rows]:
+            return (_Paths(part, contextual_turns).turn_edges() for part in load_parts() if part.has_sequels)
+
+        context_edges = (_Paths(part, no_turns).context_edges() for part in load_parts() if part.has_contexts)
         reversed_edges = map(_reverse_rare, self._iter_partitions(context_edges))
         self._contextual_turns = self._find_many_children(reversed_edges)
         short_turns = self._contextual_turns[self._contextual_turns >= _SHORT_BIT]
         if len(short_turns):
-            plain_edges = (_Paths(part, concat_keys([])).turn_edges() for part in load_parts())
-            sequels = (edges[np.isin(edges["parent"], short_turns)] for edges in plain_edges)
+            sequels = (edges[np.isin(edges["parent"], short_turns)] for edges in iter_turn_edges(no_turns))
             self._contextual_turns = np.setdiff1d(self._contextual_turns, self._find_many_children(sequels))
-        turn_edges = (_Paths(part, self._contextual_turns).turn_edges() for part in load_parts())
+        turn_edges = iter_turn_edges(self._contextual_turns)
         self._common_nodes = concat_keys(list(map(_find_common, self._iter_partitions(turn_edges))))
+        found = (np.sort(nodes).tobytes() for nodes in (self._contextual_turns, self._common_nodes))
+        self.cache_key = (_CACHE_VERSION, *map(digest, found))
+        """All that `find_topics` depends on besides its arguments."""
 
     def find_topics(self, openings: Openings, record_index: RecordIndex) -> Topics:
         """Return the topics of one part. A record that is no conversation keeps its split key."""

@@ -15,6 +15,7 @@ from headrace.runs.defaults import find_holdout
 from headrace.shards.parts import Listing, Part, RecordIndex
 from headrace.shards.topics import Topics
 from headrace.steps.runner import PartContext, Step, run_step
+from headrace.store.hashing import digest_value
 from headrace.workspace import Workspace
 
 
@@ -62,8 +63,13 @@ def assign_topics(workspace: Workspace, sources: Sequence[Listing]) -> list[List
     finder = TopicFinder(store.scratch, load_parts)
 
     def save_topics(part: Part) -> str:
-        record_index = store.get_value(part.record_index, RecordIndex)
-        return finder.find_topics(load_openings(part), record_index).save(store)
+        key = digest_value("topics", finder.cache_key, part.data, part.record_index)
+        name = store.cache_get(key, str)
+        if not (name and store.has(name)):
+            record_index = store.get_value(part.record_index, RecordIndex)
+            name = finder.find_topics(load_openings(part), record_index).save(store)
+            store.cache_put(key, name)
+        return name
 
     names = store.map(save_topics, hashed)
     workspace.used_objects.update(names)

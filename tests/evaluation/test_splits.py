@@ -129,6 +129,15 @@ def test_an_opening_that_is_common_in_training_is_so_in_a_small_eval_source_too(
     assert (len(trained), len(held_out), trained & held_out) == (25, 15, set())
 
 
+def test_an_unchanged_file_gets_new_topics_when_other_data_makes_its_opening_common(fresh):
+    opening = ("Answer as in this example: what is 1+1?", "2")
+    fresh.write("test.jsonl", [chat(*opening, f"About case {n}?", "Yes.") for n in range(15)])
+    sources = ["data.jsonl", {"path": "test.jsonl", "role": "eval"}]
+    fresh.job(sums(20), sources=sources).prepare()
+    trained, held_out = sides(fresh.job(requests(40, *opening), sources=sources))
+    assert (len(trained), len(held_out), trained & held_out) == (25, 15, set())
+
+
 def test_a_greeting_under_a_system_prompt_with_a_clock_lets_nothing_leak(fresh):
     log = enumerate(requests(60, "Hi", "Hello!"))
     records = [each for second, record in log for each in with_system([record], f"The time is {second}.")]
