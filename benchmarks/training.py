@@ -80,7 +80,7 @@ def headrace_side(folder: Path, rows: int, count: int) -> Figures:
         builder = RunBuilder(workspace, manifest, workspace.base_model, workspace.job.training)
         feed, _, run = builder.manifest_feed(), builder.learner, Path(tempfile.mkdtemp(dir=folder))
         start = time.perf_counter()
-        builder.fit(feed, run)
+        builder.fit(feed, run, lambda _: {})
         return sum_metrics(run) | {
             "seconds": time.perf_counter() - start,
             "loss": read_metrics(run)[-1]["loss"],

@@ -1,4 +1,4 @@
-"""The four Prefect flows. Their parameters are plain values, so that a deployment or the UI can set them."""
+"""The Prefect flows. Their parameters are plain values, so that a deployment or the UI can set them."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -12,23 +12,32 @@ from prefect.states import Cancelled
 from pydantic import Field
 
 from headrace.errors import JobError
-from headrace.flows.evaluate import evaluate_job
+from headrace.flows.evaluate import choose_model, evaluate_job
 from headrace.flows.prepare import prepare_job
 from headrace.flows.run import run_job
+from headrace.flows.sweep import open_variant, sweep_job, try_variant
 from headrace.flows.train import train_job
 from headrace.job.file import load_job
-from headrace.orchestration.artifacts import publish_preparation, publish_training
+from headrace.job.variants import expand_variants
+from headrace.orchestration.artifacts import publish_preparation, publish_sweep, publish_training
 from headrace.orchestration.crashes import check_crash_loop
 from headrace.orchestration.logs import send_logs_to_prefect
 from headrace.orchestration.notifications import notify, notify_on_failure
 from headrace.orchestration.ray import PrefectRayCluster
 from headrace.orchestration.remote_training import TrainingCancelled, run_training_deployment
-from headrace.reports.results import EvaluateResult, PrepareResult, TrainResult, load_train_result
+from headrace.reports.results import (
+    EvaluateResult,
+    PrepareResult,
+    SweepResult,
+    TrainResult,
+    TrialResult,
+    load_train_result,
+)
 from headrace.runs.history import history_of
 from headrace.store.paths import StorePath, to_store_path
 from headrace.workspace import Workspace, open_workspace
 
-__all__ = ["evaluate", "pipeline", "prepare", "train"]
+__all__ = ["evaluate", "pipeline", "prepare", "sweep", "train"]
 
 JobFile = Annotated[
     str, Field(title="Job file", description="The path of the job's YAML file, on the worker.")
@@ -144,13 +153,62 @@ def pipeline(
 def evaluate(
     job: JobFile,
     model: Annotated[
-        str | None, Field(title="Model", description="A folder or hub name. Default: the job's.")
+        str | None,
+        Field(
+            title="Model", description="A folder, hub name, checkpoint or server's URL. Default: the job's."
+        ),
     ] = None,
     store: StoreFolder = None,
     overrides: Overrides = (),
     workers: Workers = None,
+    model_name: Annotated[
+        str | None, Field(title="Model name", description="On a server. Default: the only one that it lists.")
+    ] = None,
+    api_key: Annotated[
+        str | None, Field(title="API key", description="As env://VARIABLE or secret://BLOCK. Never the key.")
+    ] = None,
+    timeout: Annotated[
+        float | None, Field(title="Timeout", description="The seconds to wait for a server's reply.", gt=0)
+    ] = None,
+    no_cache: Annotated[
+        bool, Field(title="No cache", description="Ask the server for every reply again.")
+    ] = False,
 ) -> EvaluateResult:
     """Score a model on the job's held-out data."""
     send_logs_to_prefect()
     with open_workspace(job, store, overrides, workers, PrefectRayCluster) as workspace:
-        return evaluate_job(workspace, model)
+        return evaluate_job(
+            workspace, choose_model(workspace.job, model, model_name, api_key, timeout, no_cache)
+        )
+
+
+@flow(name="headrace-sweep", flow_run_name=_run_name("sweep "), persist_result=False)
+def sweep(
+    job: JobFile,
+    store: StoreFolder = None,
+    overrides: Annotated[
+        Sequence[str],
+        Field(title="Overrides", description="Keys with their values, such as train.lr=1e-5,1e-4."),
+    ] = (),
+    workers: Workers = None,
+) -> SweepResult:
+    """Train a variant for each combination of values, and rank them on the validation split."""
+    send_logs_to_prefect()
+    variants = expand_variants(overrides)
+    names = {tuple(variant.overrides): " ".join(variant.varied) for variant in variants}
+
+    def variant_subflow(workspace: Workspace, manifest: StorePath) -> TrialResult:
+        named = _variant.with_options(flow_run_name=lambda: names[workspace.job.overrides])
+        return named(job, str(manifest), store, list(workspace.job.overrides))
+
+    with open_workspace(job, store, variants[0].overrides, workers, PrefectRayCluster) as workspace:
+        result = sweep_job(workspace, variants, variant_subflow)
+        publish_sweep(workspace, result)
+        return result
+
+
+@flow(name="headrace-variant", persist_result=False)
+def _variant(job: JobFile, manifest: str, store: StoreFolder, overrides: Overrides) -> TrialResult:
+    """Train one variant of a sweep, and score it on the validation split."""
+    with open_workspace(job, store, overrides) as workspace:
+        return try_variant(open_variant(workspace, overrides), to_store_path(manifest))

@@ -19,6 +19,7 @@ from headrace.store.paths import StorePath
 from headrace.tasks.augment import augment
 from headrace.tasks.convert import convert
 from headrace.tasks.download import download
+from headrace.tasks.examples import examples
 from headrace.tasks.hash_words import hash_words
 from headrace.tasks.parse import parse
 from headrace.tasks.qrels import needs_join, qrels
@@ -56,11 +57,15 @@ def _build_manifest(workspace: Workspace, max_parts: int | None) -> PreparedData
     with workspace.store.protect_from_gc() as began, record_downloads() as used_downloads:
         calls = [partial(download, workspace, number, max_parts) for number in range(len(sources))]
         downloads = run_in_background(calls, _MAX_CONCURRENT_DOWNLOADS)
-        prepared = select(workspace, _build_sources(workspace, (raw.result() for raw in downloads)))
+        shards = _build_sources(workspace, (raw.result() for raw in downloads))
+        prepared = select(workspace, shards)
+        if workspace.job.scorers:
+            examples(workspace, prepared.manifest, shards)
     if max_parts is None:
+        save_defaults(workspace)
+    if max_parts is None and not workspace.job.is_swept:  # `headrace train` must not get a variant's data
         listings = {source.name: raw.result() for source, raw in zip(sources, downloads, strict=True)}
         settings, objects = snapshot_settings(workspace), sorted(workspace.used_objects)
-        save_defaults(workspace)
         history_of(workspace).save_preparation(
             Preparation(prepared.manifest.stem, began, settings, listings, objects, sorted(used_downloads))
         )

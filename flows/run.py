@@ -6,6 +6,7 @@ from collections.abc import Callable
 from headrace.errors import JobError
 from headrace.flows.prepare import prepare_job
 from headrace.flows.train import train_job
+from headrace.manifest import examples_path
 from headrace.reports.results import PrepareResult, RunResult, TrainResult, prepare_result
 from headrace.runs.expectations import check_expectations
 from headrace.runs.history import history_of
@@ -42,6 +43,12 @@ def _find_unfinished(workspace: Workspace) -> StorePath | None:
     """Return the manifest of the job's unfinished run, unless it breaks an `expect` that was set since."""
     unfinished = UnfinishedRun(workspace)
     manifest = unfinished.manifest()
+    if manifest and workspace.job.scorers and not examples_path(manifest).exists():
+        log.info(
+            "The job has new scorers, so it is prepared anew. Its run continues if its data is unchanged."
+        )
+        unfinished.clear()
+        return None
     try:
         if manifest:
             check_expectations(workspace, manifest)

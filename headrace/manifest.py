@@ -105,6 +105,8 @@ class Manifest(Struct):
     """The job's sources in order, without those that have `role: exclude`. `Row.source` indexes this."""
     excluded: dict[str, int] = {}
     """By name, the number of records of each source that has `role: exclude`."""
+    validation: str | msgspec.UnsetType = msgspec.UNSET
+    """If the job has a validation split, the digest of a manifest that has it in place of `held_out`."""
 
     def groups(self, split: Split) -> list[Group]:
         """Return the groups of one split, from all sources."""
@@ -144,6 +146,13 @@ class ManifestTopics(Versioned):
     """The name of the two arrays of `NearCopies` in the store, or the empty string."""
 
 
+class ManifestExamples(Versioned):
+    """The file beside a manifest that holds what `scorers` need. Training does not depend on it."""
+
+    parts: list[list[str]]
+    """For each shard of each source, the name in the store of its `Example`s, as a list of `Item`."""
+
+
 def publish_manifest(store: Store, manifest: Manifest, drops: Path, topics: ManifestTopics) -> StorePath:
     """Store a manifest with its topics and its file of dropped records, and return its path.
 
@@ -179,6 +188,24 @@ def drops_path(manifest: StorePath) -> StorePath:
 def topics_path(manifest: StorePath) -> StorePath:
     """Return the path of a manifest's `ManifestTopics`."""
     return manifest.with_suffix(".topics")
+
+
+def examples_path(manifest: StorePath) -> StorePath:
+    """Return the path of a manifest's `ManifestExamples`. It exists if a job with scorers has prepared it."""
+    return manifest.with_suffix(".examples")
+
+
+def read_examples(manifest: StorePath) -> ManifestExamples:
+    """Return the examples of the manifest at that path, or raise `JobError` if it has none."""
+    if not examples_path(manifest).exists():
+        raise JobError(f"scorers: {manifest} was prepared without them. Run `headrace prepare` again.")
+    return read_versioned(examples_path(manifest), ManifestExamples, cure=_REBUILD_HINT)
+
+
+def find_validation(manifest: StorePath) -> StorePath | None:
+    """Return the manifest whose held-out split is the validation split of this one, if there is one."""
+    store, contents = read_manifest(manifest)
+    return manifest_path(store, contents.validation) if isinstance(contents.validation, str) else None
 
 
 def read_topics(manifest: StorePath) -> ManifestTopics:

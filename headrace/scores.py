@@ -61,3 +61,14 @@ class Scores(Versioned):
         """Write the scores into an evaluation's folder."""
         self.revision = SCORES_REVISION
         write_file(folder / SCORES_FILE, msgspec.json.encode(self))
+
+
+def list_confusions(metrics: Metrics) -> dict[str, list[dict[str, Any]]]:
+    """Return each list of the commonest confusions in an evaluation's metrics, by a title for it."""
+    sources = metrics.get("sources", {})
+    return {
+        f"Commonest confusions{f' on {source}' * (len(sources) > 1)} ({name.partition('/')[0]})": rows
+        for source, values in sources.items()
+        for name, rows in values.items()
+        if name.endswith("/confusions") and rows
+    }

@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 
 from msgspec import structs
 
+from headrace.evaluation.examples import digest_scoring
 from headrace.evaluation.judging import judge
 from headrace.manifest import read_manifest
 from headrace.orchestration.task import job_name, task
@@ -76,9 +77,11 @@ def _digest_gate(workspace: Workspace, manifest: StorePath) -> list[str]:
     checks = job.gate and [
         (check.model_dump(exclude_defaults=True), check.has_margin, check.needs_gain) for check in job.gate
     ]
-    scoring_inputs = job.objective.plugin.scoring_inputs(job.objective.settings, job.folder)
+    scoring_inputs = digest_scoring(workspace, manifest)
     digests = [digest_value(checks, held_out, scoring_inputs)]
     released_keys = {"metric", "margin", "significant"}
+    if job.scorers:
+        return digests
     if job.gate == ():
         digests.append(digest_value(None))
     elif (

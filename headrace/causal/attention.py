@@ -4,7 +4,7 @@ This is the only module that uses the private `config._attn_implementation`.
 tests/causal/test_private_apis.py fails if that changes.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -20,6 +20,9 @@ from headrace.causal.prefix_tree import PrefixTree
 from headrace.causal.tree_attention import cpu_tree_attention, flex_tree_attention, make_block_mask
 
 _IMPLEMENTATION_NAME = "headrace_packed"
+
+WINDOW_SETTINGS = ("sliding_window", "attention_chunk_size", "window_size", "attention_window_size")
+"""The names under which models' configs state a limit on how far back a token attends."""
 
 
 class CannotPackError(Exception):
@@ -41,6 +44,10 @@ class Packing:
     """The samples' prefix tree, if the sequence holds only its distinct tokens."""
     min_window: int | None = None
     """The narrowest sliding window that a layer has asked for. The attention function sets it."""
+    store: Callable[[torch.nn.Module, Tensor, Tensor], None] | None = None
+    """For the prompts of a generation, takes each layer with its keys and values."""
+    attend: Callable[[torch.nn.Module, Tensor, Tensor, Tensor, float], Tensor] | None = None
+    """For the later steps of a generation, which have a row for each sample, computes the attention."""
 
     @cached_property
     def block_mask(self) -> Any:
@@ -95,6 +102,11 @@ def _attend(
     if any(features.get(name) is not None for name in ("softcap", "s_aux", "position_bias")):
         raise CannotPackError("its attention has capped scores, sinks or a position bias")
     packing.min_window = min(filter(None, (packing.min_window, sliding_window)), default=None)
+
+    if packing.attend:
+        return packing.attend(module, query, key, value, scaling or query.shape[3] ** -0.5), None
+    if packing.store:
+        packing.store(module, key, value)
 
     if packing.tree:
         if torch.is_autocast_enabled(query.device.type):

@@ -10,13 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from headrace.causal.attention import CannotPackError, Packing, packed_attention
+from headrace.causal.attention import WINDOW_SETTINGS, CannotPackError, Packing, packed_attention
 from headrace.causal.micro_batch import MicroBatch
 
 log = logging.getLogger(__name__)
-
-# The names under which models' configs state a limit on how far back a token attends.
-_WINDOW_SETTINGS = ("sliding_window", "attention_chunk_size", "window_size", "attention_window_size")
 
 
 @dataclass(frozen=True)
@@ -74,12 +71,6 @@ class Forward:
         if not self._is_sharing_safe:
             return False
         return not self._sliding_window or max(micro_batch.lengths) <= self._sliding_window
-
-    def is_close(self, actual: Tensor, expected: Tensor) -> bool:
-        """Return whether two results differ, in relative norm, by no more than rounding explains."""
-        is_low_precision = actual.dtype != torch.float32 or self.model.device.type == "cuda"
-        tolerance = 5e-2 if is_low_precision else 1e-3
-        return bool((actual.float() - expected).norm() <= tolerance * expected.float().norm())
 
     def __call__(
         self, micro_batch: MicroBatch, *, return_hidden: bool = False, wrapper: Any = None
@@ -168,10 +159,10 @@ class Forward:
         # Rounding can hide a weak leak in the logits. In the gradient, no leak means exactly zero.
         if gradient[0, : probe.lengths[0]].any():
             raise CannotPackError("one sample of a packed row can see another")
-        if not self.is_close(packed_logits, unpacked_logits):
+        if not is_close(packed_logits, unpacked_logits):
             raise CannotPackError("a packed row does not give the logits of its samples alone")
         # The probe is too short to meet a window, so look for one that the attention function is not told of.
-        windows = {name: getattr(self._config, name, None) for name in _WINDOW_SETTINGS}
+        windows = {name: getattr(self._config, name, None) for name in WINDOW_SETTINGS}
         self._sliding_window = packing.min_window
         if packing.min_window:
             del windows["sliding_window"]
@@ -211,7 +202,13 @@ class Forward:
         assert merged.tree is not None
         indices = torch.from_numpy(merged.tree.inverse_indices).to(ids.device)
         summed_grads = torch.zeros_like(grads[0]).index_add(1, indices, grads[1])
-        return self.is_close(tree_logits, packed_logits) and self.is_close(grads[0], summed_grads)
+        return is_close(tree_logits, packed_logits) and is_close(grads[0], summed_grads)
+
+
+def is_close(actual: Tensor, expected: Tensor) -> bool:
+    """Return whether two results differ, in relative norm, by no more than rounding explains."""
+    tolerance = 5e-2 if actual.dtype != torch.float32 or actual.is_cuda else 1e-3
+    return bool((actual.float() - expected).norm() <= tolerance * expected.float().norm())
 
 
 @contextmanager

@@ -50,7 +50,7 @@ class PrefixTree:
 
         Sorting puts each sample next to the one with which it shares most, so one pass suffices.
         """
-        shared_lengths = [0, *(_common_prefix_length(*pair) for pair in pairwise(samples))]
+        shared_lengths = [0, *(common_prefix_length(*pair) for pair in pairwise(samples))]
         subtree_ends = np.empty(sum(map(len, samples)) - sum(shared_lengths), np.int64)
         inverse_indices, first_indices = [], []
         path = np.empty(0, np.int64)  # the current sample, as indices of distinct tokens
@@ -80,7 +80,7 @@ def partition_into_trees(
     tokens, and among those the ones that make the fewest trees.
     """
     order = sorted(range(len(samples)), key=lambda index: samples[index].astype(">u8").tobytes())
-    shared_lengths = [0, *(_common_prefix_length(samples[a], samples[b]) for a, b in pairwise(order))]
+    shared_lengths = [0, *(common_prefix_length(samples[a], samples[b]) for a, b in pairwise(order))]
     # For the first n samples, `costs[n]` is the least (repeated tokens, trees), and the last of those trees
     # begins at `last_cuts[n]`.
     costs = [(0, 0)]
@@ -103,7 +103,7 @@ def partition_into_trees(
         end = last_cuts[end]
 
 
-def _common_prefix_length(first: TokenKeys, second: TokenKeys) -> int:
+def common_prefix_length(first: TokenKeys, second: TokenKeys) -> int:
     length = min(len(first), len(second))
     differs = first[:length] != second[:length]
     return int(differs.argmax()) if differs.any() else length

@@ -34,6 +34,12 @@ def parse_positive_int(text: str) -> int:
     return int(text)
 
 
+def parse_positive_float(text: str) -> float:
+    if not text.replace(".", "", 1).isdecimal() or not float(text):
+        raise ValueError(f"expected a number above 0, not '{text}'.")
+    return float(text)
+
+
 def _convert_each(_: type, tokens: Sequence[Token]) -> tuple[str, ...]:
     return tuple(map(_text_of, tokens))
 

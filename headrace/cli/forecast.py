@@ -3,7 +3,7 @@
 import logging
 from collections import defaultdict
 from functools import partial
-from typing import Literal, TypedDict
+from typing import Any, Literal, TypedDict
 
 from msgspec import to_builtins
 
@@ -13,8 +13,9 @@ from headrace.reports.results import GateFigures, to_json_values
 from headrace.runs.defaults import find_holdout_by
 from headrace.runs.history import History, Outcome, RunRecord, history_of
 from headrace.runs.identify import find_run
-from headrace.runs.settings_diff import diff_settings, snapshot_settings
-from headrace.runs.unfinished import UnfinishedRun
+from headrace.runs.metrics import read_metrics
+from headrace.runs.settings_diff import diff_settings, find_differences, snapshot_settings
+from headrace.runs.unfinished import UnfinishedRun, find_unfinished_runs
 from headrace.scores import RunMetrics
 from headrace.settings.job import HoldoutBy
 from headrace.shards.parts import Listing, ListingRef, Piece
@@ -22,6 +23,7 @@ from headrace.steps.runner import dry_run
 from headrace.steps.topics import count_shared_topics
 from headrace.store import Store
 from headrace.store.hashing import digest
+from headrace.store.paths import StorePath, sorted_glob
 from headrace.tasks.download import download
 from headrace.tasks.select import select
 from headrace.workspace import Workspace
@@ -64,8 +66,24 @@ class PastRun(TypedDict):
     outcome: Outcome
     gate: GateFigures | None
     current: bool
+    settings: dict[str, Any]
+    """Its values of the settings in which the listed runs differ. None means that a key was not set."""
     model: str | None
     """The model's folder, or None if garbage collection has freed it."""
+
+
+class UnfinishedStatus(TypedDict):
+    """A run of the job that has begun, and has no model yet."""
+
+    run: str
+    step: int
+    """The last step that it has logged."""
+    checkpoints: list[str]
+    """The folders of its checkpoints, oldest first, which `evaluate` and `generate` take as `--model`."""
+    continues: bool
+    """Whether `headrace run` would continue it, with the job as it is now."""
+    settings: dict[str, Any]
+    """As in `PastRun`."""
 
 
 class StatusResult(TypedDict):
@@ -88,6 +106,7 @@ class StatusResult(TypedDict):
     """Under `holdout_by: record`, for each source with held-out records that can leak."""
     runs: list[PastRun]
     """The finished runs, newest first."""
+    unfinished: list[UnfinishedStatus]
 
 
 def find_status(workspace: Workspace) -> StatusResult:
@@ -146,6 +165,10 @@ def find_status(workspace: Workspace) -> StatusResult:
     if runs:
         run_settings = settings | {"the base model": workspace.base_model.identity}
         since_last_run = diff_settings(runs[-1].settings, run_settings)
+    unfinished = find_unfinished_runs(workspace)
+    snapshots = {record.run: record.settings for record in runs}
+    snapshots |= {folder.name: run_file.get("job_settings", {}) for folder, run_file in unfinished}
+    differences = find_differences(snapshots)
     return {
         "prepared": preparation is not None,
         "settings": diff_settings(preparation.settings, settings) if preparation else [],
@@ -157,7 +180,10 @@ def find_status(workspace: Workspace) -> StatusResult:
         "pinned": history.is_pinned,
         "holdout_by": holdout_by,
         "leaks": _measure_leaks(workspace, parsed) if holdout_by == "record" else {},
-        "runs": [_describe_run(history, record) for record in reversed(runs)],
+        "runs": [_describe_run(history, record, differences[record.run]) for record in reversed(runs)],
+        "unfinished": [
+            _describe_unfinished(workspace, folder, differences[folder.name]) for folder, _ in unfinished
+        ],
     }
 
 
@@ -175,8 +201,19 @@ def _measure_leaks(workspace: Workspace, parsed: dict[str, ListingRef]) -> dict[
     return leaks
 
 
-def _describe_run(history: History, record: RunRecord) -> PastRun:
+def _describe_unfinished(
+    workspace: Workspace, folder: StorePath, settings: dict[str, Any]
+) -> UnfinishedStatus:
+    return {
+        "run": folder.name,
+        "step": max((line["step"] for line in read_metrics(folder)), default=0),
+        "checkpoints": [str(path) for path in sorted_glob(folder, "checkpoints/step-*") if path.exists()],
+        "continues": folder.name == UnfinishedRun(workspace).run_id(),
+        "settings": settings,
+    }
 
+
+def _describe_run(history: History, record: RunRecord, settings: dict[str, Any]) -> PastRun:
     model = history.model(record.run)
     return {
         "run": record.run,
@@ -187,6 +224,7 @@ def _describe_run(history: History, record: RunRecord) -> PastRun:
         "outcome": record.main_decision.outcome,
         "gate": to_json_values(record.gate_result),
         "current": record.run == history.current,
+        "settings": settings,
         "model": str(model) if model.exists() else None,
     }
 

@@ -1,4 +1,4 @@
-"""The program of one training rank. `headrace.training.launch` starts it with `torchrun`.
+"""The program of one rank. `headrace.training.launch` starts it with `torchrun`.
 
 A rank reports to the launcher on standard output, in lines that are `MESSAGE_PREFIX` and a JSON list.
 """
@@ -13,6 +13,7 @@ from pathlib import Path
 
 from headrace import progress
 from headrace.errors import HeadraceError
+from headrace.evaluation.generation import GenerationConfig, run_generation_rank
 from headrace.flows.prepare import build_round
 from headrace.steps.fit import RankConfig, run_rank
 from headrace.training.launch import FILE_STORE_VARIABLE, MESSAGE_PREFIX
@@ -22,9 +23,10 @@ _COLLECTIVE_TIMEOUT = timedelta(days=7)
 
 
 def main(job_file: str, config_file: str) -> int:
-    """Join the process group, train, and return the exit code. Errors are sent to the launcher.
+    """Join the process group, do the work, and return the exit code. Errors are sent to the launcher.
 
-    `config_file` has the `RankConfig` as JSON. Only node 0 knows it, so rank 0 broadcasts it.
+    `config_file` has a `RankConfig` under `train`, or a `GenerationConfig` under `generate`. Only node 0
+    knows it, so rank 0 broadcasts it.
     """
     import torch
     import torch.distributed as dist
@@ -49,8 +51,10 @@ def main(job_file: str, config_file: str) -> int:
         dist.init_process_group(backend, init_method, _COLLECTIVE_TIMEOUT, world_size, rank)
         config = Ranks.current().broadcast(json.loads(Path(config_file).read_bytes()))
         with progress.watch_progress(send_progress):
-            steps = run_rank(RankConfig(**config), job_file, build_round)
-            _send_to_launcher("result", steps)
+            if "generate" in config:
+                run_generation_rank(GenerationConfig(**config["generate"]), job_file)
+            else:
+                _send_to_launcher("result", run_rank(RankConfig(**config["train"]), job_file, build_round))
         dist.barrier()
     except HeadraceError as error:
         _send_to_launcher("error", type(error).__name__, str(error))

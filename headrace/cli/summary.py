@@ -1,5 +1,6 @@
 """Prints the results of the flows for people. With `--json`, the commands print them as JSON instead."""
 
+import shlex
 from collections.abc import Container, Mapping
 from datetime import timedelta
 from typing import TextIO
@@ -15,10 +16,13 @@ from headrace.reports.results import (
     RoundFigures,
     RunResult,
     ScoreFigures,
+    SweepResult,
 )
 from headrace.runs.metrics import TrainingTotals
-from headrace.scores import Metrics
+from headrace.scores import Metrics, list_confusions
 from headrace.strings.escape import escape_control_chars
+
+_MAX_CONFUSIONS_SHOWN = 5
 
 
 def print_prepare_result(result: PrepareResult, stdout: TextIO) -> None:
@@ -62,6 +66,7 @@ def print_run_result(result: RunResult, stdout: TextIO) -> None:
             scores = map(format_number, (row["records"], row["base"], row["current"], row["new"]))
             table.add_row(escape_control_chars(_name_row(row)), *scores)
         console.print(table)
+    _print_confusions(metrics["after"], console)
 
     steps = result["steps"]
     outcome = f"Current model: {result['current']}" if result["promoted"] else "It is not promoted."
@@ -81,7 +86,32 @@ def print_run_result(result: RunResult, stdout: TextIO) -> None:
 
 
 def print_evaluate_result(result: EvaluateResult, stdout: TextIO) -> None:
-    _print_metrics({"value": result["metrics"]}, create_console(stdout))
+    console = create_console(stdout)
+    _print_metrics({"value": result["metrics"]}, console)
+    _print_confusions(result["metrics"], console)
+
+
+def print_sweep_result(result: SweepResult, stdout: TextIO) -> None:
+    """Print the variants, best first, and how to run the best."""
+    names = list(dict.fromkeys([result["metric"], "loss"]))
+    best = result["variants"][0]
+    names = [name for name in names if name in best["metrics"]]
+    table = create_table("On the validation split", *map(escape_control_chars, names), "Steps", "Run")
+    for variant in result["variants"]:
+        cells = [format_number(variant["metrics"].get(name)) for name in names]
+        run = variant["model"].split("/")[-2] if variant["model"] else "failed"
+        table.add_row(
+            escape_control_chars(" ".join(variant["settings"])), *cells, format_number(variant["steps"]), run
+        )
+    flags = " ".join(f"--set {shlex.quote(setting)}" for setting in best["settings"])
+    lines = [f"{' '.join(each['settings'])}: {each['error']}" for each in result["variants"] if each["error"]]
+    lines += [
+        f"Best model: {best['model']}",
+        f"Nothing is promoted. To ship the best, run the job with {flags}.",
+    ]
+    console = create_console(stdout)
+    console.print(table)
+    console.print(escape_control_chars("\n".join(lines)), soft_wrap=True)
 
 
 def format_drops_and_notes(records: RecordCounts, notes: Mapping[str, int]) -> list[str]:
@@ -139,9 +169,19 @@ def _print_metrics(columns: Mapping[str, Metrics], console: Console, skipped: Co
             console.print(f"{label}: {metrics['files']}", soft_wrap=True)
 
 
+def _print_confusions(metrics: Metrics, console: Console) -> None:
+    for title, rows in list_confusions(metrics).items():
+        table = create_table(escape_control_chars(title), "Times")
+        for row in rows[:_MAX_CONFUSIONS_SHOWN]:
+            table.add_row(
+                escape_control_chars(f"{row['reference']} -> {row['reply']!r}"), f"{row['count']:,}"
+            )
+        console.print(table)
+
+
 def _flatten_metrics(metrics: Metrics) -> dict[str, float | None]:
     """Return the numeric metrics. If there are several sources, add theirs as "SOURCE: NAME"."""
-    flat = {name: value for name, value in metrics.items() if not isinstance(value, dict | str)}
+    flat = {name: value for name, value in metrics.items() if not isinstance(value, dict | list | str)}
     sources = metrics.get("sources", {})
     if len(sources) > 1:
         for source, source_metrics in sources.items():

@@ -40,6 +40,11 @@ class Deduplicator:
         self._store = workspace.store
         self._listings = listings
         self._is_by_topic = find_holdout_by(workspace) == "topic"
+        job = workspace.job
+        self._holdouts = [
+            Holdout(job.held_out_fraction(source), self._is_by_topic, job.validation_fraction(source))
+            for source in job.sources
+        ]
         self._part_offsets = [0, *accumulate(len(listing.parts) for listing in listings)]
         """For each source, the number of its first part. Parts are numbered across all sources."""
         self._removals: list[Removals] = []
@@ -88,8 +93,7 @@ class Deduplicator:
         `verify` also checks each shard against its digest.
         """
         for source in sources:
-            holdout = Holdout(self._job.held_out_fraction(self._job.sources[source]), self._is_by_topic)
-            open_part = partial(self._open_part, holdout=holdout, verify=verify)
+            open_part = partial(self._open_part, holdout=self._holdouts[source], verify=verify)
             parts = prefetch_map(open_part, self._listings[source].parts, self._store.max_concurrent_reads)
             for number, part in enumerate(parts, self._part_offsets[source]):
                 for removals in self._removals:

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Iterable
+from itertools import compress
 
 import numpy as np
 
@@ -76,6 +77,10 @@ class HeldOut:
             )
             is_seen[:] = False
         return ScoredModel(run, totals, weights, is_seen)
+
+    def select_names(self, names: list[str], is_selected: Mask) -> set[str]:
+        """Return the names of those units that a mask over all units selects."""
+        return set(compress(names, np.isin(_to_unit_keys(names), self.keys[is_selected])))
 
     def _find_seen_records(self, seen: Seen) -> Mask:
         """Return which records were trained on: as they are, under another system prompt, or as a near copy.

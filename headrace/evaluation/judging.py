@@ -8,11 +8,12 @@ from headrace.errors import DamagedFileError, TokenizerMismatchError
 from headrace.evaluation.gate import Gate
 from headrace.evaluation.held_out import HeldOut
 from headrace.evaluation.paired import ScoredModel, Units, select_units
-from headrace.evaluation.scoring import load_scores
+from headrace.evaluation.scoring import evaluate_cached, load_scores
 from headrace.manifest import read_manifest
 from headrace.runs.defaults import find_holdout_by
 from headrace.runs.history import history_of
 from headrace.runs.night_scores import NightScores, Series
+from headrace.runs.replies import find_changes, read_replies, save_changes
 from headrace.runs.run import read_run_file
 from headrace.runs.seen import NOTHING_SEEN, find_seen
 from headrace.runs.verdict import GateResult, ScoreRow
@@ -40,10 +41,11 @@ def judge(workspace: Workspace, manifest: StorePath, run: str) -> Judgement:
     of a job without a `gate` key.
     """
     job, history = workspace.job, history_of(workspace)
-    directions = job.objective.plugin.metrics(job.objective.settings)
+    directions = job.metrics
     if not (directions and read_manifest(manifest)[1].groups("held_out")):
         return Judgement()
-    scorer = _Scorer(workspace, manifest, run, list(directions))
+    scorer = _Scorer(workspace, manifest, run)
+    directions = {metric: directions[metric] for metric in scorer.metrics}
     candidate, base, units = scorer.score(run), scorer.score(None), scorer.held_out.units
 
     current = None if history.current == run else history.current
@@ -51,6 +53,8 @@ def judge(workspace: Workspace, manifest: StorePath, run: str) -> Judgement:
     scored_current = incumbent if current and isinstance(incumbent, ScoredModel) else None
     comparison = _tabulate(units, list(directions), base, scored_current, candidate)
     scores = scorer.collect_night(candidate, scored_current)
+    if job.all_scorers and history.current != run:
+        scorer.save_changed_replies(candidate, scored_current or base)
     if job.gate is None or history.current == run:
         return Judgement(None, comparison, None, scores)
 
@@ -70,15 +74,19 @@ def judge(workspace: Workspace, manifest: StorePath, run: str) -> Judgement:
 class _Scorer:
     """Scores models on a manifest's held-out records. The units are those of the run under judgement."""
 
-    def __init__(self, workspace: Workspace, manifest: StorePath, run: str, metrics: list[str]) -> None:
+    def __init__(self, workspace: Workspace, manifest: StorePath, run: str) -> None:
         self._workspace = workspace
         self._manifest = manifest
-        self._metrics = metrics
         self._history = history_of(workspace)
         run_file = read_run_file(self._history.model(run).parent)
         self._base_run = run_file.get("base_run") if run_file else None
         scores = load_scores(workspace, manifest, str(self._history.model(run)))
         self.held_out = HeldOut(manifest, scores, is_by_topic=find_holdout_by(workspace) == "topic")
+        job = workspace.job
+        optional = {metric for scorer in job.scorers for metric in scorer.metrics}
+        optional -= {check.metric for check in job.gate or ()}
+        self.metrics = [metric for metric in job.metrics if metric in scores.units or metric not in optional]
+        """The job's metrics, without those of its scorers that apply to no record."""
 
     def score(self, run: str | None) -> ScoredModel:
         """Score the model of a run, or for None the base model."""
@@ -92,7 +100,7 @@ class _Scorer:
                 seen.unknown[-1],
                 trained_by,
             )
-        return self.held_out.align(run, scores, seen, self._metrics)
+        return self.held_out.align(run, scores, seen, self.metrics)
 
     def score_current(self, current: str, candidate: str) -> ScoredModel | str:
         """Score the current model, or return why it cannot be compared.
@@ -125,12 +133,24 @@ class _Scorer:
                 log.warning("The margin is not measured from the model of %s: %s", run, error)
         return rivals
 
+    def save_changed_replies(self, new: ScoredModel, old: ScoredModel) -> None:
+        """Save the replies whose scores differ, on records that neither model has seen, for the report."""
+        models = (model.run and str(self._history.model(model.run)) for model in (old, new))
+        old_lines, new_lines = (
+            read_replies(evaluate_cached(self._workspace, self._manifest, m)) for m in models
+        )
+        unseen = self.held_out.select_names(
+            [line["record"] for line in new_lines], ~(old.is_seen | new.is_seen)
+        )
+        changes = find_changes("current" if old.run else "base", old_lines, new_lines, unseen.__contains__)
+        save_changes(self._history.model(str(new.run)).parent, changes)
+
     def collect_night(self, new: ScoredModel, current: ScoredModel | None) -> NightScores:
         """Return the scores of each unit, for the history page."""
         job, units = self._workspace.job, self.held_out.units
         models = [new, current] if current else [new]
         series = []
-        for metric in self._metrics:
+        for metric in self.metrics:
             for source in units.scopes:
                 is_used = select_units(units, metric, source, *models)
                 arrays = [
@@ -139,9 +159,7 @@ class _Scorer:
                     *(model.totals[metric] for model in models),
                 ]
                 series.append(Series(metric, source, *(array[is_used].tobytes() for array in arrays)))
-        objective = job.objective
-        scoring_inputs = objective.plugin.scoring_inputs(objective.settings, job.folder)
-        return NightScores(digest_value(read_manifest(self._manifest)[1].recipes, scoring_inputs), series)
+        return NightScores(digest_value(read_manifest(self._manifest)[1].recipes, job.scoring_inputs), series)
 
 
 def _tabulate(

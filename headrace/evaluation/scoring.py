@@ -8,6 +8,8 @@ from typing import Any, TypedDict
 
 from headrace import scores
 from headrace.errors import DamagedFileError
+from headrace.evaluation.evaluator import Evaluator
+from headrace.evaluation.examples import digest_scoring
 from headrace.manifest import read_manifest
 from headrace.models.resolve import find_model
 from headrace.runs.model_files import verify_if_trained
@@ -30,7 +32,7 @@ class EvaluationFile(TypedDict):
 
     format: int
     model: str
-    """The model's folder or hub name."""
+    """The model's folder, hub name or server."""
     manifest: str
     """The manifest's digest. Garbage collection keeps the evaluation as long as it keeps that manifest."""
     metrics: dict[str, Any]
@@ -75,25 +77,32 @@ def evaluate_cached(workspace: Workspace, manifest: StorePath, model_name: str |
         [source.name for source in contents.sources],
     )
     objective = job.objective
-    scoring_inputs = objective.plugin.scoring_inputs(objective.settings, job.folder)
+    scoring_inputs = digest_scoring(workspace, manifest)
     seed = None if model_name else job.seed
-    key = digest_value(FORMAT, data_key, weights_key, objective.code, objective.values, scoring_inputs, seed)
-    folder = workspace.store.root / "evaluations" / key[:16]
-    touch(folder)  # so that a concurrent `gc` does not free it
+    folder = evaluation_folder(
+        workspace, data_key, weights_key, objective.code, objective.values, scoring_inputs, seed
+    )
     if not _is_complete(folder):
         # Imported late, so that importing this module does not load torch.
         from headrace.training.builder import RunBuilder
 
         training = job.training.model_copy(update={"lora": None, "init": init})
-        metrics = RunBuilder(workspace, manifest, model, training).evaluate(folder, weights_key)
-        evaluation: EvaluationFile = {
-            "format": FORMAT,
-            "model": model.name,
-            "manifest": manifest.stem,
-            "metrics": dict(metrics),
-        }
-        write_file(folder / _METRICS_FILE, json.dumps(evaluation, indent=2).encode(), durable=True)
+        evaluator = Evaluator(workspace, RunBuilder(workspace, manifest, model, training), manifest)
+        save_evaluation(folder, model.name, manifest, evaluator.evaluate_saved(folder, weights_key))
     return folder
+
+
+def evaluation_folder(workspace: Workspace, *key: object) -> StorePath:
+    """Return the folder for the evaluation that `key` decides."""
+    folder = workspace.store.root / "evaluations" / digest_value(FORMAT, *key)[:16]
+    touch(folder)  # so that a concurrent `gc` does not free it
+    return folder
+
+
+def save_evaluation(folder: StorePath, model: str, manifest: StorePath, metrics: Metrics) -> None:
+    """Write metrics.json, which completes an evaluation's folder."""
+    evaluation = EvaluationFile(format=FORMAT, model=model, manifest=manifest.stem, metrics=dict(metrics))
+    write_file(folder / _METRICS_FILE, json.dumps(evaluation, indent=2).encode(), durable=True)
 
 
 def _read_evaluation_file(folder: StorePath) -> EvaluationFile:

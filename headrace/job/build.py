@@ -8,11 +8,15 @@ from typing import Any
 
 from headrace.job.gate import build_gate
 from headrace.job.job import Augmentation, Job, JobSource
+from headrace.job.scorers import build_scorers, list_metrics
 from headrace.plugin.registry import PluginRef, list_installed, load_installed
-from headrace.settings.base import Key, SettingError, check_keys, parse_settings, suggest
+from headrace.settings.base import Key, SettingError, Settings, check_keys, parse_settings, suggest
 from headrace.settings.job import AugmentKeys, Execution, JobKeys, SourceKeys, Training
 from headrace.settings.plugin_spec import PluginGroup
 from headrace.strings.urls import redact, redact_values, scheme
+
+# Release 0.1.0 did not have these keys, so a plugin may have one of the same name. It then keeps it.
+_LATER_KEYS = ("scorers", "keep", "patience", "max_new_tokens")
 
 
 def build_job(values: Mapping[str, Any], file: Path, overrides: tuple[str, ...]) -> Job:
@@ -23,25 +27,32 @@ def build_job(values: Mapping[str, Any], file: Path, overrides: tuple[str, ...])
     check_keys(values, [JobKeys, *(p.Settings for p in plugins), *(p.Options for p in plugins)], ())
     # The gate has several forms, so `build_gate` validates it, and can name the key at fault.
     given = {key: value for key, value in values.items() if value is not None and key != "gate"}
-    keys = parse_settings(JobKeys, given, ())
+    keys = parse_settings(JobKeys, _without_keys_of([plugin.Settings for plugin in plugins], given), ())
     for plugin in plugins:
         parse_settings(plugin.Options, values, ())
 
     sources = [
         _build_source(entry, ("sources", i), keys, values, kinds) for i, entry in enumerate(keys.sources)
     ]
-    training = parse_settings(Training, keys.train, ("train",))
     main_kind = kinds[keys.kind]
     at = ("train", "objective")
-    objective = PluginRef[Any].find("objective", training.objective or main_kind.plugin.objective, folder, at)
+    objective_name = parse_settings(
+        Training, {"objective": keys.train.get("objective")}, ("train",)
+    ).objective
+    objective = PluginRef[Any].find("objective", objective_name or main_kind.plugin.objective, folder, at)
     if not objective.plugin.needs <= main_kind.plugin.batch_keys:
         raise SettingError(at, f"{objective.name} cannot train the kind {main_kind.name}.")
-    execution = parse_settings(Execution, keys.train, ("train",))
+    engine_keys = _without_keys_of([objective.plugin.Settings], keys.train)
+    training = parse_settings(Training, engine_keys, ("train",))
+    execution = parse_settings(Execution, engine_keys, ("train",))
     _check_queue(sources, training, execution)
     check_keys(keys.train, [Training, Execution, objective.plugin.Settings], ("train",))
     objective = _configure(objective, keys.train, ("train",))
     named = _check_and_name_sources(sources)
     _check_text_comparison(keys, named, kinds)
+    scorers = build_scorers(keys.scorers, main_kind, objective, folder)
+    if training.validates:
+        _check_validation(training, keys, named)
     return Job(
         name=keys.name or file.stem,
         file=file,
@@ -65,11 +76,29 @@ def build_job(values: Mapping[str, Any], file: Path, overrides: tuple[str, ...])
         training=training.model_copy(update={"lr": training.lr or objective.plugin.lr}),
         execution=execution,
         ray=keys.ray,
-        gate=build_gate(values.get("gate"), objective, named),
+        scorers=scorers,
+        gate=build_gate(values.get("gate"), list_metrics(scorers, objective), named),
         schedule=keys.schedule,
         notify=keys.notify,
         raw_values=redact_values(values),
     )
+
+
+def _without_keys_of(models: Sequence[type[Settings]], values: Mapping[str, Any]) -> dict[str, Any]:
+    """Return `values` without those of `_LATER_KEYS` that one of the plugins' `models` has."""
+    claimed = {key for key in _LATER_KEYS for model in models if key in model.model_fields}
+    return {key: value for key, value in values.items() if key not in claimed}
+
+
+def _check_validation(training: Training, keys: JobKeys, sources: Sequence[JobSource]) -> None:
+    """Refuse `keep: best` and `patience` for a job that can have no validation split."""
+    at = ("train", "keep" if training.keep == "best" else "patience")
+    if any(source.is_leased for source in sources):
+        raise SettingError(at, "a queue is never split, so it has no records to choose a checkpoint on.")
+    if not keys.holdout:
+        raise SettingError(
+            at, "`holdout` also sizes the validation split that this needs, so it cannot be 0."
+        )
 
 
 def _configure(ref: PluginRef[Any], values: Mapping[str, Any], at: Key) -> PluginRef[Any]:

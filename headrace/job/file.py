@@ -12,7 +12,7 @@ from headrace.job.job import Job
 from headrace.settings.base import Key, SettingError
 from headrace.strings.encoding import decode_text
 
-_SHORTHANDS: dict[str | int, str] = {"sources": "path", "augment": "use"}
+_SHORTHANDS: dict[str | int, str] = {"sources": "path", "augment": "use", "scorers": "use"}
 _PLUGIN_SPECS = ("converter", "scorer")
 _MAX_BYTES = 1 << 20
 _MAX_DEPTH = 50

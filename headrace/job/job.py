@@ -5,8 +5,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from headrace.job.scorers import Directions, JobScorer, list_metrics
 from headrace.models.resolve import Model, find_model
-from headrace.plugin import Augmenter, Converter, Kind, Objective, Source
+from headrace.plugin import Augmenter, Converter, Kind, Objective, Scorer, Source
 from headrace.plugin.registry import PluginRef
 from headrace.settings.job import Check, Dedup, Execution, Expect, HoldoutBy, Role, Schedule, Training
 
@@ -83,12 +84,16 @@ class Job:
     training: Training
     execution: Execution
     ray: str | None
+    scorers: tuple[JobScorer, ...]
+    """The entries of `scorers`. `all_scorers` adds the objective's."""
     gate: tuple[Check, ...] | None
     """The checks, each with its metric. Empty if the job has no `gate` key, and None for `gate: false`."""
     schedule: Schedule | None
     notify: str | None
     raw_values: dict[str, Any]
     """The keys as they were written, with the overrides applied and secrets redacted."""
+    is_swept: bool = False
+    """Whether it is a variant in `headrace sweep`, which ranks it on the validation split."""
 
     @property
     def folder(self) -> Path:
@@ -104,6 +109,38 @@ class Job:
     def needs_word_hashes(self) -> bool:
         """Whether the job compares the text of records, for near-deduplication or decontamination."""
         return self.dedup == "near" or self.decontaminate or bool(self.excluded)
+
+    @property
+    def all_scorers(self) -> tuple[JobScorer, ...]:
+        """`scorers` and then `train.scorer`, which this imports."""
+        spec = self.objective.plugin.reward_scorer(self.objective.settings)
+        if not spec:
+            return self.scorers
+        ref = PluginRef[Scorer].from_spec("scorer", spec, self.folder, ("train", "scorer"))
+        return *self.scorers, JobScorer("reward", ref, "train.scorer")
+
+    @property
+    def max_new_tokens(self) -> int | None:
+        """`train.max_new_tokens`, which the objectives for rollouts have as a key of their own."""
+        return self.objective.values.get("max_new_tokens", self.execution.max_new_tokens)  # type: ignore[no-any-return]
+
+    @property
+    def metrics(self) -> Directions:
+        """The metrics that a gate can compare."""
+        return list_metrics(self.scorers, self.objective)
+
+    @property
+    def main_metric(self) -> str | None:
+        """The metric that chooses checkpoints and settings: the gate's first, or else the job's first."""
+        return self.gate[0].metric if self.gate else next(iter(self.metrics), None)
+
+    @property
+    def scoring_inputs(self) -> object:
+        """What decides an evaluation besides the model, the data and the objective's keys."""
+        inputs = self.objective.plugin.scoring_inputs(self.objective.settings, self.folder)
+        if not self.scorers:
+            return inputs
+        return inputs, [scorer.cache_key for scorer in self.scorers], self.max_new_tokens
 
     @cached_property
     def base_model(self) -> Model:
@@ -126,3 +163,12 @@ class Job:
         return (
             0.0 if source.is_leased or any(other.role == "eval" for other in self.sources) else self.holdout
         )
+
+    @property
+    def needs_validation(self) -> bool:
+        """Whether some of the training records are set aside to choose a checkpoint or a setting."""
+        return self.is_swept or self.training.validates
+
+    def validation_fraction(self, source: JobSource) -> float:
+        """Return the fraction of a source's training records that form the validation split."""
+        return self.holdout if self.needs_validation and source.role == "train" else 0.0

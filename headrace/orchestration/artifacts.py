@@ -12,7 +12,7 @@ from prefect import artifacts
 
 from headrace.manifest import read_manifest
 from headrace.reports.page import plot_run_curves
-from headrace.reports.results import PrepareResult, TrainResult
+from headrace.reports.results import PrepareResult, SweepResult, TrainResult
 from headrace.reports.samples import iter_samples
 from headrace.reports.templates import shorten
 from headrace.store.paths import to_store_path
@@ -40,7 +40,9 @@ def publish_preparation(workspace: Workspace, result: PrepareResult) -> None:
 def publish_training(workspace: Workspace, result: TrainResult) -> None:
     """Publish the loss curve, and the gate's verdict with the held-out metrics."""
     with _warn_on_error():
-        curve = plot_run_curves(to_store_path(result["model"]).parent, result["metrics"])["loss"]
+        curve = plot_run_curves(to_store_path(result["model"]).parent, result["metrics"], result["steps"])[
+            "loss"
+        ]
         data_url = f"data:image/svg+xml;base64,{base64.b64encode(curve.encode()).decode()}"
         artifacts.create_image_artifact(data_url, _key(workspace, "loss"), "The training loss")
 
@@ -49,10 +51,24 @@ def publish_training(workspace: Workspace, result: TrainResult) -> None:
         )
 
 
+def publish_sweep(workspace: Workspace, result: SweepResult) -> None:
+    """Publish the ranking of a sweep's variants."""
+    with _warn_on_error():
+        table = [f"| Variant | {inline_code(result['metric'])} on the validation split |", "|---|---|"]
+        for variant in result["variants"]:
+            score = "failed" if variant["error"] else f"{variant['metrics'][result['metric']]:.4f}"
+            table.append(f"| {inline_code(' '.join(variant['settings']))} | {score} |")
+        artifacts.create_markdown_artifact(
+            "\n".join(table), _key(workspace, "sweep"), "The variants, best first"
+        )
+
+
 def _gate_markdown(result: TrainResult) -> str:
     table = ["| Held out and unseen | Records | Base | Current | New |", "|---" * 5 + "|"]
     for row in result["comparison"]:
-        name = f"{row['metric']} on {inline_code(row['source'])}" if row["source"] else row["metric"]
+        # A scorer's name is the user's text.
+        name = row["metric"] if re.fullmatch(r"[\w/@]+", row["metric"]) else inline_code(row["metric"])
+        name += f" on {inline_code(row['source'])}" if row["source"] else ""
         scores = (
             "none" if score is None else f"{score:.4f}" for score in (row["base"], row["current"], row["new"])
         )

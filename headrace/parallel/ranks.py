@@ -32,7 +32,7 @@ class Ranks:
 
     @property
     def is_main(self) -> bool:
-        """Whether this is rank 0, which alone evaluates, talks to a queue and writes to the store."""
+        """Whether this is rank 0, which alone scores, talks to a queue and writes to the store."""
         return self.rank == 0
 
     def broadcast(self, value: T) -> T:
@@ -41,6 +41,13 @@ class Ranks:
         if self.size > 1:
             dist.broadcast_object_list(values)
         return values[0]
+
+    def gather_objects(self, value: T) -> list[T]:
+        """Return every rank's `value` on every rank, in the order of the ranks."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value)
+        return values
 
     def lacking(self, count: int) -> int:
         """Return how many dummy passes this rank must add to its `count` to match the busiest rank.
@@ -56,8 +63,7 @@ class Ranks:
         """Sum each named value over all ranks. A rank that lacks a name adds 0."""
         if self.size == 1:
             return dict(local)
-        gathered: list[dict[str, float]] = [{} for _ in range(self.size)]
-        dist.all_gather_object(gathered, dict(local))
+        gathered = self.gather_objects(dict(local))
         names = sorted({name for values in gathered for name in values})
         return {name: sum(values.get(name, 0.0) for values in gathered) for name in names}
 

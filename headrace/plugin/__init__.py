@@ -5,6 +5,7 @@ from headrace.plugin.base import Notes
 from headrace.plugin.guess import Guess, Peek, Remedy
 from headrace.plugin.kind import Generation, Kind, Tokenized, View
 from headrace.plugin.objective import Objective
+from headrace.plugin.reply import Reply, ToolCall
 from headrace.plugin.scorer import Scorer
 from headrace.plugin.source import Source, SourceContext
 from headrace.plugin.transform import Augmenter, Converter
@@ -25,10 +26,12 @@ __all__ = [
     "Peek",
     "Piece",
     "Remedy",
+    "Reply",
     "Scorer",
     "Settings",
     "Source",
     "SourceContext",
     "Tokenized",
+    "ToolCall",
     "View",
 ]

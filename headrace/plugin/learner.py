@@ -1,7 +1,7 @@
 """The contract of a learner, which holds a model and computes its losses for the training loop."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic
@@ -16,6 +16,7 @@ from headrace.models.loading import LoadOptions
 from headrace.parallel.fsdp import FsdpLayout
 from headrace.parallel.ranks import Ranks
 from headrace.plans.loader import Loader
+from headrace.plugin.examples import Completion, Prompt
 from headrace.scores import Metrics, Scores
 from headrace.settings.job import Execution, Training
 from headrace.store import Store
@@ -119,6 +120,10 @@ class Learner(ABC, Generic[BatchT]):
     def publish(self, folder: Path) -> None:
         """Write the current weights for samplers, without changing the model. Only `follow` needs this."""
         raise JobError("This objective cannot publish weights while it trains, so it cannot `follow`.")
+
+    def complete_prompts(self, prompts: Sequence[Prompt]) -> Iterator[tuple[int, Completion]]:
+        """Yield each prompt's index and greedy completion, in any order. Built-in learners only."""
+        raise JobError("scorers: this objective's model cannot generate replies.")
 
     def layout(self) -> FsdpLayout:
         """Return how FSDP may shard the model. Built-in learners only."""

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from headrace.plugin.base import Plugin
+from headrace.settings.plugin_spec import PluginSpec
 
 if TYPE_CHECKING:  # it imports torch
     from headrace.plugin.learner import Learner, Setup
@@ -49,3 +50,10 @@ class Objective(Plugin, ABC):
 
         This is called on every rank for training, and once for each evaluation. torch is seeded first.
         """
+
+    # The remaining member is for built-in objectives only, and may change.
+
+    @classmethod
+    def reward_scorer(cls, settings: Any) -> PluginSpec | None:
+        """Return the scorer that `train.scorer` names. The engine reports its mean as `reward`."""
+        return None

@@ -18,7 +18,8 @@ from headrace.reports.templates import render
 from headrace.runs.history import RunRecord, history_of
 from headrace.runs.lineage import RunSegment, iter_segments
 from headrace.runs.metrics import read_metrics
-from headrace.scores import RunMetrics
+from headrace.runs.replies import load_changes
+from headrace.scores import RunMetrics, list_confusions
 from headrace.shards import accounting
 from headrace.shards.accounting import Account, DropLine
 from headrace.store.paths import StorePath, write_file
@@ -68,7 +69,12 @@ def write_page(workspace: Workspace, record: RunRecord, result: TrainResult) -> 
         record=record,
         result=result,
         scores=scores,
-        curves={name: Markup(svg) for name, svg in plot_run_curves(folder, record.metrics).items()},
+        curves={
+            name: Markup(svg) for name, svg in plot_run_curves(folder, record.metrics, record.steps).items()
+        },
+        changes=load_changes(folder),
+        files=after.get("files"),
+        confusions=list_confusions(after),
         sources=[_summarize_source(workspace, segments, number) for number in range(len(manifest.sources))],
         excluded=manifest.excluded,
         max_spans=_MAX_SPANS_PER_SAMPLE,
@@ -79,16 +85,19 @@ def write_page(workspace: Workspace, record: RunRecord, result: TrainResult) -> 
     return path
 
 
-def plot_run_curves(run_folder: StorePath, metrics: RunMetrics) -> dict[str, str]:
+def plot_run_curves(run_folder: StorePath, metrics: RunMetrics, steps: int) -> dict[str, str]:
     """Return SVG charts by metric name: the loss, and the first held-out score if that is another."""
     lines = read_metrics(run_folder)
-    last_step = max((line["step"] for line in lines), default=0)
     first_score = next((name for name, value in metrics["after"].items() if isinstance(value, float)), "loss")
     curves = {}
     for name in dict.fromkeys(["loss", first_score]):
         train = [(line["step"], line[name]) for line in lines if name in line]
-        held_out = [(line["step"], line.get(f"held_out/{name}")) for line in lines]
-        held_out += [(0, metrics["before"].get(name)), (last_step, metrics["after"].get(name))]
+        held_out = [
+            (line["step"], line.get(f"{split}/{name}"))
+            for line in lines
+            for split in ("held_out", "validation")
+        ]
+        held_out += [(0, metrics["before"].get(name)), (steps, metrics["after"].get(name))]
         measured = [(step, value) for step, value in held_out if value is not None]
         curves[name] = charts.plot_curve(train, measured, label="A curve by step")
     return curves

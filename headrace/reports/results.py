@@ -138,6 +138,33 @@ class EvaluateResult(TypedDict):
     metrics: Metrics
 
 
+class TrialResult(TypedDict):
+    """The result of training one variant of a sweep. The metrics are those of the validation split."""
+
+    model: str
+    steps: int
+    metrics: Metrics
+
+
+class VariantResult(TypedDict):
+    """One variant of a sweep. It has the values of a `TrialResult`, or else an `error`."""
+
+    settings: list[str]
+    """The `--set` arguments in which it differs from the others."""
+    model: str | None
+    steps: int | None
+    metrics: Metrics
+    error: str | None
+
+
+class SweepResult(TypedDict):
+    """The result of `headrace sweep`."""
+
+    metric: str
+    variants: list[VariantResult]
+    """The best comes first."""
+
+
 def prepare_result(prepared: PreparedData, warnings: Sequence[str] = ()) -> PrepareResult:
     """Summarise a published manifest."""
     manifest = read_manifest(prepared.manifest)[1]

@@ -2,6 +2,7 @@
 
 import jinja2
 
+from headrace.plugin.reply import format_parts
 from headrace.strings.escape import escape_control_chars
 
 
@@ -14,7 +15,12 @@ def render(template: str, **values: object) -> bytes:
         trim_blocks=True,
         finalize=lambda value: escape_control_chars(value) if type(value) is str else value,
     )
-    environment.filters |= {"thousands": "{:,}".format, "shorten": shorten, "score": _format_score}
+    environment.filters |= {
+        "thousands": "{:,}".format,
+        "shorten": shorten,
+        "score": _format_score,
+        "parts": format_parts,
+    }
     return environment.get_template(template).render(values).encode()
 
 

@@ -25,7 +25,8 @@ def find_holdout_by(workspace: Workspace) -> HoldoutBy:
 
 def find_holdout(workspace: Workspace, source: JobSource) -> Holdout:
     """Return how one of the job's sources is split."""
-    return Holdout(workspace.job.held_out_fraction(source), find_holdout_by(workspace) == "topic")
+    job, is_by_topic = workspace.job, find_holdout_by(workspace) == "topic"
+    return Holdout(job.held_out_fraction(source), is_by_topic, job.validation_fraction(source))
 
 
 def save_defaults(workspace: Workspace) -> None:

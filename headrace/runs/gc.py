@@ -22,7 +22,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from headrace.errors import BusyError
-from headrace.manifest import drops_path, topics_path
+from headrace.manifest import drops_path, examples_path, topics_path
 from headrace.runs.history import History
 from headrace.runs.run import RunFile, read_run_file
 from headrace.runs.seen import SEEN_FILE, find_seen
@@ -31,7 +31,8 @@ from headrace.store import Store
 from headrace.store.paths import StorePath, hold_lock, modified_time, remove_folder
 from headrace.store.remote.url import Url
 
-_MAX_VECTOR_IDLE_SECONDS = 30 * 86400
+_MAX_IDLE_SECONDS = 30 * 86400
+"""How long a cache of embeddings or of replies is kept after its last use."""
 
 _DIGEST_CHARS = 32
 _IS_HEX_TABLE = bytes(byte in b"0123456789abcdef" for byte in range(256))
@@ -82,6 +83,8 @@ class _Collector:
         roots += self._sweep_manifests_and_evaluations(roots, keep)
 
         self._sweep_downloads()
+        for folder in self._root.glob("replies/*"):
+            self._free("replies", folder, min(self._cutoff, time.time() - _MAX_IDLE_SECONDS))
         vector_objects = self._sweep_vectors()
         self._sweep_objects(roots, vector_objects)
         for leftover in (*local.glob("active/*"), *local.glob("scratch/*")):
@@ -164,16 +167,19 @@ class _Collector:
         """Free the manifests that no root or recent run names, with their evaluations. Return the others."""
         needed = {digest for path in roots for digest in _scan_digests(path)}
         needed |= {record.manifest for history in self._histories for record in history.runs()[-keep:]}
+        manifests = list(self._root.glob("manifests/*.json"))
+        # A manifest names that of its validation split.
+        needed |= {digest for path in manifests if path.stem in needed for digest in _scan_digests(path)}
         remaining = []
-        for manifest in self._root.glob("manifests/*.json"):
+        for manifest in manifests:
             is_freed = False
             if manifest.stem not in needed:
                 is_freed = self._free("manifests", manifest)
             if is_freed:
-                self._free("manifests", drops_path(manifest))
-                self._free("manifests", topics_path(manifest))
+                for path in (drops_path(manifest), topics_path(manifest), examples_path(manifest)):
+                    self._free("manifests", path)
             else:
-                remaining += [manifest, topics_path(manifest)]
+                remaining += [manifest, topics_path(manifest), examples_path(manifest)]
                 needed.add(manifest.stem)
         for folder in self._root.glob("evaluations/*"):
             if needed.isdisjoint(_scan_digests(folder / "metrics.json")):
@@ -207,7 +213,7 @@ class _Collector:
         """Free the embedding caches that have long been idle. Return the objects that the others hold."""
         digests = []
         for folder in self._root.glob("vectors/*"):
-            cutoff = min(self._cutoff, time.time() - _MAX_VECTOR_IDLE_SECONDS)
+            cutoff = min(self._cutoff, time.time() - _MAX_IDLE_SECONDS)
             is_freed = self._free("vectors", folder, cutoff)
             if not is_freed:
                 digests += [path.name for path in folder.glob("*")]

@@ -13,7 +13,7 @@ from headrace.workspace import Workspace
 
 log = logging.getLogger(__name__)
 
-_IDENTITY_KEYS = ("job", "data", "weights", "seed", "train", "objective")
+_IDENTITY_KEYS = ("job", "data", "weights", "seed", "train", "objective", "selection")
 
 
 def find_run(workspace: Workspace, manifest: StorePath) -> Run:

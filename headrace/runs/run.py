@@ -10,6 +10,7 @@ from headrace.job import Job
 from headrace.manifest import read_manifest
 from headrace.models.resolve import Model
 from headrace.plugin.registry import PluginRef
+from headrace.runs.settings_diff import snapshot_settings
 from headrace.store.hashing import digest_value
 from headrace.store.paths import StorePath, resolve_link, to_store_path, write_file
 from headrace.store.versions import check_format
@@ -27,6 +28,8 @@ class RunSettings(TypedDict):
     """The `Training` keys that differ from their defaults."""
     objective: Sequence[object]
     """A pair: the objective's `PluginRef.code`, and its settings that differ from their defaults."""
+    selection: NotRequired[str]
+    """With `keep: best` or `patience`, a digest of the metric that decides, and how often it is taken."""
 
 
 class RunDescription(RunSettings):
@@ -43,6 +46,8 @@ class RunDescription(RunSettings):
     """The base model's `Model.identity`."""
     base_run: NotRequired[str]
     """If the base model is a run's model in the same store, that run's id, so that `gc` keeps it."""
+    job_settings: NotRequired[dict[str, Any]]
+    """The result of `snapshot_settings`, for `headrace status`. Release 0.1.0 wrote none."""
     started_from: str | None
     """The id of the run whose model training starts from, or None if it starts from the base model."""
 
@@ -105,6 +110,7 @@ class Run:
             "weights": base.identity,
             **settings,
             "base_run": base_folder.parent.name,
+            "job_settings": snapshot_settings(workspace),
             "started_from": None,
         }
         if base_folder.parent.parent != runs_folder:  # deleting it leaves the other keys in their order
@@ -179,11 +185,16 @@ def run_settings(job: Job) -> RunSettings:
 
     Defaults are left out, so that a setting which a later release adds does not change the ids of old runs.
     """
-    return {
-        "seed": job.seed,
-        "train": job.training.model_dump(mode="json", exclude_defaults=True),
-        "objective": _plugin_key(job.objective),
-    }
+    train = job.training.model_dump(mode="json", exclude_defaults=True)
+    if train.get("keep") == "last" and not job.training.patience:
+        del train["keep"]
+    settings: RunSettings = {"seed": job.seed, "train": train, "objective": _plugin_key(job.objective)}
+    if job.training.validates:
+        scorers = [scorer.cache_key for scorer in job.all_scorers if job.main_metric in scorer.metrics]
+        settings["selection"] = digest_value(
+            job.main_metric, job.execution.eval_every, scorers, scorers and job.max_new_tokens
+        )
+    return settings
 
 
 def read_job_name(run_folder: StorePath) -> str | None:
@@ -218,7 +229,8 @@ def data_settings(workspace: Workspace) -> object:
     ]
     kinds = [_plugin_key(kind) for kind in job.kinds.values()]
     selection = job.holdout, job.dedup, job.decontaminate, job.shuffle
-    return job.name, sources, augmentations, kinds, workspace.recipes, selection
+    settings = job.name, sources, augmentations, kinds, workspace.recipes, selection
+    return (settings, "validation") if job.needs_validation else settings
 
 
 def _plugin_key(ref: PluginRef[Any]) -> tuple[object, dict[str, Any]]:

@@ -54,6 +54,21 @@ def diff_settings(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
     return changes
 
 
+def find_differences(snapshots: Mapping[str, Mapping[str, Any]]) -> dict[str, dict[str, Any]]:
+    """Return, for each named snapshot, its values of the keys in which any two differ.
+
+    An empty snapshot, as of a run of release 0.1.0, is left out. So is a digest where it is missing.
+    """
+    known = [snapshot for snapshot in snapshots.values() if snapshot]
+
+    def differs(key: str) -> bool:
+        values = [each.get(key) for each in known if key in each or not key.startswith("the ")]
+        return any(value != values[0] for value in values)
+
+    keys = list(filter(differs, dict.fromkeys(key for snapshot in known for key in snapshot)))
+    return {name: {key: each.get(key) for key in keys if each} for name, each in snapshots.items()}
+
+
 def _flatten(value: Any, key: str) -> Iterator[tuple[str, Any]]:
     """Yield (dotted key, value) for each leaf. The string shorthand of a source or augmenter is expanded."""
     if isinstance(value, dict) and value:

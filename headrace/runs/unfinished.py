@@ -12,7 +12,7 @@ from headrace.errors import DamagedFileError, JobError
 from headrace.manifest import manifest_path, read_manifest
 from headrace.models.resolve import Model, find_model
 from headrace.runs.history import history_of
-from headrace.runs.run import FORMAT, Run, data_settings, run_settings
+from headrace.runs.run import FORMAT, Run, RunFile, data_settings, read_job_name, read_run_file, run_settings
 from headrace.store import Store
 from headrace.store.hashing import digest_value
 from headrace.store.paths import StorePath, sorted_glob, write_file
@@ -125,6 +125,18 @@ class UnfinishedRun:
         model_key = base.name if base.revision else base.identity
         key = digest_value(str(job.folder), data_settings(self._workspace), model_key, run_settings(job))
         return self._folder / f"{key}.json"
+
+
+def find_unfinished_runs(workspace: Workspace) -> list[tuple[StorePath, RunFile]]:
+    """Return the folder and the run.json of each run that the job has begun, with any settings, and not ended."""
+    folders = (path.parent for path in sorted_glob(workspace.store.root, "runs/*/run.json"))
+    return [
+        (folder, run_file)
+        for folder in folders
+        if read_job_name(folder) == workspace.job.name
+        and not (folder / "model").exists()
+        and (run_file := read_run_file(folder))
+    ]
 
 
 def iter_markers(store: Store) -> Iterator[tuple[StorePath, UnfinishedRunFile]]:

@@ -13,6 +13,9 @@ Role = Literal["train", "eval", "exclude"]
 Dedup = Literal["none", "exact", "near"]
 HoldoutBy = Literal["topic", "record"]
 
+MIN_STEPS = 20
+"""A run that its epochs end sooner than this gets a warning."""
+
 
 class Lora(Settings):
     """The keys under `train.lora`."""
@@ -59,6 +62,11 @@ class Training(Settings):
     model](../how-to/ship-only-better-models.md)."""
     lora: Lora | None = None
     """Trains a LoRA adapter in place of the full weights. `{}` takes the defaults."""
+    keep: Literal["last", "best"] | None = None
+    """The checkpoint that becomes the model. `best` is the one that scored best on the [validation
+    split](held-out.md#the-validation-split). Default: `last`; with `patience`, `best`."""
+    patience: PositiveInt | None = None
+    """Stops training after this many evaluations on the validation split without a new best score."""
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
@@ -72,6 +80,15 @@ class Training(Settings):
     def max_epochs(self) -> int | None:
         """The number of epochs after which training ends, or None if `steps` ends it."""
         return None if self.steps else self.epochs or 1
+
+    @property
+    def keeps_best(self) -> bool:
+        return self.keep == "best" or (self.keep is None and self.patience is not None)
+
+    @property
+    def validates(self) -> bool:
+        """Whether scores on the validation split decide which model the run gives."""
+        return self.keep == "best" or self.patience is not None
 
     @property
     def peak_lr(self) -> float:
@@ -104,7 +121,10 @@ class Execution(Settings):
     """How many of the newest checkpoints to keep."""
     eval_every: PositiveInt | None = None
     """The number of steps between evaluations during training. The model is always evaluated before and
-    after."""
+    after. Default: none; with `keep: best` or `patience`, a tenth of the run, and a change starts a new run."""
+    max_new_tokens: PositiveInt | None = None
+    """The most tokens that evaluation generates for one reply. Default: 256, or twice the length of the reply
+    in the data if that is more."""
     log_every: PositiveInt = 1
     """The number of steps between log lines."""
     tracker: Literal["tensorboard", "wandb", "mlflow"] | None = None
@@ -124,8 +144,8 @@ class Check(Settings):
     """The keys under `gate`, or in each entry if that is a list."""
 
     metric: str | None = None
-    """The metric to compare: `loss`; for retrieval `ndcg@10`, `map`, `mrr@10` or `recall@100`; for rollouts
-    with a scorer `reward` or `loss`. Default: the first for its kind."""
+    """The metric to compare: that of one of the `scorers`; `reward` with `train.scorer`; `loss`; for retrieval
+    `ndcg@10`, `map`, `mrr@10` or `recall@100`. Default: the first of these that the job has."""
     source: str | None = None
     """The name of the source whose held-out records are checked. Default: all together."""
     margin: float = 0.0
@@ -276,6 +296,9 @@ class JobKeys(Settings):
     none."""
     train: dict[str, Any] = Field(default_factory=dict)
     """The [training](training.md) keys."""
+    scorers: list[PluginSpec] = Field(default_factory=list)
+    """The [scorers](scorers.md) that rate the model's held-out replies: names, or mappings with `use`, an
+    optional `name` for the metric, and the scorer's own keys."""
     ray: Annotated[str, Field(min_length=1)] | None = None
     """The address of a Ray cluster to prepare on. See [Scale out](../how-to/scale-out.md)."""
     gate: Check | list[Check] | Literal[False] | None = None

@@ -16,6 +16,9 @@ NEAR_DUPLICATE = "near duplicate"
 OVERLAPS_EXCLUDED = "overlaps excluded data"
 OVERLAPS_HELD_OUT = "overlaps held-out data"
 
+VALIDATION = "held-out records in the validation split, which the gate does not judge on"
+"""The note that counts them."""
+
 
 class DropLine(Struct):
     """One dropped record, as a line of a manifest's `.drops.jsonl` file."""

@@ -39,6 +39,8 @@ class Candidates:
 
         self.is_held_out = self.topics.held_out_mask(self.record_index, holdout)
         """Whether each record belongs to the held-out split, shape `[records]`."""
+        self.is_validation = self.topics.validation_mask(self.record_index, holdout)
+        """Whether each record belongs to the validation split, shape `[records]`."""
         self.is_kept = np.zeros(len(self.record_index.lines), bool)
         """Whether each record is still kept, in either split, shape `[records]`."""
         self.is_kept[self.records] = True
@@ -55,6 +57,11 @@ class Candidates:
     def origin(self, record: int) -> str:
         """Return where a record came from, such as `data.jsonl:12`."""
         return self.record_index.origin(self.part.origins, record)
+
+    def hold_out_validation(self) -> "Candidates":
+        """Count the validation records as held out from now on. Deduplication has treated them as trained."""
+        self.is_held_out = self.is_held_out | self.is_validation
+        return self
 
     def drop_record(self, record: int, drop: Drop) -> None:
         """Drop a record with all of its rows."""

@@ -177,6 +177,8 @@ class Part(Struct, frozen=True):
     """The hashes of its records' words, if the job looks for near duplicates or overlap."""
     topics: str = ""
     """Its `Topics`, once it is parsed, if its kind has conversations."""
+    earlier_data: dict[str, str] = {}
+    """By name of step, the `data` that the step was given."""
     built: bool = False
     """Whether this command built any step for it, instead of finding all of them cached."""
 

@@ -36,6 +36,8 @@ class Holdout(NamedTuple):
     fraction: float
     is_by_topic: bool
     """False for `holdout_by: record`, under which the split key alone decides."""
+    validation_fraction: float = 0.0
+    """The fraction of the remaining records that forms the validation split."""
 
 
 class NearCopies(NamedTuple):
@@ -118,3 +120,16 @@ class Topics:
         if not holdout.is_by_topic or holdout.fraction == 1:
             return record_index.held_out_mask(holdout.fraction)
         return record_index.held_out_mask(holdout.fraction, self.keys) & ~self.is_shared
+
+    def validation_mask(self, record_index: RecordIndex, holdout: Holdout) -> Mask:
+        """Return whether each record is in the validation split, by other bits of its key than the above."""
+        if not holdout.validation_fraction:
+            return np.zeros(len(self.keys), bool)
+        keys = self.keys if holdout.is_by_topic else to_keys(record_index.split_keys)
+        is_drawn = (keys >> np.uint64(32)) / 2**32 < holdout.validation_fraction
+        is_shared = self.is_shared & holdout.is_by_topic
+        return np.asarray(is_drawn & ~is_shared & ~self.held_out_mask(record_index, holdout))
+
+    def scored_mask(self, record_index: RecordIndex, holdout: Holdout) -> Mask:
+        """Return whether each record is held out or in the validation split, and so is not trained on."""
+        return self.held_out_mask(record_index, holdout) | self.validation_mask(record_index, holdout)

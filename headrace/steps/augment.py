@@ -36,16 +36,18 @@ class Augment(Step):
             (augmentation.augmenter.code, augmentation.augmenter.values, augmentation.variants)
             for augmentation in self.augmentations
         ]
-        return self.kind.code, augmentations, self.seed, self.holdout.fraction
+        settings = self.kind.code, augmentations, self.seed, self.holdout.fraction
+        return (settings, self.holdout) if self.holdout.validation_fraction else settings
 
     def inputs(self, part: Part) -> tuple[str, ...]:
-        is_split_by_topics = part.topics and self.holdout.is_by_topic and 0 < self.holdout.fraction < 1
+        is_split = 0 < self.holdout.fraction < 1 or self.holdout.validation_fraction
+        is_split_by_topics = part.topics and self.holdout.is_by_topic and is_split
         return (*super().inputs(part), part.topics) if is_split_by_topics else super().inputs(part)
 
     def build(self, context: PartContext) -> str:
         record_index = context.record_index()
         topics = Topics.load(context.store, context.part.topics, record_index)
-        is_held_out = topics.held_out_mask(record_index, self.holdout)
+        is_held_out = topics.scored_mask(record_index, self.holdout)
         items = context.items(self.kind.plugin.record_type)
         for position, augmentation in enumerate(self.augmentations):
             augmenter = augmentation.augmenter.plugin(augmentation.augmenter.settings)

@@ -1,12 +1,16 @@
 """Trains a run and saves its model, in this process or on several ranks that `torchrun` starts."""
 
 import logging
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 from headrace.errors import JobError
+from headrace.evaluation.evaluator import Evaluator
 from headrace.job.job import Job, JobSource
+from headrace.manifest import find_validation
 from headrace.models.resolve import Model, find_model
 from headrace.rounds.prepare import BuildRound
 from headrace.runs.history import history_of
@@ -20,6 +24,7 @@ from headrace.workspace import Workspace, open_workspace
 
 if TYPE_CHECKING:
     from headrace.training.builder import RunBuilder
+    from headrace.training.feed import Feed
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +36,7 @@ class TrainedModel:
     model: StorePath
     """The model's folder, inside the folder of its run."""
     steps: int
+    """The steps that the model has had. With `keep: best`, the run may have taken more."""
     rounds: RoundTotals | None
     """None unless the run trained from a queue."""
 
@@ -71,7 +77,7 @@ def fit_run(workspace: Workspace, manifest: StorePath, run: Run, base: Model, bu
         revision=base.revision,
         settings_digest=_digest_settings(job),
     )
-    return int(launch(job, asdict(config)))
+    return int(launch(job, {"train": asdict(config)}))
 
 
 def run_rank(config: RankConfig, job_file: str, build_round: BuildRound) -> int:
@@ -107,10 +113,12 @@ def _fit(workspace: Workspace, manifest: StorePath, run: Run, base: Model, build
         training = training.model_copy(update={"init": "pretrained", "lr": training.peak_lr})
     verify_if_trained(base)
     builder = RunBuilder(workspace, manifest, base, training)
+    evaluate = Evaluator(workspace, builder, find_validation(manifest) or manifest).evaluate_in_training
+    fit = partial(builder.fit, folder=run.folder, evaluate=evaluate)
     if source := job.leased_source:
-        steps = _fit_from_queue(workspace, builder, run, source, build_round)
+        steps = _fit_from_queue(workspace, builder, run, source, build_round, fit)
     else:
-        steps = builder.fit(builder.manifest_feed(), run.folder)
+        steps = fit(builder.manifest_feed())
     if not steps:
         return 0
     learner = builder.gather_learner()  # a collective under FSDP, so every rank calls it
@@ -123,7 +131,12 @@ def _fit(workspace: Workspace, manifest: StorePath, run: Run, base: Model, build
 
 
 def _fit_from_queue(
-    workspace: Workspace, builder: "RunBuilder", run: Run, source: JobSource, build_round: BuildRound
+    workspace: Workspace,
+    builder: "RunBuilder",
+    run: Run,
+    source: JobSource,
+    build_round: BuildRound,
+    fit: Callable[["Feed"], int],
 ) -> int:
     """Train on rounds from the source's queue, and return the number of steps. Only rank 0 connects."""
     from headrace.rounds.follower import FollowerFeed
@@ -131,7 +144,7 @@ def _fit_from_queue(
 
     ranks = builder.setup.ranks
     if not ranks.is_main:
-        return builder.fit(FollowerFeed(workspace.job, ranks), run.folder)
+        return fit(FollowerFeed(workspace.job, ranks))
     for abandoned in run.find_abandoned():
         if consumed := Journal(abandoned).totals().account.kept:
             log.warning(
@@ -141,4 +154,4 @@ def _fit_from_queue(
             )
     with closing(workspace.open_queue(source)) as queue:
         feed = LeaderFeed(workspace, source, queue, run.folder, build_round, builder.learner.publish, ranks)
-        return builder.fit(feed, run.folder)
+        return fit(feed)

@@ -169,7 +169,11 @@ def run_step(workspace: Workspace, step: Step, listing: Listing) -> Listing:
     if isinstance(workspace, DryRun):
         workspace.count_missing(step.name, len(missing))
         return listing.with_parts(
-            [_apply_entry(part, entries[key], is_built=False) for key, part in keyed_parts if key in entries]
+            [
+                _apply_entry(part, step, entries[key], is_built=False)
+                for key, part in keyed_parts
+                if key in entries
+            ]
         )
 
     label = f"{step.name} {workspace.job.inputs[listing.source].name}"
@@ -184,7 +188,7 @@ def run_step(workspace: Workspace, step: Step, listing: Listing) -> Listing:
             bar.update()
     workspace.used_objects.update(digest for entry in entries.values() for digest in entry.digests)
     return listing.with_parts(
-        [_apply_entry(part, entries[key], is_built=key in missing) for key, part in keyed_parts]
+        [_apply_entry(part, step, entries[key], is_built=key in missing) for key, part in keyed_parts]
     )
 
 
@@ -213,7 +217,7 @@ def _build_part(step: Step, store: Store, key: str, part: Part) -> CacheEntry | 
     return entry
 
 
-def _apply_entry(part: Part, entry: CacheEntry, *, is_built: bool) -> Part:
+def _apply_entry(part: Part, step: Step, entry: CacheEntry, *, is_built: bool) -> Part:
     """Return the part as it is after the step. Drops and notes add to those of earlier steps."""
     return structs.replace(
         part,
@@ -223,5 +227,6 @@ def _apply_entry(part: Part, entry: CacheEntry, *, is_built: bool) -> Part:
         notes=dict(Counter(part.notes) + Counter(entry.notes)),
         rows=entry.rows,
         word_hashes=entry.word_hashes or part.word_hashes,
+        earlier_data=part.earlier_data | {step.name: part.data},
         built=part.built or is_built,
     )

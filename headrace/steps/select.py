@@ -11,12 +11,13 @@ from pathlib import Path
 from tempfile import NamedTemporaryFile
 
 import numpy as np
+from msgspec import structs
 
 from headrace import manifest
 from headrace.dedup.passes import Deduplicator
 from headrace.manifest import Manifest, ManifestTopics, ShardEntry, SourceEntry
 from headrace.shards.candidates import Candidates
-from headrace.shards.groups import Grouper
+from headrace.shards.groups import Group, Grouper
 from headrace.shards.parts import Listing
 from headrace.steps.tally import SourceTally
 from headrace.store import Store
@@ -46,16 +47,19 @@ def select_samples(workspace: Workspace, listings: Sequence[Listing]) -> Prepare
         NamedTemporaryFile(dir=store.scratch) as drops_file,
     ):
         deduplicator.run_passes()
-        entries = []
+        entries, validation_entries = [], []
         for number, source in enumerate(job.sources):
             source_kind = job.kinds[source.kind]
             tally = SourceTally(source, listings[number], drops_file)
-            deduplicated = (part for _, part in deduplicator.iter_parts([number], verify=True))
+            deduplicated = (
+                part.hold_out_validation() for _, part in deduplicator.iter_parts([number], verify=True)
+            )
             parts = source_kind.plugin.select(source_kind.settings, deduplicated)
-            entry = _build_source_entry(store, tally, parts, job_kind.capacity)
+            entry, validation = _build_source_entry(store, tally, parts, job_kind.capacity)
             entry.tokens, entry.trained_tokens = job_kind.token_counts(entry)
             tally.check(source_kind.plugin)
             entries.append(entry)
+            validation_entries.append(structs.replace(entry, held_out=validation))
         contents = Manifest(
             manifest.FORMAT,
             job.kind,
@@ -72,6 +76,11 @@ def select_samples(workspace: Workspace, listings: Sequence[Listing]) -> Prepare
             [[part.topics for part in listing.parts] for listing in listings[: len(job.sources)]],
             store.put(np.stack(near_copies).tobytes()) if len(near_copies.dropped) else "",
         )
+        if job.needs_validation:
+            sibling = structs.replace(contents, sources=validation_entries)
+            contents.validation = manifest.publish_manifest(
+                store, sibling, Path(drops_file.name), topics
+            ).stem
         path = manifest.publish_manifest(store, contents, Path(drops_file.name), topics)
     parts_built = sum(part.built for listing in listings[: len(job.sources)] for part in listing.parts)
     first_incomplete = next((listing.source for listing in listings if not listing.complete), None)
@@ -80,16 +89,19 @@ def select_samples(workspace: Workspace, listings: Sequence[Listing]) -> Prepare
 
 def _build_source_entry(
     store: Store, tally: SourceTally, parts: Iterable[Candidates], capacity: int
-) -> SourceEntry:
-    """Count a source's records, group the surviving rows of each split, and return its manifest entry."""
-    train, held_out = Grouper(store, capacity), Grouper(store, capacity)
+) -> tuple[SourceEntry, list[Group]]:
+    """Count a source's records and group its rows. Return its manifest entry and its validation groups."""
+    train, held_out, validation = (Grouper(store, capacity) for _ in range(3))
     for part in parts:
         tally.add(part)
         train.add(part.select_rows(part.is_kept & ~part.is_held_out))
-        held_out.add(part.select_rows(part.is_kept & part.is_held_out))
+        held_out.add(part.select_rows(part.is_kept & part.is_held_out & ~part.is_validation))
+        if part.is_validation.any():
+            validation.add(part.select_rows(part.is_kept & part.is_validation))
     source, listing = tally.source, tally.listing
     shards = [ShardEntry(part.data, part.record_index, part.origins) for part in listing.parts]
     groups = train.finish(), held_out.finish()
-    return SourceEntry(
+    entry = SourceEntry(
         source.name, source.kind, source.weight, tally.account(), shards, *groups, listing.tables
     )
+    return entry, validation.finish()

@@ -14,6 +14,7 @@ from headrace.shards.accounting import (
     MIN_INVALID_ALLOWED,
     OVERLAPS_EXCLUDED,
     OVERLAPS_HELD_OUT,
+    VALIDATION,
     Account,
     DropLine,
     format_examples,
@@ -55,6 +56,7 @@ class SourceTally:
         self._invalid += len(invalid)
         self._dropped.update(drop.reason for drop in drops)
         self._notes += part.notes
+        self._notes[VALIDATION] += int((part.is_kept & part.is_validation).sum())
         if part.record_index.sides.strip(b"\0"):
             self._is_split_by_hash = False
 

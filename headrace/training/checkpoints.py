@@ -21,6 +21,7 @@ from headrace.store.paths import StorePath, ensure_local_folder, remove_folder, 
 from headrace.store.versions import check_format
 from headrace.training.feed import Feed
 from headrace.training.optimizer import Optimizer
+from headrace.training.selection import Selection, SelectionState
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +45,8 @@ class CheckpointState(TypedDict):
     """The result of `Feed.state_dict`, whose keys depend on the feed."""
     digests: dict[str, str]
     """By file name, the digest of each of the checkpoint's other files."""
+    selection: NotRequired[SelectionState]
+    """With `keep: best` or `patience`, the best step so far."""
     checksum: NotRequired[str]
     """The digest of the keys above. Release 0.1.0 wrote none."""
 
@@ -52,72 +55,73 @@ class Checkpoints:
     """The checkpoints of one run. `save` and `restore` are collectives: every rank must call them."""
 
     def __init__(
-        self, folder: StorePath, module: torch.nn.Module, optimizer: Optimizer, feed: Feed, ranks: Ranks
+        self,
+        folder: StorePath,
+        module: torch.nn.Module,
+        optimizer: Optimizer,
+        feed: Feed,
+        ranks: Ranks,
+        selection: Selection,
     ) -> None:
         self._folder = folder
         self._module = module
         self._optimizer = optimizer
         self._feed = feed
         self._ranks = ranks
+        self._selection = selection
 
     def save(self, step: int, seed: int, keep: int) -> None:
-        """Write the checkpoint after `step` steps from rank 0, and delete all but the newest `keep`."""
+        """Write the checkpoint after `step` steps from rank 0. Keep only the best and the newest `keep`."""
         weights = gather_to_main(trainable_state(self._module), self._ranks)
         optimizer_state = gather_to_main(self._optimizer.state_tensors(), self._ranks)
         if not self._ranks.is_main:
             return
         feed_state = self._feed.state_dict()
-        with write_folder(self._folder / f"step-{step:08d}") as staging:
+        with write_folder(self._path(step)) as staging:
             save_file(weights, staging / _WEIGHTS_FILE)
             save_file(optimizer_state, staging / _OPTIMIZER_FILE)
             digests = {path.name: digest_file(path) for path in staging.iterdir()}
             state = CheckpointState(format=FORMAT, step=step, seed=seed, loader=feed_state, digests=digests)
+            if self._selection.state:
+                state["selection"] = self._selection.state
             state["checksum"] = _checksum(json.loads(json.dumps(state)))
             (staging / _STATE_FILE).write_text(json.dumps(state))
         for path in self._list_complete()[:-keep]:
-            remove_folder(path)
+            if path != self._path(self._selection.kept_step or 0):
+                remove_folder(path)
 
     def restore(self) -> int:
         """Load the newest intact checkpoint into the model, optimizer and feed. Return its step, or 0."""
-        newest = self._find_newest_intact() if self._ranks.is_main else None
-        newest = self._ranks.broadcast(newest)
-        if newest is None:
+        state = self._ranks.broadcast(self._find_newest_intact() if self._ranks.is_main else None)
+        if state is None:
             return 0
-        folder_name, state = newest
-        folder = ensure_local_folder(self._folder / folder_name)
-        with safe_open(folder / _WEIGHTS_FILE, "pt") as file:
-            for name, tensor in trainable_state(self._module).items():
-                tensor.copy_(local_shard(file.get_tensor(name), tensor))
-        with safe_open(folder / _OPTIMIZER_FILE, "pt") as file:
+        load_weights(self._path(state["step"]), self._module)
+        with safe_open(ensure_local_folder(self._path(state["step"])) / _OPTIMIZER_FILE, "pt") as file:
             names = file.keys()
             self._optimizer.load_state_tensors((name, file.get_tensor(name)) for name in names)
         self._feed.load_state_dict(state["loader"])
+        self._selection.state = state.get("selection")
         return int(state["step"])
 
-    def _find_newest_intact(self) -> tuple[str, CheckpointState] | None:
-        """Return the folder name and state of the newest checkpoint whose files match their digests.
+    def restore_weights(self, step: int) -> None:
+        """Load the weights of an earlier checkpoint into the model."""
+        self._ranks.broadcast(None)  # waits until rank 0 has written it
+        load_weights(self._path(step), self._module)
 
-        The corrupt checkpoints after it are deleted, as is whatever an interrupted save left behind.
+    def _find_newest_intact(self) -> CheckpointState | None:
+        """Return the state of the newest checkpoint that is intact, as is the best one that it names.
+
+        The checkpoints after it are deleted, as is whatever an interrupted save left behind.
         """
         for leftover in set(sorted_glob(self._folder, "*")) - set(self._list_complete()):
             remove_folder(leftover)
         for path in reversed(self._list_complete()):
             try:
-                folder = ensure_local_folder(path)
-                state: CheckpointState = json.loads((folder / _STATE_FILE).read_bytes())
-                check_format(str(path), state["format"], FORMAT)
-                _check_state(state, int(path.name.removeprefix("step-")))
-                if any(digest_file(folder / name) != expected for name, expected in state["digests"].items()):
-                    raise ValueError("a file does not match its digest")
-                return path.name, state
-            except (
-                FileNotFoundError,
-                KeyError,
-                TypeError,
-                AttributeError,
-                ValueError,
-                CorruptFileError,
-            ) as error:
+                state = read_intact_state(path)
+                if "selection" in state and self._selection.job.training.keeps_best:
+                    read_intact_state(self._path(state["selection"]["best_step"]))
+                return state
+            except ValueError as error:
                 log.warning(
                     "Checkpoint %s is corrupt (%s). "
                     "Resuming from an earlier one, or from step 0 if there is none.",
@@ -127,9 +131,33 @@ class Checkpoints:
                 remove_folder(path)
         return None
 
+    def _path(self, step: int) -> StorePath:
+        return self._folder / f"step-{step:08d}"
+
     def _list_complete(self) -> list[StorePath]:
         """Return the checkpoints that were written to the end, oldest first."""
         return [path for path in sorted_glob(self._folder, "step-*") if path.exists()]
+
+
+def read_intact_state(checkpoint: StorePath) -> CheckpointState:
+    """Return a checkpoint's state. Raise `ValueError` unless its files match their digests."""
+    try:
+        folder = ensure_local_folder(checkpoint)
+        state: CheckpointState = json.loads((folder / _STATE_FILE).read_bytes())
+        check_format(str(checkpoint), state["format"], FORMAT)
+        _check_state(state, int(checkpoint.name.removeprefix("step-")))
+        if any(digest_file(folder / name) != expected for name, expected in state["digests"].items()):
+            raise ValueError("a file does not match its digest")
+    except (FileNotFoundError, KeyError, TypeError, AttributeError, CorruptFileError) as error:
+        raise ValueError(str(error)) from None
+    return state
+
+
+def load_weights(checkpoint: StorePath, module: torch.nn.Module) -> None:
+    """Copy a checkpoint's weights into the module, which may be sharded."""
+    with safe_open(ensure_local_folder(checkpoint) / _WEIGHTS_FILE, "pt") as file:
+        for name, tensor in trainable_state(module).items():
+            tensor.copy_(local_shard(file.get_tensor(name), tensor))
 
 
 def _checksum(state: Mapping[str, object]) -> str:

@@ -36,7 +36,7 @@ _FAILURE_PATTERN = re.compile(r"Signal \d+ \((?!SIGTERM)\w+\) received by PID \d
 def launch(job: Job, rank_config: dict[str, Any] | None, node: int = 0) -> Any:
     """Run this node's ranks to the end, and return the result that they report.
 
-    Node 0 passes a `RankConfig` as a dict, which rank 0 broadcasts, and the other nodes pass None. A rank's
+    Node 0 passes the config of `cli.rank`, which rank 0 broadcasts, and the other nodes pass None. A rank's
     `HeadraceError` is raised again here with the same class and message. Any other failure also raises one.
     """
     rank_errors: list[HeadraceError] = []

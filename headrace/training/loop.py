@@ -15,11 +15,13 @@ from headrace.store.paths import StorePath, write_file
 from headrace.training.checkpoints import Checkpoints
 from headrace.training.feed import Feed
 from headrace.training.optimizer import Optimizer, accumulate_gradients
+from headrace.training.selection import Selection
 from headrace.training.tracking import MetricsLogger
 
 log = logging.getLogger(__name__)
 
 _MAX_ORIGINS_IN_MESSAGE = 10
+_DEFAULT_VALIDATIONS = 10
 
 
 def fit(
@@ -30,24 +32,31 @@ def fit(
     folder: StorePath,
     evaluate: Callable[[StorePath], Metrics],
 ) -> int:
-    """Train until `feed` ends, resuming from the run's newest checkpoint, and return the total of its steps.
+    """Train until `feed` ends, resuming from the run's newest checkpoint, and return the model's steps.
 
-    Every rank calls this, with the run's `folder`. Only rank 0 logs metrics, and every `eval_every` steps
-    calls `evaluate` with a folder for the results. Raise `DivergedError` on all ranks if the loss or the
-    gradient norm is not finite.
+    Every rank calls this, with the run's `folder`, and every `eval_every` steps calls `evaluate` with a folder
+    for the results. With `keep: best` the learner ends with the best step's weights. Only rank 0 logs metrics.
+    Raise `DivergedError` on all ranks if the loss or the gradient norm is not finite.
     """
     execution, ranks = job.execution, setup.ranks
     total_steps = feed.steps
     optimizer = Optimizer(learner.module, job.training, total_steps)
-    checkpoints = Checkpoints(folder / "checkpoints", learner.module, optimizer, feed, ranks)
+    selection, validates = Selection(job), job.training.validates
+    eval_every = execution.eval_every
+    if validates and total_steps and not eval_every:
+        eval_every = math.ceil(total_steps / _DEFAULT_VALIDATIONS)
+    checkpoints = Checkpoints(folder / "checkpoints", learner.module, optimizer, feed, ranks, selection)
     step = checkpoints.restore()  # the number of steps taken so far
     if step:
         log.info("Continuing after step %d%s.", step, f" of {total_steps}" if total_steps else "")
     logger = MetricsLogger(job, setup, folder, step, total_steps) if ranks.is_main else None
     wait_start = time.monotonic()
+    best_saved_step = None
 
     def save_checkpoint() -> None:
         nonlocal wait_start
+        if step == best_saved_step:
+            return
         save_start = time.monotonic()
         if logger:
             logger.flush()
@@ -69,13 +78,31 @@ def fit(
                 raise ranks.broadcast(error)
             if logger:
                 logger.log_step(step, metrics, time.monotonic() - step_start, step_start - wait_start)
-            # The final model is evaluated by a task of its own.
-            if execution.eval_every and step % execution.eval_every == 0 and step != total_steps:
+            # A task of its own evaluates the final model on the held-out split.
+            if validates if step == total_steps else eval_every and step % eval_every == 0:
                 with unshard(learner.module):
-                    if logger:
-                        logger.log_evaluation(step, evaluate(folder / "evaluations" / f"step-{step:08d}"))
+                    scores = evaluate(folder / "evaluations" / f"step-{step:08d}")
+                if logger:
+                    logger.log_evaluation(
+                        step, "validation" if setup.manifest.validation else "held_out", scores
+                    )
+                if validates and selection.record(step, scores) and selection.kept_step:
+                    save_checkpoint()
+                    best_saved_step = step
+                if selection.has_run_out_of_patience and step != total_steps:
+                    log.info("Stopping early: no new best in %d evaluations.", job.training.patience)
+                    break
             wait_start = time.monotonic()
-    return step
+    if selection.kept_step in (None, step):
+        return step
+    assert selection.kept_step is not None
+    log.info(
+        "Keeping step %d, which has the best %s on the validation split.",
+        selection.kept_step,
+        job.main_metric,
+    )
+    checkpoints.restore_weights(selection.kept_step)
+    return selection.kept_step
 
 
 def _report_divergence(step: int, origins: list[str], folder: StorePath) -> DivergedError:

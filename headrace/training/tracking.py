@@ -92,11 +92,12 @@ class MetricsLogger:
                 f"data wait {wait_fraction:.2%}{time_left}"
             )
 
-    def log_evaluation(self, step: int, metrics: Mapping[str, Any]) -> None:
-        """Record and log those held-out metrics that are floats. They are recorded as `held_out/NAME`."""
+    def log_evaluation(self, step: int, split: str, metrics: Mapping[str, Any]) -> None:
+        """Record and log those metrics that are floats. They are recorded as `SPLIT/NAME`."""
         scalars = {name: value for name, value in metrics.items() if isinstance(value, float)}
-        self._record(step, {f"held_out/{name}": value for name, value in scalars.items()})
-        log.info("step %d  held out: %s", step, "  ".join(f"{k} {v:.4f}" for k, v in scalars.items()))
+        self._record(step, {f"{split}/{name}": value for name, value in scalars.items()})
+        scores = "  ".join(f"{name} {value:.4f}" for name, value in scalars.items())
+        log.info("step %d  %s: %s", step, split.replace("_", " "), scores)
 
     def flush(self) -> None:
         """Upload `metrics.jsonl` if the store is remote. The loop calls this before each checkpoint."""

@@ -1,6 +1,6 @@
 """The `chat` kind: parses, renders and tokenizes conversations for supervised fine-tuning."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import msgspec
@@ -9,16 +9,18 @@ from pydantic import field_validator
 
 from headrace.errors import JobError
 from headrace.plugin import Drop, Guess, Invalid, Notes, Peek, Tokenized
+from headrace.plugin.examples import Example
 from headrace.plugin.kind import Dialogue
 from headrace.plugins.chat import layouts
 from headrace.plugins.chat.conversation import Conversation
 from headrace.plugins.chat.dialogue import to_dialogue
+from headrace.plugins.chat.examples import ReplyingKind
 from headrace.plugins.chat.masks import MaskedText
-from headrace.plugins.chat.rendering import RenderingKind, apply_drop_options
+from headrace.plugins.chat.rendering import apply_drop_options
 from headrace.plugins.chat.settings import RenderingOptions
 from headrace.plugins.chat.truncation import list_row_images, locate_replies, truncate
 from headrace.plugins.chat.validation import validate
-from headrace.plugins.fields import apply_fields, check_fields, read_group
+from headrace.plugins.fields import apply_fields, check_fields, read_group, require_object, to_snake_case
 from headrace.plugins.guessing import guess_fields, try_parse
 from headrace.plugins.language.documents import Document, documents_to_sequences
 from headrace.plugins.language.sequences import Sequences
@@ -57,7 +59,7 @@ class RenderedChat(msgspec.Struct, tag="Rendered", array_like=True, gc=False):
     sequences: list[MaskedText]
 
 
-class Chat(RenderingKind[Conversation | Document, RenderedChat | Document]):
+class Chat(ReplyingKind[Conversation | Document, RenderedChat | Document]):
     """Conversations, with tools, reasoning and images. Trains on what the assistant would generate.
 
     A source may also hold plain documents, which are trained as in the `text` kind.
@@ -106,6 +108,17 @@ class Chat(RenderingKind[Conversation | Document, RenderedChat | Document]):
         if not record.reply_indices():
             raise Invalid("nothing to train on", "an augmenter left no reply")
         return [RenderedChat(self.render(record, notes))]
+
+    def make_examples(
+        self, record_id: str, record: Conversation | Document, raw: object
+    ) -> Iterator[Example]:
+        """Give a scorer the raw record's keys, both as they are written and as `fields` names them."""
+        if isinstance(record, Conversation):
+            values = require_object(raw) | apply_fields(raw, self.options.fields, Notes())
+            small_values = {
+                key: values[key] for key in values if to_snake_case(key) not in layouts.BULKY_KEYS
+            }
+            yield from self.iter_examples(record_id, record, small_values)
 
     def tokenize(self, samples: list[RenderedChat | Document], notes: Notes, *, exact: bool) -> Tokenized:
         """Tokenize conversations and documents separately, and merge their rows in the order of `samples`."""

@@ -18,6 +18,8 @@ _MESSAGE_KEYS = ("messages", "interactions", "conversations")
 _SYSTEM_KEYS = ("system", "system_prompt")
 _TOOL_KEYS = ("tools", "available_tools", "functions")
 _MEDIA_KEYS = ("videos", "audios")
+BULKY_KEYS = {*_MESSAGE_KEYS, *_TOOL_KEYS, "image", "images"}
+"""The keys that a scorer does not get as they are."""
 _JSON_MESSAGE_LIST = re.compile(
     r'\[\s*\{(?=.*?"(role|from)"\s*:\s*"(?i:system|user|human|assistant|gpt)")', re.DOTALL
 )

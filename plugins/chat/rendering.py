@@ -65,7 +65,6 @@ class RenderingKind(HasStages, LanguageKind[RecordT, SampleT]):
     """
 
     Settings: ClassVar[type[RenderingSettings]] = RenderingSettings
-    is_chat = True
     has_dialogue = True
 
     @classmethod
@@ -151,9 +150,7 @@ class RenderingKind(HasStages, LanguageKind[RecordT, SampleT]):
         all_text = "\0".join(conversation.strings())
         if self.needs_escaping(all_text, notes):
             conversation = conversation.map_strings(self.escaper)
-        masker = (
-            self._maskers.get("tool_use" if conversation.tools else "default") or self._maskers["default"]
-        )
+        masker = self.find_masker(has_tools=bool(conversation.tools))
         try:
             sequences = masker.mask(conversation, all_text)
         except RenderError as error:
@@ -165,6 +162,10 @@ class RenderingKind(HasStages, LanguageKind[RecordT, SampleT]):
         if self._image_token and conversation.has_images():
             placeholders.expand_image_tokens(sequences, conversation, self._image_token)
         return sequences
+
+    def find_masker(self, *, has_tools: bool) -> Masker:
+        """Return the masker of the chat template that renders conversations with or without tools."""
+        return self._maskers.get("tool_use" if has_tools else "default") or self._maskers["default"]
 
     @cached_property
     def _image_token(self) -> str:

@@ -1,71 +1,96 @@
 """`headrace generate` for a language model."""
 
+from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
 
+from headrace.causal.decoding import Continuation
 from headrace.errors import JobError
 from headrace.models.loading import load_model
 from headrace.plugin import Generation
+from headrace.plugin.examples import Prompt
 from headrace.plugins.images.decoding import decode_image
+from headrace.plugins.language.generation import generate
 
 _DEFAULT_MAX_NEW_TOKENS = 256
 
 
-def generate_text(request: Generation, *, is_chat: bool) -> str:
-    """Load the model and return its response, which is also written to `request.out` if that is set.
+class TextGenerator:
+    """The model and the tokenizer of a request. Decoding is greedy unless the request has a temperature."""
 
-    With `is_chat` the prompt is a user's message, and otherwise it is the text to continue. Decoding is
-    greedy unless the request has a temperature.
-    """
-    has_vision = "vision_config" in request.model.config
-    accepts_image = has_vision and is_chat
-    if request.given and not accepts_image:
-        raise JobError(
-            f"{request.model.name} takes nothing beside its prompt, so it has no use for {request.given}."
-        )
-    tokenizer: Any = (AutoProcessor if accepts_image else AutoTokenizer).from_pretrained(request.model.folder)
-    if is_chat:
-        content: str | list[dict[str, Any]] = request.prompt
-        if has_vision:
-            content = [*_load_image_parts(request.given), {"type": "text", "text": request.prompt}]
-        inputs = tokenizer.apply_chat_template(
-            [{"role": "user", "content": content}],
-            add_generation_prompt=True,
-            tokenize=True,
-            return_dict=True,
-            return_tensors="pt",
-        )
-    else:
-        inputs = tokenizer(request.prompt, return_tensors="pt", return_token_type_ids=False)
-    if not inputs["input_ids"].numel():
-        raise JobError("The prompt is empty, so there is nothing to continue.")
+    def __init__(self, request: Generation, *, is_chat: bool) -> None:
+        self._request = request
+        self._is_chat = is_chat
+        self._has_vision = "vision_config" in request.model.config
+        accepts_image = self._has_vision and is_chat
+        if request.given and not accepts_image:
+            raise JobError(
+                f"{request.model.name} takes nothing beside its prompt, so it has no use for {request.given}."
+            )
+        self._image = request.given and _load_image(request.given)
+        auto_class = AutoProcessor if accepts_image else AutoTokenizer
+        self.processor: Any = auto_class.from_pretrained(request.model.folder)
+        self.tokenizer: Any = getattr(self.processor, "tokenizer", self.processor)
 
-    model = load_model(AutoModelForImageTextToText if has_vision else AutoModelForCausalLM, request.model)
-    sampling: dict[str, Any] = {"do_sample": False}
-    if request.temperature:
-        sampling = {"do_sample": True, "temperature": request.temperature}
-    torch.manual_seed(request.seed)
-    output = model.generate(
-        **inputs.to(model.device), max_new_tokens=request.max_tokens or _DEFAULT_MAX_NEW_TOKENS, **sampling
-    )
-    text: str = tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
-    if request.out:
-        try:
-            request.out.write_text(text, "utf-8")
-        except OSError as error:
-            raise JobError(f"Cannot write {request.out}: {error.strerror}.") from None
+    @cached_property
+    def stop_ids(self) -> list[int]:
+        """The tokens that end a reply. Reading them loads the model."""
+        ids = self._model.generation_config.eos_token_id
+        ids = [*(ids if isinstance(ids, list) else [ids]), self.tokenizer.eos_token_id]
+        return [token for token in dict.fromkeys(ids) if token is not None]
+
+    def continue_texts(self, texts: Sequence[str]) -> list[Continuation]:
+        """Return the continuation of each text, in order. With the request's image there must be only one."""
+        options: dict[str, Any] = {"add_special_tokens": not self._is_chat}
+        image_inputs = {}
+        if self._image:
+            inputs = self.processor(text=list(texts), images=[[self._image]], return_tensors="pt", **options)
+            image_inputs = dict(inputs.to(self._model.device))
+            id_lists = image_inputs.pop("input_ids").tolist()
+            del image_inputs["attention_mask"]
+        else:
+            id_lists = self.tokenizer(list(texts), **options)["input_ids"]
+        if not all(id_lists):
+            raise JobError("The prompt is empty, so there is nothing to continue.")
+        limit, images = self._request.max_tokens or _DEFAULT_MAX_NEW_TOKENS, ("given",) * bool(self._image)
+        prompts = [Prompt(tuple(ids), limit, images) for ids in id_lists]
+        return sorted(
+            generate(self._model, prompts, self.stop_ids, lambda *_: image_inputs, self._request.temperature)
+        )
+
+    @cached_property
+    def _model(self) -> Any:
+        auto_class = AutoModelForImageTextToText if self._has_vision else AutoModelForCausalLM
+        model = load_model(auto_class, self._request.model)
+        torch.manual_seed(self._request.seed)
+        return model
+
+
+def continue_text(request: Generation) -> str:
+    """Return the model's continuation of the prompt, which is also written to `request.out` if that is set."""
+    generator = TextGenerator(request, is_chat=False)
+    (continuation,) = generator.continue_texts([request.prompt])
+    text: str = generator.tokenizer.decode(continuation.ids, skip_special_tokens=True)
+    write_output(request.out, text)
     return text
 
 
-def _load_image_parts(path: Path | None) -> list[dict[str, Any]]:
-    """Return the image as the one part of a message's content, or no part if there is no image."""
-    if path is None:
-        return []
+def write_output(path: Path | None, text: str) -> None:
+    """Write the text to the file of `--out`, if there is one."""
     try:
-        return [{"type": "image", "image": decode_image(path.read_bytes())}]
+        if path:
+            path.write_text(text, "utf-8")
+    except OSError as error:
+        raise JobError(f"Cannot write {path}: {error.strerror}.") from None
+
+
+def _load_image(path: Path) -> Any:
+    try:
+        return decode_image(path.read_bytes())
     except Exception as error:
         cause = getattr(error, "strerror", None) or "it is corrupt, or not an image"
         raise JobError(f"Cannot read the image {path}: {cause}.") from None

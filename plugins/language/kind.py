@@ -58,9 +58,6 @@ class LanguageKind(Kind[RecordT, SampleT]):
     batch_keys = frozenset({"labels"})
     has_prose = True
 
-    is_chat: ClassVar[bool] = False
-    """Whether `generate` takes its prompt as a user's message, rather than as the start of a text."""
-
     @classmethod
     def resolve(cls, job: JobInfo, settings: Any, store: Store) -> dict[str, Any]:
         """Return the recipe: the stored vocabulary, whether to use the fast tokenizer, and `seq_len`."""
@@ -154,9 +151,9 @@ class LanguageKind(Kind[RecordT, SampleT]):
 
     @classmethod
     def generate(cls, wanted: Generation) -> dict[str, Any]:
-        from headrace.plugins.language.generate_command import generate_text  # imports torch
+        from headrace.plugins.language.generate_command import continue_text  # imports torch
 
-        return {"text": generate_text(wanted, is_chat=cls.is_chat)}
+        return {"text": continue_text(wanted)}
 
     def loss_mask(self, row: Row) -> NDArray[np.bool_]:
         """Return whether each token of the one sample in `row` is trained, `[tokens]`."""

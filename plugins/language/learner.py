@@ -17,16 +17,17 @@ from typing_extensions import TypeVar
 
 from headrace import progress
 from headrace.causal.attention import CannotPackError
-from headrace.causal.forward import Forward, ForwardOutput
+from headrace.causal.forward import Forward, ForwardOutput, is_close
 from headrace.causal.micro_batch import MicroBatch, make_micro_batch
 from headrace.models.lora import apply_lora, merge_lora
 from headrace.models.precision import autocast
 from headrace.parallel.fsdp import FsdpLayout
 from headrace.plans.plan import Row
+from headrace.plugin.examples import Completion, Prompt
 from headrace.plugin.learner import Learner, Scoring, Setup, Term
 from headrace.plugins.images.decoding import decode_image
 from headrace.plugins.language.batch import LanguageBatch
-from headrace.plugins.language.generation import Prompt, generate
+from headrace.plugins.language.generation import generate
 from headrace.plugins.language.model import load_language_model, save_tokenizer
 from headrace.tokenizer.encoder import load_encoder
 from headrace.tokenizer.vocabulary import load_vocabulary
@@ -130,6 +131,15 @@ class LanguageLearner(Learner[BatchT]):
         overall = loss_metrics(sum(loss_sums[n] for n in sources), sum(weight_sums[n] for n in sources))
         names = [source.name for source in self._setup.manifest.sources]
         return {**overall, "sources": {names[n]: loss_metrics(loss_sums[n], weight_sums[n]) for n in sources}}
+
+    def complete_prompts(self, prompts: Sequence[Prompt]) -> Iterator[tuple[int, Completion]]:
+        """Yield the model's greedy reply to each prompt, up to a stop token of the chat template."""
+        recipe = self._setup.manifest.recipes[self._setup.manifest.kind]
+        added_tokens = load_vocabulary(self._setup.store, recipe["vocabulary"]).added
+        stop_ids = [added_tokens[token] for token in recipe["stops"]]
+        decode = load_encoder(self._setup.store, recipe["vocabulary"]).decode
+        for index, ids, is_truncated in generate(self._model, prompts, stop_ids, self._load_image_inputs):
+            yield index, Completion(decode(ids), is_truncated)
 
     def save(self, folder: Path) -> None:
         """Write the model and its tokenizer for `from_pretrained`, with any LoRA adapter merged in."""
@@ -292,7 +302,7 @@ class LanguageLearner(Learner[BatchT]):
         expected = torch.cat([run(sample) for sample in tree.unbatch() if len(sample.target_indices)])
         with suppress(CannotPackError, RuntimeError, TypeError, ValueError, IndexError):
             actual = run(tree)
-            if self._forward.is_close(actual, expected):
+            if is_close(actual, expected):
                 return True
         log.info("This model cannot share the prefixes of samples with images.")
         return False
@@ -322,14 +332,6 @@ class LanguageLearner(Learner[BatchT]):
         for (shard, index), losses, weights in zip(row.samples, sample_losses, sample_weights, strict=False):
             if len(weights):
                 yield shard.value("record_id", index).hex(), float(losses @ weights), float(weights.sum())
-
-    def _generate(self, prompts: Sequence[Prompt], max_new_tokens: int) -> Iterator[str]:
-        """Yield the text of the model's greedy reply to each prompt, up to a stop token of the template."""
-        recipe = self._setup.manifest.recipes[self._setup.manifest.kind]
-        added_tokens = load_vocabulary(self._setup.store, recipe["vocabulary"]).added
-        stop_ids = [added_tokens[token] for token in recipe["stops"]]
-        decode = load_encoder(self._setup.store, recipe["vocabulary"]).decode
-        return map(decode, generate(self._model, prompts, max_new_tokens, stop_ids, self._load_image_inputs))
 
 
 def loss_metrics(loss_sum: float, weight_sum: float) -> LossMetrics:

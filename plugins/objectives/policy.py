@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, ClassVar, Literal
 
 from headrace.plugin import Objective
 from headrace.plugins.rollouts.settings import LossSettings, PolicySettings, find_scorer
+from headrace.settings.plugin_spec import PluginSpec
 
 if TYPE_CHECKING:
     from headrace.plugin.learner import Learner, Setup
@@ -29,6 +30,10 @@ class _PolicyObjective(Objective):
     def scoring_inputs(cls, settings: LossSettings, folder: Path) -> object:
         """Return the scorer's cache key, so that a changed scorer evaluates again, or None without one."""
         return settings.scorer and find_scorer(settings.scorer, folder).cache_key
+
+    @classmethod
+    def reward_scorer(cls, settings: LossSettings) -> PluginSpec | None:
+        return settings.scorer
 
     @classmethod
     def learner(cls, settings: LossSettings, setup: Setup) -> Learner:

@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import json
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
+from msgspec import structs
 from numpy.typing import NDArray
 
 from headrace.plans.batch import Collator
 from headrace.plugin import Guess, Invalid, Notes, Peek, Tokenized, View
+from headrace.plugin.examples import Example
 from headrace.plugin.kind import Dialogue
 from headrace.plugins.chat.conversation import Conversation
 from headrace.plugins.chat.dialogue import to_dialogue
+from headrace.plugins.chat.examples import ReplyingKind
 from headrace.plugins.chat.masks import MaskedText
-from headrace.plugins.chat.rendering import RenderingKind, apply_drop_options
+from headrace.plugins.chat.rendering import apply_drop_options
 from headrace.plugins.chat.truncation import (
     ReplyTokens,
     Truncation,
@@ -34,6 +38,7 @@ from headrace.plugins.rollouts.advantages import assign_advantages
 from headrace.plugins.rollouts.alignment import restore_sampled_tokens
 from headrace.plugins.rollouts.records import Episode, Reply, Thread, Trajectory
 from headrace.plugins.rollouts.settings import RolloutOptions, RolloutSettings
+from headrace.shards.groups import GroupReader
 from headrace.shards.shard import build_list_column
 from headrace.tokenizer.token_bytes import load_token_bytes
 
@@ -59,7 +64,7 @@ _COLUMNS = {
 }
 
 
-class Rollouts(RenderingKind[Trajectory, Episode]):
+class Rollouts(ReplyingKind[Trajectory, Episode]):
     """Scored agent trajectories. Trains a chat model by policy gradient."""
 
     Settings = RolloutSettings
@@ -153,6 +158,28 @@ class Rollouts(RenderingKind[Trajectory, Episode]):
         for name in columns.column_names:
             result.table = result.table.append_column(name, columns[name])
         return result
+
+    def make_examples(self, record_id: str, record: Trajectory, raw: object) -> Iterator[Example]:
+        """Yield only the first prompt, and no reference: later ones follow from what a sampler has said."""
+        values = json.loads(record.outcome.scorer_record)
+        if example := next(self.iter_examples(record_id, record.threads[0].conversation, values), None):
+            yield structs.replace(example, reference="", reference_tokens=0)
+
+    def read_shard_examples(self, source: SourceEntry) -> Iterator[Example]:
+        """Yield what precedes each held-out record's first reply, with its `Outcome.scorer_record`."""
+        for group in source.held_out:
+            for shard, rows in GroupReader(self.store, group).iter_shards():
+                records = shard.column("record")
+                for row in rows.tolist():
+                    if row and records[row] == records[row - 1]:  # not the record's first row
+                        continue
+                    prompt_length = next(iter(shard.tokens("starts", row)), None)  # None if there is no reply
+                    yield Example(
+                        shard.value("record_id", row).hex(),
+                        shard.tokens("input_ids", row)[:prompt_length].tolist(),
+                        shard.strings("images", row)[: shard.value("prompt_images", row)],
+                        shard.value("reference", row),
+                    )
 
     def collator(self, manifest: Manifest) -> Collator:
         from headrace.plugins.rollouts.collate import collate  # imports torch, which pool workers avoid

@@ -1,4 +1,4 @@
-"""The learner that trains a language model by policy gradient, and evaluates its loss and its reward."""
+"""The learner that trains a language model by policy gradient."""
 
 from collections.abc import Callable
 
@@ -6,20 +6,11 @@ import torch
 from torch import Tensor
 
 from headrace.causal.micro_batch import MicroBatch
-from headrace.plugin.learner import Scoring, Setup
-from headrace.plugins.language.learner import LanguageLearner, LanguageMetrics, LossMetrics, ObjectiveOutput
+from headrace.plugin.learner import Setup
+from headrace.plugins.language.learner import LanguageLearner, ObjectiveOutput
 from headrace.plugins.rollouts.batch import RolloutBatch
 from headrace.plugins.rollouts.losses import LossFunction, LossInputs
-from headrace.plugins.rollouts.scoring import RewardMetrics, evaluate_rewards
 from headrace.plugins.rollouts.settings import PolicySettings
-
-
-class PolicySourceMetrics(LossMetrics, RewardMetrics):
-    """One source's entry in `PolicyMetrics`."""
-
-
-class PolicyMetrics(LanguageMetrics, RewardMetrics):
-    """The result of evaluating a policy with a scorer. Each entry of `sources` is a `PolicySourceMetrics`."""
 
 
 class PolicyLearner(LanguageLearner[RolloutBatch]):
@@ -32,23 +23,8 @@ class PolicyLearner(LanguageLearner[RolloutBatch]):
         self._loss_function = loss_function
         self._settings = settings
 
-    def evaluate(self, scoring: Scoring) -> LanguageMetrics | PolicyMetrics:
-        """Return the cross-entropy of the good held-out replies, and with a scorer the model's mean reward.
-
-        The policy loss is no measure of a model's quality, so it is not reported.
-        """
-        metrics = super().evaluate(scoring)
-        if not self._settings.scorer:
-            return metrics
-        reward, rewards_by_source = evaluate_rewards(self._setup, self._settings, self._generate, scoring)
-        sources: dict[str, LossMetrics] = {
-            name: PolicySourceMetrics(**loss, **rewards_by_source[name])
-            for name, loss in metrics["sources"].items()
-        }
-        return PolicyMetrics({**metrics, **reward, "sources": sources})
-
     def _reweight_for_evaluation(self, batch: RolloutBatch) -> RolloutBatch:
-        """Keep only the replies that have a positive advantage."""
+        """Keep the replies with a positive advantage. The policy loss would be no measure of quality."""
         return {**batch, "loss_weights": batch["loss_weights"] * (batch["advantages"] > 0)}
 
     def _differentiate_loss(

@@ -2,12 +2,12 @@
 
 import json
 from dataclasses import replace
-from typing import TYPE_CHECKING, TextIO
+from typing import TYPE_CHECKING, Any, TextIO
 
 from headrace.cli.flags import NO_FLAGS, JobFile, JobFlags, Stdout
 
 if TYPE_CHECKING:
-    from headrace.cli.forecast import Forecast, Leak, PastRun, SourceStatus, StatusResult
+    from headrace.cli.forecast import Forecast, Leak, PastRun, SourceStatus, StatusResult, UnfinishedStatus
 
 _FORECASTS: dict["Forecast", str] = {
     "start": "A run would train.",
@@ -31,8 +31,7 @@ def status(job: JobFile, /, *, flags: JobFlags = NO_FLAGS, stdout: Stdout) -> No
 
     with replace(flags, workers=1).open_workspace(job) as workspace:
         result = find_status(workspace)
-        objective = workspace.job.objective
-        metric_names = list(objective.plugin.metrics(objective.settings))[:_MAX_METRICS_SHOWN]
+        metric_names = [name for name in workspace.job.metrics if "/" not in name][:_MAX_METRICS_SHOWN]
     if flags.as_json:
         print(json.dumps(result), file=stdout)
     else:
@@ -64,12 +63,38 @@ def _print_result(result: "StatusResult", metric_names: list[str], stdout: TextI
     console = create_console(stdout)
     console.print(escape_control_chars("\n".join(lines)), soft_wrap=True)
     if result["runs"]:
-        table = create_table("Run", "Finished (UTC)", "Steps", *metric_names, "Outcome")
+        table = create_table(
+            "Run", "Finished (UTC)", "Steps", *map(escape_control_chars, metric_names), "Outcome"
+        )
         for run in result["runs"]:
             table.add_row(*_format_run(run, metric_names))
         console.print(table)
+    lines = [line for run in result["unfinished"] for line in _format_unfinished(run)]
+    runs: list[PastRun | UnfinishedStatus] = [*result["unfinished"], *result["runs"]]
+    if differences := [
+        f"  {run['run']}  {_format_settings(run['settings'])}" for run in runs if run["settings"]
+    ]:
+        lines += ["The runs differ in these settings:", *differences]
+    if lines:
+        console.print(escape_control_chars("\n".join(lines)), soft_wrap=True)
     if result["current"]:
         console.print(f"Current model{', pinned' * result['pinned']}: {result['current']}", soft_wrap=True)
+
+
+def _format_unfinished(run: "UnfinishedStatus") -> list[str]:
+    fate = "A run would continue it" if run["continues"] else "The job has changed, so a run would leave it"
+    return [
+        f"Unfinished: {run['run']}, at step {run['step']:,}. {fate}.",
+        *(f"  checkpoint: {path}" for path in run["checkpoints"]),
+    ]
+
+
+def _format_settings(settings: dict[str, Any]) -> str:
+    """Return the settings on one line. A digest shows by its first digits."""
+    return ", ".join(
+        f"{key}: {'not set' if value is None else str(value)[:6] if key.startswith('the ') else value}"
+        for key, value in settings.items()
+    )
 
 
 def _format_leak(name: str, leak: "Leak") -> str:

@@ -1,0 +1,66 @@
+"""Evaluates a loaded model on a manifest: by its learner's metrics, and by the job's scorers."""
+
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from headrace.evaluation.examples import ExampleSet, load_examples
+from headrace.evaluation.generation import complete_cached, complete_in_training
+from headrace.evaluation.rating import Rater, merge_metrics
+from headrace.plugin.examples import Completion, ParseReply
+from headrace.scores import Metrics, Scores
+from headrace.store.paths import StorePath
+from headrace.workspace import Workspace
+
+if TYPE_CHECKING:
+    from headrace.training.builder import RunBuilder
+
+
+class Evaluator:
+    """Scores the model of `builder` on the held-out split of `manifest`, and saves the details in a folder."""
+
+    def __init__(self, workspace: Workspace, builder: "RunBuilder", manifest: StorePath) -> None:
+        self._workspace = workspace
+        self._builder = builder
+        self._manifest = manifest
+
+    def evaluate_saved(self, folder: StorePath, weights: str) -> Metrics:
+        """Evaluate a saved model, whose digest is `weights`, with the cache of its replies."""
+        if not self._workspace.job.all_scorers:
+            return self._score(folder, weights, None)
+        self.check_ready()
+        prompts = self._examples.prompts
+        completions = complete_cached(self._workspace, self._builder, self._manifest, weights, prompts)
+        return self._score(folder, weights, completions)
+
+    def evaluate_in_training(self, folder: StorePath) -> Metrics:
+        """Evaluate the weights of this moment. All ranks must call this, and all get the metrics."""
+        ranks, completions = self._builder.setup.ranks, None
+        if self._workspace.job.all_scorers:
+            completions = complete_in_training(self._builder, self._examples.prompts)
+        return ranks.broadcast(self._score(folder, None, completions) if ranks.is_main else {})
+
+    def check_ready(self) -> None:
+        """Raise `JobError` if the replies could not be parsed or scored."""
+        _ = self._rater, self._parse
+
+    @cached_property
+    def _examples(self) -> ExampleSet:
+        return load_examples(self._workspace, self._manifest)
+
+    @cached_property
+    def _rater(self) -> Rater:
+        return Rater(self._workspace, self._examples)
+
+    @cached_property
+    def _parse(self) -> ParseReply:
+        return self._examples.kind.create_parser(self._builder.setup.model, self._examples.examples)
+
+    def _score(self, folder: StorePath, weights: str | None, completions: list[Completion] | None) -> Metrics:
+        units, rated = Scores(), None
+        if completions is not None:
+            rated = self._rater.rate(
+                list(map(self._parse, self._examples.examples, completions)), folder, units
+            )
+        metrics = self._builder.evaluate(self._manifest, folder, weights, units)
+        units.save(folder)
+        return merge_metrics(rated, metrics) if rated else metrics

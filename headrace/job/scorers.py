@@ -1,0 +1,79 @@
+"""Validates a job's `scorers`, and gives each the name of its metric."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from headrace.errors import JobError
+from headrace.plugin import Scorer
+from headrace.plugin.examples import HasExamples
+from headrace.plugin.registry import PluginRef
+from headrace.settings.base import Key, SettingError
+from headrace.settings.plugin_spec import PluginSpec
+
+Directions = dict[str, Literal["higher", "lower"]]
+"""By metric, which direction is better. The first is the gate's default."""
+
+_RESERVED_NAMES = ("perplexity", "sources", "files", "prompts", "truncated", "step", "format")
+
+
+@dataclass(frozen=True)
+class JobScorer:
+    """A scorer, and the name of its metric."""
+
+    name: str
+    ref: PluginRef[Scorer]
+    key: str = "scorers"
+    """The job key that names it, for messages."""
+
+    @property
+    def metrics(self) -> list[str]:
+        return [self.name, *(f"{self.name}/{submetric}" for submetric in self.ref.plugin.submetrics)]
+
+    @property
+    def cache_key(self) -> object:
+        assert self.ref.folder is not None
+        return self.name, self.ref.cache_key, self.ref.plugin.read_inputs(self.ref.settings, self.ref.folder)
+
+
+def build_scorers(
+    specs: Sequence[PluginSpec], kind: PluginRef[Any], objective: PluginRef[Any], folder: Path
+) -> tuple[JobScorer, ...]:
+    """Return `Job.scorers` for the value of that key, or raise `SettingError`."""
+    if specs and not issubclass(kind.plugin, HasExamples):
+        raise SettingError(("scorers",), f"they rate replies to prompts, and the kind {kind.name} has none.")
+    taken = {*_RESERVED_NAMES, *objective.plugin.metrics(objective.settings)}
+    scorers = []
+    for index, spec in enumerate(specs):
+        scorer = _build_scorer(spec if isinstance(spec, dict) else {"use": spec}, folder, ("scorers", index))
+        if not taken.isdisjoint(scorer.metrics):
+            raise SettingError(
+                ("scorers", index),
+                f"the job already reports '{scorer.name}'. Give this scorer another `name`.",
+            )
+        taken.update(scorer.metrics)
+        scorers.append(scorer)
+    return tuple(scorers)
+
+
+def list_metrics(scorers: Sequence[JobScorer], objective: PluginRef[Any]) -> Directions:
+    """Return the metrics that a gate can compare: those of the scorers, and then those of the objective."""
+    directions: Directions = {metric: "higher" for scorer in scorers for metric in scorer.metrics}
+    return directions | dict(objective.plugin.metrics(objective.settings))
+
+
+def _build_scorer(spec: Mapping[str, Any], folder: Path, at: Key) -> JobScorer:
+    keys = dict(spec)
+    has_own_name_key = (
+        "name" in PluginRef[Scorer].find("scorer", keys["use"], folder, at).plugin.Settings.model_fields
+    )
+    name = keys["use"] if has_own_name_key else keys.pop("name", keys["use"])
+    if not (isinstance(name, str) and name.strip() and "/" not in name):
+        raise SettingError((*at, "name"), f"expected a name without a slash, not {name!r}.")
+    ref = PluginRef[Scorer].from_spec("scorer", keys, folder, at)
+    try:
+        ref.plugin.read_inputs(ref.settings, folder)
+    except JobError as error:
+        raise SettingError(at, str(error)) from None
+    return JobScorer(name, ref)

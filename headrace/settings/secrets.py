@@ -1,0 +1,42 @@
+"""Secrets, which a job only refers to: as `env://NAME` in the environment, or `secret://NAME` in Prefect.
+
+A secret is read only when it is needed, and is never stored or logged.
+"""
+
+import os
+import re
+
+from headrace.errors import JobError
+from headrace.strings.urls import scheme
+
+
+def check_reference(reference: str) -> str:
+    """Return a reference to a secret. Raise `ValueError` for any other text, without repeating it."""
+    if not re.fullmatch(r"(env|secret)://[\w-]+", reference):
+        raise ValueError(
+            "expected env://VARIABLE or secret://BLOCK. The key itself would be stored and shown."
+        )
+    return reference
+
+
+def read_secret(reference: str, label: str) -> str:
+    """Return the value of an environment variable or a Secret block. `label` begins any error message."""
+    name = reference.partition("://")[2]
+    if scheme(reference) == "secret":
+        return _load_block(name, label)
+    if not os.environ.get(name):
+        raise JobError(f"{label}: the environment variable {name} is not set.")
+    return os.environ[name]
+
+
+def _load_block(name: str, label: str) -> str:
+    """Return the value of a Secret block on the configured Prefect server."""
+    from prefect.blocks.system import Secret
+    from prefect.settings import get_current_settings
+
+    if not get_current_settings().api.url:
+        raise JobError(f"{label}: a Secret block is on a Prefect server, so set PREFECT_API_URL.")
+    try:
+        return str(Secret.load(name, _sync=True).get())  # type: ignore[call-arg,union-attr]
+    except ValueError:
+        raise JobError(f"{label}: the Prefect server has no Secret block named '{name}'.") from None

@@ -1,0 +1,1 @@
+"""The built-in scorers. docs/reference/scorers.md says when each gives 1."""

@@ -1,0 +1,31 @@
+"""The base class of the scorers that compare a reply with a reference."""
+
+import json
+from typing import Any
+
+from headrace.plugin import Reply, Scorer, Settings
+
+
+class ReferenceSettings(Settings):
+    """The key that says where a record has its right answer."""
+
+    reference: str = "reference"
+    """The key of the record that holds the right answer. Default: the reply in the data."""
+
+
+class ReferenceScorer(Scorer):
+    """A scorer that applies to the records that have a reference."""
+
+    Settings = ReferenceSettings
+
+    def applies_to(self, record: dict[str, Any]) -> bool:
+        return bool(self.read_reference(record).content)
+
+    def read_reference(self, record: dict[str, Any]) -> Reply:
+        """Return the record's reference, which is empty if it has none. A value that is no text gives JSON."""
+        value = record.get(self.settings.reference)
+        if isinstance(value, Reply):
+            return value
+        if value is None or isinstance(value, str):
+            return Reply(value or "")
+        return Reply(content=json.dumps(value, ensure_ascii=False))
