@@ -10,6 +10,8 @@ from headrace.plugins.fields import to_snake_case
 RecordT = TypeVar("RecordT")
 
 SMALL_LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LANGUAGE_LR = 1e-4
+"""`Guess.lr` for prose, where more would wear down what the model knows."""
 
 _MAX_UNSPLIT_CHARS = 1 << 15
 _MAX_MEAN_PARAGRAPH_CHARS = 1 << 13
@@ -30,7 +32,7 @@ def try_parse(kind: type[Kind[RecordT, Any]], peek: Peek, **options: Any) -> lis
 
 def guess_fields(peek: Peek, **candidates: Sequence[str]) -> dict[str, str]:
     """Map each field to the first of its candidate keys that the records have. Return {} if one has none."""
-    keys = {to_snake_case(key): key for key in _collect_keys(peek)}
+    keys = {to_snake_case(key): key for key in collect_keys(peek)}
     fields = {
         field: next((keys[name] for name in names if name in keys), "") for field, names in candidates.items()
     }
@@ -39,7 +41,7 @@ def guess_fields(peek: Peek, **candidates: Sequence[str]) -> dict[str, str]:
 
 def describe_unused_keys(peek: Peek, fields: Mapping[str, str]) -> str:
     """Return a remark that lists the keys that a guessed `fields` leaves out, or "" if there are none."""
-    unused = [repr(key) for key in _collect_keys(peek) if key not in fields.values()]
+    unused = [repr(key) for key in collect_keys(peek) if key not in fields.values()]
     return f"`fields` is a guess, and does not name {', '.join(unused[:8])}." if unused else ""
 
 
@@ -60,6 +62,6 @@ def guess_split_by(peek: Peek) -> dict[str, str]:
     return {"split_by": "paragraph" if len(text) < _MAX_MEAN_PARAGRAPH_CHARS * paragraph_count else "line"}
 
 
-def _collect_keys(peek: Peek) -> list[str]:
+def collect_keys(peek: Peek) -> list[str]:
     """Return the distinct keys of the sampled records, in order of first appearance."""
     return list(dict.fromkeys(key for record in peek.records if isinstance(record, dict) for key in record))

@@ -88,7 +88,7 @@ class Decoder:
                 logits = self._step(cache, [row.ids[-1] for row in rows], positions)
 
     def _cut_batches(self, requests: Sequence[Request]) -> Iterator[list[int]]:
-        """Yield the indices of each batch, sorted by prompt. Its cache fits in memory even if no row stops."""
+        """Yield the indices of each batch, sorted by prompt. Its cache fits even if no row stops."""
         device = self._model.device
         free_bytes = torch.cuda.mem_get_info(device)[0] // 2 if device.type == "cuda" else _CPU_CACHE_BYTES
         batch: list[int] = []

@@ -74,7 +74,7 @@ class KvCache:
         shared_scores = torch.einsum("rhgd,htd->rhgt", grouped, shared_keys)
         weights = torch.cat([shared_scores, own_scores], -1).softmax(-1, torch.float32).to(values.dtype)
         shared_weights, own_weights = weights.split([self._shared_length, self._columns], -1)
-        output = own_weights @ values + torch.einsum("rhgt,htd->rhgd", shared_weights, shared_values)
+        output: Tensor = own_weights @ values + torch.einsum("rhgt,htd->rhgd", shared_weights, shared_values)
         return output.reshape(rows, 1, query.shape[1], -1)
 
     def remove_rows(self, is_finished: list[bool]) -> list[int]:

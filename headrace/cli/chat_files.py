@@ -1,4 +1,4 @@
-"""Reads the files of `headrace generate --conversation` and `--tools`, in any format that a source may have."""
+"""Reads the files of `headrace generate --conversation` and `--tools`, in any format of a source."""
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path

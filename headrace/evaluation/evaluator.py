@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class Evaluator:
-    """Scores the model of `builder` on the held-out split of `manifest`, and saves the details in a folder."""
+    """Scores the model of `builder` on the held-out split of `manifest`, and saves the details."""
 
     def __init__(self, workspace: Workspace, builder: "RunBuilder", manifest: StorePath) -> None:
         self._workspace = workspace

@@ -93,7 +93,7 @@ def run_generation_rank(config: GenerationConfig, job_file: str) -> None:
 
 
 def _take_share(prompts: Sequence[Prompt], rank: int, size: int) -> list[Prompt]:
-    """Return one rank's distinct prompts. They are dealt in sorted order, so that all ranks get a like mix."""
+    """Return one rank's distinct prompts. They are dealt in sorted order, so ranks get a like mix."""
     return sorted(set(prompts))[rank::size]
 
 

@@ -80,7 +80,7 @@ class Rater:
         overall = self._average(lines)
         if overall["truncated"]:
             log.warning(
-                "%d of %d replies were cut off, and are scored as they are. `train.max_new_tokens` sets the limit.",
+                "%d of %d replies were cut off at `train.max_new_tokens`, and are scored as they are.",
                 overall["truncated"],
                 len(lines),
             )

@@ -25,7 +25,7 @@ def evaluate_server(workspace: Workspace, manifest: StorePath, server: Server) -
 
     def report_reuse(count: int) -> None:
         log.warning(
-            "%d of %d replies are from the cache. If %s has another model under this name now, pass --no-cache.",
+            "%d of %d replies are from the cache. If the model at %s has changed, pass --no-cache.",
             count,
             len(requests),
             server.url,

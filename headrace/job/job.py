@@ -122,7 +122,7 @@ class Job:
     @property
     def max_new_tokens(self) -> int | None:
         """`train.max_new_tokens`, which the objectives for rollouts have as a key of their own."""
-        return self.objective.values.get("max_new_tokens", self.execution.max_new_tokens)  # type: ignore[no-any-return]
+        return self.objective.values.get("max_new_tokens", self.execution.max_new_tokens)
 
     @property
     def metrics(self) -> Directions:

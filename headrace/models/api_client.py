@@ -30,7 +30,7 @@ _OPTIONAL_KEYS = {"max_tokens": "max_completion_tokens", "temperature": None, "c
 
 
 class _TransientError(Exception):
-    """A failure that another attempt may not have. The message completes a sentence that begins with a URL."""
+    """A failure that another attempt may not have. Its message is a sentence about a URL, less the URL."""
 
     def __init__(self, message: str, max_attempts: int = len(RETRY_DELAYS) + 1) -> None:
         super().__init__(message)

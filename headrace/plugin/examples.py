@@ -51,7 +51,7 @@ class HasExamples(ABC):
 
     @abstractmethod
     def make_examples(self, record_id: str, record: Any, raw: object) -> Iterator[Example]:
-        """Yield the examples of a record that is ready for `Kind.convert`. `raw` is what `parse` was given."""
+        """Yield the examples of a record that is ready for `Kind.convert`. `raw` is the input of `parse`."""
 
     def read_shard_examples(self, source: SourceEntry) -> Iterator[Example]:
         """Yield the examples that a source's held-out shards hold themselves, for an objective's scorer."""

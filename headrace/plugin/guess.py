@@ -57,3 +57,10 @@ class Guess:
     demands: int = 0
     """How much the data asks of the model, such as vision. Among equally certain guesses, the model of the
     highest is used for all files."""
+    scorers: Sequence[str] = ()
+    """The scorers that suit the file's replies. The job gets those that all files of its kind propose."""
+    lr: float | None = None
+    """A good peak learning rate for a pretrained model of 135M parameters, which `init` scales to the size of
+    the job's model. None leaves the objective's default."""
+    samples_per_step: int = 16
+    """A good number of samples for one step, on a few thousand samples. `init` raises it for more data."""

@@ -81,7 +81,7 @@ class Scorer(InlinePlugin, ABC):
         return None
 
     def check_ready(self, records: Sequence[dict[str, Any]], context: ScorerContext) -> None:
-        """Raise `JobError` for what would fail the scoring of these records, before any reply is generated."""
+        """Raise `JobError` for what would fail the scoring of these records, before generation begins."""
 
     def rate_answers(self, answers: Sequence[Answer], context: ScorerContext) -> list[Rating]:
         """Rate all replies to one source."""

@@ -167,7 +167,7 @@ class _Collector:
         """Free the manifests that no root or recent run names, with their evaluations. Return the others."""
         needed = {digest for path in roots for digest in _scan_digests(path)}
         needed |= {record.manifest for history in self._histories for record in history.runs()[-keep:]}
-        manifests = list(self._root.glob("manifests/*.json"))
+        manifests: list[StorePath] = list(self._root.glob("manifests/*.json"))
         # A manifest names that of its validation split.
         needed |= {digest for path in manifests if path.stem in needed for digest in _scan_digests(path)}
         remaining = []

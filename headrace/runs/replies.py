@@ -54,7 +54,7 @@ class Changes(Versioned):
 
 
 def read_replies(evaluation: StorePath) -> list[ReplyLine]:
-    """Return the replies in an evaluation's folder. Those of release 0.1.0 name no record, so are left out."""
+    """Return the replies in an evaluation's folder. Those of release 0.1.0 are left out: they have no id."""
     path = evaluation / REPLIES_FILE
     lines = map(json.loads, path.read_bytes().splitlines() if path.exists() else ())
     return [line for line in lines if "example" in line]

@@ -128,7 +128,7 @@ class UnfinishedRun:
 
 
 def find_unfinished_runs(workspace: Workspace) -> list[tuple[StorePath, RunFile]]:
-    """Return the folder and the run.json of each run that the job has begun, with any settings, and not ended."""
+    """Return the folder and the run.json of each of the job's unfinished runs, whatever its settings."""
     folders = (path.parent for path in sorted_glob(workspace.store.root, "runs/*/run.json"))
     return [
         (folder, run_file)

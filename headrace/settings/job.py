@@ -121,7 +121,8 @@ class Execution(Settings):
     """How many of the newest checkpoints to keep."""
     eval_every: PositiveInt | None = None
     """The number of steps between evaluations during training. The model is always evaluated before and
-    after. Default: none; with `keep: best` or `patience`, a tenth of the run, and a change starts a new run."""
+    after. Default: none; with `keep: best` or `patience`, a tenth of the run. With those, changing it starts
+    a new run."""
     max_new_tokens: PositiveInt | None = None
     """The most tokens that evaluation generates for one reply. Default: 256, or twice the length of the reply
     in the data if that is more."""
@@ -144,8 +145,8 @@ class Check(Settings):
     """The keys under `gate`, or in each entry if that is a list."""
 
     metric: str | None = None
-    """The metric to compare: that of one of the `scorers`; `reward` with `train.scorer`; `loss`; for retrieval
-    `ndcg@10`, `map`, `mrr@10` or `recall@100`. Default: the first of these that the job has."""
+    """The metric to compare: that of one of the `scorers`; `reward` with `train.scorer`; `loss`; for
+    retrieval `ndcg@10`, `map`, `mrr@10` or `recall@100`. Default: the first of these that the job has."""
     source: str | None = None
     """The name of the source whose held-out records are checked. Default: all together."""
     margin: float = 0.0

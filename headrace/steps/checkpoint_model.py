@@ -1,4 +1,4 @@
-"""Turns a checkpoint, which holds only the trained tensors, into a model that can be loaded like any other."""
+"""Turns a checkpoint, which holds only the trained tensors, into a model that loads like any other."""
 
 import os
 from dataclasses import replace

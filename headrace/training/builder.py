@@ -152,7 +152,7 @@ def _describe_few_steps(steps: int, samples: int, training: Training) -> str:
     per_step = samples * (training.epochs or 1) / max(steps, 1)
     cure = "Lower `train.rows_per_step`" if training.rows_per_step > 1 else "Lower `seq_len`"
     return (
-        f"This run has only {steps} step{'s' * (steps != 1)}, each with about {per_step:,.0f} of the {samples:,} "
-        f"samples. A model learns little in fewer than {MIN_STEPS}. "
+        f"This run has only {steps} step{'s' * (steps != 1)}, each with about {per_step:,.0f} of the "
+        f"{samples:,} samples. A model learns little in fewer than {MIN_STEPS}. "
         f"{f'{cure}, or raise' if per_step > 16 else 'Raise'} `train.epochs`."
     )

@@ -24,7 +24,7 @@ def rank_metrics(job: Job, metrics: Metrics) -> list[float]:
     name = job.main_metric
     if name is None or metrics.get(name) is None:
         raise JobError(
-            f"The validation split gives no `{name or 'metric'}` to choose by. Raise `holdout`, which sizes it."
+            f"The validation split gives no `{name or 'metric'}` to choose by. `holdout` sets its size."
         )
     values = [metrics[name] if job.metrics[name] == "higher" else -metrics[name], -(metrics.get("loss") or 0)]
     return [value if math.isfinite(value) else -1e300 for value in values]

@@ -91,7 +91,8 @@ CALL_FORMATS = (
     # gpt-oss, which names the recipient before or after the channel
     CallFormat(
         _named(
-            r"(?:<\|channel\|>\w+)? to=(?:functions\.)?(?P<name>[^\s<]+)(?:(?!<\|message\|>).){0,80}<\|message\|>",
+            r"(?:<\|channel\|>\w+)? to=(?:functions\.)?(?P<name>[^\s<]+)"
+            r"(?:(?!<\|message\|>).){0,80}<\|message\|>",
             r"<\|(?:call|end)\|>|\Z",
         ),
         ignored=r"<\|start\|>assistant|<\|channel\|>\w+<\|message\|>|<\|end\|>",

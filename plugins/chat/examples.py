@@ -1,4 +1,4 @@
-"""What the chat and rollouts kinds need for `scorers`: from a conversation to examples, and back to a reply."""
+"""What the chat and rollouts kinds need for `scorers`: examples from conversations, and parsed replies."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence

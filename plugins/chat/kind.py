@@ -16,6 +16,7 @@ from headrace.plugins.chat.conversation import Conversation
 from headrace.plugins.chat.dialogue import to_dialogue
 from headrace.plugins.chat.examples import ReplyingKind
 from headrace.plugins.chat.masks import MaskedText
+from headrace.plugins.chat.recognition import PROMPT_KEYS, REPLY_KEYS, complete_guess, guess_label_fields
 from headrace.plugins.chat.rendering import apply_drop_options
 from headrace.plugins.chat.settings import RenderingOptions
 from headrace.plugins.chat.truncation import list_row_images, locate_replies, truncate
@@ -24,20 +25,6 @@ from headrace.plugins.fields import apply_fields, check_fields, read_group, requ
 from headrace.plugins.guessing import guess_fields, try_parse
 from headrace.plugins.language.documents import Document, documents_to_sequences
 from headrace.plugins.language.sequences import Sequences
-
-_PROMPT_KEYS = (
-    "prompt",
-    "question",
-    "instruction",
-    "query",
-    "problem",
-    "input",
-    "user",
-    "human",
-    "request",
-    "q",
-)
-_REPLY_KEYS = ("completion", "answer", "response", "output", "reply", "solution", "assistant", "target", "a")
 
 
 class ChatOptions(RenderingOptions):
@@ -88,10 +75,13 @@ class Chat(ReplyingKind[Conversation | Document, RenderedChat | Document]):
 
     @classmethod
     def recognise(cls, peek: Peek) -> Guess | None:
-        """Try the records as they are, and then with the usual names for a prompt and a completion."""
-        for fields in ({}, guess_fields(peek, prompt=_PROMPT_KEYS, completion=_REPLY_KEYS)):
-            if guess := cls.build_guess(2, peek, try_parse(cls, peek, fields=fields), fields):
-                return guess
+        """Try the records as they are, then as a prompt and a completion, and then as a text and a label."""
+        labelled = guess_label_fields(peek)
+        for fields in ({}, guess_fields(peek, prompt=PROMPT_KEYS, completion=REPLY_KEYS), labelled):
+            records = try_parse(cls, peek, fields=fields)
+            if guess := cls.build_guess(2, peek, records, fields):
+                conversations = [record for record in records if isinstance(record, Conversation)]
+                return complete_guess(guess, conversations, labelled if fields is labelled else None)
         return None
 
     @classmethod

@@ -164,6 +164,8 @@ def _append_answer(prompt: list[Message], record: Record, key: str, notes: Notes
         raise Invalid("nothing to train on", f"it lacks `{key}`; {describe_keys(record)}")
     if key == "chosen":
         notes["preference pairs, trained on the chosen answer"] += 1
+    if key == "completion" and isinstance(answer, bool):  # a label, which a CSV file would spell out too
+        answer = str(answer).lower()
     if not isinstance(answer, list | dict):
         return [*prompt, Message("assistant", parse_text(answer, f"`{key}`"))]
     messages = parse_messages(answer if isinstance(answer, list) else [answer], key, notes)

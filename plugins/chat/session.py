@@ -31,7 +31,7 @@ class Response(NamedTuple):
 
 
 class ChatSession:
-    """Answers conversations with the request's model. `settings` are the job's, for the template's variables."""
+    """Answers conversations with the request's model. `settings` are the job's, for template variables."""
 
     def __init__(self, request: Generation, settings: RenderingSettings) -> None:
         self._request = request
@@ -62,7 +62,7 @@ class ChatSession:
         return responses
 
     def _render(self, conversation: Conversation) -> str:
-        """Return the prompt. Raise `JobError` if the template refuses it, or leaves out its tools or system."""
+        """Return the prompt. Raise `JobError` if the template refuses it, or omits its tools or system."""
         messages, name = conversation.messages, self._request.model.name
         template = self._templates[bool(conversation.tools)]
         try:

@@ -71,7 +71,7 @@ class TextGenerator:
 
 
 def continue_text(request: Generation) -> str:
-    """Return the model's continuation of the prompt, which is also written to `request.out` if that is set."""
+    """Return the model's continuation of the prompt, and write it to `request.out` if that is set."""
     generator = TextGenerator(request, is_chat=False)
     (continuation,) = generator.continue_texts([request.prompt])
     text: str = generator.tokenizer.decode(continuation.ids, skip_special_tokens=True)

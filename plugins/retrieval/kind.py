@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -43,6 +44,7 @@ if TYPE_CHECKING:
 DEFAULT_SEQ_LEN = 512
 
 # What `headrace init` suggests: a model, and the keys that may hold a query and its passage.
+_QUERIES_PER_STEP = 32  # the other queries of a step supply negatives
 _SMALL_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 _QUERY_KEYS = ("query", "question", "anchor", "title")
 _PASSAGE_KEYS = ("passage", "context", "document", "answer")
@@ -146,12 +148,11 @@ class Retrieval(HasStages, Kind[Group | Document, Sample]):
         """Recognise collections and groups. Offer `fields` for likely pairs, and `crop` for plain text."""
         records = try_parse(cls, peek)
         if COLLECTION_MARK in peek.marks or any(isinstance(record, Group) for record in records):
-            return Guess(3, _SMALL_MODEL, cuts=True)
+            return Guess(3, _SMALL_MODEL, cuts=True, samples_per_step=_QUERIES_PER_STEP)
         fields = guess_fields(peek, query=_QUERY_KEYS, pos=_PASSAGE_KEYS)
         if fields and try_parse(cls, peek, fields=fields):
-            return Guess(
-                0, _SMALL_MODEL, {"fields": fields}, cuts=True, remark=describe_unused_keys(peek, fields)
-            )
+            guess = Guess(0, _SMALL_MODEL, {"fields": fields}, cuts=True, samples_per_step=_QUERIES_PER_STEP)
+            return replace(guess, remark=describe_unused_keys(peek, fields))
         return Guess(0, _SMALL_MODEL, guess_split_by(peek), {"augment": ["crop"]}) if records else None
 
     @classmethod

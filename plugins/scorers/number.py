@@ -12,7 +12,7 @@ _MAX_BARE_CHARS = 60
 
 
 class Number(ReferenceScorer):
-    """1 if the final number or expression equals the reference's, as `math-verify` finds and compares them."""
+    """1 if the final number or expression equals the reference's, according to `math-verify`."""
 
     def applies_to(self, record: dict[str, Any]) -> bool:
         return bool(_extract(self.read_reference(record).content))

@@ -22,7 +22,7 @@ class ReferenceScorer(Scorer):
         return bool(self.read_reference(record).content)
 
     def read_reference(self, record: dict[str, Any]) -> Reply:
-        """Return the record's reference, which is empty if it has none. A value that is no text gives JSON."""
+        """Return the record's reference, or an empty one. A value that is not text is given as JSON."""
         value = record.get(self.settings.reference)
         if isinstance(value, Reply):
             return value

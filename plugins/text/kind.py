@@ -5,6 +5,7 @@ from pydantic import Field, field_validator
 from headrace.plugin import Guess, Invalid, Notes, Peek, Settings, Tokenized
 from headrace.plugins.fields import apply_fields, check_fields, describe_keys, read_group
 from headrace.plugins.guessing import (
+    LANGUAGE_LR,
     SMALL_LANGUAGE_MODEL,
     describe_unused_keys,
     guess_fields,
@@ -77,12 +78,11 @@ class Text(LanguageKind[Document, Document]):
     def recognise(cls, peek: Peek) -> Guess | None:
         """Try the records as they are, and then with other usual names for the text."""
         if try_parse(cls, peek):
-            return Guess(1, SMALL_LANGUAGE_MODEL, guess_split_by(peek))
+            return Guess(1, SMALL_LANGUAGE_MODEL, guess_split_by(peek), lr=LANGUAGE_LR)
         fields = guess_fields(peek, text=("body", "document", "article", "story", "passage", "sentence"))
         if fields and try_parse(cls, peek, fields=fields):
-            return Guess(
-                1, SMALL_LANGUAGE_MODEL, {"fields": fields}, remark=describe_unused_keys(peek, fields)
-            )
+            remark = describe_unused_keys(peek, fields)
+            return Guess(1, SMALL_LANGUAGE_MODEL, {"fields": fields}, remark=remark, lr=LANGUAGE_LR)
         return None
 
     @classmethod

@@ -128,7 +128,7 @@ def generate(
 def _find_model_and_kind(
     job_or_model: str, model_name: str | None, flags: JobFlags
 ) -> tuple["Model", type["Kind[Any, Any]"], "Job | None"]:
-    """Return the model, the job's kind and the job. Without a job, take the first kind that fits the model."""
+    """Return the model, the job's kind and the job. Without a job, take the first kind that fits."""
     from headrace.models.resolve import find_model
     from headrace.plugin.registry import list_installed
     from headrace.runs.history import history_of

@@ -49,10 +49,11 @@ def init(
 
 
 def _print_result(result: "InitResult", file: Path, stdout: TextIO) -> None:
+    from headrace.cli.init.duration import format_duration
     from headrace.cli.summary import format_drops_and_notes
     from headrace.strings.escape import escape_control_chars
 
-    records = result["records"]
+    records, seconds = result["records"], result["estimated_seconds"]
     job = shlex.quote(str(file))
     lines = [
         f"Wrote {file}:",
@@ -61,6 +62,9 @@ def _print_result(result: "InitResult", file: Path, stdout: TextIO) -> None:
         "Of {read:,} records, it trains on {kept:,} and holds out {held_out:,}.".format(**records),
         *format_drops_and_notes(records, result["notes"]),
         *result["remarks"],
+        "",
+        *(f"  {key}: {reason}" for key, reason in result["reasons"].items()),
+        *([f"A run should take roughly {format_duration(seconds)} on this machine."] if seconds else []),
         f"Next: headrace inspect {job}, and headrace run {job}",
     ]
     print(escape_control_chars("\n".join(lines)), file=stdout)

@@ -152,7 +152,13 @@ def _can_merge(files: list[DetectedSource]) -> bool:
 def _merge(files: list[DetectedSource], path: str) -> DetectedSource:
     """Return one source at `path`, with the guess of the file that demands most of the model."""
     most_demanding = max(files, key=lambda file: file.guess.demands)
-    return replace(most_demanding, location={"path": path}, name=redact(path))
+    guess = replace(most_demanding.guess, scorers=find_common_scorers(files))
+    return replace(most_demanding, location={"path": path}, name=redact(path), guess=guess)
+
+
+def find_common_scorers(sources: Sequence[DetectedSource]) -> list[str]:
+    """Return the scorers that all of the sources propose."""
+    return [name for name in sources[0].guess.scorers if all(name in each.guess.scorers for each in sources)]
 
 
 def _find_test_files(names: list[str]) -> set[str]:

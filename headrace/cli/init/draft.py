@@ -4,13 +4,14 @@ import logging
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypedDict
 
 import numpy as np
 
-from headrace.cli.init.detect import DetectedSource, Detector
+from headrace.cli.init.detect import DetectedSource, Detector, find_common_scorers
+from headrace.cli.init.tuning import Tuner
 from headrace.errors import JobError
 from headrace.flows.prepare import prepare_data
 from headrace.job.build import build_job
@@ -23,6 +24,7 @@ from headrace.runs.verdict import MIN_TOPICS
 from headrace.shards.topics import concat_keys
 from headrace.steps.select import PreparedData
 from headrace.store import Store
+from headrace.store.paths import StorePath
 from headrace.strings.escape import one_line_yaml
 from headrace.strings.urls import scheme
 from headrace.workspace import Workspace
@@ -55,6 +57,10 @@ class InitResult(TypedDict):
     """The content of the job file."""
     remarks: list[str]
     """Sentences on what was guessed or left out, for the user to check."""
+    reasons: dict[str, str]
+    """Why a key has its value, by its dotted name."""
+    estimated_seconds: int | None
+    """Roughly how long a run takes on this machine, or None if the model's size is unknown."""
     records: RecordCounts
     notes: dict[str, int]
 
@@ -89,6 +95,8 @@ def write_job(paths: Sequence[str], file: Path, options: InitOptions) -> InitRes
         "job": str(file),
         "keys": draft.keys,
         "remarks": draft.remarks,
+        "reasons": draft.reasons,
+        "estimated_seconds": None if draft.seconds is None else round(draft.seconds),
         "records": trial["records"],
         "notes": trial["notes"],
     }
@@ -157,23 +165,37 @@ class _JobDraft:
     pool: Pool
     keys: dict[str, Any]
     remarks: list[str]
+    reasons: dict[str, str] = field(default_factory=dict)
+    seconds: float | None = None
+    longest_sample: int | None = None
+    """The most tokens in a sample that a shorter `seq_len` would truncate."""
 
     def create_workspace(self) -> Workspace:
         """Build the job from the keys as they are now, and return a workspace for it."""
         return Workspace(build_job(self.keys, self.file, ()), self.store, self.pool)
 
     def try_on_data(self, sources: list[DetectedSource]) -> PreparedData:
-        """Choose the gate and, if samples would be truncated, `seq_len`. Then prepare the first parts."""
+        """Choose `seq_len`, the scorers, the gate and the training keys. Then prepare the first parts."""
         truncating = [number for number, source in enumerate(sources) if source.guess.cuts]
         if truncating:
             remedy = next((source.guess.remedy for source in sources if source.guess.remedy), None)
             with _suppress_warnings():  # the final trial gives the same warnings
                 self._choose_seq_len_with_remedy(truncating, remedy)
+        tuner = Tuner(self.keys, self._prepare, self.remarks, self.reasons)
+        guesses = [source for source in sources if source.kind == self.keys["kind"]]
+        # The most careful rate, so that one file of labels does not set it for a job that also has prose.
+        guess = replace(guesses[0].guess, lr=min((s.guess.lr for s in sources if s.guess.lr), default=None))
         with _suppress_warnings():
+            if scorers := find_common_scorers(guesses):
+                tuner.choose_scorers(scorers)
             self._choose_gate()
+            self.seconds = tuner.choose_training(guess, self.longest_sample)
         prepared = prepare_data(self.create_workspace(), _MAX_TRIAL_PARTS)
         if prepared.first_incomplete_source is not None:
-            self.remarks.append(f"Only the first {_MAX_TRIAL_PARTS} parts of each source were tried.")
+            self.remarks.append(
+                f"Only the first {_MAX_TRIAL_PARTS} parts of each source were tried, so the whole data gives "
+                "more steps and a longer run."
+            )
         return prepared
 
     def write(self) -> None:
@@ -185,10 +207,15 @@ class _JobDraft:
         except OSError as error:
             raise JobError(f"Cannot write {self.file}: {error.strerror}.") from None
 
+    def _prepare(self) -> tuple[Workspace, StorePath]:
+        workspace = self.create_workspace()
+        return workspace, prepare_data(workspace, _MAX_TRIAL_PARTS).manifest
+
     def _choose_gate(self) -> None:
         """Add a gate, and the smallest `holdout` that gives it enough independent records."""
         job = self.create_workspace().job
-        metric = next(iter(job.objective.plugin.metrics(job.objective.settings)), None)
+        # Any JSON is valid without a schema, so `json` alone would not tell a better model.
+        metric = "json/fields" if job.main_metric == "json" else job.main_metric
         if metric is None:
             return
         topics = self._count_held_out_topics()
@@ -209,7 +236,7 @@ class _JobDraft:
         )
 
     def _count_held_out_topics(self) -> int:
-        manifest = prepare_data(self.create_workspace(), _MAX_TRIAL_PARTS).manifest
+        manifest = self._prepare()[1]
         return len(
             np.unique(concat_keys([records.keys for _, records in iter_records(manifest, "held_out")]))
         )
@@ -245,7 +272,7 @@ class _JobDraft:
         manifest = read_manifest(prepare_data(workspace, _MAX_TRIAL_PARTS).manifest)[1]
         kind = workspace.create_kind(manifest, manifest.kind)
         histograms = [kind.lengths(manifest.sources[number]) for number in source_numbers]
-        longest = max(map(len, histograms)) - 1
+        longest = self.longest_sample = max(map(len, histograms)) - 1
         # Round down, because some encoders count two positions that no token can take.
         max_seq_len = context - context % 8 if context else _UNLIMITED_SEQ_LEN
         power_of_two = 1 << (longest - 1).bit_length()

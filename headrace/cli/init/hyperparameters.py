@@ -1,0 +1,79 @@
+"""The rules by which `headrace init` chooses the keys under `train`. Each choice comes with its reason."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from headrace.cli.init.hardware import Machine, ModelSize
+from headrace.plugin import Guess
+
+_WANTED_STEPS = 100
+_MIN_SAMPLES_PER_STEP = 4
+_SMALL_DATA = 5_000, 1_000_000
+_MEDIUM_DATA = 50_000, 10_000_000
+"""The most samples and trained tokens that count as that size."""
+_REFERENCE_PARAMETERS = 135e6
+_LR_EXPONENT = 0.7
+"""Takes 3e-4 at the reference size to about 2e-5 at 7B parameters, the customary rate there."""
+_MIN_LR = 1e-5
+_TRAINED_WEIGHT_BYTES = 16
+"""The weight, its gradient and AdamW's two moments, all in fp32."""
+_USABLE_MEMORY = 0.7
+"""The share of the memory that weights may take. The rest is for activations."""
+
+
+class Choice(NamedTuple):
+    """The value of a key under `train`, and a sentence that says why."""
+
+    key: str
+    value: Any
+    reason: str
+
+
+@dataclass(frozen=True)
+class DataSize:
+    """The size of a job's training split."""
+
+    samples: int
+    trained_tokens: int
+
+    @property
+    def size_class(self) -> int:
+        """0 for small data, 1 for medium and 2 for large."""
+        limits = _SMALL_DATA, _MEDIUM_DATA
+        return sum(self.samples > samples or self.trained_tokens > tokens for samples, tokens in limits)
+
+
+def choose_epochs(data: DataSize) -> Choice:
+    epochs, verdict = (
+        (3, "little data, which a model needs to see several times"),
+        (2, "a fair amount, of which a third pass would teach little"),
+        (1, "enough to learn from in one pass"),
+    )[data.size_class]
+    return Choice("epochs", epochs, f"{data.samples:,} samples are {verdict}.")
+
+
+def choose_samples_per_step(data: DataSize, guess: Guess) -> int:
+    """Return the kind's number, doubled for each larger size of data, or fewer if that leaves few steps."""
+    affordable = data.samples * choose_epochs(data).value // _WANTED_STEPS
+    return int(max(min(guess.samples_per_step << data.size_class, affordable), _MIN_SAMPLES_PER_STEP))
+
+
+def choose_method(size: ModelSize, machine: Machine, guess: Guess) -> list[Choice]:
+    """Choose between LoRA and training all weights, and for the latter the learning rate."""
+    usable, needed = _USABLE_MEMORY * machine.memory, _TRAINED_WEIGHT_BYTES * size.total
+    parameters = f"{size.total / 1e9:.1f}B" if size.total >= 1e9 else f"{size.total / 1e6:.3g}M"
+    memory = (
+        f"Training all {parameters} parameters needs about {needed / 2**30:.1f} GiB besides activations, "
+        f"and the {machine.name} has {machine.memory / 2**30:.0f} GiB."
+    )
+    if needed > usable:
+        if machine.frozen_weight_bytes * size.total > usable:
+            memory += " Even the frozen weights may not fit: use a larger machine, or a smaller model."
+        return [Choice("lora", {}, f"{memory} LoRA has its own default for `lr`.")]
+    choices = [Choice("lora", None, memory)]
+    if guess.lr:
+        scale = min((_REFERENCE_PARAMETERS / size.total) ** _LR_EXPONENT, 1)
+        lr = float(f"{max(guess.lr * scale, _MIN_LR):.0e}")
+        reason = f"It suits {parameters} parameters and this kind of data. `headrace sweep` compares others."
+        choices.append(Choice("lr", lr, reason))
+    return choices
