@@ -1,11 +1,14 @@
 import json
+import shutil
 import subprocess
 import sys
 import zipfile
+from functools import partial
 
 import pytest
 import yaml
 
+from headrace.cli.init.hardware import Machine
 from headrace.cli.main import main
 from tests import tiny
 from tests.plugins.music.data import midi, track
@@ -161,3 +164,71 @@ def test_a_job_gets_a_gate_and_holds_out_enough_for_it(project, init, count, hol
     report = init("chats.jsonl")
     assert (report["keys"].get("holdout"), report["keys"]["gate"]) == (holdout, gate)
     assert any("needs 10" in remark for remark in report["remarks"]) == ("significant" not in gate)
+
+
+@pytest.mark.parametrize(
+    ("name", "header", "labels", "fields"),
+    [
+        ("a.csv", ("text", "label"), ("0", "1"), ("text", "label")),
+        ("a.csv", ("Intent", "Customer Message"), ("card", "card"), ("Customer Message", "Intent")),
+        ("a.csv", ("utterance", "team"), ("sales", "support"), ("utterance", "team")),
+        ("a.jsonl", ("review", "label"), (False, True), ("review", "label")),
+    ],
+)
+def test_a_classification_table_is_trained_on_its_labels(project, init, name, header, labels, fields):
+    rows = [{fields[0]: f"What about case {n}?", fields[1]: labels[n // 30]} for n in range(60)]
+    lines = [header, *([row[key] for key in header] for row in rows)]
+    project.write(name, rows if name.endswith("jsonl") else "".join(",".join(line) + "\n" for line in lines))
+    report = init(name)
+    assert report["keys"]["sources"][0]["fields"] == {"prompt": fields[0], "completion": fields[1]}
+    assert (report["keys"]["scorers"], report["keys"]["gate"]["metric"]) == (["exact_match"], "exact_match")
+    assert report["records"]["dropped"] == {}
+    assert "classification table" in report["remarks"][0]
+
+
+def test_documents_with_a_category_or_a_source_stay_text(project, init):
+    project.write("a.jsonl", [{"text": f"{n} " + "Long words. " * 300, "category": "news"} for n in range(9)])
+    project.write("b.jsonl", [{"text": f"Short text {n}.", "source": "web"} for n in range(9)])
+    assert init("a.jsonl", "b.jsonl")["keys"]["kind"] == "text"
+
+
+@pytest.mark.parametrize(
+    ("reply", "scorers", "metric"),
+    [
+        ('{{"n": {n}}}', ["json"], "json/fields"),
+        ("Add them up.\n#### {n}", ["number"], "number"),
+        ("It is about {n} things.", None, "loss"),
+    ],
+)
+def test_the_scorers_follow_the_replies(project, init, reply, scorers, metric):
+    project.write("a.jsonl", [chat(f"Case {n}?", reply.format(n=n)) for n in range(60)])
+    keys = init("a.jsonl")["keys"]
+    assert (keys.get("scorers"), keys["gate"]["metric"]) == (scorers, metric)
+
+
+def test_a_few_hundred_short_chats_get_many_steps_and_the_reasons(fresh, init, capsys):
+    fresh.write("data.jsonl", sums(401))
+    result = init("data.jsonl", model=fresh.model)
+    assert {"train.epochs", "train.rows_per_step", "train.lr", "train.lora"} <= result["reasons"].keys()
+    assert result["estimated_seconds"] > 0
+    report = fresh.report("run")
+    assert report["steps"] >= 50
+    assert f"{report['steps']} steps" in result["reasons"]["train.rows_per_step"]
+
+
+def test_a_model_too_large_for_the_machine_gets_lora_and_a_larger_one_a_lower_rate(
+    project, init, monkeypatch
+):
+    project.write("data.jsonl", sums(40))
+    large = shutil.copytree(project.model, project.folder / "large")
+    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 40}
+    (large / "config.json").write_text(json.dumps(json.loads((large / "config.json").read_text()) | sizes))
+    trains = []
+    for number, (model, gigabytes) in enumerate([(project.model, 16), (large, 16), (large, 80)]):
+        monkeypatch.setattr(Machine, "measure", partial(Machine, "GPU", gigabytes << 30, 2, 1e14))
+        trains.append(init("data.jsonl", "--out", f"{number}.yaml", model=model)["keys"]["train"])
+    assert [(train.get("lora"), train.get("lr")) for train in trains] == [
+        (None, 1e-4),
+        ({}, None),
+        (None, 1e-5),
+    ]
