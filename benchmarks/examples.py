@@ -2,8 +2,8 @@
 
 python -m benchmarks.examples DATA [NAME...]
 
-`loop`, `music` and `scifact` have benchmarks of their own. The public data comes from DATA, and the three jobs
-that only claim to train are cut short.
+`loop`, `music` and `scifact` have benchmarks of their own. The public data comes from DATA, and the three
+jobs that only claim to train are cut short.
 """
 
 import shutil

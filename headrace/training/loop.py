@@ -36,8 +36,7 @@ def fit(
 
     Every rank calls this, with the run's `folder`, and every `eval_every` steps calls `evaluate` with a
     folder for the results. With `keep: best` the learner ends with the best step's weights. Only rank 0 logs
-    metrics.
-    Raise `DivergedError` on all ranks if the loss or the gradient norm is not finite.
+    metrics. Raise `DivergedError` on all ranks if the loss or the gradient norm is not finite.
     """
     execution, ranks = job.execution, setup.ranks
     total_steps = feed.steps

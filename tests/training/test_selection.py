@@ -17,7 +17,8 @@ class Peaking(Scorer):
     '''Is best for the replies of the second evaluation in training.'''
 
     def score(self, record, reply):
-        run = max(Path(__file__).parent.glob("*/runs/*/run.json"), key=lambda p: p.stat().st_mtime, default=None)
+        runs = Path(__file__).parent.glob("*/runs/*/run.json")
+        run = max(runs, key=lambda p: p.stat().st_mtime, default=None)
         return -abs(len(list(run.parent.glob("evaluations/step-*/replies.jsonl"))) - 1) if run else -9
 """
 

@@ -1,4 +1,4 @@
-"""The example's converter on the real leaderboard, with a server that plants errors in the reference calls."""
+"""The example's converter on the real leaderboard, with a server that plants errors in its calls."""
 
 import copy
 import json
