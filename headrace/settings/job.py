@@ -121,8 +121,7 @@ class Execution(Settings):
     """How many of the newest checkpoints to keep."""
     eval_every: PositiveInt | None = None
     """The number of steps between evaluations during training. The model is always evaluated before and
-    after. Default: none; with `keep: best` or `patience`, a tenth of the run. With those, changing it starts
-    a new run."""
+    after. Default: none; with `keep: best` or `patience`, a tenth of the run."""
     max_new_tokens: PositiveInt | None = None
     """The most tokens that evaluation generates for one reply. Default: 256, or twice the length of the reply
     in the data if that is more."""
@@ -146,7 +145,7 @@ class Check(Settings):
 
     metric: str | None = None
     """The metric to compare: that of one of the `scorers`; `reward` with `train.scorer`; `loss`; for
-    retrieval `ndcg@10`, `map`, `mrr@10` or `recall@100`. Default: the first of these that the job has."""
+    retrieval `ndcg@10`, `map`, `mrr@10` or `recall@100`. Default: the first of them that the job has."""
     source: str | None = None
     """The name of the source whose held-out records are checked. Default: all together."""
     margin: float = 0.0
@@ -261,6 +260,15 @@ class AugmentKeys(Settings):
     """How many seeded variants a random augmenter makes of each record."""
 
 
+class ScorerKeys(Settings):
+    """The keys that every entry of `scorers` has."""
+
+    use: str
+    """The name of the scorer plugin."""
+    name: str | None = None
+    """The name of its metric. Default: the value of `use`."""
+
+
 class JobKeys(Settings):
     """The keys at the top of a job file."""
 
@@ -298,8 +306,7 @@ class JobKeys(Settings):
     train: dict[str, Any] = Field(default_factory=dict)
     """The [training](training.md) keys."""
     scorers: list[PluginSpec] = Field(default_factory=list)
-    """The [scorers](scorers.md) that rate the model's held-out replies: names, or mappings with `use`, an
-    optional `name` for the metric, and the scorer's own keys."""
+    """The [scorers](scorers.md) that rate the model's held-out replies: names, or mappings with `use`."""
     ray: Annotated[str, Field(min_length=1)] | None = None
     """The address of a Ray cluster to prepare on. See [Scale out](../how-to/scale-out.md)."""
     gate: Check | list[Check] | Literal[False] | None = None

@@ -19,6 +19,9 @@ Keys = NDArray[np.uint64]
 """64-bit hashes, one for each record."""
 Mask = NDArray[np.bool_]
 
+_SCRAMBLER = np.uint64(0x9E3779B97F4A7C15)
+"""Multiplying by this spreads a key evenly, although its highest bits are flags."""
+
 
 def to_keys(hashes: bytes) -> Keys:
     """Return the first 64 bits of each of some concatenated 128-bit hashes."""
@@ -122,11 +125,11 @@ class Topics:
         return record_index.held_out_mask(holdout.fraction, self.keys) & ~self.is_shared
 
     def validation_mask(self, record_index: RecordIndex, holdout: Holdout) -> Mask:
-        """Return whether each record is in the validation split, by other bits of its key than the above."""
+        """Return whether each record is in the validation split, by a draw that is apart from the above."""
         if not holdout.validation_fraction:
             return np.zeros(len(self.keys), bool)
         keys = self.keys if holdout.is_by_topic else to_keys(record_index.split_keys)
-        is_drawn = (keys >> np.uint64(32)) / 2**32 < holdout.validation_fraction
+        is_drawn = keys * _SCRAMBLER / 2**64 < holdout.validation_fraction
         is_shared = self.is_shared & holdout.is_by_topic
         return np.asarray(is_drawn & ~is_shared & ~self.held_out_mask(record_index, holdout))
 

@@ -14,7 +14,7 @@ STOPS = list(range(40, 70))
 TOKENS = st.lists(st.integers(1, 4), max_size=6)
 
 
-@pytest.fixture(scope="module", params=["llama", "qwen3", "gpt2", "gemma2"])
+@pytest.fixture(scope="module", params=["llama", "qwen3", "gpt2", "gemma3_text"])
 def model(request, tmp_path_factory):
     folder = tiny.save_model(tmp_path_factory.mktemp("model"), request.param, tiny.small_tokenizer())
     with torch.no_grad():

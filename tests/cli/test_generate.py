@@ -6,7 +6,7 @@ import json
 import pytest
 
 from headrace.cli.main import main
-from headrace.plugins.chat import session
+from headrace.plugins.language import generate_command
 from tests import tiny
 from tests.support import ROOT, chat
 
@@ -18,7 +18,7 @@ CALL = '<tool_call>{"name": "grind", "arguments": {"kg": 2}}</tool_call>'
 def generate(tmp_path, monkeypatch, capsys):
     """Runs the command, and keeps the prompts. The model's replies can be dictated."""
     tokenizer = tiny.tokenizer_for((ROOT / "plugins/chat/chatml.jinja").read_text(), "<|im_end|>")
-    model, real = tiny.save_model(tmp_path / "model", tokenizer=tokenizer), session.generate
+    model, real = tiny.save_model(tmp_path / "model", tokenizer=tokenizer), generate_command.generate
 
     def noting(module, prompts, *rest):
         run.prompts += [tokenizer.decode(prompt.ids) for prompt in prompts]
@@ -31,7 +31,7 @@ def generate(tmp_path, monkeypatch, capsys):
         return printed.err if code else printed.out
 
     run.prompts, run.dictated = [], []
-    monkeypatch.setattr(session, "generate", noting)
+    monkeypatch.setattr(generate_command, "generate", noting)
     return run
 
 

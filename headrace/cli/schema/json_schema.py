@@ -61,6 +61,8 @@ def build_job_schema() -> Schema:
     properties = job["properties"]
     properties["sources"]["items"] = {"anyOf": [_STRING, source]}
     properties["augment"]["items"] = {"anyOf": [_STRING, augmenter]}
+    scorer = _build_section("scorer", "use", ["use"], merge_properties("scorer"))
+    properties["scorers"]["items"] = {"anyOf": [_STRING, scorer]}
     properties["train"] |= _build_section("objective", "objective", [], merge_properties("train"))
     properties["schedule"]["anyOf"].insert(0, _STRING)
     return {"$schema": _SchemaGenerator.schema_dialect, "title": "Headrace job", **job, "$defs": definitions}

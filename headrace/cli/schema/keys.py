@@ -11,9 +11,9 @@ from typing import Literal, NamedTuple
 
 from headrace.plugin.registry import load_installed
 from headrace.settings.base import Settings
-from headrace.settings.job import AugmentKeys, Execution, JobKeys, SourceKeys, Training
+from headrace.settings.job import AugmentKeys, Execution, JobKeys, ScorerKeys, SourceKeys, Training
 
-Section = Literal["job", "both", "source", "augment", "train"]
+Section = Literal["job", "both", "source", "augment", "train", "scorer"]
 """The part of a job file that a key belongs in. `both` means on a source, or at the top for all sources."""
 
 _SECTION_BY_PLUGIN_GROUP: dict[str, Section] = {
@@ -21,6 +21,7 @@ _SECTION_BY_PLUGIN_GROUP: dict[str, Section] = {
     "source": "source",
     "augmenter": "augment",
     "objective": "train",
+    "scorer": "scorer",
 }
 
 
@@ -48,6 +49,7 @@ def iter_key_groups() -> Iterator[KeyGroup]:
     yield KeyGroup("augment", AugmentKeys)
     yield KeyGroup("train", Training)
     yield KeyGroup("train", Execution)
+    yield KeyGroup("scorer", ScorerKeys)
     for group, section in _SECTION_BY_PLUGIN_GROUP.items():
         for name, plugin in load_installed(group):
             yield KeyGroup(section, plugin.Settings, PluginName(group, name))

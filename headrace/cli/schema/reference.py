@@ -22,6 +22,7 @@ _SECTION_TITLES: dict[Section, str] = {
     "source": "On a source",
     "augment": "On an augmenter",
     "train": "Under `train`",
+    "scorer": "On a scorer",
 }
 _INTRODUCTION = """# Settings
 
