@@ -20,7 +20,7 @@ Keys = NDArray[np.uint64]
 Mask = NDArray[np.bool_]
 
 _SCRAMBLER = np.uint64(0x9E3779B97F4A7C15)
-"""Multiplying by this spreads a key evenly, although its highest bits are flags."""
+"""Multiplying by this spreads a key evenly, although its highest bit may be a flag."""
 
 
 def to_keys(hashes: bytes) -> Keys:

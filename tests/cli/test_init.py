@@ -160,7 +160,7 @@ def test_a_link_keeps_its_name_and_a_shared_folder_names_no_split(project, init)
     ],
 )
 def test_a_job_gets_a_gate_and_holds_out_enough_for_it(project, init, count, holdout, gate):
-    project.write("chats.jsonl", [chat(f"About case {n}?", "Yes.") for n in range(count)])
+    project.write("chats.jsonl", [chat(f"About case {n}?", f"Yes, {n} it is.") for n in range(count)])
     report = init("chats.jsonl")
     assert (report["keys"].get("holdout"), report["keys"]["gate"]) == (holdout, gate)
     assert any("needs 10" in remark for remark in report["remarks"]) == ("significant" not in gate)
