@@ -5,11 +5,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from headrace.errors import HeadraceError, JobError
-from headrace.evaluation.preflight import find_usable_validation
+from headrace.evaluation.scoring import load_scores
+from headrace.evaluation.validation import Validation
 from headrace.flows.prepare import build_round, prepare_data
 from headrace.job.file import load_job
 from headrace.job.variants import Variant
-from headrace.manifest import read_manifest
+from headrace.manifest import find_validation, read_manifest
 from headrace.reports.results import SweepResult, TrialResult, VariantResult
 from headrace.runs.identify import find_run
 from headrace.runs.unfinished import UnfinishedRun
@@ -37,9 +38,15 @@ def open_variant(workspace: Workspace, overrides: Sequence[str]) -> Workspace:
 
 def try_variant(workspace: Workspace, manifest: StorePath) -> TrialResult:
     """Train one variant, unless it has finished before, and score it on the validation split."""
-    trained = train(workspace, manifest, find_run(workspace, manifest), build_round)
+    run = find_run(workspace, manifest)
+    validation = Validation(workspace, manifest, run)
+    validation.check_can_choose()
+    trained = train(workspace, manifest, run, build_round)
     UnfinishedRun(workspace).clear()
-    metrics = evaluate(workspace, find_usable_validation(manifest, warn=False), str(trained.model))
+    metrics = evaluate(workspace, validation.manifest, str(trained.model))
+    metrics = validation.without_seen(
+        metrics, load_scores(workspace, validation.manifest, str(trained.model))
+    )
     return {"model": str(trained.model), "steps": trained.steps, "metrics": metrics}
 
 
@@ -56,7 +63,7 @@ def sweep_job(
     manifests = _prepare_each(workspaces)
     workspace.pool.close()  # training needs the memory of the workers
     ranked: list[tuple[list[float], VariantResult]] = []
-    errors: list[HeadraceError] = []
+    errors: list[Exception] = []
     for number, (variant, each, manifest) in enumerate(zip(variants, workspaces, manifests, strict=True), 1):
         log.info("Variant %d of %d: %s", number, len(variants), " ".join(variant.varied))
         result = VariantResult(settings=variant.varied, model=None, steps=None, metrics={}, error=None)
@@ -64,12 +71,12 @@ def sweep_job(
         try:
             trial = try_variant(each, manifest)
             rank = rank_metrics(each.job, trial["metrics"])
-            result["model"], result["steps"], result["metrics"] = (
-                trial["model"],
-                trial["steps"],
-                trial["metrics"],
-            )
-        except HeadraceError as error:
+            result = VariantResult(settings=variant.varied, **trial, error=None)
+        except (
+            HeadraceError,
+            RuntimeError,
+            MemoryError,
+        ) as error:  # torch runs out of memory with the second
             log.warning("This variant has failed: %s", error)
             errors.append(error)
             result["error"] = str(error)
@@ -87,7 +94,7 @@ def _prepare_each(workspaces: Sequence[Workspace]) -> list[StorePath]:
     for key, each in zip(keys, workspaces, strict=True):
         if key not in manifests:
             manifests[key] = prepare_data(each).manifest
-    validations = (read_manifest(find_usable_validation(path))[1] for path in set(manifests.values()))
+    validations = (read_manifest(find_validation(path) or path)[1] for path in set(manifests.values()))
     if len({validation.content_digest("held_out") for validation in validations}) > 1:
         log.warning("The variants differ in their validation data or its tokens, so compare them with care.")
     return [manifests[key] for key in keys]

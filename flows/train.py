@@ -3,7 +3,8 @@
 import logging
 
 from headrace.errors import JobError
-from headrace.evaluation.preflight import check_current_model, check_gate_can_decide, find_usable_validation
+from headrace.evaluation.preflight import check_current_model, check_gate_can_decide
+from headrace.evaluation.validation import Validation
 from headrace.flows.prepare import build_round
 from headrace.reports.history_page import refresh_history_page
 from headrace.reports.page import write_page
@@ -29,8 +30,8 @@ def train_job(workspace: Workspace, manifest: StorePath, *, may_promote: bool = 
     check_expectations(workspace, manifest)
     history, run = history_of(workspace), find_run(workspace, manifest)
     check_current_model(workspace, manifest, run.id)
-    if workspace.job.needs_validation:
-        find_usable_validation(manifest)
+    if workspace.job.needs_validation and not run.model.exists():
+        Validation(workspace, manifest, run).check_can_choose()
 
     before = _evaluate_start(workspace, manifest, run.description["started_from"])
     trained = train(workspace, manifest, run, build_round)

@@ -1,7 +1,7 @@
 """Runs a job's deduplication and decontamination passes in order, for the `select` task."""
 
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import accumulate
 
@@ -19,7 +19,7 @@ from headrace.runs.defaults import find_holdout_by
 from headrace.shards import accounting
 from headrace.shards.candidates import Candidates
 from headrace.shards.parts import Listing, Part, RecordIndex
-from headrace.shards.topics import Holdout, NearCopies, concat_keys, to_keys
+from headrace.shards.topics import Holdout, Mask, NearCopies, concat_keys, to_keys
 from headrace.store.spill import Rows
 from headrace.workspace import Workspace
 
@@ -57,7 +57,7 @@ class Deduplicator:
         """Run the passes that the job asks for. Each sees only the records that the earlier ones left.
 
         The order is: overlap with excluded sources, exact duplicates, near duplicates, the topics of
-        evaluation sources, and overlap with the words of held-out records.
+        evaluation sources, and overlap with the words of held-out and then of validation records.
         """
         job, store = self._job, self._store
         train_sources = [number for number, source in enumerate(job.sources) if source.role == "train"]
@@ -81,11 +81,11 @@ class Deduplicator:
             matches = find_eval_overlaps(self.iter_parts(eval_sources), self.iter_parts(train_sources))
             self._remove(matches, accounting.OVERLAPS_HELD_OUT, "has the topic of")
         if job.decontaminate:
-            index = NgramIndex(store, self._iter_held_out_parts(all_sources))
-            matches = index.find_overlaps(
-                self.iter_parts(train_sources), lambda part: part.is_kept & ~part.is_held_out
+            self._decontaminate(all_sources, train_sources, lambda part: part.is_held_out)
+        if job.decontaminate and job.needs_validation:
+            self._decontaminate(
+                train_sources, train_sources, lambda part: part.is_held_out | part.is_validation
             )
-            self._remove(matches, accounting.OVERLAPS_HELD_OUT, _OVERLAP_RELATION)
 
     def iter_parts(self, sources: Iterable[int], *, verify: bool = False) -> Iterator[tuple[int, Candidates]]:
         """Yield each part of the sources with its number, after dropping what the passes have found so far.
@@ -126,11 +126,18 @@ class Deduplicator:
             identities[positions] = to_keys(record_index.identities)[locations["record"][positions]]
         return NearCopies(*identities.reshape(2, -1))
 
-    def _iter_held_out_parts(self, sources: Iterable[int]) -> Iterator[ProtectedPart]:
-        for number, part in self.iter_parts(sources):
-            yield ProtectedPart(
-                number, part.record_index, part.part.word_hashes, part.is_kept & part.is_held_out
-            )
+    def _decontaminate(
+        self, sources: list[int], train_sources: list[int], is_protected: Callable[[Candidates], Mask]
+    ) -> None:
+        """Drop the other records of `train_sources` that overlap the protected ones of `sources`."""
+        protected = (
+            ProtectedPart(number, part.record_index, part.part.word_hashes, part.is_kept & is_protected(part))
+            for number, part in self.iter_parts(sources)
+        )
+        matches = NgramIndex(self._store, protected).find_overlaps(
+            self.iter_parts(train_sources), lambda part: part.is_kept & ~is_protected(part)
+        )
+        self._remove(matches, accounting.OVERLAPS_HELD_OUT, _OVERLAP_RELATION)
 
     def _iter_excluded_parts(self) -> Iterator[ProtectedPart]:
         """Yield the parts of the sources with `role: exclude`, and fill in `excluded_counts`."""

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from headrace.evaluation.examples import ExampleSet, load_examples
 from headrace.evaluation.generation import complete_cached, complete_in_training
 from headrace.evaluation.rating import Rater, merge_metrics
+from headrace.evaluation.validation import Validation
 from headrace.plugin.examples import Completion, ParseReply
 from headrace.scores import Metrics, Scores
 from headrace.store.paths import StorePath
@@ -16,9 +17,19 @@ if TYPE_CHECKING:
 
 
 class Evaluator:
-    """Scores the model of `builder` on the held-out split of `manifest`, and saves the details."""
+    """Scores the model of `builder` on the held-out split of `manifest`, and saves the details.
 
-    def __init__(self, workspace: Workspace, builder: "RunBuilder", manifest: StorePath) -> None:
+    Pass `validation` if that split is one.
+    """
+
+    def __init__(
+        self,
+        workspace: Workspace,
+        builder: "RunBuilder",
+        manifest: StorePath,
+        validation: Validation | None = None,
+    ) -> None:
+        self._validation = validation
         self._workspace = workspace
         self._builder = builder
         self._manifest = manifest
@@ -63,4 +74,5 @@ class Evaluator:
             )
         metrics = self._builder.evaluate(self._manifest, folder, weights, units)
         units.save(folder)
-        return merge_metrics(rated, metrics) if rated else metrics
+        metrics = merge_metrics(rated, metrics) if rated else metrics
+        return self._validation.without_seen(metrics, units) if self._validation else metrics

@@ -50,12 +50,15 @@ def complete_cached(
     workspace: Workspace, builder: "RunBuilder", manifest: StorePath, weights: str, prompts: Sequence[Prompt]
 ) -> list[Completion]:
     """Return the completions by a saved model, whose digest is `weights`. This starts the machine's ranks."""
+    from headrace.models.precision import count_devices  # imports torch
+
     job, setup = workspace.job, builder.setup
     cache = _open_cache(workspace, manifest, weights)
     missing = [prompt for prompt in dict.fromkeys(prompts) if digest_value(prompt) not in cache]
     if prompts:
         log.info("Generating %d replies. %d are cached.", len(missing), len(set(prompts)) - len(missing))
-    if job.execution.devices > 1 and len(missing) > 1:
+    devices = min(job.execution.devices, count_devices(setup.device), len(missing))
+    if devices > 1:
         config = GenerationConfig(
             store=str(workspace.store.root),
             overrides=list(job.overrides),
@@ -65,8 +68,8 @@ def complete_cached(
             training=setup.training.model_dump_json(),
             weights=weights,
         )
-        log.info("Starting %d ranks to generate.", job.execution.devices)
-        one_node = replace(job, execution=job.execution.model_copy(update={"nodes": 1}))
+        log.info("Starting %d ranks to generate.", devices)
+        one_node = replace(job, execution=job.execution.model_copy(update={"nodes": 1, "devices": devices}))
         launch(one_node, {"generate": asdict(config)})
         cache = _open_cache(workspace, manifest, weights)
         if any(digest_value(prompt) not in cache for prompt in missing):

@@ -78,6 +78,10 @@ class HeldOut:
             is_seen[:] = False
         return ScoredModel(run, totals, weights, is_seen)
 
+    def count_seen(self, seen: Seen) -> int:
+        """Return how many of the units that are records a model has seen."""
+        return len(np.unique(self._unit_of_record[self._find_seen_records(seen)]))
+
     def select_names(self, names: list[str], is_selected: Mask) -> set[str]:
         """Return the names of those units that a mask over all units selects."""
         return set(compress(names, np.isin(_to_unit_keys(names), self.keys[is_selected])))

@@ -5,7 +5,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import islice
+from itertools import compress, islice
 from statistics import fmean
 from typing import Any
 
@@ -32,14 +32,14 @@ class Rater:
     def __init__(self, workspace: Workspace, examples: ExampleSet) -> None:
         self._examples = examples
         self._context = ScorerContext(workspace.job.folder, workspace.store)
-        self._records = list(map(examples.kind.build_record, examples.examples))
         self._scorers = [(scorer, scorer.ref.create()) for scorer in workspace.job.all_scorers]
         self._is_rated: dict[str, list[bool]] = {}
         """By scorer, whether it applies to each example."""
         for scorer, plugin in self._scorers:
             with _naming(scorer):
-                is_rated = self._is_rated[scorer.name] = list(map(plugin.applies_to, self._records))
-                records = [record for record, rated in zip(self._records, is_rated, strict=True) if rated]
+                records = list(map(self._build_record, range(len(examples.examples))))
+                is_rated = self._is_rated[scorer.name] = list(map(plugin.applies_to, records))
+                records = list(compress(records, is_rated))
                 plugin.check_ready(records, self._context)
             if len(records) < len(is_rated):
                 level = logging.INFO if records else logging.WARNING
@@ -51,6 +51,10 @@ class Rater:
                     len(is_rated),
                 )
 
+    def applies(self, scorer: JobScorer) -> bool:
+        """Return whether a scorer rates any of the examples."""
+        return any(self._is_rated[scorer.name])
+
     def rate(self, replies: Sequence[Reply], folder: StorePath, units: Scores) -> Metrics:
         """Return the metrics of one reply to each example. Add them to `units`, and save them in `folder`."""
         numbers = iter(range(len(replies)))
@@ -61,7 +65,7 @@ class Rater:
             lines += [self._start_line(source, index, replies[index]) for index in indices]
             for scorer, plugin in self._scorers:
                 rated = [index for index in indices if self._is_rated[scorer.name][index]]
-                answers = [Answer(self._records[index], replies[index]) for index in rated]
+                answers = [Answer(self._build_record(index), replies[index]) for index in rated]
                 with _naming(scorer):
                     ratings = plugin.rate_answers(answers, self._context) if answers else []
                 for index, (score, subscores, reason) in zip(rated, ratings, strict=True):
@@ -86,8 +90,12 @@ class Rater:
             )
         return (next(iter(by_source.values())) if len(by_source) == 1 else overall) | {"sources": by_source}
 
+    def _build_record(self, index: int) -> dict[str, Any]:
+        """Return a new copy each time, since a scorer may change it."""
+        return self._examples.kind.build_record(self._examples.examples[index])
+
     def _start_line(self, source: str, index: int, reply: Reply) -> ReplyLine:
-        example, record = self._examples.examples[index], self._records[index]
+        example, record = self._examples.examples[index], self._build_record(index)
         reference = record.get("reference")
         return {
             "format": FORMAT,

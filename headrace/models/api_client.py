@@ -7,6 +7,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from typing import Any, Self, TypeVar
+from urllib.parse import urlsplit
+from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 import msgspec
@@ -50,9 +52,13 @@ class ApiClient:
         self._is_retrying = True
 
     async def __aenter__(self) -> Self:
+        address = urlsplit(
+            self._url
+        )  # `trust_env` would find the proxy too, but also send ~/.netrc's password
         self._session = aiohttp.ClientSession(
             headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
             timeout=aiohttp.ClientTimeout(total=self._timeout),
+            proxy=None if proxy_bypass(address.netloc) else getproxies().get(address.scheme),
             connector=aiohttp.TCPConnector(limit=0),
         )
         return self

@@ -24,6 +24,11 @@ def pick_device(name: str) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device())
 
 
+def count_devices(device: torch.device) -> int:
+    """Return how many ranks this machine has room for: its GPUs, or else its cores."""
+    return torch.cuda.device_count() if device.type == "cuda" else os.cpu_count() or 1
+
+
 def uses_bf16(device: torch.device) -> bool:
     """Return whether computation on `device` runs in bf16, which needs a GPU that supports it natively."""
     return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)

@@ -186,7 +186,7 @@ def run_settings(job: Job) -> RunSettings:
     Defaults are left out, so that a setting which a later release adds does not change the ids of old runs.
     """
     train = job.training.model_dump(mode="json", exclude_defaults=True)
-    if train.get("keep") == "last" and not job.training.patience:
+    if train.get("keep") == ("best" if job.training.patience else "last"):
         del train["keep"]
     settings: RunSettings = {"seed": job.seed, "train": train, "objective": _plugin_key(job.objective)}
     if job.training.validates:

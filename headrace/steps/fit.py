@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 
 from headrace.errors import JobError
 from headrace.evaluation.evaluator import Evaluator
+from headrace.evaluation.validation import Validation
 from headrace.job.job import Job, JobSource
-from headrace.manifest import find_validation
 from headrace.models.resolve import Model, find_model
 from headrace.rounds.prepare import BuildRound
 from headrace.runs.history import history_of
@@ -113,7 +113,10 @@ def _fit(workspace: Workspace, manifest: StorePath, run: Run, base: Model, build
         training = training.model_copy(update={"init": "pretrained", "lr": training.peak_lr})
     verify_if_trained(base)
     builder = RunBuilder(workspace, manifest, base, training)
-    evaluate = Evaluator(workspace, builder, find_validation(manifest) or manifest).evaluate_in_training
+    # A rank of a sweep's variant knows of the validation split only by the manifest.
+    validation = Validation(workspace, manifest, run) if builder.setup.manifest.validation else None
+    evaluator = Evaluator(workspace, builder, validation.manifest if validation else manifest, validation)
+    evaluate = evaluator.evaluate_in_training
     fit = partial(builder.fit, folder=run.folder, evaluate=evaluate)
     if source := job.leased_source:
         steps = _fit_from_queue(workspace, builder, run, source, build_round, fit)

@@ -58,9 +58,12 @@ class TextGenerator:
             raise JobError("The prompt is empty, so there is nothing to continue.")
         limit, images = self._request.max_tokens or _DEFAULT_MAX_NEW_TOKENS, ("given",) * bool(self._image)
         prompts = [Prompt(tuple(ids), limit, images) for ids in id_lists]
-        return sorted(
-            generate(self._model, prompts, self.stop_ids, lambda *_: image_inputs, self._request.temperature)
-        )
+        sampling: dict[str, Any] = {}
+        if self._request.temperature:
+            sampling |= {"do_sample": True, "temperature": self._request.temperature}
+        if (penalty := self._model.generation_config.repetition_penalty) not in (None, 1):
+            sampling["repetition_penalty"] = penalty
+        return sorted(generate(self._model, prompts, self.stop_ids, lambda *_: image_inputs, sampling))
 
     @cached_property
     def _model(self) -> Any:

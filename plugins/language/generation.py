@@ -24,14 +24,16 @@ def generate(
     prompts: Sequence[Prompt],
     stop_ids: list[int],
     load_image_inputs: LoadImageInputs,
-    temperature: float | None = None,
+    sampling: Mapping[str, Any] | None = None,
 ) -> Iterator[Continuation]:
-    """Yield the continuation of each prompt, in any order. It is greedy unless there is a `temperature`.
+    """Yield the continuation of each prompt, in any order. `sampling` has keys of a `GenerationConfig`.
+
+    Without any, decoding is greedy, whatever the model's own configuration says.
 
     `Decoder` takes the prompts that it can. The others go through the model's own `generate`.
     """
     requests = [_fit_to_context(model, prompt) for prompt in prompts]
-    plain = [index for index, prompt in enumerate(prompts) if not (prompt.images or temperature)]
+    plain = [index for index, prompt in enumerate(prompts) if not (prompt.images or sampling)]
     with (
         torch.no_grad(),
         autocast(model.device),
@@ -49,7 +51,7 @@ def generate(
             ids = torch.tensor(first.ids, device=model.device)
             image_inputs = load_image_inputs(first.images, ids) if first.images else {}
             yield from _generate_padded(
-                model, {n: requests[n] for n in batch}, stop_ids, temperature, image_inputs
+                model, {n: requests[n] for n in batch}, stop_ids, sampling, image_inputs
             )
             bar.update(len(batch))
 
@@ -82,18 +84,17 @@ def _generate_padded(
     model: Any,
     requests: Mapping[int, Request],
     stop_ids: list[int],
-    temperature: float | None,
+    sampling: Mapping[str, Any] | None,
     image_inputs: Mapping[str, torch.Tensor],
 ) -> Iterator[Continuation]:
     """Generate for one batch, padded on the left so that all continuations begin in the same column."""
     pad_id = stop_ids[0] if stop_ids else 0
     limit = min(request.max_new_tokens for request in requests.values())
-    sampling = {"do_sample": True, "temperature": temperature}
     config = GenerationConfig(
         max_new_tokens=limit,
         eos_token_id=stop_ids or None,
         pad_token_id=pad_id,
-        **(sampling if temperature else {"do_sample": False, "repetition_penalty": 1.0}),
+        **{"do_sample": False, "repetition_penalty": 1.0, **(sampling or {})},
     )
     width = max(len(request.ids) for request in requests.values())
     ids = [[pad_id] * (width - len(each.ids)) + list(each.ids) for each in requests.values()]

@@ -26,7 +26,7 @@ def assign_buckets(workspace: Workspace, listing: Listing) -> Listing:
         "batches",
         data.source.name,
         data.source.weight is None,
-        data.held_out_fraction,
+        data.split_key,
         [[origin.file for origin in part.origins] for part in listing.parts],
         data.settings.model_dump(include={"batching", "small_sources"}),
         (data.options.no_in_batch_neg, data.options.batch_size),

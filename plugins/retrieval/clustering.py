@@ -20,7 +20,7 @@ def cluster_pairs(workspace: Workspace, listing: Listing) -> Listing:
     data = SourceData(workspace, listing)
     clusters = data.settings.clusters
     model = find_model(clusters.model, data.job.folder) if clusters.model else workspace.base_model
-    cache_key = "cluster", model.identity, clusters.size, data.job.seed, data.held_out_fraction
+    cache_key = "cluster", model.identity, clusters.size, data.job.seed, data.split_key
     return run_cached(workspace, listing, cache_key, lambda: _cluster(data, model))
 
 

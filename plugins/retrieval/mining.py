@@ -24,7 +24,7 @@ def mine_negatives(workspace: Workspace, listing: Listing) -> Listing:
     assert mining is not None
     model = None if mining.model.lower() == "bm25" else find_model(mining.model, data.job.folder)
     values = mining.model_dump(exclude={"model"})
-    cache_key = "mine", model and model.identity, values, data.job.seed, data.held_out_fraction
+    cache_key = "mine", model and model.identity, values, data.job.seed, data.split_key
     return run_cached(workspace, listing, cache_key, lambda: _mine(data, mining, model))
 
 

@@ -10,6 +10,7 @@ from headrace.plugins.retrieval.corpus import Corpus
 from headrace.plugins.retrieval.records import Sample, text_key
 from headrace.plugins.retrieval.settings import RetrievalOptions, RetrievalSettings
 from headrace.shards.parts import Item, Listing, RecordIndex
+from headrace.shards.topics import Holdout, Topics
 from headrace.steps.stage import Workspace
 
 if TYPE_CHECKING:
@@ -31,7 +32,11 @@ class SourceData:
         self.source = self.job.sources[listing.source]
         self.settings = RetrievalSettings.model_validate(self.job.kinds[self.source.kind].values)
         self.options = RetrievalOptions.model_validate(self.source.options)
-        self.held_out_fraction = self.job.held_out_fraction(self.source)
+        self._holdout = Holdout(
+            self.job.held_out_fraction(self.source), False, self.job.validation_fraction(self.source)
+        )
+        self.split_key = self._holdout if self._holdout.validation_fraction else self._holdout.fraction
+        """What decides `train_samples`, for cache keys."""
 
     @cached_property
     def parts(self) -> list[list[Item[Sample]]]:
@@ -45,8 +50,11 @@ class SourceData:
 
     @cached_property
     def train_samples(self) -> list[Sample]:
-        """The samples that are not held out, in source order."""
-        masks = (record_index.held_out_mask(self.held_out_fraction) for record_index in self._record_indexes)
+        """The samples that are neither held out nor for validation, in source order."""
+        masks = (
+            Topics.load(self.store, "", record_index).scored_mask(record_index, self._holdout)
+            for record_index in self._record_indexes
+        )
         return [
             item.value
             for items, is_held_out in zip(self.parts, masks, strict=True)

@@ -28,7 +28,7 @@ def add_teacher_scores(workspace: Workspace, listing: Listing) -> Listing:
     """Run the `teach` stage on one source, or reuse its cached result."""
     data = SourceData(workspace, listing)
     model = find_model(str(data.options.teacher), data.job.folder)
-    cache_key = "teach", model.identity, data.held_out_fraction
+    cache_key = "teach", model.identity, data.split_key
     return run_cached(workspace, listing, cache_key, lambda: _add_scores(data, model))
 
 

@@ -1,5 +1,6 @@
 """The `number` scorer."""
 
+import re
 import threading
 from functools import lru_cache
 from typing import Any
@@ -8,7 +9,8 @@ from headrace.plugin import Reply
 from headrace.plugins.scorers.reference import ReferenceScorer
 
 _TIMEOUT_SECONDS = 5
-_MAX_BARE_CHARS = 60
+_NOT_BARE_LATEX = re.compile(r"\$|\\[(\[]|\n|(?<![\\{A-Za-z])[A-Za-z]{3}|\b(?:is|so)\b", re.IGNORECASE)
+"""A delimiter, or a word that is no command."""
 
 
 class Number(ReferenceScorer):
@@ -30,7 +32,7 @@ def _extract(text: str) -> list[Any]:
     from math_verify import parse
 
     text = text.rpartition("####")[2].strip()  # how GSM8K marks the answer
-    if len(text) <= _MAX_BARE_CHARS and "$" not in text and ("^" in text or "\\" in text):
+    if ("^" in text or "\\" in text) and not _NOT_BARE_LATEX.search(text):
         text = f"${text}$"
     return list(parse(text, fallback_mode="no_fallback", parsing_timeout=_find_timeout()))
 

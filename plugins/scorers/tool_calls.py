@@ -1,14 +1,18 @@
 """The `tool_calls` scorer."""
 
 import json
+import logging
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from functools import lru_cache
 from typing import Any
 
+from headrace.errors import JobError
 from headrace.plugin import Reply, Scorer
 from headrace.plugin.scorer import Answer, Rating, ScorerContext
 from headrace.plugins.scorers.json_values import Schema, to_comparable
+
+log = logging.getLogger(__name__)
 
 
 class ToolCalls(Scorer):
@@ -21,9 +25,9 @@ class ToolCalls(Scorer):
         return isinstance(reference, Reply) and bool(record["tools"] or reference.tool_calls)
 
     def check_ready(self, records: Sequence[dict[str, Any]], context: ScorerContext) -> None:
-        for record in records:
-            if record["reference"].tool_calls:
-                _load_schemas(record["tools"])
+        faults = [_check_schemas(record["tools"]) for record in records if record["reference"].tool_calls]
+        if faults := list(filter(None, faults)):
+            log.warning("`tool_calls/valid` leaves out %d replies. For the first, %s", len(faults), faults[0])
 
     def score(self, record: dict[str, Any], reply: Reply) -> float:
         return not reply.error and _count_calls(reply) == _count_calls(record["reference"])
@@ -35,7 +39,7 @@ class ToolCalls(Scorer):
                 sorted(c.name for c in each.tool_calls) for each in (record["reference"], reply)
             )
             subscores, fault = {"names": float(given == expected and not reply.error)}, ""
-            if expected and record["tools"]:
+            if expected and record["tools"] and not _check_schemas(record["tools"]):
                 fault = _find_fault(reply, record["tools"])
                 subscores["valid"] = float(not fault)
             ratings.append(Rating(float(self.score(record, reply)), subscores, fault))
@@ -55,6 +59,15 @@ def _find_fault(reply: Reply, tools: list[dict[str, Any]]) -> str:
         if fault := schemas[name].find_fault(arguments):
             return f"{name}: {fault}"
     return reply.error or ("" if reply.tool_calls else "it calls no tool")
+
+
+def _check_schemas(tools: list[dict[str, Any]]) -> str:
+    """Return why the tools' parameters are no JSON Schemas, or the empty string."""
+    try:
+        _load_schemas(tools)
+    except JobError as error:
+        return str(error)
+    return ""
 
 
 def _load_schemas(tools: list[dict[str, Any]]) -> dict[str, Schema]:

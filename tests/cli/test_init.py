@@ -232,3 +232,11 @@ def test_a_model_too_large_for_the_machine_gets_lora_and_a_larger_one_a_lower_ra
         ({}, None),
         (None, 1e-5),
     ]
+
+
+def test_data_that_is_not_tried_whole_gets_one_epoch_and_no_duration(fresh, init, monkeypatch):
+    monkeypatch.setattr("headrace.plugins.sources.streams.PART_BYTES", 500)
+    monkeypatch.setattr("headrace.shards.parts.PART_BYTES", 500)
+    fresh.write("data.jsonl", sums(400))
+    result = init("data.jsonl")
+    assert (result["keys"]["train"]["epochs"], result["estimated_seconds"]) == (1, None)

@@ -25,7 +25,7 @@ class Even(Scorer):
 
     def score(self, record, reply):
         assert record["messages"][-1]["role"] == "user" and record["reference"].content
-        return record["number"] % 2 == 0
+        return record.pop("number") % 2 == 0  # each call has a record of its own
 
 class Broken(Scorer):
     def score(self, record, reply):

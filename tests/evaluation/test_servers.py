@@ -172,3 +172,13 @@ def test_retry_after_takes_seconds_and_dates():
     assert parse_retry_after(" 12 ") == 12
     assert parse_retry_after(formatdate(0, usegmt=True)) == 0
     assert parse_retry_after(formatdate(time.time() + 9000, usegmt=True)) == pytest.approx(9000, abs=100)
+
+
+def test_requests_go_through_the_proxy_of_the_environment(fresh, server, monkeypatch):
+    server.answer = right_colour
+    monkeypatch.setenv("http_proxy", server.url.removesuffix("/v1"))
+    monkeypatch.setenv("no_proxy", "")
+    with ChatServer() as behind:
+        flags = "--model", behind.url, "--model-name", "only"
+        assert colour_job(fresh).report("evaluate", *flags)["metrics"]["exact_match"] == 1
+    assert (len(server.requests), behind.requests) == (30, [])

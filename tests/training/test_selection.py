@@ -1,9 +1,12 @@
 """`keep: best`, `patience`, the validation split, and what can be done with a checkpoint."""
 
 import json
+from pathlib import Path
 
 import pytest
 
+from headrace import load
+from headrace.manifest import find_validation
 from tests.evaluation.colours import colour_job, colours, replies
 from tests.plugins.retrieval.data import pairs
 from tests.support import sums
@@ -98,3 +101,44 @@ def test_a_checkpoint_of_an_unfinished_run_is_listed_scored_and_tried(fresh, mon
     assert metrics["loss"] == pytest.approx(finished["metrics"]["after"]["loss"], rel=1e-4)
     tried = json.loads(job.cli("generate", "500 B", "--model", checkpoint, "--max-tokens", 8, "--json").out)
     assert tried["text"] == replies(metrics)[0]["reply"]
+
+
+def test_what_the_starting_model_has_seen_chooses_nothing(fresh):
+    job = colour_job(fresh, {"start_from": "current"}, holdout=0.2, gate=False)
+    job.report("run")
+    flags = "--set", "train.lr=1e-9,1e-8"
+    assert "was trained on all" in job.refusal("sweep", *flags)
+    fresh.write("data.jsonl", colours(150) + colours(60, 200, dict.fromkeys("RGB", "new")))
+    metrics = job.report("sweep", *flags)["variants"][0]["metrics"]
+    assert metrics["exact_match"] == 0 < metrics["sources"]["data.jsonl"]["exact_match"]
+    report = job.report("run", "--set", "train.lr=1e-9", "--set", "train.patience=1")
+    assert {line.get("validation/exact_match") for line in logged(report)} == {None, 0}
+
+
+def test_a_metric_that_cannot_choose_fails_before_training(fresh):
+    job = colour_job(fresh, scorers=["tool_calls"], holdout=0.2)
+    assert "applies to no reply in the validation" in job.refusal("sweep", "--set", "seed=1,2")
+    assert not list(fresh.store.glob("runs/*/run.json"))
+
+
+def test_spelling_out_the_default_of_keep_retrains_nothing(fresh):
+    job = colour_job(fresh, {"steps": 2, "patience": 2}, holdout=0.2)
+    assert job.report("run")["model"] == job.report("run", "--set", "train.keep=best")["model"]
+
+
+def test_decontamination_protects_the_validation_split(fresh):
+    passages = [" ".join(f"w{n // 2}x{word}" for word in range(20)) for n in range(80)]
+    records = [{"text": f"{passage} end{n}"} for n, passage in enumerate(passages)]
+    job = fresh.job(records, kind="text", holdout=0.2, decontaminate=True, train={"keep": "best"})
+    validation = find_validation(Path(job.manifest()))
+    starts = [
+        {
+            tuple(ids[:12].tolist())
+            for batch in load(validation, split=split, epochs=1)
+            for row, lengths in zip(batch["input_ids"], batch["lengths"], strict=True)
+            for ids in row[: sum(lengths)].split(lengths)
+        }
+        for split in ("train", "held_out")
+    ]
+    assert all(starts)
+    assert starts[0].isdisjoint(starts[1])

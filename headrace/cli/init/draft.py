@@ -11,7 +11,8 @@ from typing import Any, TypedDict
 import numpy as np
 
 from headrace.cli.init.detect import DetectedSource, Detector, find_common_scorers
-from headrace.cli.init.tuning import Tuner
+from headrace.cli.init.duration import format_duration
+from headrace.cli.init.tuning import Trial, Tuner
 from headrace.errors import JobError
 from headrace.flows.prepare import prepare_data
 from headrace.job.build import build_job
@@ -24,7 +25,6 @@ from headrace.runs.verdict import MIN_TOPICS
 from headrace.shards.topics import concat_keys
 from headrace.steps.select import PreparedData
 from headrace.store import Store
-from headrace.store.paths import StorePath
 from headrace.strings.escape import one_line_yaml
 from headrace.strings.urls import scheme
 from headrace.workspace import Workspace
@@ -60,7 +60,7 @@ class InitResult(TypedDict):
     reasons: dict[str, str]
     """Why a key has its value, by its dotted name."""
     estimated_seconds: int | None
-    """Roughly how long a run takes on this machine, or None if the model's size is unknown."""
+    """Roughly how long a run takes on this machine, or None if the model's or the data's size is unknown."""
     records: RecordCounts
     notes: dict[str, int]
 
@@ -192,10 +192,11 @@ class _JobDraft:
             self.seconds = tuner.choose_training(guess, self.longest_sample)
         prepared = prepare_data(self.create_workspace(), _MAX_TRIAL_PARTS)
         if prepared.first_incomplete_source is not None:
-            self.remarks.append(
-                f"Only the first {_MAX_TRIAL_PARTS} parts of each source were tried, so the whole data gives "
-                "more steps and a longer run."
-            )
+            remark = f"Only the first {_MAX_TRIAL_PARTS} parts of each source were tried."
+            if self.seconds:
+                remark += f" They alone would take roughly {format_duration(self.seconds)} to train on here."
+            self.remarks.append(remark)
+            self.seconds = None
         return prepared
 
     def write(self) -> None:
@@ -207,9 +208,10 @@ class _JobDraft:
         except OSError as error:
             raise JobError(f"Cannot write {self.file}: {error.strerror}.") from None
 
-    def _prepare(self) -> tuple[Workspace, StorePath]:
+    def _prepare(self) -> Trial:
         workspace = self.create_workspace()
-        return workspace, prepare_data(workspace, _MAX_TRIAL_PARTS).manifest
+        prepared = prepare_data(workspace, _MAX_TRIAL_PARTS)
+        return Trial(workspace, prepared.manifest, prepared.first_incomplete_source is None)
 
     def _choose_gate(self) -> None:
         """Add a gate, and the smallest `holdout` that gives it enough independent records."""
@@ -236,7 +238,7 @@ class _JobDraft:
         )
 
     def _count_held_out_topics(self) -> int:
-        manifest = self._prepare()[1]
+        manifest = self._prepare().manifest
         return len(
             np.unique(concat_keys([records.keys for _, records in iter_records(manifest, "held_out")]))
         )

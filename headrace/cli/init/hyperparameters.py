@@ -35,11 +35,15 @@ class DataSize:
 
     samples: int
     trained_tokens: int
+    is_complete: bool
+    """False if only the first parts of a source were counted. Those alone are some 8 million tokens."""
 
     @property
     def size_class(self) -> int:
         """0 for small data, 1 for medium and 2 for large."""
         limits = _SMALL_DATA, _MEDIUM_DATA
+        if not self.is_complete:
+            return len(limits)
         return sum(self.samples > samples or self.trained_tokens > tokens for samples, tokens in limits)
 
 
@@ -49,7 +53,9 @@ def choose_epochs(data: DataSize) -> Choice:
         (2, "a fair amount, of which a third pass would teach little"),
         (1, "enough to learn from in one pass"),
     )[data.size_class]
-    return Choice("epochs", epochs, f"{data.samples:,} samples are {verdict}.")
+    return Choice(
+        "epochs", epochs, f"{'' if data.is_complete else 'Over '}{data.samples:,} samples are {verdict}."
+    )
 
 
 def choose_samples_per_step(data: DataSize, guess: Guess) -> int:

@@ -60,6 +60,12 @@ def test_tool_calls_compares_json_values_in_any_order(reply, score, names, valid
     assert (rating.score, rating.subscores) == (score, {"names": names, "valid": valid})
 
 
+def test_a_tool_without_a_valid_schema_is_left_out_of_validity_alone():
+    tools = [{"function": {"name": "f", "parameters": {"type": "dict"}}}]
+    answer = Answer({"reference": calls(("f", {})), "tools": tools}, calls(("f", {})))
+    assert ToolCalls(ToolCalls.Settings()).rate_answers([answer], None)[0][:2] == (1, {"names": 1})
+
+
 def test_where_no_call_is_expected_even_a_malformed_one_is_wrong():
     replies = Reply("Other words."), calls(("f", {"n": 1})), Reply("<tool_call>{", error="malformed")
     assert [rate(ToolCalls, Reply("No."), reply).score for reply in replies] == [1, 0, 0]
@@ -75,6 +81,8 @@ def test_where_no_call_is_expected_even_a_malformed_one_is_wrong():
         (42, "<think>41</think>42", 1),
         ("42", "<think>42</think>No idea.", 0),
         ("-3", "3", 0),
+        ("18", r"9 \times 2 gives 18 dollars", 1),
+        (r"2\sqrt{2}", r"\sqrt{8}", 1),
     ],
 )
 def test_number_compares_the_final_answers(reference, reply, score):
