@@ -6,12 +6,14 @@ from typing import Any, TypeVar
 
 from headrace.plugin import Drop, Invalid, Kind, Notes, Peek
 from headrace.plugins.fields import to_snake_case
+from headrace.plugins.scorers.exact_match import are_labels
 
 RecordT = TypeVar("RecordT")
 
 SMALL_LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LANGUAGE_LR = 1e-4
 """`Guess.lr` for prose, where more would wear down what the model knows."""
+PROVENANCE_KEYS = ("source", "url", "id", "date", "author", "title", "lang", "language", "license", "split")
 
 _MAX_UNSPLIT_CHARS = 1 << 15
 _MAX_MEAN_PARAGRAPH_CHARS = 1 << 13
@@ -43,6 +45,24 @@ def describe_unused_keys(peek: Peek, fields: Mapping[str, str]) -> str:
     """Return a remark that lists the keys that a guessed `fields` leaves out, or "" if there are none."""
     unused = [repr(key) for key in collect_keys(peek) if key not in fields.values()]
     return f"`fields` is a guess, and does not name {', '.join(unused[:8])}." if unused else ""
+
+
+def describe_unused_labels(peek: Peek) -> str:
+    """Return a remark on the keys of plain documents that may be labels, or "" if there are none."""
+    rows = [record for record in peek.records if isinstance(record, dict)]
+    keys = [
+        repr(key)
+        for key in collect_keys(peek)
+        if to_snake_case(key) not in (*PROVENANCE_KEYS, "text")
+        and are_recurring_labels([str(row[key]) for row in rows if key in row])
+    ]
+    advice = "To train a classifier, use `kind: chat` with `fields: {prompt: TEXT, completion: LABEL}`."
+    return f"Only its text is trained on, and not {', '.join(keys[:8])}. {advice}" if keys else ""
+
+
+def are_recurring_labels(texts: Sequence[str]) -> bool:
+    """Return whether texts are labels, of which enough recur for that to be no coincidence."""
+    return are_labels(texts) and 4 * len(set(texts)) <= 3 * len(texts)
 
 
 def guess_split_by(peek: Peek) -> dict[str, str]:

@@ -36,6 +36,9 @@ class Chat:
     ) -> None:
         self._request = request
         self._flags = flags
+        for given in filter(None, (flags.conversation, flags.tools)):
+            if request.out and request.out.exists() and given.exists() and request.out.samefile(given):
+                raise JobError(f"--out would overwrite {given}. Name another file.")
         self._tools = read_tools(flags.tools) if flags.tools else ""
         pairs = (
             read_conversations(flags.conversation, fields) if flags.conversation else [("", Conversation([]))]
@@ -72,7 +75,7 @@ class Chat:
         (conversation,) = self._conversations
         messages = conversation.messages
         if sys.stdin.isatty():
-            print("/reset forgets the conversation, and Ctrl-D ends it.", file=sys.stderr)
+            print("/reset forgets the conversation, and /quit or Ctrl-D ends it.", file=sys.stderr)
         while True:
             if messages and messages[-1].role in ("user", "tool"):
                 (response,) = self._session.respond([conversation])
@@ -82,7 +85,7 @@ class Chat:
                     if (result := _ask(f"result of {call.name}> ")) is None:
                         return
                     messages.append(Message("tool", result, call_id=call.id, name=call.name))
-            elif (line := _ask("> ")) is None:
+            elif (line := _ask("> ")) is None or line.strip() == "/quit":
                 return
             elif line.strip() == "/reset":
                 messages[:] = [message for message in messages[:1] if message.role == "system"]

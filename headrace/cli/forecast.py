@@ -73,7 +73,7 @@ class PastRun(TypedDict):
 
 
 class UnfinishedStatus(TypedDict):
-    """A run of the job that has begun, and has no model yet."""
+    """A run of the job that has begun, and has no scored model yet."""
 
     run: str
     step: int

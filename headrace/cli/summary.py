@@ -91,8 +91,8 @@ def print_evaluate_result(result: EvaluateResult, stdout: TextIO) -> None:
     _print_confusions(result["metrics"], console)
 
 
-def print_sweep_result(result: SweepResult, stdout: TextIO) -> None:
-    """Print the variants, best first, and how to run the best."""
+def print_sweep_result(result: SweepResult, common: Sequence[str], stdout: TextIO) -> None:
+    """Print the variants, best first, and how to run the best. `common` has the overrides that all share."""
     names = list(dict.fromkeys([result["metric"], "loss"]))
     best = result["variants"][0]
     names = [name for name in names if name in best["metrics"]]
@@ -103,7 +103,7 @@ def print_sweep_result(result: SweepResult, stdout: TextIO) -> None:
         table.add_row(
             escape_control_chars(" ".join(variant["settings"])), *cells, format_number(variant["steps"]), run
         )
-    flags = " ".join(f"--set {shlex.quote(setting)}" for setting in best["settings"])
+    flags = " ".join(f"--set {shlex.quote(setting)}" for setting in (*common, *best["settings"]))
     lines = [f"{' '.join(each['settings'])}: {each['error']}" for each in result["variants"] if each["error"]]
     lines += [
         f"Best model: {best['model']}",

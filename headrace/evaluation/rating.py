@@ -33,6 +33,7 @@ class Rater:
         self._examples = examples
         self._context = ScorerContext(workspace.job.folder, workspace.store)
         self._scorers = [(scorer, scorer.ref.create()) for scorer in workspace.job.all_scorers]
+        self._has_warned = False
         self._is_rated: dict[str, list[bool]] = {}
         """By scorer, whether it applies to each example."""
         for scorer, plugin in self._scorers:
@@ -82,7 +83,8 @@ class Rater:
         if lines:
             write_file(folder / REPLIES_FILE, "".join(json.dumps(line) + "\n" for line in lines).encode())
         overall = self._average(lines)
-        if overall["truncated"]:
+        if overall["truncated"] and not self._has_warned:
+            self._has_warned = True
             log.warning(
                 "%d of %d replies were cut off at `train.max_new_tokens`, and are scored as they are.",
                 overall["truncated"],

@@ -33,6 +33,10 @@ def evaluate_server(workspace: Workspace, manifest: StorePath, server: Server) -
 
     choices = server.complete(requests, workspace.store, on_reuse=report_reuse)
     replies = [read_message(choice.message, is_truncated=choice.is_truncated) for choice in choices]
+    if empty := sum(not (reply.content or reply.tool_calls or reply.error) for reply in replies):
+        log.warning(
+            "%d of the %d replies of %s have neither text nor calls.", empty, len(replies), server.url
+        )
     scoring = digest_scoring(workspace, manifest)
     folder = evaluation_folder(workspace, server.url, server.model_name, manifest.stem, scoring, choices)
     save_evaluation(folder, server.url, manifest, rater.rate(replies, folder, Scores()))

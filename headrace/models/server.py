@@ -24,6 +24,7 @@ DEFAULT_TIMEOUT = 120.0
 DEFAULT_CONCURRENCY = 8
 
 _MAX_NAMES_SHOWN = 20
+_OTHER_PARTS = ("tool_calls", "refusal", "reasoning", "reasoning_content")
 
 
 class Choice(msgspec.Struct):
@@ -155,7 +156,10 @@ class Server:
         def read(data: bytes) -> Choice:
             choice = msgspec.json.decode(data, type=_ChatCompletion).choices[0]
             msgspec.convert(choice.message, _Message)
-            if choice.message.keys().isdisjoint({"content", "tool_calls"}) and not choice.is_truncated:
+            has_parts = (
+                any(map(choice.message.get, _OTHER_PARTS)) or choice.message.get("content") is not None
+            )
+            if not (has_parts or choice.finish_reason in ("length", "content_filter")):
                 raise ValueError("a message without `content`")
             if choice.finish_reason in ("error", "abort"):
                 raise ValueError(f"the `finish_reason` {choice.finish_reason}")

@@ -1,6 +1,7 @@
 """The contract of a scorer, which rates a reply that the model has generated."""
 
 import math
+import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -92,8 +93,8 @@ class Scorer(InlinePlugin, ABC):
         return {}
 
     def _score_finite(self, record: dict[str, Any], reply: Reply) -> float:
-        score = float(self.score(record, reply))
-        if not math.isfinite(score):
+        score: float | None = self.score(record, reply)
+        if score is None or not math.isfinite(score := float(score)):
             raise JobError(f"gave {score} for the reply {reply[:80]!r}.")
         return score
 
@@ -103,4 +104,6 @@ def call_on_answer(function: Callable[[dict[str, Any], Reply], T], answer: Answe
     try:
         return function(*answer)
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
-        raise JobError(f"failed on the reply {answer.reply[:80]!r}: {error!r}") from None
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        place = f"{Path(frame.filename).name}:{frame.lineno}"
+        raise JobError(f"failed on the reply {answer.reply[:80]!r}: {error!r}, at {place}") from None

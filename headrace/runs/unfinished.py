@@ -130,11 +130,12 @@ class UnfinishedRun:
 def find_unfinished_runs(workspace: Workspace) -> list[tuple[StorePath, RunFile]]:
     """Return the folder and the run.json of each of the job's unfinished runs, whatever its settings."""
     folders = (path.parent for path in sorted_glob(workspace.store.root, "runs/*/run.json"))
+    pending = UnfinishedRun(workspace).run_id()  # it may have a model that is not yet scored
     return [
         (folder, run_file)
         for folder in folders
         if read_job_name(folder) == workspace.job.name
-        and not (folder / "model").exists()
+        and (folder.name == pending or not (folder / "model").exists())
         and (run_file := read_run_file(folder))
     ]
 

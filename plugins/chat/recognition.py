@@ -12,8 +12,7 @@ from headrace.plugin import Guess, Peek
 from headrace.plugin.reply import split_reasoning
 from headrace.plugins.chat.conversation import Conversation
 from headrace.plugins.fields import snake_case_keys, to_snake_case
-from headrace.plugins.guessing import LANGUAGE_LR, collect_keys
-from headrace.plugins.scorers.exact_match import are_labels
+from headrace.plugins.guessing import LANGUAGE_LR, PROVENANCE_KEYS, are_recurring_labels, collect_keys
 
 PROMPT_KEYS = (
     *("prompt", "question", "instruction", "query", "problem"),
@@ -24,7 +23,6 @@ REPLY_KEYS = ("completion", "answer", "response", "output", "reply", "solution",
 _LABEL_KEYS = ("label_text", "label_name", "intent", "label", "labels", "class", "sentiment", "target")
 _WEAK_LABEL_KEYS = ("category", "topic", "tag", "type")
 """Beside a long document, these are more often a note on where it came from than what is to be learnt."""
-_PROVENANCE_KEYS = ("source", "url", "id", "date", "author", "title", "lang", "language", "license", "split")
 _MAX_SHORT_TEXT_CHARS = 2000
 _MIN_TEXT_WORDS = 2
 _MIN_SHARE = 0.9
@@ -53,10 +51,12 @@ def guess_label_fields(peek: Peek) -> dict[str, str]:
     if fmean(map(len, texts[text])) <= _MAX_SHORT_TEXT_CHARS:
         names += _WEAK_LABEL_KEYS
         if len(keys) == 2 and fmean(len(each.split()) for each in texts[text]) >= _MIN_TEXT_WORDS:
-            names += [key for key in keys if key not in (text, *_PROVENANCE_KEYS)]
+            names += [key for key in keys if key not in (text, *PROVENANCE_KEYS)]
     for label in filter(keys.__contains__, names):
         values = [row[label] for row in rows if row.get(label) not in (None, "")]
-        if all(isinstance(value, str | int) for value in values) and _repeat(list(map(str, values))):
+        if all(isinstance(value, str | int) for value in values) and are_recurring_labels(
+            list(map(str, values))
+        ):
             return {"prompt": keys[text], "completion": keys[label]}
     return {}
 
@@ -71,7 +71,13 @@ def complete_guess(
             f"it looks like a classification table, so the model learns to answer {labelled['prompt']!r} "
             f"with {labelled['completion']!r}. `--kind text` would train on the text alone. {guess.remark}"
         )
-        guess = replace(guess, remark=remark.strip())
+        labels = {chat.messages[-1].content.strip() for chat in conversations}
+        doubts = [remark.strip()]
+        if labelled["completion"] in labels:
+            doubts.append("Its first row is taken for the header, but holds a label. Add a header above it.")
+        if len({label.casefold() for label in labels}) < len(labels):
+            doubts.append("Some labels differ only in letter case, and count as different labels.")
+        guess = replace(guess, remark=" ".join(doubts))
     has_fixed_form = bool(scorers) and scorers != ["number"]
     return replace(guess, scorers=scorers, lr=_FIXED_FORM_LR if has_fixed_form else LANGUAGE_LR)
 
@@ -87,14 +93,9 @@ def _guess_scorers(conversations: Sequence[Conversation]) -> list[str]:
         return ["tool_calls"]
     if suits(_is_json_object):
         return ["json"]
-    if _repeat(texts):
+    if are_recurring_labels(texts):
         return ["exact_match"]
     return ["number"] if suits(_FINAL_NUMBER.search) else []
-
-
-def _repeat(texts: Sequence[str]) -> bool:
-    """Return whether texts are labels, of which enough recur for that to be no coincidence."""
-    return are_labels(texts) and 4 * len(set(texts)) <= 3 * len(texts)
 
 
 def _is_json_object(text: str) -> bool:

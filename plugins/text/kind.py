@@ -8,6 +8,7 @@ from headrace.plugins.guessing import (
     LANGUAGE_LR,
     SMALL_LANGUAGE_MODEL,
     describe_unused_keys,
+    describe_unused_labels,
     guess_fields,
     guess_split_by,
     try_parse,
@@ -78,10 +79,16 @@ class Text(LanguageKind[Document, Document]):
     def recognise(cls, peek: Peek) -> Guess | None:
         """Try the records as they are, and then with other usual names for the text."""
         if try_parse(cls, peek):
-            return Guess(1, SMALL_LANGUAGE_MODEL, guess_split_by(peek), lr=LANGUAGE_LR)
+            return Guess(
+                1,
+                SMALL_LANGUAGE_MODEL,
+                guess_split_by(peek),
+                remark=describe_unused_labels(peek),
+                lr=LANGUAGE_LR,
+            )
         fields = guess_fields(peek, text=("body", "document", "article", "story", "passage", "sentence"))
         if fields and try_parse(cls, peek, fields=fields):
-            remark = describe_unused_keys(peek, fields)
+            remark = f"{describe_unused_keys(peek, fields)} {describe_unused_labels(peek)}".strip()
             return Guess(1, SMALL_LANGUAGE_MODEL, {"fields": fields}, remark=remark, lr=LANGUAGE_LR)
         return None
 

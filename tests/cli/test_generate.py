@@ -46,6 +46,7 @@ def test_a_system_prompt_and_tools_reach_the_model_and_calls_come_back(fresh, ge
 
 def test_a_file_of_conversations_gives_the_reply_of_each_alone(fresh, generate):
     file = fresh.write("chats.jsonl", [chat("One?", "1.", "Two?", "Left out."), {"prompt": "Three?"}])
+    assert "overwrite" in generate("--conversation", file, "--out", file, code=2)
     generate("--conversation", file, "--out", fresh.folder / "out.jsonl")
     first, second = map(json.loads, (fresh.folder / "out.jsonl").read_text().splitlines())
     assert generate.prompts[0].endswith("Two?<|im_end|>\n<|im_start|>assistant\n")

@@ -240,3 +240,17 @@ def test_data_that_is_not_tried_whole_gets_one_epoch_and_no_duration(fresh, init
     fresh.write("data.jsonl", sums(400))
     result = init("data.jsonl")
     assert (result["keys"]["train"]["epochs"], result["estimated_seconds"]) == (1, None)
+
+
+@pytest.mark.parametrize(
+    ("name", "header", "row", "remark"),
+    [
+        ("a.jsonl", "", '{{"text": "Case {n}.", "labels": ["a", "b"]}}', "and not 'labels'"),
+        ("a.csv", "id,body,priority,team\n", "{n},Case {n}.,low,sales", "not 'priority', 'team'"),
+        ("a.csv", "", "About case {n},card", "Add a header"),
+        ("a.csv", "text,label\nOne more,CARD\n", "About case {n},card", "letter case"),
+    ],
+)
+def test_labels_that_may_go_wrong_are_pointed_out(project, init, name, header, row, remark):
+    project.write(name, header + "".join(row.format(n=n) + "\n" for n in range(20)))
+    assert remark in init(name)["remarks"][0]

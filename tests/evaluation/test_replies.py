@@ -154,7 +154,7 @@ def colour_report(project):
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"scorers": ["checks:Broken"]}, "KeyError('absent')"),
+        ({"scorers": ["checks:Broken"]}, "KeyError('absent'), at checks.py:"),
         ({"scorers": ["checks:Undefined"]}, "gave nan"),
         ({"scorers": ["exact_mach"]}, "Did you mean 'exact_match'?"),
         ({"scorers": ["exact_match", "exact_match"]}, "another `name`"),

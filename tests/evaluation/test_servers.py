@@ -68,6 +68,7 @@ def test_one_of_several_models_must_be_named(fresh, server):
         (Raw(200, '{"choices": []}'), "unlike OpenAI's API"),
         ({"content": 7}, "unlike OpenAI's API"),
         ({"role": "assistant"}, "without `content`"),
+        ({"content": None, "tool_calls": []}, "without `content`"),
         (None, "cannot be reached"),
         ("stall", "no answer within 2 seconds"),
     ],
@@ -135,6 +136,7 @@ def test_a_failed_verdict_is_never_a_score_and_the_model_is_not_trained_twice(fr
     server.answer = lambda request: fault
     result = job.cli("run", "--set", "train.lr=0.02")
     assert (result.code, "judge" in result.err, job.report("status")["current"]) == (1, True, None)
+    assert [run["step"] for run in job.report("status", "--set", "train.lr=0.02")["unfinished"]] == [2]
     server.answer = lambda request: "Verdict: pass"
     result = job.cli("run", "--set", "train.lr=0.02")
     assert (result.code, "Training for" in result.err) == (0, False)

@@ -20,7 +20,8 @@ def test_a_sweep_prepares_once_ranks_on_validation_and_promotes_none(fresh, monk
     assert {line["source"] for line in replies(best["metrics"])} == {"data.jsonl"}
     assert len(preparations) == 1
     assert job.report("status")["current"] is None
-    again = job.cli("sweep", "--set", "train.lr=1e-6,0.02")
+    again = job.cli("sweep", "--set", "train.lr=1e-6,0.02", "--set", "seed=0")
+    assert "with --set seed=0 --set train.lr=0.02." in again.out
     assert "Training for" not in again.err
     assert again.out.index("train.lr=0.02") < again.out.index("train.lr=1e-6")
 

@@ -82,7 +82,7 @@ def _print_result(result: "StatusResult", metric_names: list[str], stdout: TextI
 
 
 def _format_unfinished(run: "UnfinishedStatus") -> list[str]:
-    fate = "A run would continue it" if run["continues"] else "The job has changed, so a run would leave it"
+    fate = "A run would continue it" if run["continues"] else "It has other settings, so a run would leave it"
     return [
         f"Unfinished: {run['run']}, at step {run['step']:,}. {fate}.",
         *(f"  checkpoint: {path}" for path in run["checkpoints"]),

@@ -33,4 +33,5 @@ def sweep(
     if flags.as_json:
         print(json.dumps(result), file=stdout)
     else:
-        print_sweep_result(result, stdout)
+        first = variants[0]
+        print_sweep_result(result, [each for each in first.overrides if each not in first.varied], stdout)

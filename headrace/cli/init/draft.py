@@ -89,7 +89,10 @@ def write_job(paths: Sequence[str], file: Path, options: InitOptions) -> InitRes
             trial = prepare_result(draft.try_on_data(sources))
         except JobError as error:
             draft.write()
-            raise JobError(f"{file} is written, but needs an edit before it works: {error}") from None
+            raise JobError(
+                f"{file} is written, but needs an edit before it works: {error}\nIt lacks the keys that `init` "
+                "chooses by trying the data. To get them, mend the data, remove the job and run `init` again."
+            ) from None
         draft.write()
     return {
         "job": str(file),
