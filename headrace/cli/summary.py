@@ -1,7 +1,7 @@
 """Prints the results of the flows for people. With `--json`, the commands print them as JSON instead."""
 
 import shlex
-from collections.abc import Container, Mapping
+from collections.abc import Container, Mapping, Sequence
 from datetime import timedelta
 from typing import TextIO
 

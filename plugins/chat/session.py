@@ -72,7 +72,7 @@ class ChatSession:
         if conversation.tools and prompt == template.render(messages, "", add_generation_prompt=True):
             raise JobError(
                 f"The chat template of {name} does not show tools, so the model would not see them. "
-                "Use a model that was trained with tools: a run saves the job's `chat_template` with its model."
+                "Use a model that was trained with a `chat_template` that does."
             )
         if messages[0].role == "system" and messages[0].content.strip() not in prompt:
             raise JobError(f"The chat template of {name} does not show a system prompt.")

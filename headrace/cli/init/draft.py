@@ -90,8 +90,8 @@ def write_job(paths: Sequence[str], file: Path, options: InitOptions) -> InitRes
         except JobError as error:
             draft.write()
             raise JobError(
-                f"{file} is written, but needs an edit before it works: {error}\nIt lacks the keys that `init` "
-                "chooses by trying the data. To get them, mend the data, remove the job and run `init` again."
+                f"{file} is written, but needs an edit before it works: {error}\nIt lacks the keys that "
+                "`init` chooses from the data. To get them, mend that, remove the job and run `init` again."
             ) from None
         draft.write()
     return {
