@@ -64,3 +64,5 @@ class Guess:
     the job's model. None leaves the objective's default."""
     samples_per_step: int = 16
     """A good number of samples for one step, on a few thousand samples. `init` raises it for more data."""
+    epochs: int = 3
+    """A good number of passes over a few thousand samples. `init` lowers it for more data."""

@@ -28,6 +28,7 @@ _MIN_TEXT_WORDS = 2
 _MIN_SHARE = 0.9
 """The share of the replies that a scorer must suit."""
 _FIXED_FORM_LR = 3 * LANGUAGE_LR
+_FIXED_FORM_EPOCHS = 4
 """For labels, calls and JSON, where the model's prose does not matter."""
 _FINAL_NUMBER = re.compile(r"(?:\A|####)\s*-?\$?\d[\d,]*(?:\.\d+)?\Z|\\boxed\{")
 
@@ -64,7 +65,7 @@ def guess_label_fields(peek: Peek) -> dict[str, str]:
 def complete_guess(
     guess: Guess, conversations: Sequence[Conversation], labelled: dict[str, str] | None
 ) -> Guess:
-    """Add the scorers and the learning rate. `labelled` has the `fields` of a classification table."""
+    """Add the scorers and how to train. `labelled` has the `fields` of a classification table."""
     scorers = _guess_scorers(conversations)
     if labelled:
         remark = (
@@ -78,8 +79,9 @@ def complete_guess(
         if len({label.casefold() for label in labels}) < len(labels):
             doubts.append("Some labels differ only in letter case, and count as different labels.")
         guess = replace(guess, remark=" ".join(doubts))
-    has_fixed_form = bool(scorers) and scorers != ["number"]
-    return replace(guess, scorers=scorers, lr=_FIXED_FORM_LR if has_fixed_form else LANGUAGE_LR)
+    if scorers and scorers != ["number"]:
+        return replace(guess, scorers=scorers, lr=_FIXED_FORM_LR, epochs=_FIXED_FORM_EPOCHS)
+    return replace(guess, scorers=scorers, lr=LANGUAGE_LR)
 
 
 def _guess_scorers(conversations: Sequence[Conversation]) -> list[str]:

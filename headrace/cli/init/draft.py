@@ -4,7 +4,7 @@ import logging
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -186,8 +186,8 @@ class _JobDraft:
                 self._choose_seq_len_with_remedy(truncating, remedy)
         tuner = Tuner(self.keys, self._prepare, self.remarks, self.reasons)
         guesses = [source for source in sources if source.kind == self.keys["kind"]]
-        # The most careful rate, so that one file of labels does not set it for a job that also has prose.
-        guess = replace(guesses[0].guess, lr=min((s.guess.lr for s in sources if s.guess.lr), default=None))
+        # The most careful guess, so that one file of labels does not decide for a job that also has prose.
+        guess = min((source.guess for source in sources), key=lambda guess: (guess.lr or 0, guess.epochs))
         with _suppress_warnings():
             if scorers := find_common_scorers(guesses):
                 tuner.choose_scorers(scorers)

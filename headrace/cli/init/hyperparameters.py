@@ -47,9 +47,9 @@ class DataSize:
         return sum(self.samples > samples or self.trained_tokens > tokens for samples, tokens in limits)
 
 
-def choose_epochs(data: DataSize) -> Choice:
+def choose_epochs(data: DataSize, guess: Guess) -> Choice:
     epochs, verdict = (
-        (3, "little data, which a model needs to see several times"),
+        (guess.epochs, "little data, which a model needs to see several times"),
         (2, "a fair amount, of which a third pass would teach little"),
         (1, "enough to learn from in one pass"),
     )[data.size_class]
@@ -60,7 +60,7 @@ def choose_epochs(data: DataSize) -> Choice:
 
 def choose_samples_per_step(data: DataSize, guess: Guess) -> int:
     """Return the kind's number, doubled for each larger size of data, or fewer if that leaves few steps."""
-    affordable = data.samples * choose_epochs(data).value // _WANTED_STEPS
+    affordable = data.samples * choose_epochs(data, guess).value // _WANTED_STEPS
     return int(max(min(guess.samples_per_step << data.size_class, affordable), _MIN_SAMPLES_PER_STEP))
 
 

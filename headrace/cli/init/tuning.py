@@ -69,7 +69,7 @@ class Tuner:
         if not samples:
             return None
         data = rules.DataSize(samples, sum(source.trained_tokens for source in contents.sources), is_complete)
-        self._set(rules.choose_epochs(data))
+        self._set(rules.choose_epochs(data, guess))
         self._choose_step_size(contents, rules.choose_samples_per_step(data, guess), longest_sample)
         if self.keys.get("scorers") == ["exact_match"]:
             self._limit_replies(workspace, contents)
