@@ -7,9 +7,9 @@ seq_len: 128
 sources:
   - scales.jsonl
 augment:
-  - {use: transpose, variants: 8}
-holdout: 0.25
+  - {use: transpose, variants: 36}
+holdout: 0.1
 train:
-  steps: 150
+  steps: 1000
   decoder: {layers: 2, width: 64, heads: 4, dropout: 0}
-  log_every: 25
+  log_every: 100

@@ -1,6 +1,7 @@
 """Reads a job file and applies the `--set` overrides. An error names the line of the key at fault."""
 
 from collections.abc import Sequence
+from itertools import permutations
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +47,13 @@ def load_job(path: str | Path, overrides: Sequence[str] = ()) -> Job:
     assert root is not None
     lines = _map_key_lines(path, root, ())
     overridden = [_apply_override(values, override) for override in overrides]
+    for given, other in permutations(
+        ("steps", "epochs")
+    ):  # one on the command line replaces the file's other
+        if ("train", given) in overridden and ("train", other) not in overridden:
+            train = values["train"]
+            if isinstance(train, dict) and train.get(given) is not None:
+                train.pop(other, None)
     try:
         return build_job(values, path.absolute().parent.resolve() / path.name, tuple(overrides))
     except SettingError as error:

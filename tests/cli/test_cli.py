@@ -128,6 +128,7 @@ def test_generate_answers_with_the_jobs_current_model_or_any_other(fresh, bert, 
     )
     ids = model.generate(**inputs, max_new_tokens=4)[0, inputs["input_ids"].shape[1] :]
     expected = {"model": folder, "text": tokenizer.decode(ids, skip_special_tokens=True)}
+    expected |= {"content": expected["text"].strip(), "truncated": True}
     assert fresh.report("generate", "Hi", "--max-tokens", 4) == expected
     assert main(["generate", folder, "Hi", "--max-tokens", "4", "--json"]) == 0
     assert json.loads(capsys.readouterr().out) == expected

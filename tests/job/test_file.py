@@ -56,3 +56,10 @@ def test_a_job_file_cannot_blow_up_or_build_objects(tmp_path):
         (tmp_path / "job.yaml").write_text(text)
         with pytest.raises(JobError, match=message):
             load_job(tmp_path / "job.yaml")
+
+
+def test_steps_on_the_command_line_replace_the_epochs_of_the_file(fresh):
+    fresh.job([], train={"epochs": 3})
+    training = load_job(fresh.file, ["train.steps=5"]).training
+    assert (training.steps, training.epochs) == (5, None)
+    assert "not both" in fresh.refusal("prepare", "--set", "train.steps=5", "--set", "train.epochs=2")

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypedDict
 
-from cyclopts import Parameter
+from cyclopts import ArgumentCollection, Group, Parameter
 
 from headrace.cli.flags import NO_FLAGS, POSITIVE, JobFlags, Stdout, as_converter
 from headrace.errors import JobError
@@ -38,11 +38,21 @@ def _parse_seed(text: str) -> int:
         raise ValueError(f"expected a whole number, not '{text}'.") from None
 
 
+def _require_any(arguments: ArgumentCollection) -> None:
+    if not any(argument.has_tokens for argument in arguments):
+        raise ValueError("PROMPT is required, or else --conversation or --interactive.")
+
+
+_WHAT_TO_ANSWER = Group(validator=_require_any)
+
+
 def generate(
     job_or_model: Annotated[
         str, Parameter(name="JOB", help="A job file, for its current model, or a model's folder or hub name.")
     ],
-    prompt: Annotated[str | None, Parameter(help="A message, the start of a text, or a description.")] = None,
+    prompt: Annotated[
+        str | None, Parameter(group=_WHAT_TO_ANSWER, help="A message, the start of a text, or a description.")
+    ] = None,
     /,
     *,
     model: Annotated[
@@ -55,10 +65,14 @@ def generate(
     ] = None,
     conversation: Annotated[
         Path | None,
-        Parameter(metavar="FILE", help="One conversation or many to reply to, in place of PROMPT."),
+        Parameter(
+            group=_WHAT_TO_ANSWER,
+            metavar="FILE",
+            help="One conversation or many to reply to, in place of PROMPT.",
+        ),
     ] = None,
     interactive: Annotated[
-        bool, Parameter(alias="-i", help="Chat, with a line of input for each turn.")
+        bool, Parameter(group=_WHAT_TO_ANSWER, alias="-i", help="Chat, with a line of input for each turn.")
     ] = False,
     attachment: Annotated[
         Path | None,
@@ -93,10 +107,6 @@ def generate(
     from headrace.store.paths import resolve_link, to_store_path
     from headrace.strings.escape import escape_control_chars
 
-    if prompt is None and not (conversation or interactive):
-        raise JobError(
-            "PROMPT is required, or else --conversation or --interactive. See `headrace generate --help`."
-        )
     if conversation and (prompt is not None or attachment):
         raise JobError(
             "--conversation holds all that the model is to see, so it takes no PROMPT and no image."

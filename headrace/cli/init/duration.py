@@ -67,4 +67,6 @@ def _measure_computed_share(workspace: Workspace, manifest: StorePath) -> float:
 
 
 def _count_distinct_tokens(sequences: Sequence[Sequence[int]]) -> int:
-    return len(PrefixTree.build([np.array(ids, np.int64) for ids in sorted(sequences)]).first_indices)
+    return len(
+        PrefixTree.build([np.array(ids, np.int64) for ids in sorted(map(tuple, sequences))]).first_indices
+    )

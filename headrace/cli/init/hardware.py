@@ -30,7 +30,7 @@ class ModelSize:
         """Count from the configuration. Return None if `transformers` cannot build the model from that."""
         try:
             with torch.device("meta"):
-                module = AutoModel.from_config(  # type: ignore[no-untyped-call]
+                module = AutoModel.from_config(
                     AutoConfig.from_pretrained(model.folder, trust_remote_code=False), trust_remote_code=False
                 )
             return cls(module.num_parameters(), module.get_input_embeddings().weight.numel())
