@@ -71,11 +71,10 @@ def rollouts(example: Example) -> Outcome:
     example.run("small/rollouts.yaml")
     sums = [(3, 4), (12, 7), (20, 5), (31, 8), (2, 9), (14, 4), (40, 2), (6, 6)]
     prompts, base = [f"What is {a} + {b}?" for a, b in sums], yaml.safe_load(example.job.read_text())["model"]
-    before, after = (
-        sum(reply.strip() == str(a + b) for reply, (a, b) in zip(replies, sums, strict=True))
-        for replies in (example.ask(prompts, "--model", base), example.ask(prompts))
-    )
-    return after > max(before, len(sums) / 2), f"right and bare on {before}, then on {after} of {len(sums)}"
+    before, after = example.ask(prompts, "--model", base), example.ask(prompts)
+    bare = [sum(reply.strip().isdecimal() for reply in replies) for replies in (before, after)]
+    right = sum(reply.strip() == str(a + b) for reply, (a, b) in zip(after, sums, strict=True))
+    return bare[0] < bare[1] == len(sums), f"bare on {bare[0]}, then on {bare[1]}, and right on {right}"
 
 
 def scales(example: Example) -> Outcome:

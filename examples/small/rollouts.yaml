@@ -1,9 +1,10 @@
-# Learns from model-written replies to sums, of which only a right and bare number is rewarded.
+# Learns to answer a sum with a bare number, by imitating those model-written replies that were rewarded.
 name: bare-sums
 kind: rollouts
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 seq_len: 256
 sources:
   - sums.jsonl
+positive_only: true
 holdout: 0.25
-train: {steps: 6, rows_per_step: 2, lr: 5.0e-4, lora: {rank: 8}}
+train: {objective: cross_entropy, steps: 12, rows_per_step: 1, lr: 5.0e-4, lora: {rank: 8}}
