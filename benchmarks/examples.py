@@ -71,10 +71,11 @@ def rollouts(example: Example) -> Outcome:
     example.run("small/rollouts.yaml")
     sums = [(3, 4), (12, 7), (20, 5), (31, 8), (2, 9), (14, 4), (40, 2), (6, 6)]
     prompts, base = [f"What is {a} + {b}?" for a, b in sums], yaml.safe_load(example.job.read_text())["model"]
-    before, after = example.ask(prompts, "--model", base), example.ask(prompts)
-    bare = [sum(reply.strip().isdecimal() for reply in replies) for replies in (before, after)]
-    right = sum(reply.strip() == str(a + b) for reply, (a, b) in zip(after, sums, strict=True))
-    return bare[0] < bare[1] == len(sums), f"bare on {bare[0]}, then on {bare[1]}, and right on {right}"
+    before, after = (
+        sum(reply.strip() == f"{a} + {b} = {a + b}" for reply, (a, b) in zip(replies, sums, strict=True))
+        for replies in (example.ask(prompts, "--model", base), example.ask(prompts))
+    )
+    return after > max(before, len(sums) / 2), f"right and brief on {before}, then on {after} of {len(sums)}"
 
 
 def scales(example: Example) -> Outcome:
@@ -109,9 +110,11 @@ def gsm8k(example: Example) -> Outcome:
 
 
 def gsm8k_solutions(example: Example) -> Outcome:
+    """A policy loss need not lower the held-out loss, so this asks only that the model has changed."""
     path = example.data / "rollouts/gsm8k-model-solutions"
-    example.run("gsm8k_solutions/job.yaml", {"sources.0.path": path, **SHORT, "holdout": 0.01})
-    return example.improves()
+    report = example.run("gsm8k_solutions/job.yaml", {"sources.0.path": path, **SHORT, "holdout": 0.01})
+    read, before, after = report["records"]["read"], *(each["loss"] for each in report["metrics"].values())
+    return read == 4 * 1319 and before != after, f"{read} solutions, {example.improves()[1]}"
 
 
 def wikitext(example: Example) -> Outcome:

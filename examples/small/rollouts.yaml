@@ -1,5 +1,5 @@
-# Learns to answer a sum with a bare number, by imitating those model-written replies that were rewarded.
-name: bare-sums
+# Learns to answer a sum with just its equation, by imitating the model-written replies that were rewarded.
+name: brief-sums
 kind: rollouts
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 seq_len: 256
