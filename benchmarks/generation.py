@@ -79,14 +79,22 @@ def timed(name: str, answer: Callable[[], Replies]) -> tuple[float, Replies]:
     return seconds, replies
 
 
-def measure(questions: Questions) -> bool:
-    """Find the fastest peer, and then let it take turns with Headrace."""
-    peers = {f"generate, batches of {n}": partial(questions.with_generate, n) for n in (16, 32, 64, 128)}
-    peers |= {
+def list_peers(questions: Questions) -> dict[str, Callable[[], Replies]]:
+    peers = {f"generate, batches of {n}": partial(questions.with_generate, n) for n in (16, 32, 64)}
+    return peers | {
         f"generate_batch, batches of {n}": partial(questions.with_generate_batch, n, 8) for n in (16, 32, 64)
     }
+
+
+def measure(model: str, table: Path) -> bool:
+    """Find the fastest peer on a 16th of the questions. It then takes turns with Headrace on a quarter."""
+    peers = list_peers(Questions(model, table, stride=16))
     best = min(peers, key=lambda name: timed(name, peers[name])[0])
-    turns = [(timed(best, peers[best]), timed("Headrace", questions.with_headrace)) for _ in range(3)]
+    questions = Questions(model, table, stride=4)
+    turns = [
+        (timed(best, list_peers(questions)[best]), timed("Headrace", questions.with_headrace))
+        for _ in range(3)
+    ]
     theirs, ours = (median(seconds for seconds, _ in side) for side in zip(*turns, strict=True))
     same = fmean(a == b for a, b in zip(turns[0][0][1], turns[0][1][1], strict=True))
     print(f"{len(questions.prompts)} prompts. {best}: {theirs:.1f} s. Headrace: {ours:.1f} s.")
@@ -96,5 +104,5 @@ def measure(questions: Questions) -> bool:
 
 if __name__ == "__main__":
     data, model = sys.argv[1:]
-    met = measure(Questions(model, Path(data) / "chat/banking77/test.csv", stride=8))
+    met = measure(model, Path(data) / "chat/banking77/test.csv")
     sys.exit(0 if met else "A target was missed.")

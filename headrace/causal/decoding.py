@@ -22,8 +22,11 @@ from headrace.causal.prefix_tree import PrefixTree, TokenKeys, common_prefix_len
 log = logging.getLogger(__name__)
 
 _MAX_ROWS = 512
-_MAX_TREE_TOKENS = 2048
-"""The most tokens in one pass, besides those of its first prompt."""
+_CPU_TREE_TOKENS = 768
+"""The tokens in one pass, besides those of its first prompt. More would fall out of the CPU's caches."""
+_MAX_TREE_TOKENS = 8192
+_TREE_TOKENS_PER_SHARED = 16
+"""Each pass begins with the shared prefix, so a long one makes for longer passes."""
 _CPU_CACHE_BYTES = 2 << 30
 
 
@@ -112,7 +115,10 @@ class Decoder:
         device, lengths = self._model.device, list(map(len, prompts))
         shared_length = min(common_prefix_length(prompts[0], prompts[-1]), min(lengths) - 1)
         cache, logits = KvCache(lengths, shared_length, device), []
-        for rows in _cut_trees(prompts):
+        wanted = max(_CPU_TREE_TOKENS, _TREE_TOKENS_PER_SHARED * shared_length)
+        for rows in _cut_trees(
+            prompts, _MAX_TREE_TOKENS if device.type == "cuda" else min(wanted, _MAX_TREE_TOKENS)
+        ):
             tree = PrefixTree.build(prompts[rows])
             tokens = np.zeros((len(prompts[rows]), max(lengths)), np.int64)
             paths = np.split(tree.inverse_indices, np.cumsum(lengths[rows])[:-1])
@@ -154,12 +160,12 @@ class Decoder:
         return cache.bytes_per_token
 
 
-def _cut_trees(prompts: list[TokenKeys]) -> Iterator[slice]:
+def _cut_trees(prompts: list[TokenKeys], max_tokens: int) -> Iterator[slice]:
     """Cut sorted prompts into the runs that go through the model together."""
     start = new_tokens = 0
     for row in range(1, len(prompts)):
         new_tokens += len(prompts[row]) - common_prefix_length(prompts[row - 1], prompts[row])
-        if new_tokens > _MAX_TREE_TOKENS:
+        if new_tokens > max_tokens:
             yield slice(start, row)
             start, new_tokens = row, 0
     yield slice(start, len(prompts))
