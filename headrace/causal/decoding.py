@@ -71,7 +71,8 @@ class Decoder:
 
     def decode(self, requests: Sequence[Request], stop_ids: Collection[int]) -> Iterator[Continuation]:
         """Yield each request's continuation, as soon as it is complete."""
-        for batch in self._cut_batches(requests):
+        groups = _separate_longest(requests)
+        for batch in (batch for indices in groups for batch in self._cut_batches(requests, indices)):
             prompts = [np.array(requests[index].ids, np.int64) for index in batch]
             cache, logits = self._prefill(prompts)
             rows = [Continuation(index, [], False) for index in batch]
@@ -90,13 +91,13 @@ class Decoder:
                 positions = [len(requests[row.request].ids) + len(row.ids) - 1 for row in rows]
                 logits = self._step(cache, [row.ids[-1] for row in rows], positions)
 
-    def _cut_batches(self, requests: Sequence[Request]) -> Iterator[list[int]]:
+    def _cut_batches(self, requests: Sequence[Request], indices: list[int]) -> Iterator[list[int]]:
         """Yield the indices of each batch, sorted by prompt. Its cache fits even if no row stops."""
         device = self._model.device
         free_bytes = torch.cuda.mem_get_info(device)[0] // 2 if device.type == "cuda" else _CPU_CACHE_BYTES
         batch: list[int] = []
         first, longest_prompt, longest_reply = np.empty(0, np.int64), 0, 0
-        for index in sorted(range(len(requests)), key=lambda index: tuple(requests[index].ids)):
+        for index in sorted(indices, key=lambda index: tuple(requests[index].ids)):
             ids, limit = np.array(requests[index].ids, np.int64), requests[index].max_new_tokens
             longest_prompt, longest_reply = max(longest_prompt, len(ids)), max(longest_reply, limit)
             columns = longest_prompt - common_prefix_length(first, ids) + longest_reply
@@ -158,6 +159,15 @@ class Decoder:
         if not is_close(torch.stack([first_logits, next_logits], 1), expected):
             raise ValueError("its logits differ")
         return cache.bytes_per_token
+
+
+def _separate_longest(requests: Sequence[Request]) -> list[list[int]]:
+    """Group the indices. Among many prompts the longest go apart, since a cache is padded to its longest."""
+    lengths = np.array([len(request.ids) for request in requests])
+    if len(requests) <= _MAX_ROWS:
+        return [list(range(len(requests)))]
+    is_long = lengths > np.quantile(lengths, 0.9)
+    return [np.flatnonzero(~is_long).tolist(), np.flatnonzero(is_long).tolist()]
 
 
 def _cut_trees(prompts: list[TokenKeys], max_tokens: int) -> Iterator[slice]:
