@@ -56,7 +56,7 @@ class Questions:
         return [self._cut(replies[index]) for index in range(len(order))]
 
     def with_generate_batch(self, batch_size: int, page_size: int) -> Replies:
-        """Only whole pages of a prompt are shared, so they must be shorter than the system prompt."""
+        """Only whole pages of a prompt are shared. The default of 256 tokens shares nothing here."""
         batching = ContinuousBatchingConfig(
             page_size=page_size,
             num_blocks=32768 // page_size,
@@ -82,7 +82,9 @@ def timed(name: str, answer: Callable[[], Replies]) -> tuple[float, Replies]:
 def list_peers(questions: Questions) -> dict[str, Callable[[], Replies]]:
     peers = {f"generate, batches of {n}": partial(questions.with_generate, n) for n in (16, 32, 64)}
     return peers | {
-        f"generate_batch, batches of {n}": partial(questions.with_generate_batch, n, 8) for n in (16, 32, 64)
+        f"generate_batch, batches of {n}, pages of {page}": partial(questions.with_generate_batch, n, page)
+        for page in (256, 8)
+        for n in (16, 32, 64)
     }
 
 
