@@ -124,7 +124,7 @@ class Server:
             try:
                 asyncio.run(self._request_all(client, bodies, cache, check))
             except HeadraceError as error:
-                kept = sum(key in cache for key in keys)
+                kept = sum(key in cache for key in keys) if self.uses_cache else 0  # else they may be old
                 outcome = f" {kept:,} of {len(keys):,} replies are kept for the next attempt." * bool(kept)
                 raise type(error)(f"{error}{outcome}") from None
             return [cache[key] for key in keys]

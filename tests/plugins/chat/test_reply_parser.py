@@ -22,6 +22,7 @@ FAMILIES = {
     "mistral_medium_3_5": "</s>",
     "gptoss": "<|return|>",
 }
+OTHERS = {"glm4_7": "<|observation|>", "gemma4": "<|tool_response>", "lfm2_2_5": "<|im_end|>"}
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.text(st.characters(codec="utf-8")),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text("ab", max_size=2), inner, max_size=3),
@@ -31,7 +32,7 @@ JSON = st.recursive(
 
 def round_trip(project, family):
     """Return each held-out example with the tokens that training has for its reply, and the parser."""
-    tokenizer = tiny.tokenizer_for(stock_templates()[family].read_text(), FAMILIES[family])
+    tokenizer = tiny.tokenizer_for(stock_templates()[family].read_text(), (FAMILIES | OTHERS)[family])
     tiny.save_model(project.folder / "model", tokenizer=tokenizer)
     manifest, samples = project.manifest(), project.ids()
     with open_workspace(project.file, project.store, workers=1) as workspace:
@@ -102,6 +103,12 @@ def test_any_argument_parses_back_and_any_text_gives_a_reply(probe, family, valu
 def test_a_call_that_is_cut_off_is_an_error_and_no_plain_answer(probe, family):
     text, parse = probe(family)
     assert "malformed" in parse(text.partition("345")[0]).error
+
+
+@pytest.mark.parametrize("family", OTHERS)
+def test_a_call_parses_back_in_the_other_formats(probe, family):
+    text, parse = probe(family)
+    assert parse(text).tool_calls == (("f", {"a": 12345}),)
 
 
 def test_reasoning_is_split_from_the_answer(probe):

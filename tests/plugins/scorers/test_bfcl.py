@@ -63,7 +63,10 @@ def evaluate(tmp_path_factory, small):
                 functions = [
                     {"name": n, "arguments": a if isinstance(a, str) else json.dumps(a)} for n, a in calls
                 ]
-                return {"content": None, "tool_calls": [{"function": each} for each in functions]}
+                return {
+                    "content": None if calls else "No.",
+                    "tool_calls": [{"function": each} for each in functions],
+                }
 
             server.answer = answer
             return project.report("evaluate", "--model", server.url, "--no-cache")["metrics"]
