@@ -1,4 +1,4 @@
-"""Preparation: download -> qrels -> parse -> topics -> augment -> convert -> tokenize -> select."""
+"""Preparation: download -> qrels -> parse -> topics -> filter -> augment -> convert -> tokenize -> select."""
 
 import logging
 from collections.abc import Iterable, Sequence
@@ -20,6 +20,7 @@ from headrace.tasks.augment import augment
 from headrace.tasks.convert import convert
 from headrace.tasks.download import download
 from headrace.tasks.examples import examples
+from headrace.tasks.filter import filter as filter_records
 from headrace.tasks.hash_words import hash_words
 from headrace.tasks.parse import parse
 from headrace.tasks.qrels import needs_join, qrels
@@ -89,7 +90,7 @@ def parse_source(workspace: Workspace, raw: ListingRef) -> ListingRef:
         return hash_words(workspace, raw)
     if needs_join(workspace, raw):
         raw = qrels(workspace, raw)
-    return parse(workspace, raw)
+    return parse(workspace, run_stages(workspace, raw, before="parse"))
 
 
 def add_topics(workspace: Workspace, parsed: Sequence[ListingRef]) -> list[ListingRef]:
@@ -104,6 +105,8 @@ def build_shards(workspace: Workspace, records: ListingRef) -> ListingRef:
     _, source = workspace.load_listing(records)
     if source.role == "exclude":
         return records
+    if workspace.job.filters:
+        records = filter_records(workspace, records)
     if workspace.job.needs_word_hashes:
         records = hash_words(workspace, records)
     records = run_stages(workspace, records, before="augment")

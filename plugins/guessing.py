@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 from headrace.plugin import Drop, Invalid, Kind, Notes, Peek
-from headrace.plugins.fields import to_snake_case
 from headrace.plugins.scorers.exact_match import are_labels
+from headrace.strings.keys import to_snake_case
 
 RecordT = TypeVar("RecordT")
 
@@ -24,12 +24,13 @@ def try_parse(kind: type[Kind[RecordT, Any]], peek: Peek, **options: Any) -> lis
     source_options = kind.Options(**options)
     records = []
     invalid_count = 0
-    for raw in peek.records:
+    raws = [each for raw in peek.records for each in kind.unbundle(raw) or [raw]]
+    for raw in raws:
         try:
             records.append(kind.parse(raw, source_options, Notes()))
         except Drop as drop:
             invalid_count += isinstance(drop, Invalid)
-    return records if 2 * invalid_count <= len(peek.records) else []
+    return records if 2 * invalid_count <= len(raws) else []
 
 
 def guess_fields(peek: Peek, **candidates: Sequence[str]) -> dict[str, str]:

@@ -8,15 +8,15 @@ from headrace.workspace import Workspace
 
 def needs_join(workspace: Workspace, raw: ListingRef) -> bool:
     """Return whether a source's parts are tables that must be joined before they can be parsed."""
-    return bool(find_stages(workspace, raw, before="parse"))
+    return bool(find_stages(workspace, raw, before="qrels"))
 
 
 @task("qrels", subject=source_name)
 def qrels(workspace: Workspace, raw: ListingRef) -> ListingRef:
     """Join queries, documents and relevance judgements into records of a query with its passages.
 
-    The kind supplies the join as its stage before `parse`: see plugins/retrieval/qrels.py.
+    The kind supplies the join as a stage: see plugins/retrieval/qrels.py.
     """
-    for join in find_stages(workspace, raw, before="parse"):
+    for join in find_stages(workspace, raw, before="qrels"):
         raw = run_stage(workspace, join, raw)
     return raw

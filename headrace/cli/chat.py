@@ -2,18 +2,19 @@
 
 import json
 import sys
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO
 
-from headrace.cli.chat_files import read_conversations, read_tools
+from headrace.cli.chat_files import read_conversations
 from headrace.errors import JobError
-from headrace.plugin import Generation
+from headrace.plugin import Generation, Notes
 from headrace.plugin.reply import describe_reply, format_parts
 from headrace.plugins.chat.conversation import Call, Conversation, Message
+from headrace.plugins.chat.rendering import apply_context_options
 from headrace.plugins.chat.session import ChatSession, Response
-from headrace.plugins.chat.settings import RenderingSettings
+from headrace.plugins.chat.settings import RenderingOptions, RenderingSettings
+from headrace.plugins.chat.tool_files import read_tool_file
 from headrace.plugins.language.generate_command import write_output
 from headrace.strings.escape import escape_control_chars
 
@@ -29,19 +30,22 @@ class ChatFlags:
 
 
 class Chat:
-    """One call of the command. `settings` and `fields` are the job's, if there is one."""
+    """One call of the command. `settings` and `options` are the job's, if there is one."""
 
     def __init__(
-        self, request: Generation, flags: ChatFlags, settings: RenderingSettings, fields: Mapping[str, str]
+        self, request: Generation, flags: ChatFlags, settings: RenderingSettings, options: RenderingOptions
     ) -> None:
         self._request = request
         self._flags = flags
+        self._options = options
         for given in filter(None, (flags.conversation, flags.tools)):
             if request.out and request.out.exists() and given.exists() and request.out.samefile(given):
                 raise JobError(f"--out would overwrite {given}. Name another file.")
-        self._tools = read_tools(flags.tools) if flags.tools else ""
+        self._tools = read_tool_file(flags.tools) if flags.tools else ""
         pairs = (
-            read_conversations(flags.conversation, fields) if flags.conversation else [("", Conversation([]))]
+            read_conversations(flags.conversation, options.fields)
+            if flags.conversation
+            else [("", Conversation([]))]
         )
         self._origins = [origin for origin, _ in pairs]
         self._conversations = [self._apply_flags(*pair) for pair in pairs]
@@ -101,6 +105,10 @@ class Chat:
         if self._tools and conversation.tools:
             raise JobError(f"{origin} has tools of its own, so leave out --tools.")
         conversation.tools = conversation.tools or self._tools
+        # The job's own `system` and `tools` are what the model was trained with. The flags overrule them.
+        flags = {"system": self._flags.system, "tools": self._flags.tools}
+        overruled = {key: None for key, flag in flags.items() if flag}
+        apply_context_options(conversation, self._options.model_copy(update=overruled), Notes())
         return conversation
 
 

@@ -1,6 +1,7 @@
 """Prints the results of the flows for people. With `--json`, the commands print them as JSON instead."""
 
 import shlex
+from collections import Counter
 from collections.abc import Container, Mapping, Sequence
 from datetime import timedelta
 from typing import TextIO
@@ -9,10 +10,10 @@ from rich.console import Console
 
 from headrace.cli.console import create_console, create_table
 from headrace.reports.results import (
+    AccountFigures,
     DataFigures,
     EvaluateResult,
     PrepareResult,
-    RecordCounts,
     RoundFigures,
     RunResult,
     ScoreFigures,
@@ -20,9 +21,11 @@ from headrace.reports.results import (
 )
 from headrace.runs.metrics import TrainingTotals
 from headrace.scores import Metrics, list_confusions
+from headrace.shards.unread import NOTE_PREFIX
 from headrace.strings.escape import escape_control_chars
 
 _MAX_CONFUSIONS_SHOWN = 5
+_MAX_UNREAD_KEYS_SHOWN = 30
 
 
 def print_prepare_result(result: PrepareResult, stdout: TextIO) -> None:
@@ -36,7 +39,7 @@ def print_prepare_result(result: PrepareResult, stdout: TextIO) -> None:
 
     lines = []
     for name, figures in sources.items():
-        if counts := format_drops_and_notes(figures["records"], figures["notes"]):
+        if counts := format_drops_and_notes(figures):
             lines += [f"{name}:", *counts]
     lines += [f"Excluded: the {count:,} records of {name}." for name, count in result["excluded"].items()]
     if result["records"]["dropped"]:
@@ -114,10 +117,16 @@ def print_sweep_result(result: SweepResult, common: Sequence[str], stdout: TextI
     console.print(escape_control_chars("\n".join(lines)), soft_wrap=True)
 
 
-def format_drops_and_notes(records: RecordCounts, notes: Mapping[str, int]) -> list[str]:
-    """Return a line for each drop reason and each note, with its count in front."""
-    drops = {f"dropped: {reason}": count for reason, count in records["dropped"].items()}
-    return [f"{count:>9,}  {label}" for label, count in {**drops, **notes}.items()]
+def format_drops_and_notes(figures: AccountFigures) -> list[str]:
+    """Return a line for each drop reason, each note and the most frequent unread keys, after its count."""
+    drops = {f"dropped: {reason}": count for reason, count in figures["records"]["dropped"].items()}
+    unread = Counter(figures["unread_keys"])
+    shown = {NOTE_PREFIX + path: count for path, count in unread.most_common(_MAX_UNREAD_KEYS_SHOWN)}
+    lines = [f"{count:>9,}  {label}" for label, count in (drops | figures["notes"] | shown).items()]
+    if unread:
+        more = f"--json lists {len(unread) - len(shown):,} more. " if len(unread) > len(shown) else ""
+        lines.append(f"{'':>9}  {more}To use a key, name it in `fields` or `where`. To hide it, in `ignore`.")
+    return lines
 
 
 def pluralize(noun: str, count: int) -> str:
@@ -136,7 +145,7 @@ def _format_figures(figures: DataFigures) -> list[str]:
 def _format_rounds(rounds: RoundFigures) -> str:
     records = rounds["records"]
     heading = f"In {rounds['count']:,} rounds, {records['kept']:,} of {records['read']:,} records were kept"
-    counts = format_drops_and_notes(records, rounds["notes"])
+    counts = format_drops_and_notes(rounds)
     return "\n".join([f"{heading}:", *counts]) if counts else f"{heading}."
 
 

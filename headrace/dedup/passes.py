@@ -15,7 +15,7 @@ from headrace.dedup.removals import LOCATION, Matches, Removals
 from headrace.dedup.word_hashes import OVERLAP_WORDS, WordHashes
 from headrace.errors import JobError
 from headrace.parallel.threads import prefetch_map
-from headrace.runs.defaults import find_holdout_by
+from headrace.runs.defaults import find_holdout, find_holdout_by
 from headrace.shards import accounting
 from headrace.shards.candidates import Candidates
 from headrace.shards.parts import Listing, Part, RecordIndex
@@ -40,11 +40,7 @@ class Deduplicator:
         self._store = workspace.store
         self._listings = listings
         self._is_by_topic = find_holdout_by(workspace) == "topic"
-        job = workspace.job
-        self._holdouts = [
-            Holdout(job.held_out_fraction(source), self._is_by_topic, job.validation_fraction(source))
-            for source in job.sources
-        ]
+        self._holdouts = [find_holdout(workspace, source) for source in workspace.job.sources]
         self._part_offsets = [0, *accumulate(len(listing.parts) for listing in listings)]
         """For each source, the number of its first part. Parts are numbered across all sources."""
         self._removals: list[Removals] = []

@@ -16,7 +16,7 @@ from headrace.settings.plugin_spec import PluginGroup
 from headrace.strings.urls import redact, redact_values, scheme
 
 # Release 0.1.0 did not have these keys, so a plugin may have one of the same name. It then keeps it.
-_LATER_KEYS = ("scorers", "keep", "patience", "max_new_tokens")
+_LATER_KEYS = ("scorers", "keep", "patience", "max_new_tokens", "filters", "where", "ignore")
 
 
 def build_job(values: Mapping[str, Any], file: Path, overrides: tuple[str, ...]) -> Job:
@@ -27,7 +27,8 @@ def build_job(values: Mapping[str, Any], file: Path, overrides: tuple[str, ...])
     check_keys(values, [JobKeys, *(p.Settings for p in plugins), *(p.Options for p in plugins)], ())
     # The gate has several forms, so `build_gate` validates it, and can name the key at fault.
     given = {key: value for key, value in values.items() if value is not None and key != "gate"}
-    keys = parse_settings(JobKeys, _without_keys_of([plugin.Settings for plugin in plugins], given), ())
+    models = [model for plugin in plugins for model in (plugin.Settings, plugin.Options)]
+    keys = parse_settings(JobKeys, _without_keys_of(models, given), ())
     for plugin in plugins:
         parse_settings(plugin.Options, values, ())
 
@@ -64,6 +65,9 @@ def build_job(values: Mapping[str, Any], file: Path, overrides: tuple[str, ...])
         seed=keys.seed,
         sources=tuple(source for source in named if source.role != "exclude"),
         excluded=tuple(source for source in named if source.role == "exclude"),
+        filters=tuple(
+            PluginRef.from_spec("filter", spec, folder, ("filters", i)) for i, spec in enumerate(keys.filters)
+        ),
         augment=tuple(
             _build_augmentation(entry, ("augment", i), folder) for i, entry in enumerate(keys.augment)
         ),
@@ -147,7 +151,7 @@ def _build_source(
     values = _expand_shorthand(entry, "path", at)
     if "path" not in values:
         check_keys(values, [SourceKeys], at)
-    keys = parse_settings(SourceKeys, values, at)
+    keys = parse_settings(SourceKeys, {key: values[key] for key in values if key not in _LATER_KEYS}, at)
     kind = kinds[keys.kind or job.kind]
     reader = PluginRef[Any].find(
         "source",
@@ -156,6 +160,10 @@ def _build_source(
         (*at, "use"),
     )
     check_keys(values, [SourceKeys, reader.plugin.Settings, kind.plugin.Options], at)
+    keys = parse_settings(
+        SourceKeys, _without_keys_of([reader.plugin.Settings, kind.plugin.Options], values), at
+    )
+    options = parse_settings(kind.plugin.Options, {**defaults, **values}, at)
     if keys.role != "train" and keys.weight is not None:
         raise SettingError(
             (*at, "weight"), f"a source with `role: {keys.role}` is read whole, so has no weight."
@@ -173,7 +181,10 @@ def _build_source(
         if keys.converter
         else None,
         kind=kind.name,
-        options=parse_settings(kind.plugin.Options, {**defaults, **values}, at).model_dump(mode="json"),
+        options=kind.plugin.load_options(options, kind.folder or Path()).model_dump(mode="json"),
+        where=keys.where,
+        ignore=keys.ignore,
+        has_own_fields=bool(values.get("fields")),
     )
 
 
@@ -188,7 +199,7 @@ def find_reader(path: str, preferred: str | None, at: Key) -> str:
 def _check_and_name_sources(sources: list[JobSource]) -> tuple[JobSource, ...]:
     """Check the rules that span several sources, and make their names unique."""
     training = [source for source in sources if source.role == "train"]
-    reads = [(posixpath.normpath(s.path), s.reader, s.converter, s.options) for s in sources]
+    reads = [(posixpath.normpath(s.path), s.reader, s.converter, s.options, s.where) for s in sources]
     named: list[JobSource] = []
     for index, source in enumerate(sources):
         at = ("sources", index)

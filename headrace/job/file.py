@@ -13,7 +13,7 @@ from headrace.job.job import Job
 from headrace.settings.base import Key, SettingError
 from headrace.strings.encoding import decode_text
 
-_SHORTHANDS: dict[str | int, str] = {"sources": "path", "augment": "use", "scorers": "use"}
+_SHORTHANDS: dict[str | int, str] = {"sources": "path", "augment": "use", "scorers": "use", "filters": "use"}
 _PLUGIN_SPECS = ("converter", "scorer")
 _MAX_BYTES = 1 << 20
 _MAX_DEPTH = 50
@@ -47,13 +47,7 @@ def load_job(path: str | Path, overrides: Sequence[str] = ()) -> Job:
     assert root is not None
     lines = _map_key_lines(path, root, ())
     overridden = [_apply_override(values, override) for override in overrides]
-    for given, other in permutations(
-        ("steps", "epochs")
-    ):  # one on the command line replaces the file's other
-        if ("train", given) in overridden and ("train", other) not in overridden:
-            train = values["train"]
-            if isinstance(train, dict) and train.get(given) is not None:
-                train.pop(other, None)
+    _replace_run_length(values, overridden)
     try:
         return build_job(values, path.absolute().parent.resolve() / path.name, tuple(overrides))
     except SettingError as error:
@@ -62,6 +56,15 @@ def load_job(path: str | Path, overrides: Sequence[str] = ()) -> Job:
         located_keys = [error.key[:size] for size in range(len(error.key) + 1) if error.key[:size] in lines]
         location = f"{path}:{lines[located_keys[-1]]}" if located_keys else path
         raise JobError(f"{location}: {error}") from None
+
+
+def _replace_run_length(values: dict[str, Any], overridden: list[Key]) -> None:
+    """Let `steps` or `epochs` on the command line replace the other one in the file."""
+    train = values.get("train")
+    for given, other in permutations(("steps", "epochs")):
+        is_replaced = ("train", given) in overridden and ("train", other) not in overridden
+        if is_replaced and isinstance(train, dict) and train.get(given) is not None:
+            train.pop(other, None)
 
 
 def _check_size(path: Path, root: yaml.Node | None) -> None:

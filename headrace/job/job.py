@@ -7,7 +7,7 @@ from typing import Any
 
 from headrace.job.scorers import Directions, JobScorer, list_metrics
 from headrace.models.resolve import Model, find_model
-from headrace.plugin import Augmenter, Converter, Kind, Objective, Scorer, Source
+from headrace.plugin import Augmenter, Converter, Filter, Kind, Objective, Scorer, Source
 from headrace.plugin.registry import PluginRef
 from headrace.settings.job import Check, Dedup, Execution, Expect, HoldoutBy, Role, Schedule, Training
 
@@ -30,6 +30,10 @@ class JobSource:
     kind: str
     options: dict[str, Any]
     """The values of the kind's `Options`."""
+    where: dict[str, Any]
+    ignore: list[str]
+    has_own_fields: bool
+    """Whether the entry itself sets `fields`, as opposed to the top of the job."""
 
     @property
     def is_leased(self) -> bool:
@@ -73,6 +77,7 @@ class Job:
     """The sources that are trained on or scored."""
     excluded: tuple[JobSource, ...]
     """The sources with `role: exclude`."""
+    filters: tuple[PluginRef[Filter[Any]], ...]
     augment: tuple[Augmentation, ...]
     holdout: float
     holdout_by: HoldoutBy | None

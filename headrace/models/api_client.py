@@ -5,7 +5,6 @@ import logging
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from email.utils import parsedate_to_datetime
 from typing import Any, Self, TypeVar
 from urllib.parse import urlsplit
 from urllib.request import getproxies, proxy_bypass
@@ -15,6 +14,7 @@ import msgspec
 import tenacity
 
 from headrace.errors import HeadraceError, JobError
+from headrace.strings.http import MAX_RETRY_AFTER, parse_retry_after
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +22,6 @@ T = TypeVar("T")
 
 RETRY_DELAYS = (0.5, 2.0, 5.0, 15.0)
 """The seconds before each further attempt. A longer `Retry-After` takes their place."""
-MAX_RETRY_AFTER = 300
 
 _MAX_RESPONSE_BYTES = 16 << 20
 _MAX_STALLS = 2
@@ -153,15 +152,6 @@ class ApiClient:
         """Return the start of a response for a message. Some servers repeat the key in an error."""
         text = data.decode(errors="replace")
         return repr(" ".join((text.replace(self._key, "(key)") if self._key else text).split())[:300])
-
-
-def parse_retry_after(value: str) -> float | None:
-    """Return the seconds that a `Retry-After` header asks for, as a number or a date, or None for neither."""
-    if value.strip().replace(".", "", 1).isdecimal():
-        return float(value)
-    with suppress(ValueError, OverflowError):
-        return max(parsedate_to_datetime(value).timestamp() - time.time(), 0)
-    return None
 
 
 def _find_refused_key(data: bytes) -> str:

@@ -15,6 +15,7 @@ from headrace.reports.page import plot_run_curves
 from headrace.reports.results import PrepareResult, SweepResult, TrainResult
 from headrace.reports.samples import iter_samples
 from headrace.reports.templates import shorten
+from headrace.shards.unread import NOTE_PREFIX
 from headrace.store.paths import to_store_path
 from headrace.strings.escape import code_block, inline_code
 from headrace.workspace import Workspace
@@ -88,7 +89,8 @@ def _records_markdown(result: PrepareResult) -> str:
         cells = (f"{count:,}" for count in (*counts, source["tokens"], source["trained_tokens"]))
         table.append(f"| {inline_code(name)} | {' | '.join(cells)} |")
         drops = {f"dropped: {reason}": count for reason, count in records["dropped"].items()}
-        if details := drops | source["notes"]:
+        unread = {NOTE_PREFIX + path: count for path, count in source["unread_keys"].items()}
+        if details := drops | source["notes"] | unread:
             notes += [name, *(f"{count:>9,}  {detail}" for detail, count in details.items())]
     parts = "Parts: {built:,} built, {reused:,} reused.".format(**result["parts"])
     return "\n".join([*table, "", parts, "", code_block("\n".join(notes)) if notes else ""])

@@ -8,7 +8,7 @@ from headrace.plugin.objective import Objective
 from headrace.plugin.reply import Reply, ToolCall
 from headrace.plugin.scorer import Scorer
 from headrace.plugin.source import Source, SourceContext
-from headrace.plugin.transform import Augmenter, Converter
+from headrace.plugin.transform import Augmenter, Converter, Filter
 from headrace.settings.base import Settings
 from headrace.shards.parts import Origin, Piece
 
@@ -16,6 +16,7 @@ __all__ = [
     "Augmenter",
     "Converter",
     "Drop",
+    "Filter",
     "Generation",
     "Guess",
     "Invalid",

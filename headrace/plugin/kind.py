@@ -234,6 +234,16 @@ class Kind(Plugin, ABC, Generic[RecordT, SampleT]):
 
     # The remaining members are for built-in kinds only, and may change.
 
+    @classmethod
+    def load_options(cls, options: Any, folder: Path) -> Any:
+        """Return a source's options with the content of the files that they name, for the cache keys."""
+        return options
+
+    @classmethod
+    def unbundle(cls, raw: object) -> Sequence[object] | None:
+        """Return the raw records of a line that bundles several, or None if it is one record."""
+        return None
+
     has_dialogue: ClassVar[bool] = False
     """Whether it implements `dialogue`."""
 

@@ -20,7 +20,7 @@ from headrace.plugin.kind import Kind
 from headrace.plugin.objective import Objective
 from headrace.plugin.scorer import Scorer
 from headrace.plugin.source import Source
-from headrace.plugin.transform import Augmenter, Converter
+from headrace.plugin.transform import Augmenter, Converter, Filter
 from headrace.settings.base import Key, SettingError, Settings, check_keys, parse_settings, suggest
 from headrace.settings.plugin_spec import PluginSpec
 from headrace.store.hashing import digest
@@ -34,6 +34,7 @@ GROUPS: dict[str, type[Plugin]] = {
     "source": Source,
     "augmenter": Augmenter,
     "converter": Converter,
+    "filter": Filter,
     "objective": Objective,
     "scorer": Scorer,
 }

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 # The tags around a chain of thought. The last pair is that of gpt-oss.
-_REASONING_TAGS = (
+REASONING_TAGS = (
     ("<think>", "</think>"),
     ("[THINK]", "[/THINK]"),
     ("<|channel>thought", "<channel|>"),
@@ -63,7 +63,7 @@ class Reply(str):
 
 def split_reasoning(text: str, prompt_end: str = "") -> tuple[str, str]:
     """Return the reasoning that begins a reply, and the rest. The prompt may have opened the reasoning."""
-    for opening, closing in _REASONING_TAGS:
+    for opening, closing in REASONING_TAGS:
         is_opened = text.lstrip().startswith(opening) or prompt_end.rstrip().endswith(opening)
         if is_opened or (closing == "</think>" and closing in text and opening not in text):
             reasoning, _, rest = text.lstrip().removeprefix(opening).partition(closing)

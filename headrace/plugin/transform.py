@@ -1,4 +1,4 @@
-"""The contracts of converters, which reshape raw records, and augmenters, which change parsed ones."""
+"""The contracts of converters, which reshape raw records, and of filters and augmenters, for parsed ones."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
@@ -34,21 +34,41 @@ class Converter(InlinePlugin, ABC):
         """
 
 
+class Filter(InlinePlugin, ABC, Generic[RecordT]):
+    """Drops or rewrites a parsed record, whichever split it is in.
+
+    The job names its filters under `filters`, as `NAME` or `{use: NAME, key: value}`. They run in order,
+    before deduplication and the augmenters. A rewritten record stays in the split that it had.
+
+        class DropShort(Filter):
+            record_type = Document
+
+            def filter(self, record):
+                if len(record.text) < 20:
+                    raise Drop("too short")
+                return record
+    """
+
+    record_type: ClassVar[type] = object
+    """The class of the records that it takes. Records of other classes pass by unchanged."""
+
+    @abstractmethod
+    def filter(self, record: RecordT) -> RecordT:
+        """Return the record, changed or not, or raise `Drop` to leave it out."""
+
+
 class Augmenter(Plugin, ABC, Generic[RecordT]):
     """Turns a parsed record into the records that replace it: variants of it, a cleaned copy, or none.
 
     The augmenters under the job's `augment` run in order, after each record has been assigned to its split.
-    Held-out records skip every random augmenter, and an augmenter is random unless it says otherwise. A
-    filter must therefore set `random = False`, or held-out records pass through it unfiltered:
+    Held-out records skip every random augmenter, and an augmenter is random unless it says otherwise.
+    To drop or clean the records of every split, write a `Filter`.
 
-        class DropShort(Augmenter):
+        class Shout(Augmenter):
             record_type = Document
-            random = False
 
             def augment(self, record, rng):
-                if len(record.text) < 20:
-                    raise Drop("too short")
-                yield record
+                yield Document(record.text.upper()) if rng.random() < 0.1 else record
     """
 
     record_type: ClassVar[type]
@@ -74,3 +94,10 @@ class Augmenter(Plugin, ABC, Generic[RecordT]):
         so the result is the same with any number of workers. Do not change `record` in place, since each
         variant is made from the same object.
         """
+
+    def augment_last(self, record: RecordT, rng: Random) -> Iterable[RecordT]:
+        """Augment for a job in which no augmenter follows. Built-in plugins only.
+
+        Only the kind sees the result, so one record may stand for many, which the kind makes as it needs.
+        """
+        return self.augment(record, rng)

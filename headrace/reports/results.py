@@ -11,6 +11,7 @@ from headrace.runs.history import History, RunRecord
 from headrace.runs.metrics import TrainingTotals, sum_metrics
 from headrace.scores import Metrics, RunMetrics
 from headrace.shards.accounting import Account, sum_accounts
+from headrace.shards.unread import split_notes
 from headrace.steps.fit import TrainedModel
 from headrace.steps.select import PreparedData
 from headrace.store.paths import write_file
@@ -28,16 +29,23 @@ class RecordCounts(TypedDict):
     """By reason."""
 
 
-class DataFigures(TypedDict):
-    """The size of one prepared source, or of all together. Samples and tokens are those of training."""
+class AccountFigures(TypedDict):
+    """What became of some records."""
 
     records: RecordCounts
+    notes: dict[str, int]
+    unread_keys: dict[str, int]
+    """By path, how many records have a key that reading did not use."""
+
+
+class DataFigures(AccountFigures):
+    """The size of one prepared source, or of all together. Samples and tokens are those of training."""
+
     samples: int
     tokens: int
     trained_tokens: int
     fill: float | None
     """The fraction of the packed rows that is not padding."""
-    notes: dict[str, int]
 
 
 class PartCounts(TypedDict):
@@ -98,12 +106,10 @@ class ScoreFigures(TypedDict):
     new: float | None
 
 
-class RoundFigures(TypedDict):
+class RoundFigures(AccountFigures):
     """The rounds that a run took from a queue, and the account of their records."""
 
     count: int
-    records: RecordCounts
-    notes: dict[str, int]
 
 
 class TrainResult(TypedDict):
@@ -201,7 +207,7 @@ def train_result(
     }
     if trained.rounds:
         count, account = trained.rounds
-        result["rounds"] = {"count": count, "records": count_records(account), "notes": account.notes}
+        result["rounds"] = {"count": count, **_account_figures(account)}
     return result
 
 
@@ -230,13 +236,17 @@ def _explain_promotion(record: RunRecord, is_current: bool) -> str:
 def _data_figures(manifest: Manifest, sources: Sequence[SourceEntry]) -> DataFigures:
     account = sum_accounts(source.account for source in sources)
     return {
-        "records": count_records(account),
+        **_account_figures(account),
         "samples": sum(group.samples for source in sources for group in source.train),
         "tokens": sum(source.tokens for source in sources),
         "trained_tokens": sum(source.trained_tokens for source in sources),
         "fill": manifest.packing_efficiency(sources),
-        "notes": account.notes,
     }
+
+
+def _account_figures(account: Account) -> AccountFigures:
+    notes, unread_keys = split_notes(account.notes)
+    return {"records": count_records(account), "notes": notes, "unread_keys": unread_keys}
 
 
 def count_records(account: Account) -> RecordCounts:

@@ -14,6 +14,7 @@ from headrace.runs.expectations import check_expectations, check_freshness
 from headrace.runs.history import History, history_of
 from headrace.shards.parts import RecordIndex
 from headrace.shards.topics import Keys, concat_keys, to_keys
+from headrace.shards.unread import split_notes
 from headrace.store import Store
 from headrace.store.hashing import digest_value
 from headrace.store.paths import StorePath, write_file
@@ -29,6 +30,7 @@ _MAX_DROP_RISE = 0.1
 _MAX_DROP_RISE_OF_ADDED = 0.2
 """In a large source, a bad night barely moves the whole. So the added records are also judged alone."""
 _MAX_LENGTH_RATIO = 1.5
+_MAX_KEYS_NAMED = 10
 _MIN_RECORDS = 10
 """A change of fewer records than this is no alarm, whatever share of a small source it is."""
 
@@ -43,6 +45,8 @@ class _Night(Struct):
     mean_tokens: float | None
     """Of the records in the training split, or for an `eval` source of those held out."""
     warnings: list[str]
+    unread_keys: list[str] | None = None
+    """None if they are not known."""
 
     @property
     def drop_rate(self) -> float:
@@ -121,6 +125,9 @@ def _read_earlier_runs(store: Store, history: History) -> dict[str, _SourceLog]:
         except JobError:  # `gc` has freed it
             continue
         logs |= {entry.name: _add_night(store, logs.get(entry.name), entry, record.time) for entry in entries}
+    for source_log in logs.values():
+        last = source_log.nights[-1]
+        last.unread_keys = last.unread_keys or None  # a manifest of release 0.1.0 lists none, whatever it had
     return logs
 
 
@@ -132,7 +139,8 @@ def _add_night(store: Store, old: _SourceLog | None, entry: SourceEntry, now: da
     if not records:
         tokens, records = sum(group.tokens for group in entry.held_out), account.held_out
     mean_tokens = tokens / records if records else None
-    night = _Night(_digest(entry), now, account.read, account.dropped, mean_tokens, [])
+    unread_keys = list(split_notes(account.notes)[1])
+    night = _Night(_digest(entry), now, account.read, account.dropped, mean_tokens, [], unread_keys)
     if old is None:
         return _SourceLog([night], indexes, now)
     night.warnings = [f"{entry.name}: {alarm}." for alarm in _find_alarms(night, old.nights)]
@@ -164,6 +172,14 @@ def _find_alarms(night: _Night, earlier: list[_Night]) -> list[str]:
         reason = max(new_drops, key=new_drops.__getitem__)
         alarms.append(f"{share} are dropped, against {usual_rate:.0%} before, most of them as '{reason}'")
 
+    if last.unread_keys is not None and (
+        new_keys := sorted({*(night.unread_keys or ())} - {*last.unread_keys})
+    ):
+        more = f" and {len(new_keys) - _MAX_KEYS_NAMED:,} more" if len(new_keys) > _MAX_KEYS_NAMED else ""
+        alarms.append(
+            f"it has new keys that are not read: {', '.join(map(repr, new_keys[:_MAX_KEYS_NAMED]))}{more}"
+        )
+
     lengths = [each.mean_tokens for each in earlier if each.mean_tokens]
     if lengths and night.mean_tokens:
         usual = median(lengths)
@@ -189,4 +205,5 @@ def _has_new_records(store: Store, old_indexes: list[str], new_indexes: list[str
 
 
 def _digest(entry: SourceEntry) -> str:
-    return digest_value([(shard.shard, shard.record_index) for shard in entry.shards], entry.account.dropped)
+    shards = [(shard.shard, shard.record_index) for shard in entry.shards]
+    return digest_value(shards, entry.account.dropped, *split_notes(entry.account.notes)[1])

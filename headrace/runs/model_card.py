@@ -7,7 +7,7 @@ from headrace.runs.history import RunRecord, history_of
 from headrace.runs.run import read_run_file
 from headrace.store.hashing import digest_value
 from headrace.store.paths import StorePath, write_file
-from headrace.strings.escape import code_block
+from headrace.strings.escape import code_block, escape_markdown
 from headrace.workspace import Workspace
 
 
@@ -45,7 +45,8 @@ def write_model_card(workspace: Workspace, manifest: StorePath, record: RunRecor
         "Data": {"manifest": manifest.stem, "sources": sources},
         "Metrics": metrics,
     }
-    text = f"# {job.name}\n\nTrained by Headrace for {record.steps:,} steps, on {record.time:%Y-%m-%d}.\n"
+    text = f"# {escape_markdown(job.name)}\n\n"
+    text += f"Trained by Headrace for {record.steps:,} steps, on {record.time:%Y-%m-%d}.\n"
     if record.gate_result or record.hold:
         text += f"\n{code_block(record.explain())}"  # it may hold the name of a source
     for title, values in sections.items():

@@ -230,7 +230,9 @@ def data_settings(workspace: Workspace) -> object:
     kinds = [_plugin_key(kind) for kind in job.kinds.values()]
     selection = job.holdout, job.dedup, job.decontaminate, job.shuffle
     settings = job.name, sources, augmentations, kinds, workspace.recipes, selection
-    return (settings, "validation") if job.needs_validation else settings
+    choices = [source.where for source in job.inputs], [ref.cache_key for ref in job.filters]
+    chosen = (settings, choices) if any(choices[0]) or job.filters else settings
+    return (chosen, "validation") if job.needs_validation else chosen
 
 
 def _plugin_key(ref: PluginRef[Any]) -> tuple[object, dict[str, Any]]:

@@ -10,7 +10,7 @@ from headrace.workspace import Workspace
 
 _IGNORED_KEYS = ("schedule", "notify", "gate", "ray")
 """Job keys that change neither the data nor the trained model."""
-_EXPECT_KEY = re.compile(r"sources\.\d+\.expect\b")
+_IGNORED_SOURCE_KEY = re.compile(r"sources\.\d+\.(expect|ignore)\b")
 
 _RECIPE_LABELS = {
     "vocabulary": "the tokenizer",
@@ -27,7 +27,7 @@ def snapshot_settings(workspace: Workspace) -> dict[str, Any]:
     """
     job = workspace.job
     values = {key: value for key, value in job.raw_values.items() if key not in _IGNORED_KEYS}
-    snapshot = {key: value for key, value in _flatten(values, "") if not _EXPECT_KEY.match(key)}
+    snapshot = {key: value for key, value in _flatten(values, "") if not _IGNORED_SOURCE_KEY.match(key)}
     for recipe in workspace.recipes.values():
         snapshot |= {
             label: digest_value(recipe[key]) for key, label in _RECIPE_LABELS.items() if key in recipe
@@ -35,6 +35,7 @@ def snapshot_settings(workspace: Workspace) -> dict[str, Any]:
     plugins: list[PluginRef[Any]] = [
         *job.kinds.values(),
         job.objective,
+        *job.filters,
         *(augmentation.augmenter for augmentation in job.augment),
     ]
     plugins += [plugin for source in job.inputs for plugin in (source.reader, source.converter) if plugin]

@@ -7,6 +7,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, WithJs
 
 from headrace.settings.base import Settings
 from headrace.settings.plugin_spec import PluginSpec
+from headrace.settings.where import Condition
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Role = Literal["train", "eval", "exclude"]
@@ -234,6 +235,11 @@ class SourceKeys(Settings):
     converter: PluginSpec | None = None
     """A [converter plugin](../how-to/write-a-plugin.md) that turns each raw record into records that the kind
     reads: its name, or a mapping with `use` and its own keys."""
+    where: dict[str, Condition] = Field(default_factory=dict)
+    """[Conditions](data/sources.md#choosing-records) that a record must meet to be kept, by key, as in
+    `{thumbs: up, rating: {at_least: 4}}`."""
+    ignore: list[str] = Field(default_factory=list)
+    """The [unread keys](data/sources.md#unread-keys) not to report, as in `[id, usage, "*.citations"]`."""
     kind: str | None = None
     """The kind of this source's data. Kinds can be mixed if they share an objective, as `chat` and `text` do.
     Default: the job's."""
@@ -285,6 +291,9 @@ class JobKeys(Settings):
     """Seeds the order of samples, augmentation, new weights and dropout."""
     sources: Annotated[list[Any], Field(min_length=1)]
     """The data: a list of paths, or of mappings with the keys of a source."""
+    filters: list[PluginSpec] = Field(default_factory=list)
+    """The [filter plugins](../how-to/write-a-plugin.md#filter-or-clean-records) that drop or rewrite the
+    records of every split, in order: names, or mappings with `use`."""
     augment: list[Any] = Field(default_factory=list)
     """The augmenters to apply, in order: names, or mappings with `use`."""
     holdout: Fraction = 0.02

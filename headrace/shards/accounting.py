@@ -16,6 +16,16 @@ NEAR_DUPLICATE = "near duplicate"
 OVERLAPS_EXCLUDED = "overlaps excluded data"
 OVERLAPS_HELD_OUT = "overlaps held-out data"
 
+NOT_CHOSEN = "left out by `where`"
+_UNPARSED_REASONS = ("invalid JSON", "malformed row", "not UTF-8", "not an object", NOT_CHOSEN)
+"""The drop reasons of records whose keys the kind never looked at."""
+
+HIDDEN = "hidden: "
+"""The start of a note that only tells a later step what a part holds. No account has it."""
+
+WITHOUT_KEYS = "records that have no keys for `fields` to map"
+"""The note that counts MIDI files and a collection's queries, if the source has `fields`."""
+
 VALIDATION = "held-out records in the validation split, which the gate does not judge on"
 """The note that counts them."""
 
@@ -47,7 +57,17 @@ class Account(Struct):
     dropped: dict[str, int] = {}
     """The number of dropped records, by reason."""
     notes: dict[str, int] = {}
-    """How often each note was made. Notes report what was skipped or assumed, and are not part of the sum."""
+    """How often each note was made. Notes report what was skipped or assumed, and are not part of the sum.
+    Some of them count unread keys: see `headrace.shards.unread`."""
+
+    def count_parsed(self) -> int:
+        """Return how many records reached the kind as objects."""
+        return self.read - sum(self.dropped.get(reason, 0) for reason in _UNPARSED_REASONS)
+
+
+def describe_missing_key(path: str, setting: str) -> str:
+    """Return the note that counts the records without a path that a setting names."""
+    return f"records without '{path}', which `{setting}` names"
 
 
 def sum_accounts(accounts: Iterable[Account]) -> Account:

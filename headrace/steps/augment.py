@@ -1,5 +1,6 @@
 """The `augment` step: applies the job's augmenters, in order, to each record of a part."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from random import Random
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from headrace.errors import Drop
 from headrace.job.job import Augmentation
 from headrace.plans.seeds import derive_seed
-from headrace.plugin import Augmenter, Kind
+from headrace.plugin import Kind
 from headrace.plugin.registry import PluginRef
 from headrace.shards.parts import Item, Part
 from headrace.shards.topics import Holdout, Topics
@@ -52,6 +53,7 @@ class Augment(Step):
         for position, augmentation in enumerate(self.augmentations):
             augmenter = augmentation.augmenter.plugin(augmentation.augmenter.settings)
             is_random = augmentation.is_random
+            function = augmenter.augment if position + 1 < len(self.augmentations) else augmenter.augment_last
             outputs: list[Item[Any]] = []
             variant = 0
             previous_record = -1
@@ -67,18 +69,22 @@ class Augment(Step):
                     variant = variant + 1 if item.record == previous_record else 0
                     previous_record = item.record
                     rng = Random(derive_seed(self.seed, identity, position, variant))
-                    outputs += _apply(context, augmentation.augmenter.name, augmenter, item, rng)
+                    outputs += _apply(context, augmentation.augmenter.name, function, item, rng)
             items = outputs
         return context.store.put_value(items)
 
 
 def _apply(
-    context: PartContext, name: str, augmenter: Augmenter[Any], item: Item[Any], rng: Random
+    context: PartContext,
+    name: str,
+    function: Callable[[Any, Random], Iterable[Any]],
+    item: Item[Any],
+    rng: Random,
 ) -> list[Item[Any]]:
     """Call an augmenter on one item. If it yields nothing, record a drop in the augmenter's name."""
 
     def augment(item: Item[Any]) -> list[Any]:
-        records = list(augmenter.augment(item.value, rng))
+        records = list(function(item.value, rng))
         if not records:
             raise Drop(f"removed by {name}")
         return records

@@ -30,6 +30,7 @@ class Convert(KindStep):
     """The step that calls `Kind.convert` on each record. A record that gives no sample is dropped."""
 
     name = "convert"
+    version = 2
 
     def build(self, context: PartContext) -> str:
         kind = self.create_kind(context)

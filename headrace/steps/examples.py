@@ -23,6 +23,7 @@ class ListExamples(KindStep):
     """
 
     name = "examples"
+    version = 2
     parse: Parse
     holdout: Holdout
 

@@ -13,6 +13,7 @@ from headrace.dedup.word_hashes import WordHashes
 from headrace.errors import Drop, Invalid, JobError
 from headrace.plugin import Kind, Notes
 from headrace.plugin.registry import PluginRef
+from headrace.shards.accounting import NOT_CHOSEN
 from headrace.shards.parts import RecordIndex
 from headrace.steps.parse import Parse
 from headrace.steps.runner import PartContext, Step
@@ -57,6 +58,8 @@ class HashExcludedWords(Parse):
                 cause = ": ".join(filter(None, (raw.reason, raw.detail)))
                 origin = context.part.origins[piece].at(line)
                 raise JobError(f"{origin}: {cause}. What cannot be read cannot be excluded, so correct it.")
+            if isinstance(raw, Drop) and raw.reason == NOT_CHOSEN:
+                continue
             pieces.append(piece)
             lines.append(line)
             texts.append("" if isinstance(raw, Drop) else _extract_text(kind, raw, options))

@@ -5,13 +5,18 @@ from dataclasses import dataclass
 from gc import get_referents
 from typing import Any, Self
 
-from headrace.errors import Drop, Invalid
+from msgspec import Struct
+
+from headrace.errors import Drop, Invalid, JobError
 from headrace.job.job import Job, JobSource
-from headrace.plugin import Converter, Kind, Source
+from headrace.plugin import Converter, Kind, Notes, Source
 from headrace.plugin.registry import PluginRef
+from headrace.settings.where import is_met
+from headrace.shards.accounting import NOT_CHOSEN, describe_missing_key
 from headrace.shards.parts import SPLITS, Item, Piece, RecordIndex
 from headrace.steps.runner import PartContext, Step
 from headrace.store import hashing
+from headrace.strings.keys import follow_path
 
 _ZERO_HASH = bytes(hashing.DIGEST_SIZE)
 _CONTAINER_TYPES = (dict, list)
@@ -21,22 +26,25 @@ _LAYOUT_ERRORS = (LookupError, TypeError, ValueError, AttributeError)
 
 @dataclass(frozen=True)
 class Parse(Step):
-    """The step that reads each raw record, applies the source's converter, and calls `Kind.parse`.
+    """The step that reads each raw record, applies `where` and the converter, and calls `Kind.parse`.
 
     Every record gets an entry in the record index, even one that is dropped, so that all can be accounted
     for. Later steps refer to a record by its position there.
     """
 
     name = "parse"
+    version = 2
     reader: PluginRef[Source]
     converter: PluginRef[Converter] | None
     kind: PluginRef[Kind[Any, Any]]
     options: dict[str, Any]
     max_depth: int
+    where: dict[str, Any]
 
     @classmethod
     def for_source(cls, job: Job, source: JobSource) -> Self:
-        return cls(source.reader, source.converter, job.kinds[source.kind], source.options, source.max_depth)
+        kind = job.kinds[source.kind]
+        return cls(source.reader, source.converter, kind, source.options, source.max_depth, source.where)
 
     def settings(self) -> object:
         return (
@@ -45,6 +53,7 @@ class Parse(Step):
             self.kind.code,
             self.options,
             self.max_depth,
+            list(self.where.items()),
         )
 
     def build(self, context: PartContext) -> str:
@@ -100,6 +109,11 @@ class Parse(Step):
             (line, self._limit_depth(raw)) for line, raw in self.reader.plugin.read(piece, context.notes)
         )
         if self.converter is None:
+            unbundle = self.kind.plugin.unbundle
+            records = ((line, each) for line, raw in records for each in unbundle(raw) or (raw,))
+        if self.where:
+            records = ((line, self._choose(raw, context.notes)) for line, raw in records)
+        if self.converter is None:
             yield from records
             return
         converter = self.converter.create()
@@ -118,6 +132,24 @@ class Parse(Step):
                 outputs = [Drop("removed by the converter")]
             for output in outputs:
                 yield line, output
+
+    def _choose(self, raw: object, notes: Notes) -> object:
+        """Return `raw` if it meets the source's `where`, and else a `Drop` that says why not."""
+        if isinstance(raw, Drop):
+            return raw
+        if isinstance(raw, Struct):
+            raise JobError("where: it needs records with keys, which MIDI files and collections do not have.")
+        drop = None
+        for path, condition in self.where.items():
+            spelling, value = follow_path(raw, path)
+            notes[describe_missing_key(path, "where")] += spelling is None
+            try:
+                if drop is None and not is_met(condition, value):
+                    detail = f"its `{spelling}` is {value!r:.80}" if spelling else f"it has no `{path}`"
+                    drop = Drop(NOT_CHOSEN, detail)
+            except ValueError as error:
+                drop = Invalid("`where` cannot compare it", f"its `{spelling}` is {value!r:.80}, {error}")
+        return drop or raw
 
     def _limit_depth(self, raw: object) -> object:
         """Return `raw`, or an `Invalid` if it nests dicts and lists more than `max_depth` levels deep."""

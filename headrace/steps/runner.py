@@ -18,6 +18,7 @@ from headrace import progress
 from headrace.errors import Drop, HeadraceError, Invalid, JobError
 from headrace.plugin import Notes
 from headrace.shards.parts import DropEntry, Item, Listing, Part, RecordIndex, RowIndex
+from headrace.shards.unread import limit_unread
 from headrace.store import Store
 from headrace.store.hashing import digest_value
 from headrace.workspace import Workspace
@@ -192,6 +193,13 @@ def run_step(workspace: Workspace, step: Step, listing: Listing) -> Listing:
     )
 
 
+def run_always(workspace: Workspace, step: Step, listing: Listing) -> Listing:
+    """Apply a step as `run_step` does, but even in a dry run. It is for cheap steps that change no data."""
+    building = Workspace(workspace.job, workspace.store, workspace.pool)
+    building.used_objects = workspace.used_objects
+    return run_step(building, step, listing)
+
+
 def _get_cached(store: Store, key: str) -> CacheEntry | None:
     """Return the cache entry for `key`, or None if the entry or one of its objects is missing."""
     entry = store.cache_get(key, CacheEntry)
@@ -211,7 +219,7 @@ def _build_part(step: Step, store: Store, key: str, part: Part) -> CacheEntry | 
     record_index = store.put_value(context.new_record_index) if context.new_record_index else ""
     drops = store.put_value(context.drops) if context.drops else ""
     rows = store.put_value(context.rows) if context.rows else ""
-    notes = dict(+context.notes)  # without the counts of zero
+    notes = limit_unread(+context.notes)  # without the counts of zero
     entry = CacheEntry(data, record_index, drops, notes, rows, context.word_hashes)
     store.cache_put(key, entry)
     return entry

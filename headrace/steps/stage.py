@@ -9,7 +9,7 @@ from typing import Any, Literal
 from msgspec import Struct, structs
 
 from headrace.shards.parts import Listing, ListingRef, Part
-from headrace.steps.runner import DryRun, NotCachedError, PartContext, Step, run_step
+from headrace.steps.runner import DryRun, NotCachedError, PartContext, Step, run_always, run_step
 from headrace.steps.tokenize import TOKENIZER_MISMATCH, Tokenize, run_with_fallback
 from headrace.store.hashing import digest_value
 from headrace.workspace import Workspace
@@ -17,27 +17,29 @@ from headrace.workspace import Workspace
 __all__ = [
     "TOKENIZER_MISMATCH",
     "HasStages",
+    "NotCachedError",
     "PartContext",
     "Stage",
     "StageOutput",
     "Step",
     "Tokenize",
     "Workspace",
+    "run_always",
     "run_cached",
     "run_step",
     "run_with_fallback",
 ]
 
-Position = Literal["parse", "augment", "tokenize"]
-"""The steps before which a stage can run."""
+Position = Literal["qrels", "parse", "augment", "tokenize"]
+"""The steps before which a stage can run, and `qrels` for one that is that task."""
 
 
 @dataclass(frozen=True)
 class Stage:
     """A function that needs all parts of a source, such as mining hard negatives.
 
-    A stage before `parse` joins a source's tables into records, and runs in the `qrels` task. Any other runs
-    as a task of its own name.
+    The stage that joins a collection's tables into records runs in the `qrels` task. Any other runs as a task
+    of its own name.
     """
 
     name: str

@@ -9,18 +9,24 @@ import msgspec
 from headrace.errors import JobError
 from headrace.job.job import JobSource
 from headrace.plugin import Kind
+from headrace.settings.where import is_met
 from headrace.shards.accounting import (
+    HIDDEN,
     MAX_EXAMPLES,
     MIN_INVALID_ALLOWED,
+    NOT_CHOSEN,
     OVERLAPS_EXCLUDED,
     OVERLAPS_HELD_OUT,
     VALIDATION,
+    WITHOUT_KEYS,
     Account,
     DropLine,
+    describe_missing_key,
     format_examples,
 )
 from headrace.shards.candidates import Candidates
 from headrace.shards.parts import Listing
+from headrace.shards.unread import limit_unread
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +71,9 @@ class SourceTally:
         if lost := self._read - self._kept - self._held_out - self._dropped.total():
             name, kind = self.source.name, self.source.kind
             raise JobError(f"{name}: the kind '{kind}' left out {lost} records without a reason.")
-        return Account(self._read, self._kept, self._held_out, dict(self._dropped), dict(+self._notes))
+        shown = {note: count for note, count in self._notes.items() if count and not note.startswith(HIDDEN)}
+        notes = limit_unread(shown, [*self.source.ignore, *self.source.where])
+        return Account(self._read, self._kept, self._held_out, dict(self._dropped), notes)
 
     def check(self, kind: type[Kind[Any, Any]]) -> None:
         """Raise `JobError` if the source is unusable, and otherwise warn of any invalid records.
@@ -78,6 +86,7 @@ class SourceTally:
         # A queue's content changes by the minute, so one snapshot of it must not fail the job.
         if self.listing.complete and not source.is_leased:
             try:
+                self._check_keys()
                 kind.check(kind.Options.model_validate(source.options), self.account())
             except JobError as error:
                 first_drop = format_examples(self._drop_examples[:1], 1)
@@ -91,6 +100,18 @@ class SourceTally:
             self._check_not_empty()
         if self._invalid:
             log.warning("%s and are left out:%s", summary, examples)
+
+    def _check_keys(self) -> None:
+        """Raise `JobError` if the source's `where` or `fields` names keys that its records do not have."""
+        if self.source.has_own_fields and self._notes[WITHOUT_KEYS]:
+            raise JobError("`fields` has nothing to map, since MIDI files and collections have no such keys.")
+        readable = self.account().count_parsed() + self._dropped[NOT_CHOSEN]
+        for path, condition in self.source.where.items():
+            # A key that only marks what to leave out, such as `flagged`, may well be in no record yet.
+            if self._notes[describe_missing_key(path, "where")] >= readable > 0 and not is_met(
+                condition, None
+            ):
+                raise JobError(f"`where` names '{path}', and no record has that key.")
 
     def _check_not_empty(self) -> None:
         """Raise `JobError` if no usable record is left. Only warn if decontamination is the main cause."""

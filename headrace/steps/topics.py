@@ -14,7 +14,7 @@ from headrace.plugin.registry import PluginRef
 from headrace.runs.defaults import find_holdout
 from headrace.shards.parts import Listing, Part, RecordIndex
 from headrace.shards.topics import Topics
-from headrace.steps.runner import PartContext, Step, run_step
+from headrace.steps.runner import PartContext, Step, run_always
 from headrace.store.hashing import digest_value
 from headrace.workspace import Workspace
 
@@ -44,13 +44,11 @@ def assign_topics(workspace: Workspace, sources: Sequence[Listing]) -> list[List
     This changes no part's data, so it does not count as building one, and is done even in a dry run.
     """
     job, store = workspace.job, workspace.store
-    building = Workspace(job, store, workspace.pool)
-    building.used_objects = workspace.used_objects
     hashed = [
         part
         for records in sources
-        for part in run_step(
-            building, HashOpenings(job.kinds[job.inputs[records.source].kind]), records
+        for part in run_always(
+            workspace, HashOpenings(job.kinds[job.inputs[records.source].kind]), records
         ).parts
     ]
 

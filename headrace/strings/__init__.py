@@ -1,1 +1,1 @@
-"""String functions that import nothing else from Headrace: URLs, redaction, decoding and escaping."""
+"""String functions that import nothing else from Headrace: URLs, keys, decoding and escaping."""

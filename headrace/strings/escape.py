@@ -28,6 +28,12 @@ def inline_code(text: str) -> str:
     return "`" + re.sub(r"[`|\s]", " ", text) + "`"
 
 
+def escape_markdown(text: str) -> str:
+    """Return a text as one line of Markdown that shows it literally, with no markup, HTML or link."""
+    line = escape_control_chars(" ".join(text.split()))
+    return re.sub(r"[\\`*_\[\]<>&#|~!$:@]|(?<=www)\.", r"\\\g<0>", line)
+
+
 def one_line_yaml(value: object) -> str:
     """Return `value` as YAML in flow style, quoted where needed, to follow a key on the same line."""
     # Within a list, a scalar gets no end-of-document marker.

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from random import Random
 
 from headrace.plugin import Augmenter
-from headrace.plugins.chat.conversation import Conversation
+from headrace.plugins.chat.conversation import Conversation, ConversationWithPrefixes
 
 
 class TurnPrefixes(Augmenter[Conversation]):
@@ -14,9 +14,10 @@ class TurnPrefixes(Augmenter[Conversation]):
     random = False
 
     def augment(self, record: Conversation, rng: Random) -> Iterator[Conversation]:
+        for each in self.augment_last(record, rng):
+            yield from each.iter_prefixes() if isinstance(each, ConversationWithPrefixes) else [each]
+
+    def augment_last(self, record: Conversation, rng: Random) -> Iterator[Conversation]:
         # Without `only_last` every reply is trained already, and a prefix would train it again.
-        if record.only_last:
-            for index, message in enumerate(record.messages[:-1]):
-                if message.is_trained:
-                    yield Conversation(record.messages[: index + 1], record.tools, only_last=True)
-        yield record
+        has_prefixes = record.only_last and record.reply_indices()
+        yield ConversationWithPrefixes(record.messages, record.tools, True) if has_prefixes else record

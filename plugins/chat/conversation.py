@@ -141,3 +141,16 @@ class Conversation(Struct, tag=True, array_like=True, gc=False):
             for message in self.messages
         ]
         return Conversation(messages, function(self.tools), self.only_last)
+
+
+class ConversationWithPrefixes(Conversation, tag="Prefixes"):
+    """Stands for a conversation with `only_last`, and for each of its prefixes that ends on a trained reply.
+
+    Storing them all would take space quadratic in the number of turns. Only `convert` ever sees one.
+    """
+
+    def iter_prefixes(self) -> Iterator[Conversation]:
+        """Yield the conversations that it stands for, shortest first."""
+        for index, message in enumerate(self.messages):
+            if message.is_trained:
+                yield Conversation(self.messages[: index + 1], self.tools, only_last=True)

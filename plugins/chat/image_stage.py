@@ -9,7 +9,6 @@ import binascii
 from collections import Counter
 from collections.abc import Iterator
 from functools import cached_property
-from pathlib import Path
 from typing import Any, cast
 
 from msgspec import structs
@@ -26,6 +25,7 @@ from headrace.plugins.images.processor import Processor
 from headrace.shards.parts import DropEntry, Item, Listing, Part, RecordIndex
 from headrace.steps.stage import PartContext, Workspace
 from headrace.store.hashing import DIGEST_SIZE, digest, digest_value, fingerprint
+from headrace.strings.file_names import from_portable_path
 from headrace.strings.urls import scheme
 
 
@@ -145,7 +145,7 @@ class _ImageResolver:
         Records are untrusted, so the path must stay inside the source's folder once links are resolved. One
         byte more than `max_image_bytes` is read, which is enough to tell that a file is too large.
         """
-        folders = [Path(folder).resolve() for folder in self._folders.get(record_file, ())]
+        folders = [from_portable_path(folder).resolve() for folder in self._folders.get(record_file, ())]
         try:
             paths = [(folder / name).resolve() for folder in folders]
             allowed_paths = [path for path in paths if path.is_relative_to(folders[-1])]

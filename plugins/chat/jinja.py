@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable, Mapping, Sized
 from datetime import date, datetime
 from typing import Any, ClassVar, NoReturn
 
@@ -10,9 +11,15 @@ import jinja2
 from jinja2 import nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.runtime import LoopContext
+from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from headrace.errors import JobError
+
+MAX_RENDER_SECONDS = 10
+"""How long one rendering may take. A real one takes milliseconds."""
+_MAX_RESULT_SIZE = 1 << 24
+"""The most items or bits that `*` or `**` may produce. No time limit could interrupt one such operation."""
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _SAFE_LOOP_ATTRIBUTES = frozenset({"index", "index0", "first", "last", "length"})
 _PUNCTUATION = re.compile(r"[^\w\s]")
@@ -30,7 +37,29 @@ class _GenerationTag(Extension):
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
-    """Jinja's immutable sandbox, with shortcuts for the attribute lookups that templates make most."""
+    """Jinja's immutable sandbox, with a time limit, and shortcuts for the commonest attribute lookups."""
+
+    intercepted_binops = frozenset({"*", "**"})
+    deadline = 0.0
+
+    @property
+    def time_check(self) -> None:
+        """Reading this raises once the deadline has passed. Every loop and macro of a template reads it."""
+        if time.monotonic() > self.deadline:
+            raise JobError(
+                f"chat_template: it was stopped after {MAX_RENDER_SECONDS:g} seconds on one conversation. "
+                "Look for a loop in it that does not end."
+            )
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        for value, count in ((left, right), (right, left))[: 1 + (operator == "*")]:
+            is_power = operator == "**" and isinstance(value, int)
+            size = value.bit_length() if is_power else len(value) if isinstance(value, Sized) else 0
+            if isinstance(count, int) and size * count > _MAX_RESULT_SIZE:
+                raise JobError(
+                    f"chat_template: it was stopped at a `{operator}` whose result is far too large."
+                )
+        return super().call_binop(context, operator, left, right)
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         # Jinja finds `message.role` by catching an AttributeError, which is much of a rendering's time.
@@ -48,7 +77,11 @@ def compile_template(source: str, today: date, variables: Mapping[str, Any]) -> 
     copy and list the globals on every call.
     """
     sandbox = _create_sandbox()
-    template = sandbox.from_string(source)
+    tree = sandbox.parse(source)
+    for node in list(tree.find_all((nodes.For, nodes.Macro))):
+        assert isinstance(node, nodes.For | nodes.Macro)
+        node.body.insert(0, nodes.ExprStmt(nodes.EnvironmentAttribute("time_check"), lineno=node.lineno))
+    template = sandbox.from_string(tree.set_environment(sandbox))  # type: ignore[arg-type]
     midnight = datetime(today.year, today.month, today.day)
     shared_variables = {
         **sandbox.globals,
@@ -59,6 +92,7 @@ def compile_template(source: str, today: date, variables: Mapping[str, Any]) -> 
     template.globals = {}
 
     def render(**call_variables: Any) -> str:
+        sandbox.deadline = time.monotonic() + MAX_RENDER_SECONDS
         context = template.new_context(shared_variables | call_variables, shared=True)
         return "".join(template.root_render_func(context))
 

@@ -2,29 +2,39 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import msgspec
 import numpy as np
+from msgspec import structs
 from pydantic import field_validator
 
 from headrace.errors import JobError
 from headrace.plugin import Drop, Guess, Invalid, Notes, Peek, Tokenized
 from headrace.plugin.examples import Example
 from headrace.plugin.kind import Dialogue
-from headrace.plugins.chat import layouts
-from headrace.plugins.chat.conversation import Conversation
+from headrace.plugins.chat import batches, layouts, repeats
+from headrace.plugins.chat.conversation import Conversation, ConversationWithPrefixes
 from headrace.plugins.chat.dialogue import to_dialogue
 from headrace.plugins.chat.examples import ReplyingKind
 from headrace.plugins.chat.masks import MaskedText
 from headrace.plugins.chat.recognition import PROMPT_KEYS, REPLY_KEYS, complete_guess, guess_label_fields
-from headrace.plugins.chat.rendering import apply_drop_options
+from headrace.plugins.chat.rendering import apply_options
 from headrace.plugins.chat.settings import RenderingOptions
-from headrace.plugins.chat.truncation import list_row_images, locate_replies, truncate
+from headrace.plugins.chat.truncation import REPLIES_TRIMMED, list_row_images, locate_replies, truncate
 from headrace.plugins.chat.validation import validate
-from headrace.plugins.fields import apply_fields, check_fields, read_group, require_object, to_snake_case
+from headrace.plugins.chat.vendors import opentelemetry
+from headrace.plugins.fields import RawRecord, check_fields, read_group
 from headrace.plugins.guessing import guess_fields, try_parse
 from headrace.plugins.language.documents import Document, documents_to_sequences
 from headrace.plugins.language.sequences import Sequences
+from headrace.plugins.sources.files import BATCH_MARK
+from headrace.shards.parts import Listing
+from headrace.steps.stage import Stage
+from headrace.strings.keys import to_snake_case
+
+_MIN_MESSAGES_TO_MEASURE = 100
+"""A shorter conversation is rendered whole, without a look at how much of it can fit."""
 
 
 class ChatOptions(RenderingOptions):
@@ -53,17 +63,37 @@ class Chat(ReplyingKind[Conversation | Document, RenderedChat | Document]):
     """
 
     Options = ChatOptions
-    record_type = Conversation | Document
+    record_type = Conversation | ConversationWithPrefixes | Document
     sample_type = RenderedChat | Document
 
     @classmethod
     def parse(cls, raw: object, options: ChatOptions, notes: Notes) -> Conversation | Document:
-        record = layouts.parse_record(apply_fields(raw, options.fields, notes), options.fields, notes)
+        if type(raw) is list and raw and isinstance(raw[0], dict):  # a line that is only the messages
+            raw = {"messages": raw}
+        with RawRecord(raw, options.fields, notes) as raw_record:
+            record = layouts.parse_record(raw_record, notes)
         if isinstance(record, Conversation):
             record.only_last |= options.only_last
-            apply_drop_options(record, options, notes)
+            apply_options(record, options, notes)
             validate(record, notes)
+            if len(record.messages) > 3:
+                notes[repeats.WITH_SEQUELS] += repeats.has_earlier_reply(record)
         return record
+
+    @classmethod
+    def unbundle(cls, raw: object) -> Sequence[object] | None:
+        if type(raw) is dict and not opentelemetry.BUNDLE_KEYS.isdisjoint(raw):
+            return opentelemetry.unbundle(raw)
+        return None
+
+    @classmethod
+    def stages(cls, settings: Any, options: Any, listing: Listing) -> list[Stage]:
+        stages = []
+        if BATCH_MARK in listing.marks:
+            stages.append(Stage("batches", "parse", batches.join_batches))
+        if any(map(repeats.has_sequels, listing.parts)):
+            stages.append(Stage("repeats", "augment", repeats.train_replies_once))
+        return stages + super().stages(settings, options, listing)
 
     @classmethod
     def dialogue(cls, record: Conversation | Document) -> Dialogue | None:
@@ -76,6 +106,9 @@ class Chat(ReplyingKind[Conversation | Document, RenderedChat | Document]):
     @classmethod
     def recognise(cls, peek: Peek) -> Guess | None:
         """Try the records as they are, then as a prompt and a completion, and then as a text and a label."""
+        if any(map(batches.is_batch_line, peek.records[:1])):  # only half of each record is in this file
+            peek = replace(peek, records=[{"prompt": "?", "completion": "?"}])
+            return cls.build_guess(2, peek, try_parse(cls, peek), {})
         labelled = guess_label_fields(peek)
         for fields in ({}, guess_fields(peek, prompt=PROMPT_KEYS, completion=REPLY_KEYS), labelled):
             records = try_parse(cls, peek, fields=fields)
@@ -97,18 +130,64 @@ class Chat(ReplyingKind[Conversation | Document, RenderedChat | Document]):
             return [self.escape_document(record, notes)]
         if not record.reply_indices():
             raise Invalid("nothing to train on", "an augmenter left no reply")
-        return [RenderedChat(self.render(record, notes))]
+        return [RenderedChat(self.render(each, notes)) for each in self._expand(record, notes)]
+
+    def _expand(self, record: Conversation, notes: Notes) -> Iterator[Conversation]:
+        """Yield the conversations that a record stands for, without the replies that are far past `seq_len`.
+
+        Rendering those could take quadratic time, and all of them would be trimmed. The first one stays, so
+        that truncation treats the record as too long.
+        """
+        messages = record.messages
+        end = (
+            self._find_overlong_reply(record) + 1
+            if len(messages) > _MIN_MESSAGES_TO_MEASURE
+            else len(messages)
+        )
+        lost = sum(message.is_trained for message in messages[end:])
+        if isinstance(record, ConversationWithPrefixes):
+            notes["samples left out of kept records: too long"] += lost
+            yield from structs.replace(record, messages=messages[:end]).iter_prefixes()
+        elif lost and not record.only_last:
+            notes[REPLIES_TRIMMED] += lost * (self.options.overlong == "trim")
+            yield structs.replace(record, messages=messages[:end])
+        else:
+            yield record
+
+    def _find_overlong_reply(self, record: Conversation) -> int:
+        """Return the index of a reply whose prompt exceeds `seq_len`, as all later ones do, or else the last.
+
+        A template may drop reasoning once the user speaks again, which can make a later prompt shorter. So
+        only replies are tried that follow a user's message, or that none follows. Their distance doubles.
+        """
+        messages = record.messages
+        last_user = max((index for index, each in enumerate(messages) if each.role == "user"), default=-1)
+        min_index = _MIN_MESSAGES_TO_MEASURE // 2
+        for index, message in enumerate(messages):
+            if (
+                index >= min_index
+                and message.is_trained
+                and (messages[index - 1].role == "user" or index > last_user)
+            ):
+                min_index = 2 * index
+                context = [structs.replace(each, weight=0.0) for each in messages[:index]]
+                (prompt,) = self.render(Conversation(context, record.tools), Notes())
+                if len(self.encode([prompt.text], exact=True).ids) > self.capacity:
+                    return index
+        return len(messages) - 1
 
     def make_examples(
         self, record_id: str, record: Conversation | Document, raw: object
     ) -> Iterator[Example]:
         """Give a scorer the raw record's keys, both as they are written and as `fields` names them."""
         if isinstance(record, Conversation):
-            values = require_object(raw) | apply_fields(raw, self.options.fields, Notes())
+            raw = raw if isinstance(raw, dict) else {}
+            values = raw | RawRecord(raw, self.options.fields, Notes())
             small_values = {
                 key: values[key] for key in values if to_snake_case(key) not in layouts.BULKY_KEYS
             }
-            yield from self.iter_examples(record_id, record, small_values)
+            for conversation in self._expand(record, Notes()):
+                yield from self.iter_examples(record_id, conversation, small_values)
 
     def tokenize(self, samples: list[RenderedChat | Document], notes: Notes, *, exact: bool) -> Tokenized:
         """Tokenize conversations and documents separately, and merge their rows in the order of `samples`."""

@@ -1,184 +1,269 @@
 """Detects a raw record's layout, such as OpenAI, ShareGPT or Alpaca, and parses it into a conversation."""
 
-import re
-from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from collections.abc import Callable
 
 from headrace.plugin import Drop, Invalid, Notes
+from headrace.plugins.chat import logs, trees
+from headrace.plugins.chat.context import TOOL_KEYS, add_context, as_context
 from headrace.plugins.chat.conversation import Conversation, Message
-from headrace.plugins.chat.messages import parse_messages
+from headrace.plugins.chat.messages import (
+    CUT_OFF,
+    holds_messages,
+    mask_cut_off,
+    parse_messages,
+    read_message,
+    read_message_list,
+    read_reasoning,
+)
 from headrace.plugins.chat.placeholders import attach_images
-from headrace.plugins.chat.tools import decode_if_json, parse_tools
-from headrace.plugins.fields import describe_keys, describe_value, parse_bool, parse_text
+from headrace.plugins.chat.signals import check_verdict, parse_weight, read_cut_off
+from headrace.plugins.chat.tools import decode_structure
+from headrace.plugins.chat.vendors import chatgpt, opentelemetry
+from headrace.plugins.fields import RawRecord
 from headrace.plugins.language.documents import TEXT_KEYS, Document, parse_document
-
-Record = Mapping[str, Any]
+from headrace.plugins.values import describe_value, parse_text
+from headrace.strings.keys import follow_path
+from headrace.strings.literals import decode_cell
 
 _MESSAGE_KEYS = ("messages", "interactions", "conversations")
-_SYSTEM_KEYS = ("system", "system_prompt")
-_TOOL_KEYS = ("tools", "available_tools", "functions")
-_MEDIA_KEYS = ("videos", "audios")
-BULKY_KEYS = {*_MESSAGE_KEYS, *_TOOL_KEYS, "image", "images"}
+_OTHER_MESSAGE_KEYS = ("contents", "conversation", "chat_messages")  # only if they hold a list
+_PREFERRED_KEYS = ("chosen", "preferred_output")
+_ANSWER_KEYS = ("completion", "output", *_PREFERRED_KEYS)
+BULKY_KEYS = {*_MESSAGE_KEYS, *_OTHER_MESSAGE_KEYS, *TOOL_KEYS, "mapping", "image", "images"}
 """The keys that a scorer does not get as they are."""
-_JSON_MESSAGE_LIST = re.compile(
-    r'\[\s*\{(?=.*?"(role|from)"\s*:\s*"(?i:system|user|human|assistant|gpt)")', re.DOTALL
-)
 FIELDS = (
-    *("messages", "instruction", "input", "output", "history", "prompt", "completion"),
-    *("system", "tools", "chosen", "label", "images", "text"),
+    *("messages", "instruction", "input", "output", "history", "prompt", "completion", "reasoning"),
+    *("system", "tools", "chosen", "label", "weight", "images", "text"),
 )
 """The names that a chat source's `fields` may map."""
 
 
-def parse_record(record: Record, mapped_keys: Collection[str], notes: Notes) -> Conversation | Document:
+def parse_record(record: RawRecord, notes: Notes) -> Conversation | Document:
     """Parse a record in any layout, or raise `Invalid` or `Drop`. Plain text becomes a `Document`.
 
-    The first key of `_LAYOUT_PARSERS` that the record has decides the layout. `mapped_keys` take precedence,
-    since the user named them in `fields`. The conversation is not validated yet.
+    The conversation is not validated yet.
     """
-    if len(record) == 1 and isinstance(record.get("messages"), list):  # a fast path for the usual record
-        conversation = Conversation(parse_messages(record["messages"], "messages", notes))
+    cut_off_before = notes[CUT_OFF]
+    if len(record) == 1 and type(record.get("messages")) is list:  # a fast path for the usual record
+        conversation = Conversation(parse_messages(record, "messages", notes))
         if conversation.has_images():
-            attach_images(conversation.messages, None)
-        return conversation
-    present_keys = [key for key in _LAYOUT_PARSERS if record.get(key) is not None]
-    present_keys = [key for key in present_keys if key in mapped_keys] or present_keys
-    layout_key = present_keys[0] if present_keys else None
-    if layout_key is None or (
-        layout_key in TEXT_KEYS and layout_key not in mapped_keys and _is_part_of_a_chat(record, mapped_keys)
-    ):
-        advice = "Name its keys with `fields`, such as `fields: {prompt: question, completion: answer}`"
-        raise Invalid("unknown layout", f"{describe_keys(record)}. {advice}")
-    parse_layout = _LAYOUT_PARSERS[layout_key]
-    if parse_layout is None:
+            attach_images(conversation.messages, record)
+    elif parse_layout := _find_layout(record):
+        conversation = _parse_conversation(record, parse_layout, notes)
+    else:
         notes["plain documents in a chat source, trained whole"] += 1
         return parse_document(record)
-    for key in _MEDIA_KEYS:
-        if record.get(key):
-            raise Invalid("unsupported content", f"the record has `{key}`")
-    _check_label(record.get("label"), "label" in mapped_keys, notes)
-    if record.get("weight") is not None:
-        notes["records whose own `weight` is not used; a weight goes on a message"] += 1
-    if layout_key == "prompt" and record.get("input"):
-        if "input" in mapped_keys:
-            record = {**record, "prompt": _join_input(record, "prompt")}
-        else:
-            notes["records whose `input` is not used; `fields: {input: input}` joins it to the prompt"] += 1
-
-    messages = parse_layout(record, layout_key, notes)
-    raw_images = record.get("images") or record.get("image")
-    if raw_images or any(message.images for message in messages):
-        attach_images(messages, raw_images)
-    return build_conversation(messages, record)
+    if notes[CUT_OFF] > cut_off_before and not conversation.reply_indices():
+        notes[CUT_OFF] = cut_off_before
+        raise Drop(logs.CUT_OFF, "a limit, a filter or an error ended it")
+    return conversation
 
 
-def build_conversation(messages: list[Message], record: Record) -> Conversation:
-    """Build a conversation from parsed messages and the record's system prompt, tools and `only_last`."""
-    system = parse_text(_first_value(record, _SYSTEM_KEYS), "`system`")
-    if system and not (messages and messages[0].role == "system" and messages[0].content == system):
-        if messages and messages[0].role == "system":
-            raise Invalid("two system prompts", "`system` differs from the first message")
-        messages.insert(0, Message("system", system))
-    return Conversation(
-        messages, parse_tools(_first_value(record, _TOOL_KEYS)), bool(parse_bool(record.get("only_last")))
-    )
+_LayoutParser = Callable[[RawRecord, Notes], Conversation]
 
 
-def _is_part_of_a_chat(record: Record, mapped_keys: Collection[str]) -> bool:
-    """Return whether a record with `text` or `content` seems to be a piece of a chat, not a document.
-
-    Training on all of its text would then be a guess.
-    """
-    has_mapped_keys = any(key != "group" for key in mapped_keys)
-    return has_mapped_keys or any(key in record for key in ("role", "completion", "output"))
-
-
-def _check_label(label: object, is_mapped: bool, notes: Notes) -> None:
-    """Drop a record whose `label` is false. A 0 may be a class, so it counts only if `fields` maps it."""
-    is_zero = label in (0, "0") and label is not False
-    if parse_bool(label) is False or (is_zero and is_mapped):
-        raise Drop("undesirable answer", "its `label` is false")
-    if is_zero:
-        notes["records with `label: 0`, trained; `fields: {label: label}` drops them"] += 1
-
-
-def _join_input(record: Record, key: str) -> str:
-    """Return the text under `key` and the record's `input`, separated by a blank line."""
-    return "\n\n".join(filter(None, (parse_text(record.get(name), f"`{name}`") for name in (key, "input"))))
-
-
-def _decode_message_list(value: Any) -> Any:
-    """Decode a list of messages that is JSON text, as in a table's cell. Return any other value as it is."""
-    if isinstance(value, str) and value.startswith("[") and _JSON_MESSAGE_LIST.match(value):
-        return decode_if_json(value, "messages are not JSON", "a prompt or answer that lists messages")
-    return value
-
-
-def _first_value(record: Record, keys: tuple[str, ...]) -> Any:
-    """Return the first value under `keys` that is not empty, or None."""
-    return next(filter(None, map(record.get, keys)), None)
-
-
-def _parse_message_list(record: Record, key: str, notes: Notes) -> list[Message]:
-    """Parse the OpenAI and ShareGPT layouts. If the messages end on no reply, `chosen` supplies it."""
-    messages = parse_messages(record[key], key, notes)
-    if record.get("chosen") is None or (messages and messages[-1].role == "assistant"):
-        return messages
-    return _append_answer(messages, record, "chosen", notes)
-
-
-def _parse_alpaca(record: Record, key: str, notes: Notes) -> list[Message]:
-    """Parse `instruction`, `input` and `output`, after any `history` of [prompt, reply] pairs."""
-    history = decode_if_json(record.get("history") or [], "history is not JSON", "`history`")
-    if not (isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history)):
-        raise Invalid(
-            "malformed history", f"`history` is {describe_value(history)}, not a list of [prompt, reply]"
+def _find_layout(record: RawRecord) -> _LayoutParser | None:
+    """Return the layout's parser, or None for plain text. Keys that `fields` maps come first."""
+    present = [key for key in _LAYOUT_PARSERS if record.get(key) is not None]
+    mapped = [key for key in present if key in record.fields]
+    key = next(iter(mapped or present), None)
+    if key is not None and (key not in TEXT_KEYS or mapped):
+        return _LAYOUT_PARSERS[key]
+    has_mapped_keys = bool(record.fields.keys() - {"group"})
+    if "input" in record.fields and not isinstance(record.get("input"), dict | None):
+        return _parse_prompt_and_answer
+    if not record.keys().isdisjoint(_VENDOR_KEYS):
+        for is_layout, parse_layout in _VENDOR_LAYOUTS:
+            if is_layout(record):
+                return parse_layout
+    # Training on all the text of a piece of a chat would be a guess.
+    if key is not None and not (has_mapped_keys or record.keys() & {"role", "completion", "output"}):
+        return None
+    advice = "Name its keys with `fields`, such as `fields: {prompt: question, completion: answer}`"
+    if missing := [path for name, path in record.fields.items() if name != "group" and record[name] is None]:
+        advice = f"It lacks {missing[0]!r}, which `fields` names"
+    elif "role" in record or {"type", "data"} <= record.keys():
+        advice = 'It is a single message. Write each conversation as {"messages": [...]}'
+    elif "custom_id" in record:
+        advice = (
+            "It is a batch's result, and its request is not in this source. Name the folder of both files"
         )
-    messages = []
-    for prompt, reply in history:
-        messages.append(Message("user", parse_text(prompt, "a prompt in `history`")))
-        messages.append(Message("assistant", parse_text(reply, "a reply in `history`")))
-    messages.append(Message("user", _join_input(record, "instruction")))
-    return _append_answer(messages, record, "output", notes)
+    raise Invalid("unknown layout", f"{record.describe()}. {advice}")
 
 
-def _parse_prompt_completion(record: Record, key: str, notes: Notes) -> list[Message]:
-    """Parse `prompt` and `completion`, each a text or messages. Replies in the prompt are not trained."""
-    prompt = _decode_message_list(record.get("prompt"))
-    if not isinstance(prompt, list):
-        messages = [Message("user", parse_text(prompt, "`prompt`"))] if prompt is not None else []
-        return _append_answer(messages, record, "completion", notes)
-    messages = parse_messages(prompt, "prompt", notes)
+def _parse_conversation(record: RawRecord, parse_layout: _LayoutParser, notes: Notes) -> Conversation:
+    """Parse the layout, and then the keys that any layout may have."""
+    record.discard_empty("videos", "audios", "input", "history")
+    if key := record.find(("videos", "audios")):
+        raise Invalid("unsupported content", f"the record has `{key}`")
+    check_verdict(record, notes)
+    conversation = parse_layout(record, notes)
+    messages = conversation.messages
+    if "history" in record and (pairs := _read_history(record, parse_layout is _parse_alpaca, notes)):
+        start = int(bool(messages) and messages[0].role == "system")
+        messages[start:start] = pairs
+    if "images" in record or "image" in record or conversation.has_images():
+        attach_images(messages, record)
+    add_context(conversation, record, notes)
+    if record and messages and messages[-1].role == "assistant":
+        read_reasoning(record, messages[-1], "the record", notes)
+        if read_cut_off(record) and messages[-1].is_trained:
+            notes[CUT_OFF] += 1
+            messages[-1].weight = 0.0
+    if record.find(["weight"]):
+        _apply_weight(record, messages, notes)
+    return conversation
+
+
+def _apply_weight(record: RawRecord, messages: list[Message], notes: Notes) -> None:
+    """Multiply the weight of each reply by the record's."""
+    value = record.pop("weight")
+    weight = 1.0 if value == "" else parse_weight(value, "the record")
+    if not weight:
+        raise Drop("weight of 0", f"its `{record.spell('weight')}` is 0")
+    notes["records whose own `weight` multiplies their loss"] += weight != 1
     for message in messages:
-        if message.role == "assistant":
-            message.weight = 0.0
-    return _append_answer(messages, record, "completion", notes)
+        message.weight *= weight
 
 
-def _append_answer(prompt: list[Message], record: Record, key: str, notes: Notes) -> list[Message]:
-    """Return the prompt followed by the answer, which is under `key` or else under `chosen`."""
-    if record.get(key) is None and record.get("chosen") is not None:
-        key = "chosen"
-    answer = _decode_message_list(record.get(key))
+def _read_history(record: RawRecord, is_trained: bool, notes: Notes) -> list[Message]:
+    """Pop the earlier turns, which are [prompt, reply] pairs or messages."""
+    history = decode_cell(record["history"])
+    if isinstance(history, list) and all(isinstance(item, dict) for item in history):
+        messages = parse_messages(record, "history", notes)
+    elif isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        del record["history"]
+        messages = []
+        for prompt, reply in history:
+            messages.append(Message("user", parse_text(prompt, "a prompt in `history`")))
+            messages.append(Message("assistant", parse_text(reply, "a reply in `history`")))
+    elif is_trained or "history" in record.fields:
+        history = decode_structure(history, "history is not JSON", f"`{record.spell('history')}`")
+        cause = f"`{record.spell('history')}` is {describe_value(history)}, not a list of [prompt, reply]"
+        raise Invalid("malformed history", cause)
+    else:
+        return []  # it may mean something else, and stays unread
+    return messages if is_trained else as_context(messages)
+
+
+def _parse_message_list(record: RawRecord, notes: Notes) -> Conversation:
+    """Parse a list of messages. If it ends on no reply, an answer or a response beside it supplies one."""
+    keys = [key for key in (*_MESSAGE_KEYS, *_OTHER_MESSAGE_KEYS) if record.get(key) is not None]
+    messages = parse_messages(record, next((key for key in keys if key in record.fields), keys[0]), notes)
+    if messages and messages[-1].role == "assistant":
+        return Conversation(messages)
+    if key := _find_answer(record, _ANSWER_KEYS):
+        prompt = messages if key == "chosen" else as_context(messages)
+        return Conversation(_append_answer(prompt, record, key, notes))
+    if isinstance(record.get("choices"), list):
+        return logs.add_response(Conversation(messages), record, notes)
+    if isinstance(record.get("response"), dict):
+        return logs.add_response(Conversation(messages), record.pop_object("response"), notes)
+    if record.get("response"):
+        notes[logs.LOGGED] += 1
+        return Conversation(_append_answer(as_context(messages), record, "response", notes))
+    return Conversation(messages)
+
+
+def _parse_alpaca(record: RawRecord, notes: Notes) -> Conversation:
+    """Parse `instruction`, `input` and `output`."""
+    prompt = "\n\n".join(filter(None, map(record.pop_text, ("instruction", "input"))))
+    key = _find_answer(record, ("output", *_ANSWER_KEYS)) or _name_answer(record, "output")
+    return Conversation(_append_answer([Message("user", prompt)], record, key, notes))
+
+
+def _parse_prompt_and_answer(record: RawRecord, notes: Notes) -> Conversation:
+    """Parse `prompt` and `completion`, each a text or messages. Replies in the prompt are not trained."""
+    prompt = record.get("prompt")
+    if isinstance(prompt, dict) and "replies" in prompt:
+        raise Invalid("messages form a tree", "`prompt` has `replies`, and names no branch to train on")
+    if holds_messages(prompt):
+        messages = as_context(parse_messages(record, "prompt", notes))
+    else:
+        keys = ("prompt", "input") if "input" in record.fields else ("prompt",)
+        has_prompt = any(record.get(key) is not None for key in keys)
+        text = "\n\n".join(filter(None, map(record.pop_text, keys)))
+        messages = [Message("user", text)] if has_prompt else []
+        if "input" in record:
+            notes["records whose `input` is not used; `fields: {input: input}` joins it to the prompt"] += 1
+    key = _find_answer(record, _ANSWER_KEYS) or _name_answer(record, "completion")
+    return Conversation(_append_answer(messages, record, key, notes))
+
+
+def _find_answer(record: RawRecord, keys: tuple[str, ...]) -> str | None:
+    """Return the first of the keys that has a value. If `fields` maps any of them, only those count."""
+    mapped = [key for key in keys if key in record.fields]
+    return record.find([*mapped, *_PREFERRED_KEYS] if mapped else keys)
+
+
+def _name_answer(record: RawRecord, default: str) -> str:
+    return next((key for key in _ANSWER_KEYS if key in record.fields), default)
+
+
+def _append_answer(prompt: list[Message], record: RawRecord, key: str, notes: Notes) -> list[Message]:
+    """Return the prompt followed by the answer under `key`."""
+    answer = record.get(key)
     if answer is None:
-        raise Invalid("nothing to train on", f"it lacks `{key}`; {describe_keys(record)}")
-    if key == "chosen":
+        raise Invalid("nothing to train on", f"it lacks `{record.spell(key)}`; {record.describe()}")
+    if key in _PREFERRED_KEYS:
         notes["preference pairs, trained on the chosen answer"] += 1
-    if key == "completion" and isinstance(answer, bool):  # a label, which a CSV file would spell out too
-        answer = str(answer).lower()
-    if not isinstance(answer, list | dict):
-        return [*prompt, Message("assistant", parse_text(answer, f"`{key}`"))]
-    messages = parse_messages(answer if isinstance(answer, list) else [answer], key, notes)
+    if isinstance(answer, bool) and key == "completion":  # a label, which a CSV file would spell out too
+        record[key] = str(answer).lower()
+    if isinstance(answer, dict):
+        messages = mask_cut_off(read_message(record.pop_object(key), "message 1", notes), notes)
+    elif holds_messages(answer):
+        messages = parse_messages(record, key, notes)
+    else:
+        return [*prompt, Message("assistant", record.pop_text(key))]
     if key == "chosen" and messages and messages[0].role in ("system", "user"):
         return messages  # it is the whole conversation, prompt included
     return prompt + messages
 
 
-_LAYOUT_PARSERS: dict[str, Callable[[Record, str, Notes], list[Message]] | None] = {
+def _parse_preference(record: RawRecord, notes: Notes) -> Conversation:
+    """Parse OpenAI's preference format, whose `input` is a request."""
+    conversation = logs.parse_request(record.pop_object("input"), notes)
+    key = _find_answer(record, ("preferred_output",)) or "preferred_output"
+    conversation.messages = _append_answer(conversation.messages, record, key, notes)
+    return conversation
+
+
+def _parse_chatgpt(record: RawRecord, notes: Notes) -> Conversation:
+    parsed = read_message_list(record, "mapping", chatgpt.to_messages(record, notes), notes)
+    return Conversation(mask_cut_off(parsed, notes))
+
+
+def _parse_open_webui(record: RawRecord, notes: Notes) -> Conversation:
+    """Parse a chat of Open WebUI's export. Its `messages` only repeat a branch of its `history`."""
+    chat = record.pop_object("chat")
+    chat.discard("messages")
+    return Conversation(parse_messages(chat.pop_object("history"), "messages", notes))
+
+
+_LAYOUT_PARSERS: dict[str, _LayoutParser | None] = {
     **dict.fromkeys(_MESSAGE_KEYS, _parse_message_list),
     "instruction": _parse_alpaca,
-    "prompt": _parse_prompt_completion,
-    "chosen": _parse_prompt_completion,
+    "prompt": _parse_prompt_and_answer,
+    "chosen": _parse_prompt_and_answer,
     **dict.fromkeys(TEXT_KEYS, None),
 }
 """By the key that identifies a layout, its parser, in order of precedence. None stands for plain text."""
+
+_VENDOR_LAYOUTS: list[tuple[Callable[[RawRecord], object], _LayoutParser]] = [
+    (lambda record: any(holds_messages(record.get(key)) for key in _OTHER_MESSAGE_KEYS), _parse_message_list),
+    (lambda record: isinstance(record.get("mapping"), dict), _parse_chatgpt),
+    (lambda record: trees.is_tree(follow_path(record, "chat.history.messages")[1]), _parse_open_webui),
+    (lambda record: "preferred_output" in record, _parse_preference),
+    (opentelemetry.is_span, logs.parse_span),
+    (logs.find_request, logs.parse_log),
+]
+"""The layouts whose keys are common words, each with a test of the values under them."""
+_VENDOR_KEYS = {
+    *_OTHER_MESSAGE_KEYS,
+    *logs.REQUEST_KEYS,
+    "mapping",
+    "chat",
+    "preferred_output",
+    "attributes",
+    opentelemetry.INPUT,
+}

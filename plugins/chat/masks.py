@@ -11,7 +11,8 @@ known templates. The algorithm, in order:
 3. The first time that a key occurs, check that the template omits nothing in that context (`omissions.py`).
 4. Try the fast path. Render the conversation once, and take each reply from its header to the next stop
    token. The first reply with each key is compared with the result of step 5, and the outcome is remembered.
-5. If that differed for any key of the conversation, or the fast path does not apply, use the reference path.
+5. If that differed for any key of the conversation, or the fast path does not apply, try it on each run of
+   replies between system messages. Where that fails too, use the reference path.
    For each reply, render its history with the generation prompt, and again with the reply. The span is what
    the second text adds, through the stop token (`ReplyFinder.find_last`). This defines the right answer, but
    its cost is quadratic in the number of turns.
@@ -22,7 +23,7 @@ The tokenize step later turns the character spans into a loss weight for each to
 """
 
 from collections.abc import Hashable, Iterator, Sequence
-from operator import attrgetter
+from itertools import accumulate, groupby
 
 from msgspec import Struct
 
@@ -37,8 +38,6 @@ _Features = tuple[Hashable, ...]
 
 A plain tuple, because one is built for every message of the data.
 """
-
-_get_role = attrgetter("role")
 
 
 class MaskedText(Struct, array_like=True, gc=False):
@@ -80,19 +79,24 @@ class Masker:
                 conversation.messages, conversation.tools, add_generation_prompt=True
             )
             return [MaskedText(prompt, [(0, len(prompt), 0.0)])]
-        context_ids = self._identify_contexts(conversation, replies, all_text)
-        spans = self._find_spans_fast(conversation, replies, context_ids)
+        spans = self._find_spans_fast(conversation, replies, all_text)
         if spans is None:
-            return self.mask_reference(conversation)
+            spans = []
+            runs = _split_at_system_messages(conversation.messages, replies)
+            for run in runs:
+                fast_spans = self._find_spans_fast(conversation, run, all_text) if len(runs) > 1 else None
+                spans += fast_spans or self._find_spans_reference(conversation, run)
         return _merge_into_sequences(conversation, replies, spans)
 
     def mask_reference(self, conversation: Conversation) -> list[MaskedText]:
         """Compute the mask by the reference path (step 5), with two renderings for each reply."""
         replies = conversation.reply_indices()
-        spans = [
+        return _merge_into_sequences(conversation, replies, self._find_spans_reference(conversation, replies))
+
+    def _find_spans_reference(self, conversation: Conversation, replies: list[int]) -> list[ReplySpan]:
+        return [
             self.finder.find_last(conversation.messages[: index + 1], conversation.tools) for index in replies
         ]
-        return _merge_into_sequences(conversation, replies, spans)
 
     def _identify_contexts(self, conversation: Conversation, replies: list[int], all_text: str) -> list[int]:
         """Return each reply's context id, and check new contexts for omissions (steps 2 and 3)."""
@@ -113,15 +117,14 @@ class Masker:
         return context_ids
 
     def _find_spans_fast(
-        self, conversation: Conversation, replies: list[int], context_ids: list[int]
+        self, conversation: Conversation, replies: list[int], all_text: str
     ) -> list[ReplySpan] | None:
         """Find all replies in one rendering (step 4). Return None if the reference path is needed."""
+        context_ids = self._identify_contexts(conversation, replies, all_text)
         header = self.finder.reply_header
         if header is None or False in map(self._is_fast_path_right.get, context_ids):
             return None
         messages = conversation.messages[: replies[-1] + 1]
-        if "system" in map(_get_role, messages[1:]):
-            return None  # templates move these to the top, which changes the context of much earlier replies
         text = self.finder.render_through_reply(messages, conversation.tools)
         starts = {}
         position = 0
@@ -182,12 +185,10 @@ def _context_keys(features: tuple[_Features, ...], replies: list[int], has_tools
     """Yield each reply's context key (step 2). A template is assumed to treat equal keys alike.
 
     A key holds whether there are tools, the first message, the set of unusual messages in the history, the
-    reply with its two neighbours, and whether a user's message follows later. Unusual messages are those that
-    templates drop or move: any with reasoning, images, calls or markup, and a late system message.
+    reply with its two neighbours, and whether a user's or a system message follows later. Unusual messages
+    are those that templates drop or move: any with reasoning, images, calls or markup, and a late system one.
     """
-    last_user_index = max(
-        (index for index, message in enumerate(features) if message[0] == "user"), default=-1
-    )
+    last_indices = {message[0]: index for index, message in enumerate(features)}
     unusual = frozenset[_Features]()
     previous_reply = 0
     for reply in replies:
@@ -200,8 +201,19 @@ def _context_keys(features: tuple[_Features, ...], replies: list[int], has_tools
             features[0],
             unusual,
             features[max(reply - 1, 0) : reply + 2],
-            reply < last_user_index,
+            reply < last_indices.get("user", -1),
+            reply < last_indices.get("system", -1),
         )
+
+
+def _split_at_system_messages(messages: Sequence[Message], replies: list[int]) -> list[list[int]]:
+    """Return the runs of replies that have no system message between them.
+
+    Some templates move a late system message to the top. That changes the context of all earlier replies, so
+    each run needs a rendering of its own.
+    """
+    system_counts = list(accumulate(message.role == "system" for message in messages))
+    return [list(run) for _, run in groupby(replies, system_counts.__getitem__)]
 
 
 def _merge_into_sequences(

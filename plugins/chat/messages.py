@@ -1,38 +1,62 @@
-"""Parses a list of messages in OpenAI's, Mistral's or ShareGPT's format."""
+"""Reads a list of messages. Each is recognised by itself, so one list may mix several vendors' forms."""
 
+import re
 from typing import Any
 
-import msgspec
-
 from headrace.plugin import Invalid, Notes
-from headrace.plugins.chat.conversation import IMAGE, Call, Image, Message, Role
-from headrace.plugins.chat.placeholders import parse_image_source
-from headrace.plugins.chat.tools import decode_if_json, parse_calls
-from headrace.plugins.fields import (
-    describe_keys,
-    describe_value,
-    parse_bool,
-    parse_text,
-    snake_case_keys,
-    to_snake_case,
-)
+from headrace.plugins.chat import trees
+from headrace.plugins.chat.content import COMMON_PARTS, MessageBuilder, PartReader
+from headrace.plugins.chat.conversation import Message, Role
+from headrace.plugins.chat.signals import STOP_KEYS, read_cut_off, read_weight
+from headrace.plugins.chat.tools import decode_structure, read_calls
+from headrace.plugins.chat.vendors import anthropic, bedrock, gemini, langchain, opentelemetry, responses
+from headrace.plugins.raw import RawObject
+from headrace.plugins.values import describe_keys, describe_value
+from headrace.strings.keys import to_snake_case
+
+Parsed = tuple[Message, RawObject | None]
+"""A message, and what is left of its raw object. That is None if it had only a role and a text."""
+
+CUT_OFF = "replies that a limit or a filter cut off, not trained"
 
 _TOOL_CALL_ROLES = ("function_call", "tool_call")
 _ROLES: dict[str, Role] = {
     **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "model", *_TOOL_CALL_ROLES), "assistant"),
-    **dict.fromkeys(("tool", "function", "observation", "ipython"), "tool"),
+    **dict.fromkeys(("user", "human", "prompter"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "model", "ai", "bot", *_TOOL_CALL_ROLES), "assistant"),
+    **dict.fromkeys(("tool", "function", "observation", "ipython", "tool_response"), "tool"),
 }
 _PLAIN_ROLES = {name: role for name, role in _ROLES.items() if name not in _TOOL_CALL_ROLES}
-_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
-_TRAIN_FLAG_KEYS = ("train", "training", "loss")
-_IMAGE_PART_TYPES = ("image", "image_url", "input_image")
-_TEXT_PART_TYPES = ("text", "input_text", "output_text")
+_CONTENT_KEYS = ("content", "value", "parts", "text", "refusal")
+_MESSAGE_LIST = re.compile(
+    r"""\[\s*\{(?=.*?["'](role|from|type)["']\s*:\s*["'](?i:system|user|human|assistant|gpt|ai|model)["'])""",
+    re.DOTALL,
+)
+_CALL_KEYS = ("tool_calls", "function_call")
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "reasoning_details", "thinking_blocks")
+_RARE_KEYS = frozenset({*_REASONING_KEYS, *_CONTENT_KEYS, "audio", "annotations", "function_call"})
 
 
-def parse_messages(value: Any, key: str, notes: Notes) -> list[Message]:
-    """Parse a list of messages, or its JSON text. `key` names the record's key in errors."""
+def _by_shape(typed: PartReader, keyed: PartReader, key: str) -> PartReader:
+    """Return the reader for a name that is a `type` in one format, and the key of an object in another."""
+    return lambda part, builder: (keyed if isinstance(part.get(key), dict) else typed)(part, builder)
+
+
+_TYPED_PARTS = COMMON_PARTS | anthropic.PARTS | opentelemetry.PARTS
+_PART_READERS = _TYPED_PARTS | {
+    name: _by_shape(_TYPED_PARTS[name], reader, name) if name in _TYPED_PARTS else reader
+    for name, reader in (bedrock.PARTS | gemini.PARTS).items()
+}
+
+
+def holds_messages(value: Any) -> bool:
+    """Return whether a prompt or an answer is a list of messages, which a table's cell holds as text."""
+    return isinstance(value, list) or (isinstance(value, str) and bool(_MESSAGE_LIST.match(value)))
+
+
+def parse_messages(owner: RawObject, key: str, notes: Notes) -> list[Message]:
+    """Pop a list of messages, or its text, for supervised training. A cut-off reply gets weight 0."""
+    value = owner.get(key)
     if type(value) is list:
         # A fast path for messages with only a known role and a text. `+ ""` raises for any other content.
         try:
@@ -42,122 +66,144 @@ def parse_messages(value: Any, key: str, notes: Notes) -> list[Message]:
         except (KeyError, TypeError):
             messages = []
         if len(messages) == len(value):
+            del owner[key]
             return messages
-    return [message for message, _ in read_messages(value, key, notes)]
+    return mask_cut_off(read_messages(owner, key, notes), notes)
 
 
-def read_messages(value: Any, key: str, notes: Notes) -> list[tuple[Message, dict[str, Any]]]:
-    """Parse messages as `parse_messages` does, and return each with the raw object that it came from.
+def mask_cut_off(parsed: list[Parsed], notes: Notes) -> list[Message]:
+    """Return the messages. A reply that was cut off gets weight 0, as it would teach the model to stop."""
+    for message, raw in parsed:
+        if raw and not STOP_KEYS.isdisjoint(raw) and read_cut_off(raw) and message.is_trained:
+            notes[CUT_OFF] += 1
+            message.weight = 0.0
+    return [message for message, _ in parsed]
+
+
+def read_messages(owner: RawObject, key: str, notes: Notes) -> list[Parsed]:
+    """Pop a list of messages, or its text. Of a tree, only the current branch is read."""
+    label = f"`{owner.spell(key)}`" if type(owner.get(key)) is not list else ""
+    values = decode_structure(owner.pop(key, None), "messages are not JSON", label)
+    if trees.is_tree(values):
+        values = trees.follow_current_branch(owner, key, values, notes)
+    if not isinstance(values, list):
+        raise Invalid("messages are not a list", f"{label} is {describe_value(values)}")
+    if responses.has_items(values):
+        values = responses.to_messages(owner, key, values)
+    return read_message_list(owner, key, values, notes)
+
+
+def read_message_list(owner: RawObject, key: str, values: list[Any], notes: Notes) -> list[Parsed]:
+    """Read the messages that were popped from `owner` under `key`.
 
     ShareGPT writes the text and the calls of one reply as two messages, which are merged here.
     """
-    raw_messages = decode_if_json(value, "messages are not JSON", f"`{key}`")
-    if not isinstance(raw_messages, list):
-        raise Invalid("messages are not a list", f"`{key}` is {describe_value(raw_messages)}")
-    messages: list[tuple[Message, dict[str, Any]]] = []
-    for number, raw in enumerate(raw_messages, 1):
-        raw = snake_case_keys(raw) if isinstance(raw, dict) else raw
-        message, has_call_role = _parse_message(raw, f"message {number}", notes)
-        if has_call_role and messages and messages[-1][0].role == "assistant":
-            if message.weight != messages[-1][0].weight:
+    parsed: list[Parsed] = []
+    for number, value in enumerate(values, 1):
+        if isinstance(value, list) and len(value) == 2:  # LangChain's (role, content)
+            value = {"role": value[0], "content": value[1]}
+        if not isinstance(value, dict):
+            raise Invalid("message is not an object", f"message {number} is {describe_value(value)}")
+        role, content = value.get("role"), value.get("content")
+        if len(value) == 2 and type(value) is dict and type(content) is str and str(role) in _PLAIN_ROLES:
+            parsed.append((Message(_PLAIN_ROLES[str(role)], content), None))
+            continue
+        raw = owner.open(value, key, "[]")
+        has_call_role = _peek_role(raw) in _TOOL_CALL_ROLES
+        new = read_message(raw, f"message {number}", notes)
+        if has_call_role and parsed and parsed[-1][0].role == "assistant":
+            reply, calls = parsed[-1][0], new[0][0]
+            if calls.weight != reply.weight:
                 raise Invalid(
                     "bad weight", f"messages {number - 1} and {number} are one reply, with two weights"
                 )
-            messages[-1][0].calls += message.calls
+            reply.calls += calls.calls
         else:
-            messages.append((message, raw))
-    return messages
+            parsed += new
+    return parsed
 
 
-def _parse_message(raw: Any, where: str, notes: Notes) -> tuple[Message, bool]:
-    """Return the message, and whether its raw role is one whose content is tool calls."""
-    if not isinstance(raw, dict):
-        raise Invalid("message is not an object", f"{where} is {describe_value(raw)}")
-    raw_role = raw.get("role") or raw.get("from")
-    role = to_snake_case(raw_role) if isinstance(raw_role, str) else ""
+def read_message(raw: RawObject, where: str, notes: Notes) -> list[Parsed]:
+    """Read one raw message. The tool results among its parts come first, each as a message of its own."""
+    if "type" in raw:
+        raw = langchain.open_message(raw, where) or raw
+    role = _peek_role(raw)
+    raw_role = raw.pop_first(("role", "from", "sender"))
     if role not in _ROLES:
-        raise Invalid(
-            "unknown role",
-            f"{where} has the role {raw_role!r}" if raw_role else f"{where}: {describe_keys(raw)}",
-        )
-    content = raw["content"] if "content" in raw else raw.get("value")
-    if len(raw) == 2 and isinstance(content, str) and role not in _TOOL_CALL_ROLES:
-        return Message(_ROLES[role], content), False
-
-    if raw.get("audio"):
-        raise Invalid("unsupported content", f"{where} has audio")
-    message = Message(_ROLES[role], weight=_parse_weight(raw.get("weight"), where))
-    for key in _TRAIN_FLAG_KEYS:
-        if key in raw and (raw[key] == 0 or parse_bool(raw[key]) is False):
-            message.weight = 0.0
+        detail = f"{where} has the role {raw_role!r}" if raw_role else f"{where}: {describe_keys(raw.source)}"
+        raise Invalid("unknown role", detail)
+    message = Message(_ROLES[role])
+    if (weight := read_weight(raw, where)) is not None:
+        message.weight = weight
+    builder = MessageBuilder(message, _PART_READERS, where, notes)
+    key = "content" if raw.get("content") is not None else raw.find(_CONTENT_KEYS) or "content"
     if role in _TOOL_CALL_ROLES:
-        message.calls = parse_calls(content, where, notes)
-    elif message.role == "tool" and _is_structured(content):
-        message.content = _to_json(content)
-    elif isinstance(content, list):
-        _add_content_parts(message, content, where, notes)
+        message.calls = read_calls(raw, key, where, notes)
+    elif type(raw.get(key)) is str:
+        message.content = raw.pop(key)
+    elif key == "parts" and isinstance(raw[key], list):
+        builder.read_parts(raw, key, raw.pop(key))
     else:
-        message.content = parse_text(raw.get("refusal") if content is None else content, f"{where}'s content")
-    message.name = parse_text(raw.get("name"), f"{where}'s name")
-    message.call_id = parse_text(raw.get("tool_call_id"), f"{where}'s tool_call_id")
-    for key in _REASONING_KEYS:
-        if reasoning := raw.get(key):
-            message.reasoning += parse_text(reasoning, f"{where}'s reasoning")
-            break
-    if calls := raw.get("tool_calls") or raw.get("function_call"):
-        message.calls += parse_calls(calls, where, notes)
+        builder.read_content(raw, key)
+    if raw:
+        _read_other_keys(raw, builder)
     if message.role != "assistant" and (message.calls or message.reasoning):
         raise Invalid("calls or reasoning outside a reply", f"{where} has the role {raw_role!r}")
-    return message, role in _TOOL_CALL_ROLES
+    results: list[Parsed] = [(result, None) for result in builder.results]
+    return results if results and not (message.content or message.calls) else [*results, (message, raw)]
 
 
-def _is_structured(content: Any) -> bool:
-    """Return whether a tool's result is structured data, as opposed to text or a list of content parts."""
-    if isinstance(content, list):
-        part_types = (*_TEXT_PART_TYPES, *_IMAGE_PART_TYPES)
-        return not content or not all(
-            isinstance(part, dict) and part.get("type") in part_types for part in content
-        )
-    return isinstance(content, dict | bool)
+def read_text(owner: RawObject, key: str, notes: Notes) -> str:
+    """Pop a text that may be given as parts, or as a message that has them, such as a system prompt."""
+    value = owner.get(key)
+    if isinstance(value, dict):
+        owner, key = owner.pop_object(key), "parts"
+        owner.discard("role")
+        if not isinstance(owner.get(key), list):
+            owner[key] = [owner.pop_first(("parts", "text", "content")) or ""]
+    if not isinstance(owner.get(key), list):
+        return owner.pop_text(key)
+    builder = MessageBuilder(Message("assistant"), _PART_READERS, f"`{owner.spell(key)}`", notes)
+    builder.read_content(owner, key)
+    return builder.message.content
 
 
-def _to_json(content: Any) -> str:
-    """Return JSON on one line, with a space after each comma and colon."""
-    return msgspec.json.format(msgspec.json.encode(content), indent=0).decode()
-
-
-def _add_content_parts(message: Message, parts: list[Any], where: str, notes: Notes) -> None:
-    """Add a list of content parts (text, reasoning, images and tool calls) to `message`."""
-    calls: list[Call] = []
-    for part in parts:
-        part = {"text": part} if isinstance(part, str) else part
-        part = snake_case_keys(part) if isinstance(part, dict) else part
-        if not isinstance(part, dict):
-            raise Invalid("unsupported content", f"{where} has a part that is {describe_value(part)}")
-        part_type = str(part.get("type", "text"))
-        value = next((part[key] for key in ("text", "value", part_type) if part.get(key) is not None), None)
-        if part_type in (*_TEXT_PART_TYPES, "refusal") and value is not None:
-            message.content += parse_text(value, f"a part of {where}")
-        elif part_type in _REASONING_KEYS and value is not None:
-            message.reasoning += parse_text(value, f"a part of {where}")
-        elif part_type in _IMAGE_PART_TYPES and message.role != "assistant":
-            message.content += IMAGE
-            message.images += (Image(parse_image_source(part)),)
-        elif part_type == "tool_call":
-            calls += parse_calls(value or part, where, notes)
+def read_reasoning(raw: RawObject, reply: Message, where: str, notes: Notes) -> None:
+    """Pop the reasoning for a reply. Gateways give it under several keys, so equal copies are read too."""
+    raw.discard_empty(*_REASONING_KEYS)
+    for key in [key for key in _REASONING_KEYS if key in raw and not isinstance(raw[key], bool | dict)]:
+        if isinstance(raw[key], list):
+            builder = MessageBuilder(Message("assistant"), _PART_READERS, where, notes)
+            builder.read_content(raw, key)
+            text = builder.message.reasoning or builder.message.content
         else:
-            raise Invalid(
-                "unsupported content", f"{where} has a part of type {part_type!r} that holds no text"
-            )
-    message.calls = tuple(calls)
+            text = raw.pop_text(key)
+        reply.reasoning = reply.reasoning or text
+        if text and "".join(text.split()) != "".join(reply.reasoning.split()):
+            raw[key] = text  # it says something else, so it stays unread
 
 
-def _parse_weight(value: Any, where: str) -> float:
-    """Return a message's loss weight, which is 1 by default. A table's cell may hold it as text."""
-    if value is None:
-        return 1.0
-    if isinstance(value, str) and value.strip().replace(".", "", 1).isdecimal():
-        value = float(value)
-    if not isinstance(value, int | float) or not 0 <= value < 1e30:
-        raise Invalid("bad weight", f"{where} has the weight {value!r}, not a number from 0 up")
-    return float(value)
+def _peek_role(raw: RawObject) -> str:
+    role = raw.get("role") or raw.get("from") or raw.get("sender")
+    if role is None and "parts" in raw:  # Gemini's default
+        return "user"
+    return to_snake_case(role) if isinstance(role, str) else ""
+
+
+def _read_other_keys(raw: RawObject, builder: MessageBuilder) -> None:
+    """Read what a message has besides its role, its weight and its content."""
+    message, where = builder.message, builder.where
+    message.name = raw.pop_text("name")
+    message.call_id = raw.pop_text("tool_call_id")
+    if not _RARE_KEYS.isdisjoint(raw):
+        if raw.get("audio"):
+            raise builder.refuse("audio")
+        raw.discard_empty("audio", "annotations", "function_call", *_CONTENT_KEYS)
+        if raw.get("text") == message.content:  # Claude's export has both forms
+            del raw["text"]
+        read_reasoning(raw, message, where, builder.notes)
+    raw.discard_empty("tool_calls")
+    if key := raw.find(_CALL_KEYS):
+        known_ids = {call.id for call in message.calls if call.id}  # LangChain repeats those of the content
+        calls = read_calls(raw, key, where, builder.notes)
+        message.calls += tuple(call for call in calls if call.id not in known_ids) if known_ids else calls

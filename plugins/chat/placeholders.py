@@ -14,10 +14,14 @@ from headrace.errors import JobError
 from headrace.plugin import Invalid
 from headrace.plugins.chat.conversation import IMAGE, Conversation, Image, Message
 from headrace.plugins.chat.masks import MaskedText
-from headrace.plugins.fields import describe_value
+from headrace.plugins.raw import RawObject
+from headrace.plugins.values import describe_value
 from headrace.shards.parts import Part
+from headrace.strings.literals import decode_cell
 
 PLACEHOLDER = "<image>"
+_SOURCE_KEYS = ("url", "image_url", "image", "source", "uri", "file_uri", "bytes", "path")
+_BASE64_KEYS = ("data", "base64", "bytes", "content")
 
 WITH_IMAGES = "conversations with images"
 """The note that parsing adds for a conversation that keeps its images. `has_images` reads it from parts."""
@@ -28,11 +32,23 @@ def has_images(part: Part) -> bool:
     return WITH_IMAGES in part.notes
 
 
-def parse_image_source(value: Any) -> str:
-    """Return the URL, data URI or path in a string, bytes or an object. An object without one gives ""."""
-    if isinstance(value, dict):
-        value = next(filter(None, map(value.get, ("url", "image_url", "image", "bytes", "path"))), "")
-        return parse_image_source(value)
+def read_image_source(image: RawObject) -> str:
+    """Pop the URL, data URI or path of an image in any vendor's form. An object without one gives ""."""
+    image.discard("type", "source_type", "media_type", "mime_type", "format", "modality")
+    image.discard_empty(*_SOURCE_KEYS, *_BASE64_KEYS)
+    key = image.find((*_SOURCE_KEYS, *_BASE64_KEYS))
+    if key is None:
+        return ""
+    if isinstance(image[key], dict):
+        return read_image_source(image.pop_object(key))
+    value = image.pop(key)
+    if key == "bytes":
+        image.discard("path")  # `datasets` keeps the name of the file that the bytes came from
+    is_base64 = key in _BASE64_KEYS and isinstance(value, str) and not value.startswith("data:")
+    return f"data:;base64,{value}" if is_base64 else _to_source(value)
+
+
+def _to_source(value: Any) -> str:
     if isinstance(value, bytes):
         return f"data:;base64,{base64.b64encode(value).decode()}"
     if not isinstance(value, str):
@@ -40,14 +56,22 @@ def parse_image_source(value: Any) -> str:
     return value
 
 
-def attach_images(messages: list[Message], raw_images: Any) -> None:
-    """Assign a record's `images`, in order, to its `<image>` placeholders and its empty image parts.
+def attach_images(messages: list[Message], record: RawObject) -> None:
+    """Pop a record's `images`, and assign them in order to its `<image>` placeholders and empty image parts.
 
     The messages are changed in place. If the record lists no images, `<image>` stays ordinary text.
     """
+    record.discard_empty("images", "image")
     sources = []
-    if raw_images:
-        sources = list(map(parse_image_source, raw_images if isinstance(raw_images, list) else [raw_images]))
+    if key := record.find(("images", "image")):
+        images = decode_cell(record.pop(key))
+        suffix = "[]" if isinstance(images, list) else ""
+        sources = [
+            read_image_source(record.open(image, key, suffix))
+            if isinstance(image, dict)
+            else _to_source(image)
+            for image in (images if suffix else [images])
+        ]
     for message in messages:
         if message.images and message.content.count(IMAGE) != len(message.images):
             raise Invalid("reserved characters", f"the text holds the noncharacter {IMAGE!a}")

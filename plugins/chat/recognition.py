@@ -11,8 +11,8 @@ import msgspec
 from headrace.plugin import Guess, Peek
 from headrace.plugin.reply import split_reasoning
 from headrace.plugins.chat.conversation import Conversation
-from headrace.plugins.fields import snake_case_keys, to_snake_case
 from headrace.plugins.guessing import LANGUAGE_LR, PROVENANCE_KEYS, are_recurring_labels, collect_keys
+from headrace.strings.keys import snake_case_keys, to_snake_case
 
 PROMPT_KEYS = (
     *("prompt", "question", "instruction", "query", "problem"),

@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from datetime import date
 from functools import cached_property, lru_cache
 from importlib.resources import files
+from itertools import takewhile
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import msgspec
@@ -17,11 +19,13 @@ from headrace.errors import JobError
 from headrace.models import Model
 from headrace.plugin import Guess, Invalid, Notes, Peek, Remedy
 from headrace.plugins.chat import placeholders
-from headrace.plugins.chat.conversation import Conversation
+from headrace.plugins.chat.call_checks import count_faulty_calls
+from headrace.plugins.chat.conversation import Conversation, Message
 from headrace.plugins.chat.masks import MaskedText, Masker
 from headrace.plugins.chat.reply_finder import ReplyFinder
 from headrace.plugins.chat.settings import RenderingOptions, RenderingSettings
 from headrace.plugins.chat.template import ChatTemplate, RenderError
+from headrace.plugins.chat.tool_files import parse_tool_list, read_tool_file
 from headrace.plugins.guessing import SMALL_LANGUAGE_MODEL, describe_unused_keys
 from headrace.plugins.language.kind import LanguageKind
 from headrace.settings.base import suggest
@@ -40,8 +44,25 @@ SampleT = TypeVar("SampleT")
 _SMALL_VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
-def apply_drop_options(conversation: Conversation, options: RenderingOptions, notes: Notes) -> None:
-    """Remove the reasoning, tools and images that the options drop, in place, and note images that stay."""
+def apply_context_options(conversation: Conversation, options: RenderingOptions, notes: Notes) -> None:
+    """Give a conversation the system prompt and the tools that the options name, in place."""
+    if options.system is not None:
+        messages = conversation.messages
+        count = len(list(takewhile(lambda message: message.role == "system", messages)))
+        notes["conversations whose system prompt was replaced"] += any(
+            message.content != options.system for message in messages[:count]
+        )
+        messages[:count] = [Message("system", options.system)] if options.system else []
+    if options.tools is not None:
+        tools = str(options.tools)  # `load_options` has made it JSON text
+        notes["conversations whose list of tools was replaced"] += conversation.tools not in ("", tools)
+        conversation.tools = tools
+
+
+def apply_options(conversation: Conversation, options: RenderingOptions, notes: Notes) -> None:
+    """Apply a source's options to a conversation in place, and note its images and its faulty calls."""
+    apply_context_options(conversation, options, notes)
+    count_faulty_calls(conversation, notes)
     if options.reasoning == "drop":
         for message in conversation.messages:
             notes["replies whose reasoning was dropped"] += bool(message.reasoning)
@@ -71,6 +92,17 @@ class RenderingKind(HasStages, LanguageKind[RecordT, SampleT]):
     @abstractmethod
     def conversations(cls, record: RecordT) -> Sequence[Conversation]:
         """Return the conversations in a record. They must not be copies, as the `images` stage edits them."""
+
+    @classmethod
+    def load_options(cls, options: RenderingOptions, folder: Path) -> RenderingOptions:
+        """Replace the path in `tools` by the tools as JSON text, which keeps the order of their keys."""
+        if options.tools is None:
+            return options
+        if isinstance(options.tools, str):
+            tools = read_tool_file(folder / Path(options.tools).expanduser())
+        else:
+            tools = parse_tool_list({"tools": options.tools}, "tools")
+        return options.model_copy(update={"tools": tools})
 
     @classmethod
     def build_guess(
@@ -147,10 +179,13 @@ class RenderingKind(HasStages, LanguageKind[RecordT, SampleT]):
         Special tokens in the data are escaped first, and image tokens are expanded last. A conversation
         without a trained reply gives its generation prompt, as one span of weight 0.
         """
+        masker = self.find_masker(has_tools=bool(conversation.tools))
         all_text = "\0".join(conversation.strings())
+        if masker.finder.prefill and masker.finder.prefill.closing_tag in all_text:
+            conversation = masker.finder.prefill.restore(conversation, notes)
+            all_text = "\0".join(conversation.strings())
         if self.needs_escaping(all_text, notes):
             conversation = conversation.map_strings(self.escaper)
-        masker = self.find_masker(has_tools=bool(conversation.tools))
         try:
             sequences = masker.mask(conversation, all_text)
         except RenderError as error:

@@ -11,6 +11,7 @@ from msgspec import structs
 
 from headrace.errors import JobError
 from headrace.plugins.chat.conversation import Message
+from headrace.plugins.chat.prefill import Prefill
 from headrace.plugins.chat.probes import ANSWER, CALL, FOLLOW_UP, QUESTION, RESULT, SYSTEM, probe_tools
 from headrace.plugins.chat.template import ChatTemplate, RenderError
 from headrace.tokenizer.vocabulary import Vocabulary, compile_literals
@@ -78,6 +79,13 @@ class ReplyFinder:
         span = self.find_last([QUESTION, ANSWER], "")
         header = span.text[: span.start].rpartition(QUESTION.content)[2]
         return header if self._reserved_pattern.search(header) else None
+
+    @cached_property
+    def prefill(self) -> Prefill | None:
+        """The reasoning tag that the generation prompt leaves open, if any."""
+        with suppress(RenderError):
+            return Prefill.find(self.template.render([QUESTION], "", add_generation_prompt=True))
+        return None
 
     def find_turn_markers(self) -> set[str]:
         """Return the added tokens that delimit turns, special or not, and the stop tokens.

@@ -36,6 +36,11 @@ class RenderingOptions(plugin.Settings):
     fields: dict[str, str] = Field(default_factory=dict)
     """Maps the names that the kind knows to your own keys, as in `{prompt: question, completion:
     answers.text.0}`. `group` names the key that keeps records [in one split](held-out.md#topics)."""
+    # These two are left out of a dump unless they are set, since the options are part of a queue run's id.
+    system: str | None = Field(default=None, exclude_if=lambda value: value is None)
+    """The system prompt of every conversation, in place of any that a record has. `""` removes it."""
+    tools: str | list[JsonValue] | None = Field(default=None, exclude_if=lambda value: value is None)
+    """The tools of every conversation, in place of any that a record has: the path of a file, or a list."""
     overlong: Overlong = "trim"
     """What to do with a conversation that is longer than `seq_len`. `trim` keeps the leading turns that fit,
     and drops the record if no reply does. `drop` drops the record, and `error` ends the job."""

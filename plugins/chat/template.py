@@ -86,7 +86,7 @@ class ChatTemplate:
             text = self._compiled(
                 messages=dicts, tools=_decode_tools(tools), add_generation_prompt=add_generation_prompt
             )
-        except MemoryError:  # not the record's fault, so it must not be dropped for it
+        except (MemoryError, JobError):  # not the record's fault, so it must not be dropped for it
             raise
         except Exception as error:
             raise RenderError(str(error) or type(error).__name__) from None

@@ -1,13 +1,29 @@
 """Parses tool schemas and tool calls. Schemas and arguments stay JSON, so their keys keep their order."""
 
 import json
+from collections.abc import Iterable
 from typing import Any
 
 import msgspec
 
 from headrace.plugin import Invalid, Notes
 from headrace.plugins.chat.conversation import Call
-from headrace.plugins.fields import describe_value, parse_text
+from headrace.plugins.raw import RawObject
+from headrace.plugins.values import describe_value, parse_text
+from headrace.strings.literals import decode_cell
+
+_FUNCTION_KEYS = {"name", "description", "parameters", "strict"}
+_BUILT_IN_TOOLS = {  # Gemini's and Bedrock's, which have no `type`
+    *(
+        "google_search",
+        "google_search_retrieval",
+        "google_maps",
+        "code_execution",
+        "url_context",
+        "retrieval",
+    ),
+    *("file_search", "computer_use", "system_tool", "cache_point"),
+}
 
 
 def decode_if_json(value: Any, reason: str, where: str) -> Any:
@@ -28,50 +44,143 @@ def decode_if_json(value: Any, reason: str, where: str) -> Any:
     raise Invalid(reason, f"{where}: it holds NaN, a number out of range or half a surrogate pair")
 
 
-def parse_tools(value: Any) -> str:
-    """Return the value of `Conversation.tools` for a list of tools, or for its JSON text."""
-    tools = decode_if_json(value, "tools are not JSON", "`tools`") if value else None
+def decode_structure(value: Any, reason: str, where: str) -> Any:
+    """Decode a list or an object as `decode_if_json` does, and also as pandas writes one into a cell."""
+    return decode_if_json(decode_cell(value), reason, where)
+
+
+def read_tools(record: RawObject, key: str, notes: Notes) -> str:
+    """Pop a list of tools in any vendor's form, and return it as the value of `Conversation.tools`."""
+    tools = decode_structure(record.pop(key, None) or None, "tools are not JSON", "`tools`")
     if not tools:
         return ""
     if not isinstance(tools, list):
-        raise Invalid("tools are not a list", f"`tools` is {describe_value(tools)}")
-    schemas = [_parse_tool(tool, f"tool {number}") for number, tool in enumerate(tools, 1)]
-    return msgspec.json.encode(schemas).decode()
+        raise Invalid("tools are not a list", f"`{record.spell(key)}` is {describe_value(tools)}")
+    schemas = []
+    for number, tool in enumerate(tools, 1):
+        tool = decode_if_json(tool, "tools are not JSON", f"tool {number}")
+        if not isinstance(tool, dict):
+            raise Invalid("tool without a name", f"tool {number}")
+        function = tool.get("function")
+        is_usual = (
+            len(tool) == 2
+            and "type" in tool
+            and isinstance(function, dict)
+            and function.keys() <= _FUNCTION_KEYS
+        )
+        for schema in [tool] if is_usual else _read_tool(record.open(tool, key, "[]"), notes):
+            schemas.append(_check_tool(schema, f"tool {number}"))
+    return msgspec.json.encode(schemas).decode() if schemas else ""
 
 
-def _parse_tool(tool: Any, where: str) -> dict[str, Any]:
-    """Validate one tool, and wrap a bare function schema in OpenAI's format."""
-    tool = decode_if_json(tool, "tools are not JSON", where)
-    if isinstance(tool, dict) and "function" not in tool:
-        tool = {"type": "function", "function": {key: item for key, item in tool.items() if key != "type"}}
-    function = tool["function"] if isinstance(tool, dict) else None
-    if not (isinstance(function, dict) and isinstance(function.get("name"), str) and function["name"]):
+def _read_tool(tool: RawObject, notes: Notes) -> list[dict[str, Any]]:
+    """Return the functions that one entry of a list of tools declares, in OpenAI's format."""
+    if "function_declarations" in tool:  # Gemini
+        functions = list(map(_read_function, tool.pop_objects("function_declarations")))
+        functions = [function | _lower_types(function, ("parameters",)) for function in functions]
+    elif "tool_spec" in tool:  # Bedrock
+        functions = [_read_function(tool.pop_object("tool_spec"))]
+    elif isinstance(tool.get("function"), dict):
+        tool.discard("type")
+        others = {key: value for key, value in tool.source.items() if key != "cache_control"}
+        return [others | {"function": _read_function(tool.pop_object("function"))}]
+    elif "name" not in tool and (tool.get("type", "function") != "function" or tool.keys() & _BUILT_IN_TOOLS):
+        tool.discard("type")
+        notes["a vendor's built-in tools, which have no schema, left out"] += "cache_point" not in tool
+        return []
+    else:
+        tool.discard("type")
+        functions = [_read_function(tool)]
+    return [{"type": "function", "function": function} for function in functions]
+
+
+def _read_function(function: RawObject) -> dict[str, Any]:
+    """Return a function's declaration. Unknown keys go to the template, but stay unread: it may omit them."""
+    declaration = {
+        key: value for key, value in function.source.items() if key not in ("type", "cache_control")
+    }
+    function.discard_empty("parameters")
+    key = function.find(("parameters", "input_schema", "parameters_json_schema"))
+    if key not in (None, "parameters"):
+        schema = function.pop(key)
+        if isinstance(schema, dict) and "json" in schema:  # Bedrock
+            schema = function.open(schema, key).pop("json")
+        del declaration[function.spell(key)]
+        # Templates print the keys in their order, which is to be the same for every vendor.
+        first = {name: declaration[name] for name in ("name", "description") if name in declaration}
+        declaration = first | declaration | {"parameters": decode_cell(schema)}
+    for name in _FUNCTION_KEYS:
+        function.pop(name, None)
+    return declaration
+
+
+def _lower_types(schema: dict[str, Any], keys: Iterable[str]) -> dict[str, Any]:
+    """Return these keys of a schema with Gemini's types, such as `STRING`, as JSON Schema spells them."""
+
+    def convert(key: str, value: Any) -> Any:
+        if key == "type" and isinstance(value, str):
+            return value.lower()
+        if isinstance(value, list) and key not in ("enum", "default", "example"):
+            return [convert(key, item) for item in value]
+        return _lower_types(value, value) if isinstance(value, dict) else value
+
+    return {key: convert(key, schema[key]) for key in keys if key in schema}
+
+
+def _check_tool(tool: dict[str, Any], where: str) -> dict[str, Any]:
+    function = tool["function"]
+    if not (isinstance(function.get("name"), str) and function["name"]):
         raise Invalid("tool without a name", where)
     parameters = function.get("parameters")
     if not (parameters is None or isinstance(parameters, dict)):
         raise Invalid(
             "tool parameters are not an object", f"{function['name']} has {describe_value(parameters)}"
         )
-    return dict(tool)
+    return tool
 
 
-def parse_calls(value: Any, where: str, notes: Notes) -> tuple[Call, ...]:
-    """Parse one call or a list of calls, in OpenAI's format or bare, as values or as JSON text."""
-    calls = decode_if_json(value, "call is not JSON", where)
-    return tuple(_parse_call(call, where, notes) for call in (calls if isinstance(calls, list) else [calls]))
+def read_calls(owner: RawObject, key: str, where: str, notes: Notes) -> tuple[Call, ...]:
+    """Pop one call or a list of calls, in OpenAI's format or bare, as values or as JSON text."""
+    value = decode_if_json(owner.pop(key, None), "call is not JSON", where)
+    suffix = "[]" if isinstance(value, list) else ""
+    calls = []
+    for call in value if suffix else [value]:
+        call = decode_if_json(call, "call is not JSON", where)
+        if not isinstance(call, dict):
+            raise Invalid("call without a name", where)
+        calls.append(_read_usual_call(call) or read_call(owner.open(call, key, suffix), where, notes))
+    return tuple(calls)
 
 
-def _parse_call(call: Any, where: str, notes: Notes) -> Call:
-    call = decode_if_json(call, "call is not JSON", where)
-    function = call.get("function", call) if isinstance(call, dict) else None
-    if not (isinstance(function, dict) and isinstance(function.get("name"), str) and function["name"]):
+def _read_usual_call(call: dict[str, Any]) -> Call | None:
+    """Return a call that has exactly OpenAI's keys and is valid, or else None. It spares tracking them."""
+    try:
+        function = call["function"]
+        if len(call) == 3 and "type" in call and len(function) == 2 and function["name"]:
+            arguments = function["arguments"]
+            arguments = msgspec.json.decode(arguments) if type(arguments) is str else arguments
+            if type(arguments) is dict:  # `+ ""` raises for anything but a text
+                return Call(function["name"] + "", msgspec.json.encode(arguments).decode(), call["id"] + "")
+    except (KeyError, TypeError, ValueError):
+        pass
+    return None
+
+
+def read_call(call: RawObject, where: str, notes: Notes) -> Call:
+    """Pop the id, name and arguments of a call, in any vendor's spelling."""
+    call.discard("type", "index")
+    call_id = parse_text(call.pop_first(("call_id", "tool_use_id", "id")), where)
+    call.discard("id")
+    function = call.pop_object("function") if isinstance(call.get("function"), dict) else call
+    name = function.pop("name", None)
+    if not (isinstance(name, str) and name):
         raise Invalid("call without a name", where)
-    arguments = function.get("arguments", function.get("parameters"))
+    arguments = function.pop_first(("arguments", "parameters", "args", "input"))
     if arguments in (None, ""):
         notes["calls without arguments, given {}"] += 1
         arguments = {}
-    where = f"{where}, call to {function['name']}"
+    where = f"{where}, call to {name}"
     arguments = decode_if_json(arguments, "arguments are not JSON", where)
     if not isinstance(arguments, dict):
         raise Invalid("arguments are not a JSON object", f"{where}: they are {describe_value(arguments)}")
-    return Call(function["name"], msgspec.json.encode(arguments).decode(), parse_text(call.get("id"), where))
+    return Call(name, msgspec.json.encode(arguments).decode(), call_id)

@@ -12,6 +12,8 @@ from headrace.plugins.chat.masks import MaskedText
 from headrace.plugins.language.sequences import Sequences, concat_ranges
 from headrace.tokenizer.encoder import Encoded, Encoder
 
+REPLIES_TRIMMED = "replies lost to that trimming"
+
 Overlong = Literal["trim", "drop", "error"]
 """What to do with a conversation whose replies do not all end within `seq_len`."""
 
@@ -82,7 +84,7 @@ def truncate(
     notes["conversations trimmed to the turns that fit seq_len"] += len(overlong_samples) - len(
         dropped_samples
     )
-    notes["replies lost to that trimming"] += int((~is_kept & ~np.isin(reply_samples, dropped_samples)).sum())
+    notes[REPLIES_TRIMMED] += int((~is_kept & ~np.isin(reply_samples, dropped_samples)).sum())
     drops: dict[int, Drop | JobError] = {}
     for sample in dropped_samples.tolist():
         first, end = np.searchsorted(reply_samples, [sample, sample + 1])

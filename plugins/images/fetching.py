@@ -16,6 +16,7 @@ from yarl import URL
 
 from headrace.plugin import Invalid
 from headrace.plugins.sources.downloads import run_coroutine
+from headrace.strings.http import MAX_RETRY_AFTER, parse_retry_after, to_exact_url
 from headrace.strings.urls import redact
 
 TIMEOUT_SECONDS = 15.0
@@ -94,7 +95,7 @@ def check_public(address: str) -> None:
 
 
 class _TransientError(Exception):
-    """An HTTP status that a retry may fix: 408, 429 or 5xx."""
+    """An HTTP status that a retry may fix: 408, 429 or 5xx. The second argument is its `Retry-After`."""
 
 
 _RETRYABLE_ERRORS = (_TransientError, aiohttp.ClientError, TimeoutError)
@@ -108,24 +109,34 @@ async def _get_with_retries(
     async def attempt() -> bytes:
         try:
             async with asyncio.timeout(TIMEOUT_SECONDS):
-                return await _get(session, URL(url), trusted_hosts, max_bytes)
+                return await _get(session, to_exact_url(url), trusted_hosts, max_bytes)
         except ValueError:  # caught before the retry, since aiohttp's InvalidURL is a ClientError too
             raise Invalid("image cannot be fetched", "it is not a valid URL") from None
 
     max_attempts = len(RETRY_DELAYS) + 1
+    backoff = tenacity.wait_chain(*map(tenacity.wait_fixed, RETRY_DELAYS))
     # Concurrent requests cannot share this object, as it keeps its state by thread and not by task.
     retrying = tenacity.AsyncRetrying(
         retry=tenacity.retry_if_exception_type(_RETRYABLE_ERRORS),
-        wait=tenacity.wait_chain(*map(tenacity.wait_fixed, RETRY_DELAYS)),
-        stop=tenacity.stop_after_attempt(max_attempts),
+        wait=lambda state: max(backoff(state), _find_requested_wait(state)),
+        stop=lambda state: (
+            state.attempt_number >= max_attempts or _find_requested_wait(state) > MAX_RETRY_AFTER
+        ),
         reraise=True,
     )
     try:
         return await retrying(attempt)
     except _RETRYABLE_ERRORS as error:
         # aiohttp's messages can hold the whole URL, secrets included.
-        cause = error if isinstance(error, _TransientError) else type(error).__name__
-        raise Invalid("image cannot be fetched", f"{cause}, {max_attempts} times") from None
+        cause = error.args[0] if isinstance(error, _TransientError) else type(error).__name__
+        raise Invalid(
+            "image cannot be fetched", f"{cause}, {retrying.statistics['attempt_number']} times"
+        ) from None
+
+
+def _find_requested_wait(state: tenacity.RetryCallState) -> float:
+    error = state.outcome.exception() if state.outcome else None
+    return float(error.args[1]) if isinstance(error, _TransientError) else 0
 
 
 async def _get(session: aiohttp.ClientSession, url: URL, trusted_hosts: set[str], max_bytes: int) -> bytes:
@@ -138,11 +149,11 @@ async def _get(session: aiohttp.ClientSession, url: URL, trusted_hosts: set[str]
             check_public(host)  # a literal IP address never reaches the resolver
         async with session.get(url, allow_redirects=False) as response:
             if response.status in (301, 302, 303, 307, 308) and "Location" in response.headers:
-                url = url.join(URL(response.headers["Location"]))
+                url = url.join(to_exact_url(response.headers["Location"]))
                 continue
             detail = f"the server answered {response.status}"
             if response.status >= 500 or response.status in (408, 429):
-                raise _TransientError(detail)
+                raise _TransientError(detail, parse_retry_after(response.headers.get("Retry-After", "")) or 0)
             if response.status != 200:
                 raise Invalid("image cannot be fetched", detail)
             data = bytearray()

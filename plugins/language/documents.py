@@ -1,15 +1,12 @@
 """Plain-text documents: their record type, and how their tokens become training sequences."""
 
-from collections.abc import Mapping
-from typing import Any
-
 import numpy as np
 from msgspec import Struct
 
 from headrace.errors import JobError
 from headrace.plugin import Drop, Notes
-from headrace.plugins.fields import parse_text
 from headrace.plugins.language.sequences import Sequences, concat_ranges
+from headrace.plugins.raw import RawObject
 from headrace.tokenizer.encoder import Encoded
 from headrace.tokenizer.vocabulary import Vocabulary
 
@@ -21,14 +18,13 @@ class Document(Struct, tag=True, array_like=True, gc=False):
     """A record that is one plain text, with no roles and no chat template.
 
     It is the record of `kind: text`. The chat and retrieval kinds also make one from a record that has only a
-    text. An augmenter that sets `record_type = Document` receives these, and yields a new one to change one:
+    text. A filter or augmenter that sets `record_type = Document` receives these:
 
-        class Lowercase(Augmenter):
+        class Lowercase(Filter):
             record_type = Document
-            random = False
 
-            def augment(self, record, rng):
-                yield Document(record.text.lower())
+            def filter(self, record):
+                return Document(record.text.lower())
 
     The text and chat kinds put the tokenizer's BOS, if it adds one, before the text and its EOS after it, and
     train every token but the first. A document that exceeds `seq_len` is split, so none of it is lost. Where
@@ -42,10 +38,10 @@ class Document(Struct, tag=True, array_like=True, gc=False):
     """The whole text. Parsing drops a record whose text is empty or only white space."""
 
 
-def parse_document(record: Mapping[str, Any]) -> Document:
+def parse_document(record: RawObject) -> Document:
     """Return the document under the first of `TEXT_KEYS` that is not null. Raise `Drop` if it is blank."""
-    key = next((key for key in TEXT_KEYS if record.get(key) is not None), TEXT_KEYS[0])
-    text = parse_text(record.get(key), f"`{key}`")
+    key = record.find(TEXT_KEYS) or TEXT_KEYS[0]
+    text = record.pop_text(key)
     if not text or text.isspace():
         raise Drop("empty text")
     return Document(text)

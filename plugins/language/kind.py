@@ -15,8 +15,9 @@ from headrace.errors import JobError
 from headrace.models import Model
 from headrace.plans.batch import Collator
 from headrace.plugin import Generation, Invalid, Kind, Notes, View
-from headrace.plugins.fields import check_fields_present, snake_case_keys, to_snake_case
+from headrace.plugins.fields import check_fields_present
 from headrace.plugins.language.documents import Document
+from headrace.strings.keys import snake_case_keys, to_snake_case
 from headrace.tokenizer.encoder import Encoded, Encoder, load_encoder
 from headrace.tokenizer.resolve import resolve_tokenizer
 from headrace.tokenizer.vocabulary import ESCAPE, Escaper, load_vocabulary

@@ -123,7 +123,8 @@ class StretchTime(Augmenter[Example]):
             metres = [
                 (time * factor, numerator, denominator) for time, numerator, denominator in record.metres
             ]
-            yield replace(_map_notes(record, stretch), metres=metres)
+            tempo_changes = [(time * factor, change) for time, change in record.tempo_changes]
+            yield replace(_map_notes(record, stretch), metres=metres, tempo_changes=tempo_changes)
         else:
             descriptions = [
                 _BPM_PATTERN.sub(lambda match: f"{float(match[0]) / factor:.0f}", text)
@@ -268,4 +269,9 @@ class CropBars(Augmenter[Example]):
         metres = [
             (tick / TICKS_PER_QUARTER, *metre) for tick, metre in metre_at.items() if tick < end - start
         ]
-        yield replace(_map_notes(record, crop), metres=metres)
+        factor_at = {max(int(to_ticks(time)) - start, 0): factor for time, factor in record.tempo_changes}
+        opening = factor_at.pop(0, 1.0)
+        tempo_changes = [(tick / TICKS_PER_QUARTER, factor / opening) for tick, factor in factor_at.items()]
+        yield replace(
+            _map_notes(record, crop), metres=metres, tempo=record.tempo * opening, tempo_changes=tempo_changes
+        )

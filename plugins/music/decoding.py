@@ -37,6 +37,9 @@ class EventDecoder:
         self.metres: list[tuple[int, int, int]] = []
         """The time signatures as (tick, numerator, denominator). The bar after a short bar also has one."""
         self.tempo = 120
+        """The opening tempo."""
+        self.tempo_changes: list[tuple[int, float]] = []
+        """The later tempos as (tick, bpm)."""
         self.num_bars = 0
         """The number of bars begun so far, which is also the current bar's number, counted from 1."""
         self.bar_start = 0
@@ -47,7 +50,7 @@ class EventDecoder:
         self._metre: tuple[int, int] = (4, 4)
         self._bar_length = 0
         self._held_ticks = 0
-        self._is_accompaniment = False
+        self._is_accompaniment = self._is_anchor_pending = False
         # The values of the latest such tokens. The position is unset again in each bar and section.
         self._position = self._instrument = self._pitch = self._velocity = _UNSET
         for token in tokens:
@@ -69,6 +72,7 @@ class EventDecoder:
                 )
             case Event.PITCH:
                 self._pitch = value
+                self._is_anchor_pending = False
                 self._held_ticks = 0
             case Event.POSITION:
                 self._position = value
@@ -98,6 +102,9 @@ class EventDecoder:
                 self._position = _UNSET
             case Event.ANCHOR:
                 self.anchor_bar = self.num_bars
+                self._is_anchor_pending = True
+            case Event.TEMPO if self.num_bars:
+                self.tempo_changes.append((self.bar_start + self._position, vocab.TEMPOS[value]))
             case Event.TEMPO:
                 self.tempo = vocab.TEMPOS[value]
 
@@ -136,7 +143,7 @@ class EventDecoder:
         """Return the events that may follow the last one.
 
         A note is `[ANCHOR] [POSITION] [INSTRUMENT] [VELOCITY] PITCH HOLD* DURATION`. Its position, instrument
-        and velocity may be left out once they are set.
+        and velocity may be left out once they are set. A change of tempo is `POSITION TEMPO`.
         """
         after_instrument = [Event.VELOCITY]
         if self._velocity != _UNSET:
@@ -146,9 +153,8 @@ class EventDecoder:
             after_position += after_instrument
         successors = {
             Event.START: [Event.TEMPO],
-            Event.TEMPO: [Event.BAR],
             Event.ANCHOR: [Event.POSITION],
-            Event.POSITION: after_position,
+            Event.POSITION: after_position if self._is_anchor_pending else [*after_position, Event.TEMPO],
             Event.INSTRUMENT: after_instrument,
             Event.VELOCITY: [Event.PITCH],
             Event.PITCH: [Event.HOLD, Event.DURATION],
@@ -158,6 +164,8 @@ class EventDecoder:
             return successors[self.last_event]
 
         # No note is in progress.
+        if not self.num_bars:
+            return [Event.BAR]
         if not self.metres:
             return [Event.METRE]
         events = [Event.BAR]

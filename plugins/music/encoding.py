@@ -4,6 +4,7 @@ The representation is close to REMI (Huang and Yang, 2020, "Pop Music Transforme
 vectorized, with no loop over notes. `decoding` is the inverse.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 
 from headrace.plugin import Drop
 from headrace.plugins.music import vocabulary as vocab
-from headrace.plugins.music.records import DRUMS, Metre, NoteArray
+from headrace.plugins.music.records import DRUMS, NOTE_DTYPE, Metre, NoteArray
 from headrace.plugins.music.vocabulary import FIRST_TOKEN, Event
 
 IntArray = NDArray[np.int64]
@@ -23,6 +24,9 @@ _Slot = tuple[Event, Any, Any]
 # By index into `vocab.METRES`.
 _TICKS_PER_BAR = np.array([vocab.bar_ticks(*metre) for metre in vocab.METRES])
 _TICKS_PER_BEAT = np.array([vocab.bar_ticks(1, denominator) for _, denominator in vocab.METRES])
+
+_TEMPO_ROW = -1
+"""The instrument of a row that stands for a change of tempo, which sorts it before the notes at its time."""
 
 _ACCOMPANIMENT_COLUMN = list(vocab.CHANNEL_SIZES).index("accompaniment") - 1  # among the state channels
 
@@ -71,11 +75,16 @@ def compute_bars(metres: Sequence[Metre], last_tick: int) -> Bars:
 
 
 def encode(
-    example: NoteArray, accompaniment: NoteArray, metres: Sequence[Metre], tempo: float
+    example: NoteArray,
+    accompaniment: NoteArray,
+    metres: Sequence[Metre],
+    tempo: float,
+    tempo_changes: Sequence[tuple[float, float]] = (),
 ) -> NDArray[np.uint16]:
     """Return the event tokens of a piece, shape `[tokens]`. Raise `Drop` for any value out of vocabulary.
 
-    1. Quantize the notes, and sort them into sections: each bar's accompaniment, and then its example.
+    1. Quantize the notes, and sort them into sections: each bar's accompaniment, and then its example. A
+       change of tempo is sorted in among the example's notes, before those at its time.
     2. List the slots of a note and of a bar: the events that it may emit, in order, each with its value and
        its number of repeats. An event that is left out, such as an unchanged velocity, has 0 repeats.
     3. Fill a table of tokens and one of repeats, both `[bars + notes, slots]`, in which each bar's row comes
@@ -84,6 +93,9 @@ def encode(
     """
     notes = np.concatenate([accompaniment, example])
     _check_ranges(notes, tempo)
+    notes = np.concatenate(
+        [notes, _tempos_as_notes(tempo, tempo_changes, int(to_ticks(notes["time"].max())))]
+    )
     times = to_ticks(notes["time"])
     durations = np.maximum(to_ticks(notes["duration"]), 1)
     velocities = notes["velocity"] // vocab.VELOCITY_STEP
@@ -95,17 +107,25 @@ def encode(
     notes, times, durations, velocities = notes[order], times[order], durations[order], velocities[order]
     note_bars, is_example, sections = note_bars[order], is_example[order], sections[order]
 
+    is_note = notes["instrument"] != _TEMPO_ROW
+
+    def differs_from_previous_note(values: NDArray[Any]) -> NDArray[np.bool_]:
+        differs = np.zeros(len(notes), bool)
+        differs[is_note] = _differs_from_previous(values[is_note])
+        return differs
+
     is_section_start = _differs_from_previous(sections)
     is_section_end = np.append(is_section_start[1:], True)
     note_slots: list[_Slot] = [
         (Event.ACCOMPANIMENT, 0, is_section_start & ~is_example),
         (Event.ANCHOR, 0, notes["anchor"] & is_example),
         (Event.POSITION, times - bars.starts[note_bars], is_section_start | _differs_from_previous(times)),
-        (Event.INSTRUMENT, notes["instrument"], _differs_from_previous(notes["instrument"])),
-        (Event.VELOCITY, velocities, _differs_from_previous(velocities)),
-        (Event.PITCH, notes["pitch"], 1),
+        (Event.TEMPO, notes["pitch"], ~is_note),
+        (Event.INSTRUMENT, notes["instrument"], differs_from_previous_note(notes["instrument"])),
+        (Event.VELOCITY, velocities, differs_from_previous_note(velocities)),
+        (Event.PITCH, notes["pitch"], is_note),
         (Event.HOLD, 0, (durations - 1) // vocab.HOLD_TICKS),
-        (Event.DURATION, (durations - 1) % vocab.HOLD_TICKS, 1),
+        (Event.DURATION, (durations - 1) % vocab.HOLD_TICKS, is_note),
         (Event.EXAMPLE, 0, is_section_end & ~is_example),
     ]
     bar_slots: list[_Slot] = [
@@ -171,9 +191,27 @@ def compute_loss_mask(tokens: NDArray[Any], state_channels: NDArray[np.uint8]) -
     return loss_mask
 
 
+def is_tempo_in_range(tempo: float) -> bool:
+    return 0 <= _quantize_tempo(tempo) < len(vocab.TEMPOS)
+
+
+def _tempos_as_notes(tempo: float, changes: Sequence[tuple[float, float]], last_tick: int) -> NoteArray:
+    """Return a row for each change of the rounded tempo up to `last_tick`, with its value as the pitch."""
+    if not changes:
+        return np.empty(0, NOTE_DTYPE)
+    times, factors = np.array(changes).T
+    ticks = to_ticks(times)
+    is_final = np.append(ticks[1:] != ticks[:-1], True) & (ticks <= last_tick)  # the last of each tick holds
+    values = [_quantize_tempo(tempo * factor) for factor in (1, *factors[is_final].tolist())]
+    values_in_range = np.clip(values, 0, len(vocab.TEMPOS) - 1)
+    rows = np.zeros(len(values) - 1, NOTE_DTYPE)
+    rows["time"], rows["pitch"], rows["instrument"] = times[is_final], values_in_range[1:], _TEMPO_ROW
+    return rows.compress(np.diff(values_in_range) != 0)
+
+
 def _quantize_tempo(tempo: float) -> int:
     """Return the index of the nearest of `vocab.TEMPOS`, which is out of range if the tempo is."""
-    return int(np.floor((tempo - vocab.TEMPOS.start) / vocab.TEMPOS.step + 0.5))
+    return math.floor((tempo - vocab.TEMPOS.start) / vocab.TEMPOS.step + 0.5)
 
 
 def _differs_from_previous(values: NDArray[Any]) -> NDArray[np.bool_]:
@@ -183,7 +221,7 @@ def _differs_from_previous(values: NDArray[Any]) -> NDArray[np.bool_]:
 
 def _check_ranges(notes: NoteArray, tempo: float) -> None:
     """Raise `Drop` if the tempo or a field of a note is out of vocabulary."""
-    if not 0 <= _quantize_tempo(tempo) < len(vocab.TEMPOS):
+    if not is_tempo_in_range(tempo):
         raise _out_of_vocabulary(f"the tempo {tempo:.4g}")
     max_duration = (vocab.MAX_HOLDS + 1) * vocab.HOLD_TICKS / vocab.TICKS_PER_QUARTER
     limits = {

@@ -14,7 +14,7 @@ from headrace.errors import JobError
 from headrace.models.loading import load_model
 from headrace.plugin import Drop, Generation, Notes
 from headrace.plugins.music.decoding import EventDecoder
-from headrace.plugins.music.encoding import encode
+from headrace.plugins.music.encoding import encode, to_ticks
 from headrace.plugins.music.midi import read_midi, write_midi
 from headrace.plugins.music.model import MusicModel
 from headrace.plugins.music.records import NOTE_DTYPE
@@ -35,6 +35,8 @@ class Accompaniment(NamedTuple):
     """START and the tempo."""
     bars: list[list[int]]
     """For each bar, the tokens from its BAR to where the example's notes would begin."""
+    tempo_changes: list[tuple[int, float]]
+    """Its later tempos, as `EventDecoder` has them. They are written to the file as they are."""
 
 
 def generate(request: Generation) -> dict[str, Any]:
@@ -63,7 +65,8 @@ def generate(request: Generation) -> dict[str, Any]:
     path = request.out or _find_unused_path()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(write_midi(piece.notes, piece.metres, piece.tempo))
+        tempo_changes = accompaniment.tempo_changes if accompaniment else piece.tempo_changes
+        path.write_bytes(write_midi(piece.notes, piece.metres, piece.tempo, tempo_changes))
     except OSError as error:
         raise JobError(f"Cannot write {path}: {error.strerror}.") from None
     num_notes = sum(not note.accompanies for note in piece.notes)
@@ -121,6 +124,8 @@ class ConstrainedSampler:
         """Return the decoder's mask, narrowed to keep the accompaniment's bars, or to end a long silence."""
         decoder = self.decoder
         allowed = decoder.allowed_tokens()
+        if decoder.num_bars and (accompaniment or not self._model.config.has_tempo_changes):
+            allowed &= EVENT_OF != Event.TEMPO
         if accompaniment:
             is_last_bar = decoder.num_bars == len(accompaniment.bars)
             allowed &= EVENT_OF != Event.METRE
@@ -172,7 +177,8 @@ def _read_accompaniment(path: Path) -> Accompaniment:
         detail = f": {drop.detail}" if drop.detail else ""
         raise JobError(f"{path}: {drop.reason}{detail}.") from None
     header, *bars = np.split(tokens, np.flatnonzero(tokens == FIRST_TOKEN[Event.BAR]))
-    return Accompaniment(header.tolist(), [bar.tolist() for bar in bars])
+    tempo_changes = [(int(to_ticks(time)), score.tempo * factor) for time, factor in score.tempo_changes]
+    return Accompaniment(header.tolist(), [bar.tolist() for bar in bars], tempo_changes)
 
 
 def _find_unused_path() -> Path:

@@ -1,18 +1,20 @@
 """Validates a JSON record, and turns it into an `Example`. docs/reference/data/music.md has the layout."""
 
 import re
-from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated
 
 import msgspec
 import numpy as np
 
 from headrace.plugin import Drop, Invalid, Notes
-from headrace.plugins.fields import describe_keys
+from headrace.plugins.fields import RawRecord
 from headrace.plugins.music.records import DRUMS, NOTE_DTYPE, Example, NoteArray, Track, ensure_anchor
+from headrace.strings.literals import decode_cell
 
 FIELDS = ("id", "piece", "descs", "example", "accomps", "example_tags", "accomp_tagss", "metre", "tempo")
 """The keys that a source's `fields` may map."""
+
+_LIST_KEYS = ("descs", "example", "accomps", "example_tags", "accomp_tagss")
 
 # This only keeps a value within the int16 of `NOTE_DTYPE`. The ranges of MIDI are checked during encoding.
 _SmallInt = Annotated[int, msgspec.Meta(ge=-9999, le=9999)]
@@ -49,14 +51,23 @@ class _RawExample(msgspec.Struct):
     tempo: _PositiveFloat = 120
 
 
-def parse_json_record(record: Mapping[str, Any], notes: Notes) -> Example:
+def parse_json_record(record: RawRecord, notes: Notes) -> Example:
     """Return the record as an `Example`. Raise `Invalid` if it is malformed, or `Drop` if it is empty."""
-    if "example" not in record:
-        raise Invalid("unknown layout", f"{describe_keys(record)}, and no `example`")
+    if not record.find(["example"]):
+        raise Invalid("unknown layout", f"{record.describe()}, and no `{record.spell('example')}`")
+    values = {key: record.pop(key) for key in _RawExample.__struct_fields__ if record.find([key])}
+    values |= {key: decode_cell(values[key]) for key in _LIST_KEYS if key in values}
     try:
-        raw = msgspec.convert({key: value for key, value in record.items() if value is not None}, _RawExample)
+        raw = msgspec.convert(
+            {key: value for key, value in values.items() if value != "" or key == "descs"},
+            _RawExample,
+            strict=False,
+        )
     except msgspec.ValidationError as error:
         raise Invalid("malformed example", str(error)) from None
+    record.track_items(values["example"], "example", "[]", _RawNote.__struct_encode_fields__)
+    for track in values.get("accomps") or ():
+        record.track_items(track, "accomps", "[][]", _RawNote.__struct_encode_fields__)
     metre = re.fullmatch(r"(\d{1,3})/(\d{1,3})", raw.metre.strip())
     if not metre:
         raise Invalid("malformed example", f"{raw.id}: the metre {raw.metre!r} is not written as 3/4")

@@ -15,8 +15,14 @@ _KEY_PATTERN = re.compile(
 )
 
 
-def key_signature_name(sharps: int, is_minor: bool) -> str:
-    """Return a name such as `G major` for a key signature. A negative `sharps` counts flats."""
+def key_signature_name(sharps: int, mode: int) -> str | None:
+    """Return a name such as `G major` for a key signature, or None if MIDI has no such key.
+
+    A negative `sharps` counts flats. `mode` is 0 for major and 1 for minor.
+    """
+    if abs(sharps) > 7 or mode not in (0, 1):
+        return None
+    is_minor = bool(mode)
     # Each sharp raises the tonic by a fifth, and the relative minor is 9 semitones above its major.
     tonic = _spell_tonic(7 * sharps + 9 * is_minor, is_minor)
     return f"{tonic} {'minor' if is_minor else 'major'}"

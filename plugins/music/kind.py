@@ -14,7 +14,7 @@ from headrace.errors import JobError
 from headrace.models import Model
 from headrace.plans.batch import Collator
 from headrace.plugin import Drop, Generation, Guess, Kind, Notes, Peek, Tokenized, View
-from headrace.plugins.fields import apply_fields, check_fields_present, read_group
+from headrace.plugins.fields import RawRecord, check_fields_present, read_group
 from headrace.plugins.guessing import try_parse
 from headrace.plugins.music import encoding, tokenization, vocabulary
 from headrace.plugins.music.augmenters import merge_context
@@ -25,6 +25,7 @@ from headrace.plugins.music.settings import MODEL_TYPE, MusicOptions, MusicSetti
 from headrace.plugins.music.source import MIDI_FORMAT
 from headrace.plugins.music.tokenization import EncodedExample
 from headrace.plugins.music.viewer import Viewer
+from headrace.shards.accounting import WITHOUT_KEYS
 from headrace.store.versions import check_format
 from headrace.tokenizer.encoder import load_encoder
 from headrace.tokenizer.resolve import resolve_tokenizer
@@ -77,8 +78,10 @@ class Music(Kind[Example, EncodedExample]):
     @classmethod
     def parse(cls, raw: object, options: MusicOptions, notes: Notes) -> Example:
         if isinstance(raw, Example):  # the `midi` source has parsed a MIDI file already
+            notes[WITHOUT_KEYS] += bool(options.fields)
             return raw
-        return parse_json_record(apply_fields(raw, options.fields, notes), notes)
+        with RawRecord(raw, options.fields, notes) as record:
+            return parse_json_record(record, notes)
 
     @classmethod
     def named_group(cls, raw: object, options: MusicOptions, notes: Notes) -> bytes | None:
@@ -96,7 +99,9 @@ class Music(Kind[Example, EncodedExample]):
     @classmethod
     def identity(cls, record: Example) -> bytes:
         """Return the record's content, so that copies under another `id` or `piece` are duplicates."""
-        return msgspec.msgpack.encode(msgspec.structs.replace(record, id="", piece=""))
+        content = msgspec.structs.astuple(msgspec.structs.replace(record, id="", piece=""))
+        # Without later tempos it is the identity that release 0.1.0 gave, by which a model has seen it.
+        return msgspec.msgpack.encode(content if record.tempo_changes else content[:-1])
 
     @classmethod
     def split_key(cls, record: Example) -> bytes:
@@ -128,9 +133,14 @@ class Music(Kind[Example, EncodedExample]):
         if not len(example):
             raise Drop("no notes", f"{record.id}: an augmenter left none")
         try:
-            tokens = encoding.encode(example, accompaniment, record.metres, record.tempo)
+            tokens = encoding.encode(
+                example, accompaniment, record.metres, record.tempo, record.tempo_changes
+            )
         except Drop as drop:
             raise Drop(drop.reason, f"{record.id}: {drop.detail}") from None
+        notes["examples with a later tempo that is rounded to 20 or 320 bpm"] += not all(
+            encoding.is_tempo_in_range(record.tempo * factor) for _, factor in record.tempo_changes
+        )
         return [EncodedExample(record.id, record.descriptions[0], tokens.astype("<u2").tobytes())]
 
     def tokenize(self, samples: list[EncodedExample], notes: Notes, *, exact: bool) -> Tokenized:

@@ -125,6 +125,7 @@ class MusicLearner(Learner[MusicBatch]):
 
     def save(self, folder: Path) -> None:
         """Save the model, with its text encoder, and the tokenizer of the descriptions."""
+        self.module.config.has_tempo_changes = True
         self.module.save_pretrained(folder)
         AutoTokenizer.from_pretrained(self._setup.model.folder).save_pretrained(folder)
 

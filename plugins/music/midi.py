@@ -9,8 +9,10 @@ import numpy as np
 
 from headrace.errors import JobError
 from headrace.plugin import Invalid, Notes
+from headrace.plugins.music.channels import Channels, isolate_track
 from headrace.plugins.music.decoding import DecodedNote
 from headrace.plugins.music.key_names import key_signature_name
+from headrace.plugins.music.midi_events import scan_tracks
 from headrace.plugins.music.note_pairing import repair_note_pairs
 from headrace.plugins.music.records import DRUMS, NOTE_DTYPE, Metre, NoteArray
 from headrace.plugins.music.vocabulary import TICKS_PER_QUARTER
@@ -26,16 +28,17 @@ _OUTPUT_TICK_SCALE = 20
 
 @dataclass(frozen=True)
 class MidiTrack:
-    """The notes that one track of a MIDI file plays on one instrument."""
+    """The notes that one track of a MIDI file plays on one channel."""
 
     name: str
-    instrument: int
+    instruments: list[int]
+    """Those of its notes, in order of first use."""
     notes: NoteArray
 
     @property
-    def family(self) -> str:
-        """The instrument's General MIDI family, such as `piano`, or else `drums`."""
-        return _INSTRUMENT_FAMILIES[self.instrument // 8]
+    def families(self) -> list[str]:
+        """The General MIDI family of each instrument, such as `piano`, or else `drums`."""
+        return [_INSTRUMENT_FAMILIES[instrument // 8] for instrument in self.instruments]
 
 
 @dataclass(frozen=True)
@@ -48,8 +51,10 @@ class Score:
     """The time signatures. The first is at time 0, and is 4/4 if the file has none there."""
     tempo: float
     """The tempo at the first note, in quarter notes a minute."""
+    tempo_changes: list[tuple[float, float]]
+    """The later tempos, as `Example` has them."""
     key: str | None
-    """The name of the first key signature, such as `G major`."""
+    """The name of the first key signature, such as `G major`. None if there is none, or no such key."""
 
 
 def require_symusic() -> None:
@@ -69,9 +74,20 @@ def read_midi(data: bytes, notes: Notes) -> Score:
 
     if not data.startswith(b"MThd"):
         raise Invalid("not MIDI", "it does not begin with MThd")
-    repair = repair_note_pairs(data)
+    if data[12:13] >= b"\x80":
+        raise Invalid(
+            "timed in frames", "its times are SMPTE frames, so it has no beats. Export it with ticks per beat"
+        )
+    events = scan_tracks(data)
+    repair = repair_note_pairs(data, events)
     try:
         score = symusic.Score.from_midi(repair.data)
+        parts = [
+            (number, part)
+            for number, track in enumerate(events[: int.from_bytes(data[10:12])])
+            if track.note_runs
+            for part in symusic.Score.from_midi(isolate_track(repair.data, track)).tracks
+        ]
     except (RuntimeError, ValueError, IndexError) as error:
         raise Invalid(
             "not MIDI", str(error).removeprefix("MiniMidi: ").removesuffix(": iostream error")
@@ -80,13 +96,13 @@ def read_midi(data: bytes, notes: Notes) -> Score:
     if ticks_per_quarter <= 0:
         raise Invalid("not MIDI", "its header gives 0 ticks to a beat")
 
-    all_tracks = [_convert_track(track, ticks_per_quarter) for track in score.tracks]
+    channels = Channels(data, events)
+    all_tracks = [_convert_track(part, number, channels, ticks_per_quarter) for number, part in parts]
     tracks = [track for track in all_tracks if len(track.notes)]
     tempos, signatures = score.tempos, score.time_signatures
-    num_zero_length = score.note_num() - sum(len(track.notes) for track in tracks)
+    num_zero_length = sum(len(part.notes) for _, part in parts) - sum(len(track.notes) for track in tracks)
     notes["notes of zero length, left out"] += repair.num_reversed + num_zero_length
     notes["notes that never end, left out"] += repair.num_unterminated
-    notes["files whose later tempos are not encoded"] += len({tempo.mspq for tempo in tempos}) > 1
     notes["files without a time signature at the start, taken as 4/4"] += (
         not signatures or signatures[0].time > 0
     )
@@ -99,40 +115,54 @@ def read_midi(data: bytes, notes: Notes) -> Score:
     first_note_tick = min((track.notes["time"].min() for track in tracks), default=0) * ticks_per_quarter
     opening_tempos = [tempo for tempo in tempos if tempo.time <= first_note_tick + 0.5] or tempos[:1]
     bpm = 6e7 / max(opening_tempos[-1].mspq, 1) if opening_tempos else 120.0  # mspq: microseconds a quarter
+    tempo_changes: list[tuple[float, float]] = []
+    for tempo in tempos[len(opening_tempos) :]:
+        factor = 6e7 / max(tempo.mspq, 1) / bpm
+        if factor != (tempo_changes[-1][1] if tempo_changes else 1):
+            tempo_changes.append((tempo.time / ticks_per_quarter, factor))
 
     key = None
     if key_signatures := score.key_signatures:
-        key = key_signature_name(key_signatures[0].key, bool(key_signatures[0].tonality))
-    return Score(tracks, list(metres_by_time.values()), bpm, key)
+        key = key_signature_name(key_signatures[0].key, key_signatures[0].tonality)
+        notes["files with an impossible key signature, which is not used"] += key is None
+    return Score(tracks, list(metres_by_time.values()), bpm, tempo_changes, key)
 
 
-def _convert_track(track: Any, ticks_per_quarter: int) -> MidiTrack:
-    """Convert a `symusic.Track`, leaving out its notes of zero length."""
+def _convert_track(track: Any, number: int, channels: Channels, ticks_per_quarter: int) -> MidiTrack:
+    """Convert a `symusic.Track` from `isolate_track`, leaving out its notes of zero length."""
     columns = track.notes.numpy()
-    instrument = DRUMS if track.is_drum else track.program
     notes = np.zeros(len(track.notes), NOTE_DTYPE)
     notes["time"] = columns["time"] / ticks_per_quarter
     notes["duration"] = columns["duration"] / ticks_per_quarter
     notes["pitch"] = columns["pitch"]
     notes["velocity"] = columns["velocity"]
-    notes["instrument"] = instrument
+    notes["instrument"] = (
+        DRUMS if track.is_drum else channels.find_programs(number, track.program, columns["time"])
+    )
     try:
         name = track.name.strip()
     except UnicodeDecodeError:
         name = ""
-    return MidiTrack(name, instrument, notes[notes["duration"] > 0])
+    notes = notes[notes["duration"] > 0]
+    return MidiTrack(name, list(dict.fromkeys(notes["instrument"].tolist())), notes)
 
 
-def write_midi(notes: Sequence[DecodedNote], metres: Sequence[tuple[int, int, int]], tempo: float) -> bytes:
+def write_midi(
+    notes: Sequence[DecodedNote],
+    metres: Sequence[tuple[int, int, int]],
+    tempo: float,
+    tempo_changes: Sequence[tuple[int, float]] = (),
+) -> bytes:
     """Return a MIDI file with a track for each instrument of the example, and then of the accompaniment.
 
-    The times of `notes` and `metres` are in the vocabulary's ticks, as `EventDecoder` gives them.
+    All times are in the vocabulary's ticks, as `EventDecoder` gives them.
     """
     import symusic
 
     scale = _OUTPUT_TICK_SCALE
     score = symusic.Score(scale * TICKS_PER_QUARTER)
-    score.tempos.append(symusic.Tempo(0, tempo))
+    for tick, bpm in [(0, tempo), *tempo_changes]:
+        score.tempos.append(symusic.Tempo(tick * scale, bpm))
     for tick, numerator, denominator in metres:
         score.time_signatures.append(symusic.TimeSignature(tick * scale, numerator, denominator))
     for is_accompaniment, instrument in sorted({(note.accompanies, note.instrument) for note in notes}):

@@ -64,6 +64,7 @@ def parse_midi_file(file: MidiFile, notes: Notes) -> Example:
         accompaniments=[Track(track.notes.tobytes(), _collect_tags([track])) for track in other_tracks],
         metres=score.metres,
         tempo=score.tempo,
+        tempo_changes=score.tempo_changes,
     )
 
 
@@ -79,7 +80,7 @@ def _split_tracks(
         else:
             others.append(track)
     if not selected:
-        available = ", ".join(f"{track.name!r} (program {track.instrument})" for track in tracks)
+        available = ", ".join(f"{track.name!r} (program {track.instruments[0]})" for track in tracks)
         raise Drop("no track matches `example_tracks`", f"it has {available}")
     for selector in selectors:
         if not any(_matches(selector, index, track) for index, track in enumerate(tracks)):
@@ -92,12 +93,12 @@ def _matches(selector: TrackSelector, index: int, track: MidiTrack) -> bool:
         return selector.lower() == track.name.lower()
     if isinstance(selector, int):
         return selector == index
-    return selector["program"] == track.instrument
+    return selector["program"] in track.instruments
 
 
 def _collect_tags(tracks: Sequence[MidiTrack]) -> list[str]:
     """Return the distinct names and instrument families of `tracks`."""
-    return list(dict.fromkeys(tag for track in tracks for tag in (track.name, track.family) if tag))
+    return list(dict.fromkeys(tag for track in tracks for tag in (track.name, *track.families) if tag))
 
 
 def _compute_builtin_values(name: str, score: Score, example_tracks: Sequence[MidiTrack]) -> dict[str, str]:
@@ -105,7 +106,9 @@ def _compute_builtin_values(name: str, score: Score, example_tracks: Sequence[Mi
     _, numerator, denominator = score.metres[0]
     return {
         "file": name,
-        "instruments": ", ".join(dict.fromkeys(track.family for track in example_tracks)),
+        "instruments": ", ".join(
+            dict.fromkeys(family for track in example_tracks for family in track.families)
+        ),
         "key": score.key or "",
         "metre": f"{numerator}/{denominator}",
         "tempo": f"{score.tempo:.0f}",

@@ -49,6 +49,7 @@ class MusicConfig(PreTrainedConfig):
         seq_len: int = 1024,
         description_len: int = 128,
         format: int = vocabulary.VERSION,
+        has_tempo_changes: bool = False,
         **kwargs: Any,
     ) -> None:
         self.text_encoder = text_encoder or {"model_type": "t5"}
@@ -67,6 +68,8 @@ class MusicConfig(PreTrainedConfig):
         """The number of tokens that a description is truncated to."""
         self.format = format
         """The version of the event vocabulary that the model was trained on."""
+        self.has_tempo_changes = has_tempo_changes
+        """Whether it may change the tempo within a piece. A model of release 0.1.0 never saw that."""
         super().__init__(**kwargs)
 
 

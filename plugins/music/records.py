@@ -75,7 +75,9 @@ class Example(Struct, array_like=True, gc=False):
     metres: list[Metre]
     """The time signatures as (time, numerator, denominator), in order of time and with the first at 0."""
     tempo: float
-    """The tempo of the entire example, in quarter notes a minute."""
+    """The opening tempo, in quarter notes a minute."""
+    tempo_changes: list[tuple[float, float]] = []
+    """The later tempos as (time, factor), in order of time. Each is `factor` times `tempo`."""
 
 
 def unpack_notes(data: bytes) -> NoteArray:

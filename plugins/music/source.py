@@ -9,7 +9,6 @@ from pydantic import Field, StrictInt, field_validator
 
 from headrace.errors import JobError
 from headrace.plugin import Drop, Notes, Origin, Piece, SourceContext
-from headrace.plugins.fields import to_snake_case
 from headrace.plugins.music.midi import require_symusic
 from headrace.plugins.music.midi_records import (
     BUILTIN_PLACEHOLDERS,
@@ -23,6 +22,9 @@ from headrace.plugins.sources.files import Files
 from headrace.plugins.sources.settings import FileSettings
 from headrace.plugins.sources.streams import File, check_record_size, open_bytes
 from headrace.settings.base import suggest
+from headrace.shards.unread import NOTE_PREFIX
+from headrace.strings.keys import to_snake_case
+from headrace.strings.literals import decode_cell
 
 MIDI_FORMAT = "midi"
 """The `Piece.format` of a `MidiFile`, and the mark by which `headrace init` learns that a source has any."""
@@ -85,12 +87,14 @@ class Midi(Files):
         context.notes["files that are not MIDI by their name, skipped"] += (
             len(all_files) - len(midi_files) - sidecar.is_inside_source
         )
+        used = {sidecar.key_column, "piece", *PLACEHOLDER_PATTERN.findall(" ".join(templates))}
         for file in midi_files:
             with open_bytes(file) as stream:
                 data = stream.read(self.settings.max_record_bytes + 1)
             check_record_size(file.name, len(data), self.settings)
             row = sidecar.find_row(file)
             context.notes["files without a row in the sidecar"] += bool(self.settings.sidecar) and row is None
+            context.notes.update(f"{NOTE_PREFIX}sidecar.{column}" for column in (row or {}).keys() - used)
             midi = MidiFile(PurePosixPath(file.name).stem, data, self.settings.example_tracks, templates, row)
             yield Origin(file.name, unit="file"), Piece(MIDI_FORMAT, msgspec.msgpack.encode(midi))
         if self.settings.sidecar and not any(map(sidecar.find_row, midi_files)):
@@ -178,6 +182,8 @@ def _read_rows(file: File, settings: MidiSettings) -> Iterator[tuple[str, dict[s
 
 
 def _to_text(value: object) -> str:
+    if isinstance(value, str) and value.startswith(("['", '["')):  # and not a title such as `[1]`
+        value = decode_cell(value)
     return ", ".join(map(_to_text, value)) if isinstance(value, list) else str(value).strip()
 
 

@@ -47,7 +47,10 @@ class Viewer:
             for tick, numerator, denominator in decoder.metres
         }
         metres = [(tick, *metre) for tick, metre in metre_at.items()]
-        tempo = decoder.tempo
+        tempo_at = {
+            max(tick - start_tick, 0): bpm for tick, bpm in [(0, decoder.tempo), *decoder.tempo_changes]
+        }
+        tempo = tempo_at.pop(0)
 
         input_ids = shard.tokens("input_ids", index).tolist()
         segments = _render_tokens(input_ids, shard.tokens("loss_weights", index).tolist())
@@ -62,7 +65,7 @@ class Viewer:
             "notes": [note._asdict() for note in decoder.notes],
         }
         files = {
-            ".mid": lambda: write_midi(notes, metres, tempo),
+            ".mid": lambda: write_midi(notes, metres, tempo, list(tempo_at.items())),
             ".png": lambda: _draw_piano_roll(notes, bar_lines),
         }
         return View([(f"{description}\n", False), *segments], fields, files)

@@ -5,6 +5,7 @@ Each of its pieces has the role in its format, as in `corpus jsonl` or `qrels:tr
 joins them into pieces of `JOINED_FORMAT`, and `Collection.read` turns those into records.
 """
 
+import os
 import re
 from collections.abc import Iterator
 from fnmatch import fnmatch
@@ -30,11 +31,18 @@ COLLECTION_MARK = "judged"
 JOINED_FORMAT = "joined"
 """The format of the pieces that the `qrels` stage writes: a msgpack list of (line, `Group | DroppedRow`)."""
 
+UNCLEAR_SPLIT = "?"
+"""What stands before a qrels file's name, in place of its split, if the name does not tell that."""
+
 _ROLE_PATTERNS = {
     "corpus": re.compile(r"(corpus|collection|documents|docs)(?![a-z])"),
     "queries": re.compile(r"(?<![a-z])(queries|topics)(?![a-z])"),
 }
 _QRELS_PATTERN = re.compile(r"(?<![a-z])qrels?(?![a-z])")
+_BARE_QRELS = re.compile(
+    r"qrels?(\.(txt|tsv|csv|trec|jsonl?|ndjson|parquet|arrow|xlsx))?(\.(gz|bz2|xz|zstd?))?"
+)
+_SPLIT_NAMES = {"validation": "dev", "eval": "test"}
 _STRUCTURED_SUFFIXES = (".jsonl", ".json", ".ndjson", ".parquet", ".arrow", ".csv", ".xlsx")
 
 
@@ -75,9 +83,9 @@ class Collection(Files):
         unfiltered = self.settings.model_copy(update={"include": self.settings.include or "*", "split": None})
         files = find_files(SourceContext(context.path, context.folder, context.store, Notes()), unfiltered)
         root_depth = len(PurePosixPath(redact(context.path)).parts) if "*" not in context.path else 0
-        file_roles = [
-            (file, self._find_role("/".join(PurePosixPath(file.name).parts[root_depth:]))) for file in files
-        ]
+        names = ["/".join(PurePosixPath(file.name).parts[root_depth:]) for file in files]
+        shared = os.path.commonprefix(names).rpartition("/")[0]  # noqa: RUF071  (they may be URLs)
+        file_roles = [(file, self._find_role(name, shared)) for file, name in zip(files, names, strict=True)]
         roles = {role.partition(":")[0] for _, role in file_roles if role}
         if not (self.settings.qrels or "qrels" in roles):
             yield from super().cut(context)
@@ -111,11 +119,12 @@ class Collection(Files):
             else:
                 yield line, row
 
-    def _find_role(self, name: str) -> str | None:
+    def _find_role(self, name: str, shared_folder: str) -> str | None:
         """Return a file's role: `corpus`, `queries`, `qrels:SPLIT`, or None if it has none.
 
         `name` is relative to the source's path. A role for which the job gives a glob goes only to the files
-        that match it. Any other role is recognised by the usual file names.
+        that match it. Any other role is recognised by the usual file names. `shared_folder`, which holds all
+        files, says nothing about a split.
         """
         qrels = self.settings.qrels
         globs: dict[str, str | None] = {}
@@ -132,7 +141,7 @@ class Collection(Files):
         else:
             is_qrels = not qrels and any(map(_QRELS_PATTERN.search, (path.name, path.parent.name)))
         if is_qrels:
-            return f"qrels:{_infer_split(path.name)}"
+            return f"qrels:{_infer_split(name.removeprefix(shared_folder).lstrip('/'))}"
         if is_data_file(name, FileSettings()):
             for role, pattern in _ROLE_PATTERNS.items():
                 if not globs[role] and pattern.search(path.name):
@@ -159,14 +168,19 @@ class Collection(Files):
             yield origin, Piece(f"{role} {piece.format}", piece.data)
 
 
-def _infer_split(file_name: str) -> str:
-    """Return the split that a qrels file is named for.
+def _infer_split(name: str) -> str:
+    """Return the split that a qrels file or one of its folders is named for.
 
-    Without a usual split in its name, a file such as `qrels.txt` is `train`, and any other is its stem.
+    Without a usual split there, a bare `qrels.txt` is `train`, and BEIR's `qrels/NAME.tsv` is NAME. Any other
+    name is unclear, since judgments that are named for a year or a track are mostly those of a test.
     """
-    if named := splits.find_splits([file_name]):
-        return "dev" if named[0] == "validation" else named[0]
-    return "train" if _QRELS_PATTERN.search(file_name) else file_name.partition(".")[0]
+    named = {_SPLIT_NAMES.get(split, split) for split in splits.find_splits([name])}
+    if len(named) == 1:
+        return named.pop()
+    path = PurePosixPath(name.lower())
+    if _BARE_QRELS.fullmatch(path.name) and not named:
+        return "train" if all(map(_QRELS_PATTERN.fullmatch, path.parent.parts)) else UNCLEAR_SPLIT + name
+    return UNCLEAR_SPLIT + name if named or _QRELS_PATTERN.search(path.name) else path.name.partition(".")[0]
 
 
 def _matches(name: str, glob: str) -> bool:

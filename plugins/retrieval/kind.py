@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from headrace.errors import JobError
 from headrace.plans.batch import Collator
 from headrace.plugin import Guess, Invalid, Kind, Notes, Peek, Tokenized, View
-from headrace.plugins.fields import apply_fields, check_fields_present, read_group
+from headrace.plugins.fields import RawRecord, check_fields_present, read_group
 from headrace.plugins.guessing import describe_unused_keys, guess_fields, guess_split_by, try_parse
 from headrace.plugins.language.documents import Document
 from headrace.plugins.retrieval import layouts, rows
@@ -29,6 +29,7 @@ from headrace.plugins.retrieval.settings import RetrievalOptions, RetrievalSetti
 from headrace.plugins.retrieval.teacher import add_teacher_scores
 from headrace.plugins.retrieval.tokenizer import Role, Tokenizer, read_input_config
 from headrace.shards import Shard
+from headrace.shards.accounting import WITHOUT_KEYS
 from headrace.shards.parts import Listing
 from headrace.steps.stage import HasStages, Stage
 from headrace.tokenizer.resolve import resolve_tokenizer
@@ -122,7 +123,7 @@ class Retrieval(HasStages, Kind[Group | Document, Sample]):
         """Return the source's stages. `teach` comes after `mine`, so that it scores mined negatives too."""
         stages = []
         if COLLECTION_MARK in listing.marks:
-            stages.append(Stage("qrels", "parse", join_qrels))
+            stages.append(Stage("qrels", "qrels", join_qrels))
         if options.mine:
             stages.append(Stage("mine", "tokenize", mine_negatives))
         if options.teacher:
@@ -136,8 +137,10 @@ class Retrieval(HasStages, Kind[Group | Document, Sample]):
     @classmethod
     def parse(cls, raw: object, options: RetrievalOptions, notes: Notes) -> Group | Document:
         if isinstance(raw, Group):  # the `qrels` stage has built it
+            notes[WITHOUT_KEYS] += bool(options.fields)
             return raw
-        return layouts.parse_record(apply_fields(raw, options.fields, notes), notes)
+        with RawRecord(raw, options.fields, notes) as record:
+            return layouts.parse_record(record, options.min_score, notes)
 
     @classmethod
     def named_group(cls, raw: object, options: RetrievalOptions, notes: Notes) -> bytes | None:

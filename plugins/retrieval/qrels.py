@@ -13,11 +13,12 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from msgspec import structs
 
 from headrace.errors import JobError
 from headrace.manifest import Split
 from headrace.plugin import Notes, Piece
-from headrace.plugins.retrieval.collection import JOINED_FORMAT, DroppedRow
+from headrace.plugins.retrieval.collection import JOINED_FORMAT, UNCLEAR_SPLIT, DroppedRow
 from headrace.plugins.retrieval.join import DuplicateIdError, join, take_texts
 from headrace.plugins.retrieval.records import Group
 from headrace.plugins.retrieval.settings import RetrievalOptions
@@ -26,6 +27,7 @@ from headrace.plugins.sources import splits
 from headrace.shards.parts import Listing, Part, bundle_pieces
 from headrace.shards.shard import Shard, put_table
 from headrace.steps.stage import StageOutput, Workspace, run_cached, run_step
+from headrace.strings.escape import one_line_yaml
 
 _HOLDOUT = "holdout"
 _CORPUS_COLUMNS = ["id", "text", "key"]
@@ -49,10 +51,11 @@ def join_qrels(workspace: Workspace, listing: Listing) -> Listing:
     available = [mark.partition(":")[2] for mark in listing.marks if mark.startswith("qrels:")]
     split_map = _choose_splits(source.name, available, options.eval_split, is_eval_only=source.role == "eval")
     tables = run_step(workspace, ReadTable(), listing)
+    notes = sum((Notes(part.notes) for part in tables.parts), Notes(tables.notes))
     cache_key = "qrels", split_map, options.min_grade, [part.origins for part in tables.parts]
     return run_cached(
         workspace,
-        tables,
+        structs.replace(tables, notes=dict(notes)),
         cache_key,
         lambda: _QrelsJoin(workspace, tables, split_map, options.min_grade).run(),
     )
@@ -62,6 +65,15 @@ def _choose_splits(
     source_name: str, available: list[str], eval_split: str | None, *, is_eval_only: bool
 ) -> _SplitMap:
     """Choose the qrels to train and evaluate on. `eval_split` defaults to dev, then test, then `holdout`."""
+    if unclear := [split for split in available if split.startswith(UNCLEAR_SPLIT)]:
+        if is_eval_only and available == unclear and not eval_split:
+            return dict.fromkeys(unclear, None)  # all of the source is held out
+        file = unclear[0].removeprefix(UNCLEAR_SPLIT)
+        raise JobError(
+            f"{source_name}: the name of {file} does not say whether it is training or test data. Give the "
+            f"source `qrels: {one_line_yaml({'test': file})}` to score on it, or `train` in place of `test` "
+            "to train on it. List every qrels file there."
+        )
     eval_split = eval_split or next((split for split in ("dev", "test") if split in available), _HOLDOUT)
     if eval_split == _HOLDOUT:
         if "train" not in available:

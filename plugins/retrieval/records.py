@@ -8,7 +8,7 @@ from headrace.store.hashing import fingerprint
 
 FIELDS = (
     *("query", "pos", "neg", "pos_scores", "neg_scores", "prompt", "answer", "neg_answer"),
-    *("type", "batch_size", "train_group_size", "text"),
+    *("type", "batch_size", "train_group_size", "score", "text"),
 )
 """The names that a source's `fields` may map to other keys of its records."""
 

@@ -99,6 +99,8 @@ class RetrievalOptions(Settings):
     the train queries, which suits tuning. Default: `dev`, else `test`, else `holdout`."""
     min_grade: PositiveInt = 1
     """The lowest relevance grade that makes a judged document a positive. Lower grades make negatives."""
+    min_score: float = 0.5
+    """The lowest `label` or `score` at which a pair counts as related. Other pairs are dropped."""
     group_size: PositiveInt = 8
     """The number of passages that are sampled for a query in a step: one positive, and the rest negatives. A
     query without negatives gets only its positive."""

@@ -9,12 +9,14 @@ from typing import Any
 
 import pyarrow as pa
 
-from headrace.plugin import Invalid, Piece
-from headrace.plugins.fields import describe_keys, describe_value, parse_text, require_object
+from headrace.plugin import Invalid, Notes, Piece
+from headrace.plugins.fields import require_object
 from headrace.plugins.retrieval.records import text_key
 from headrace.plugins.sources import formats
 from headrace.plugins.sources.streams import ENCODING_HINT
+from headrace.plugins.values import describe_keys, describe_value, parse_text
 from headrace.shards.shard import put_table
+from headrace.shards.unread import NOTE_PREFIX, iter_paths
 from headrace.steps.stage import PartContext, Step
 
 INVALID_ROLE = "fault"
@@ -46,6 +48,7 @@ class ReadTable(Step):
     """The cached step that parses one part of a collection into a table of `SCHEMA`."""
 
     name = "read"
+    version = 2
 
     def settings(self) -> object:
         return None
@@ -58,16 +61,27 @@ class ReadTable(Step):
                 try:
                     if isinstance(raw, Invalid):
                         raise raw
+                    record = raw if isinstance(raw, str) else _normalize_keys(raw)
                     if not role.startswith("qrels"):
-                        text_id, text = _parse_text(role, raw)
+                        text_id, text = _parse_text(role, record)
                         rows.append((role, number, line, text_id, text, text_key(text), 0))
                     elif not (piece_format == "first-lines" and index == 0 and _is_qrels_header(raw)):
-                        query_id, document_id, grade = parse_judgment(raw)
+                        query_id, document_id, grade = parse_judgment(record)
                         rows.append((role, number, line, query_id, document_id, 0, grade))
+                    if record and isinstance(record, dict):
+                        _count_unread(role, require_object(raw), record, context.notes)
                 except Invalid as error:
                     rows.append((INVALID_ROLE, number, line, error.reason, error.detail, 0, 0))
         columns = zip(*rows, strict=True) if rows else [()] * len(SCHEMA)
         return put_table(context.store, pa.table(list(map(list, columns)), schema=SCHEMA))
+
+
+def _count_unread(role: str, raw: dict[str, Any], unread: dict[str, Any], notes: Notes) -> None:
+    """Count the keys that parsing has left in a record. Each path starts with the role of its file."""
+    keys = (key for key in raw if _normalize_name(key) in unread)
+    paths = {path for key in keys for path in iter_paths(raw[key], f"{role.partition(':')[0]}.{key}")}
+    for path in paths:
+        notes[NOTE_PREFIX + path] += 1
 
 
 def has_header(head: bytes) -> bool:
@@ -93,26 +107,25 @@ def _read_records(piece_format: str, data: bytes) -> Iterator[tuple[int, object]
             yield number, Invalid("not UTF-8", ENCODING_HINT)
 
 
-def _parse_text(role: str, raw: object) -> tuple[str, str]:
+def _parse_text(role: str, record: str | dict[str, Any]) -> tuple[str, str]:
     """Return the id and text of a document or query. As in BEIR, a document's title and a space go first."""
-    if isinstance(raw, str):
-        text_id, *cells = raw.split("\t")
+    if isinstance(record, str):
+        text_id, *cells = record.split("\t")
         if not cells:
             raise Invalid("malformed row", "expected an id, a tab and the text")
         return _parse_id(text_id), " ".join(cells).strip()
-    record = _normalize_keys(raw)
     if not record.keys() & {*_TEXT_COLUMNS, "title"}:
         raise Invalid("no text", describe_keys(record))
-    title = parse_text(record.get("title"), "`title`") if role == "corpus" else ""
-    text_id = _parse_id(_get_first(record, _ID_COLUMNS[role]))
-    text = parse_text(_get_first(record, _TEXT_COLUMNS), "`text`")
+    title = parse_text(record.pop("title", None), "`title`") if role == "corpus" else ""
+    text_id = _parse_id(_pop_first(record, _ID_COLUMNS[role]))
+    text = parse_text(_pop_first(record, _TEXT_COLUMNS), "`text`")
     return text_id, f"{title} {text}".strip()
 
 
 def parse_judgment(raw: object) -> tuple[str, str, int]:
     """Return a judgment's query id, document id and grade, or raise `Invalid`.
 
-    `raw` is a record with named columns, a BEIR line `query document grade`, or a TREC line
+    `raw` is a record with normalised keys, a BEIR line `query document grade`, or a TREC line
     `query 0 document grade`.
     """
     if isinstance(raw, str):
@@ -123,10 +136,10 @@ def parse_judgment(raw: object) -> tuple[str, str, int]:
         query_id = cells[0]
         document_id, grade = cells[-2:]
     else:
-        record = _normalize_keys(raw)
-        query_id = _get_first(record, _QUERY_ID_COLUMNS)
-        document_id = _get_first(record, _DOCUMENT_ID_COLUMNS)
-        grade = _get_first(record, _GRADE_COLUMNS)
+        record = require_object(raw)
+        query_id = _pop_first(record, _QUERY_ID_COLUMNS)
+        document_id = _pop_first(record, _DOCUMENT_ID_COLUMNS)
+        grade = _pop_first(record, _GRADE_COLUMNS)
         if isinstance(grade, str):
             grade = grade.strip()
     if not _NUMBER.fullmatch(str(grade)) or float(grade) % 1 or abs(float(grade)) >= 1e9:
@@ -154,9 +167,9 @@ def _normalize_name(name: str) -> str:
     return name.lower().replace("_", "").replace("-", "").replace(" ", "")
 
 
-def _get_first(record: dict[str, Any], keys: tuple[str, ...]) -> Any:
-    """Return the value of the first of `keys` that is not null in the record, or None."""
-    return next((record[key] for key in keys if record.get(key) is not None), None)
+def _pop_first(record: dict[str, Any], keys: tuple[str, ...]) -> Any:
+    """Pop the value of the first of `keys` that is not null in the record, or return None."""
+    return next((record.pop(key) for key in keys if record.get(key) is not None), None)
 
 
 def _parse_id(value: object) -> str:

@@ -21,6 +21,9 @@ from headrace.shards.candidates import Candidates
 
 log = logging.getLogger(__name__)
 
+_RELATIVE_ROUNDING = 2**-22  # two units in the last place of a float32, which a reward may have been
+_ABSOLUTE_ROUNDING = 1e-12  # what is left where terms cancel, as in 0.1 + 0.2 - 0.3
+
 
 class _ShardRow(msgspec.Struct):
     """The columns of a shard's row that decide its advantages. kind.py describes them."""
@@ -41,6 +44,9 @@ class Baseline:
         self._size = len(rewards)
         self._distinct_rewards = set(rewards)
         self._mean = fmean(rewards or [0])
+        self._rounding = max(_RELATIVE_ROUNDING * max(map(abs, rewards), default=0), _ABSOLUTE_ROUNDING)
+        """A difference of rewards up to this is rounding, and must not pass for a signal."""
+        self._is_tied = not rewards or max(rewards) - min(rewards) <= self._rounding
         self._std = math.sqrt(fmean([(reward - self._mean) ** 2 for reward in rewards] or [0]))
 
     def advantage(self, reward: float, settings: RolloutSettings) -> float | None:
@@ -53,11 +59,13 @@ class Baseline:
         if self._size - is_member < 1:
             return None
         advantage = reward - self._mean
-        if abs(advantage) <= 1e-9 * self._std or self._distinct_rewards == {reward}:
-            return 0.0  # rounding must not pass for a signal
+        if (self._is_tied and is_member) or abs(advantage) <= self._rounding / (
+            1 if self._is_tied else self._size
+        ):
+            return 0.0
         if settings.baseline == "leave_one_out" and is_member:
             advantage *= self._size / (self._size - 1)
-        if settings.divide_by_std and len(self._distinct_rewards) > 1:
+        if settings.divide_by_std and not self._is_tied:
             advantage /= self._std
         return advantage
 

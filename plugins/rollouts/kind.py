@@ -21,7 +21,7 @@ from headrace.plugins.chat.conversation import Conversation
 from headrace.plugins.chat.dialogue import to_dialogue
 from headrace.plugins.chat.examples import ReplyingKind
 from headrace.plugins.chat.masks import MaskedText
-from headrace.plugins.chat.rendering import apply_drop_options
+from headrace.plugins.chat.rendering import apply_options
 from headrace.plugins.chat.truncation import (
     ReplyTokens,
     Truncation,
@@ -30,7 +30,7 @@ from headrace.plugins.chat.truncation import (
     truncate,
 )
 from headrace.plugins.chat.validation import validate
-from headrace.plugins.fields import apply_fields
+from headrace.plugins.fields import RawRecord
 from headrace.plugins.guessing import guess_fields, try_parse
 from headrace.plugins.language.sequences import concat_ranges
 from headrace.plugins.rollouts import layouts
@@ -78,10 +78,13 @@ class Rollouts(ReplyingKind[Trajectory, Episode]):
     @classmethod
     def parse(cls, raw: object, options: RolloutOptions, notes: Notes) -> Trajectory:
         """Return the record with the threads that have a reply to train, or else with its first prompt."""
-        mapped = apply_fields(raw, options.fields, notes, has_group=True)
-        record = layouts.parse_record(mapped, options.call_statuses, notes)
+        with RawRecord(raw, options.fields, notes, has_group=True) as raw_record:
+            record = layouts.parse_record(raw_record, options.call_statuses, notes)
         for thread in record.threads:
-            apply_drop_options(thread.conversation, options, notes)
+            length = len(thread.conversation.messages)
+            apply_options(thread.conversation, options, notes)
+            shift = len(thread.conversation.messages) - length  # by a system prompt that is added or removed
+            thread.replies = {index + shift: reply for index, reply in thread.replies.items()}
             _validate_thread(thread, notes)
         record.threads = [thread for thread in record.threads if thread.replies] or record.threads[:1]
         return record

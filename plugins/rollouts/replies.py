@@ -2,20 +2,21 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
 
 from headrace.plugin import Invalid
-from headrace.plugins.fields import describe_value
+from headrace.plugins.chat.signals import read_cut_off
+from headrace.plugins.raw import RawObject
 from headrace.plugins.rollouts.records import Reply
+from headrace.plugins.values import parse_number
 
 _ID_KEYS = ("token_ids", "generation_token_ids")
 _LOGPROB_KEYS = ("logprobs", "generation_log_probs")
 _STEP_KEYS = ("step", "created_at_step")
-SAMPLING_KEYS = ("advantage", "score", "tokens", "finish_reason", *_ID_KEYS, *_LOGPROB_KEYS, *_STEP_KEYS)
-"""Every key that `parse_reply` reads."""
+_SAMPLING_KEYS = frozenset({"advantage", "score", "tokens", *_ID_KEYS, *_LOGPROB_KEYS, *_STEP_KEYS})
 
 _TOKEN_ID_PATTERN = re.compile(rb"token_id:(\d{1,9})")
 """How vLLM writes a token under `return_tokens_as_token_ids`."""
@@ -31,35 +32,31 @@ class _TokenLogprob(msgspec.Struct):
     byte_values: list[int] | None = msgspec.field(default=None, name="bytes")
 
 
-def parse_number(value: object, label: str) -> float | None:
-    """Return a value as a float, or None for null, NaN and an empty cell, which must not count as 0.
-
-    Raise `Invalid`, naming the value by `label`, if it is no number or its magnitude exceeds 1e30.
-    """
-    if value is None or value == "":
-        return None
-    try:
-        number = float(value)  # type: ignore[arg-type]
-    except (TypeError, ValueError, OverflowError):
-        number = math.inf
-    if abs(number) > 1e30:
-        description = repr(value[:20]) if isinstance(value, str) else describe_value(value)
-        raise Invalid("not a number", f"{label} is {description}")
-    return None if math.isnan(number) else number
-
-
 def clamp_step(step: float | None) -> int | None:
     """Return a step as an integer from 0 to 2**31, or None if there is none."""
     return None if step is None else int(min(max(step, 0), 2**31))
 
 
-def parse_reply(raw: Mapping[str, Any], location: str, record_step: object) -> Reply:
-    """Parse the `SAMPLING_KEYS` of a raw message or call, which `location` names in errors.
+def parse_reply(levels: Sequence[RawObject], location: str, record_step: object) -> Reply:
+    """Pop the `_SAMPLING_KEYS` of a raw message, and of its choice and its call. The outermost wins.
 
-    `record_step` is the `step` of the whole record, and applies if the reply has none.
+    `location` names it in errors. `record_step` is the whole record's `step`, for a reply that has none.
     """
-    if record_step is None and raw.keys().isdisjoint(SAMPLING_KEYS):
-        return Reply()
+    raw: dict[str, Any] = {}
+    is_truncated = False
+    for level in levels:
+        is_truncated |= read_cut_off(level)
+        if isinstance(level.get("logprobs"), dict):  # OpenAI's logprobs object
+            owner = level.pop_object("logprobs")
+            owner.discard_empty("content", "refusal")
+            key = owner.find(("content", "refusal")) or "content"
+            raw["logprobs"] = _pop_logprobs(owner, key) or []
+        for key in _SAMPLING_KEYS.intersection(level):
+            value = _pop_logprobs(level, key) if key in _LOGPROB_KEYS else level.pop(key)
+            if value is not None:
+                raw[key] = value
+    if record_step is None and not raw:
+        return Reply(is_truncated=is_truncated)
     advantage, score = (
         parse_number(raw.get(key), f"the {key} of {location}") for key in ("advantage", "score")
     )
@@ -68,7 +65,7 @@ def parse_reply(raw: Mapping[str, Any], location: str, record_step: object) -> R
     reply = Reply(
         advantage=score if advantage is None else advantage,
         step=clamp_step(step),
-        is_truncated=raw.get("finish_reason") == "length",
+        is_truncated=is_truncated,
     )
     try:
         _parse_tokens(reply, raw)
@@ -77,13 +74,19 @@ def parse_reply(raw: Mapping[str, Any], location: str, record_step: object) -> R
     return reply
 
 
+def _pop_logprobs(owner: RawObject, key: str) -> Any:
+    entries = owner.pop(key, None)
+    if isinstance(entries, list) and entries and isinstance(entries[0], dict):
+        objects = (entry for entry in entries if isinstance(entry, dict))
+        owner.track_items(objects, key, "[]", ("token", "logprob", "bytes", "top_logprobs"))
+    return entries
+
+
 def _parse_tokens(reply: Reply, raw: Mapping[str, Any]) -> None:
     """Set the reply's `ids`, `tokens` and `logprobs`. Raise `ValueError` if they are inconsistent."""
     reply.ids = msgspec.convert(_first_value(raw, _ID_KEYS) or [], list[int])
     reply.tokens = [text.encode() for text in msgspec.convert(raw.get("tokens") or [], list[str])]
     entries = _first_value(raw, _LOGPROB_KEYS) or []
-    if isinstance(entries, dict):  # OpenAI's logprobs object
-        entries = entries.get("content") or entries.get("refusal") or []
     logprobs = []
     for entry in msgspec.convert(entries, list[float | _TokenLogprob | None]):
         if isinstance(entry, _TokenLogprob):

@@ -12,7 +12,8 @@ from pydantic import Field, JsonValue
 from headrace.errors import JobError
 from headrace.plugin import Reply
 from headrace.plugin.scorer import Answer, Rating, ScorerContext
-from headrace.plugins.scorers.json_values import Schema, to_comparable
+from headrace.plugins.json_schema import Schema
+from headrace.plugins.scorers.json_values import to_comparable
 from headrace.plugins.scorers.reference import ReferenceScorer, ReferenceSettings
 from headrace.strings.encoding import decode_text
 

@@ -10,7 +10,8 @@ from typing import Any
 from headrace.errors import JobError
 from headrace.plugin import Reply, Scorer
 from headrace.plugin.scorer import Answer, Rating, ScorerContext
-from headrace.plugins.scorers.json_values import Schema, to_comparable
+from headrace.plugins.json_schema import Schema
+from headrace.plugins.scorers.json_values import to_comparable
 
 log = logging.getLogger(__name__)
 

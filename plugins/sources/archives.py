@@ -21,6 +21,10 @@ _SUFFIXES = (".zip", ".tar", ".tgz", ".tbz2", ".txz")
 _MEMBER_OVERHEAD_BYTES = 512  # counted for each member, so that many empty ones also reach the size limit
 
 
+def has_archive_suffix(name: str) -> bool:
+    return File(name, Path(name)).suffix in _SUFFIXES
+
+
 def is_archive(file: File) -> bool:
     """Return whether a file is a zip or tar archive, by magic number or suffix. Office files are not."""
     with open_bytes(file) as stream:

@@ -14,6 +14,7 @@ from headrace.plugins.sources.formats import FORMATS_BY_SUFFIX
 from headrace.plugins.sources.settings import FileSettings
 from headrace.plugins.sources.streams import File, open_bytes
 from headrace.settings.base import suggest
+from headrace.strings.file_names import to_readable_name
 from headrace.strings.urls import redact, scheme
 
 _METADATA_FILE = re.compile(
@@ -44,6 +45,9 @@ def find_files(context: SourceContext, settings: FileSettings) -> list[File]:
     files = [file for file in files if file not in direct or file.name in selected]
     if names and settings.split and not files:
         raise splits.missing_split_error(redact(context.path), settings.split, splits.find_splits(names))
+    if not settings.split:
+        shared = os.path.commonprefix([file.name for file in files]).rpartition("/")[0]  # noqa: RUF071  (URLs)
+        splits.note_mixed_splits([file.name.removeprefix(shared) for file in files], context.notes)
     if not files:
         hint = (
             "`include` matches none" if settings.include else f"it looks for {', '.join(FORMATS_BY_SUFFIX)}"
@@ -90,6 +94,7 @@ def is_data_file(name: str, settings: FileSettings) -> bool:
     a licence or the like.
     """
     if settings.include:
+        name = to_readable_name(name)
         return fnmatch(name, settings.include) or fnmatch(name, f"*/{settings.include}")
     has_format = bool(settings.format) or File(name, Path(name)).suffix in FORMATS_BY_SUFFIX
     return has_format and not _METADATA_FILE.fullmatch(PurePosixPath(name).name)
@@ -111,9 +116,6 @@ def _list_data_files(root: File, context: SourceContext, settings: FileSettings)
             if not split_names:
                 raise splits.missing_split_error(root.name, settings.split, splits.find_splits(names))
             names = split_names
-        elif len(splits.find_splits(names)) > 1:
-            all_splits = " and ".join(splits.find_splits(names))
-            context.notes[f"folders whose {all_splits} files were all read; `split` picks one"] += 1
     for name in names:
         yield File(name if root.name == "." else f"{root.name}/{name}", root.path / name, root.path)
 

@@ -24,6 +24,7 @@ from headrace.store import Store
 from headrace.store.downloads import use_download
 from headrace.store.hashing import digest_file, digest_value
 from headrace.store.paths import hold_lock, write_file
+from headrace.strings.http import MAX_RETRY_AFTER, parse_retry_after, to_exact_url
 from headrace.strings.urls import redact
 
 T = TypeVar("T")
@@ -33,6 +34,11 @@ log = logging.getLogger(__name__)
 _MAX_CONNECTIONS = 8
 _MAX_LOCKS = 16 * _MAX_CONNECTIONS  # each lock is an open file
 _MAX_RESUMES = 20
+_MAX_WAITS = 5
+_TOKEN_HINT = (
+    "For a private or gated dataset on the Hugging Face hub, set HF_TOKEN and write its path as "
+    "hf://OWNER/NAME. For another server, check the credentials in the URL or in ~/.netrc."
+)
 _TRANSIENT_STATUSES = (408, 425, 429)
 _NETWORK_ERRORS = (aiohttp.ClientError, TimeoutError)
 _PERMANENT_ERRORS = (aiohttp.InvalidURL, aiohttp.ClientSSLError, aiohttp.TooManyRedirects)
@@ -46,8 +52,19 @@ class Request:
     sha256: str | None = None
     """The expected checksum. A cached copy that has it is used without asking the server."""
     headers: Mapping[str, str] = field(default_factory=dict)
+    """They go only to the URL's own origin, and not to another that it redirects to."""
     cache_key: str | None = None
     """Identifies the file across runs, if its URL changes between them. The default is the URL."""
+
+
+class _RateLimitError(HeadraceError):
+    """The server has sent `Retry-After`. The task is not retried, since that would ask again too soon."""
+
+    retry = False
+
+    def __init__(self, message: str, seconds: float = 0) -> None:
+        super().__init__(message)
+        self.seconds = seconds
 
 
 class _Metadata(msgspec.Struct):
@@ -74,7 +91,11 @@ def fetch(requests: Sequence[Request], store: Store, settings: FileSettings) -> 
         timeout = aiohttp.ClientTimeout(total=None, sock_connect=settings.timeout, sock_read=settings.timeout)
         connector = aiohttp.TCPConnector(limit=_MAX_CONNECTIONS)
         async with aiohttp.ClientSession(
-            connector=connector, timeout=timeout, auto_decompress=False, trust_env=True
+            connector=connector,
+            timeout=timeout,
+            auto_decompress=False,
+            trust_env=True,
+            requote_redirect_url=False,
         ) as session:
             return await asyncio.gather(*(download.run(session) for download in batch))
 
@@ -111,6 +132,10 @@ class _Download:
         self.folder = store.local / "downloads" / digest_value(request.cache_key or request.url)
         self._request = request
         self._max_bytes = max_bytes
+        try:
+            self._url = to_exact_url(request.url)
+        except ValueError:
+            raise JobError(f"Cannot download {redact(request.url)}: it is not a valid URL.") from None
         self._redacted_url = redact(request.url)
         self._partial_path = self.folder / "partial"
         self._metadata_path = self.folder / "copy.json"
@@ -121,7 +146,7 @@ class _Download:
         expected = (self._request.sha256 or "").lower()
         if cached and cached.digest and expected and sha256_file(self._complete_path(cached)) == expected:
             return File(cached.name, self._complete_path(cached))
-        metadata = await self._transfer_with_resumes(session)
+        metadata = await self._transfer_with_waits(session)
         path = self._complete_path(metadata)
         if expected:
             actual = sha256_file(path)
@@ -129,6 +154,18 @@ class _Download:
                 self._metadata_path.unlink()
                 raise JobError(f"{self._redacted_url} has the SHA-256 {actual}, not {self._request.sha256}.")
         return File(metadata.name, path)
+
+    async def _transfer_with_waits(self, session: aiohttp.ClientSession) -> _Metadata:
+        """Transfer the file, and wait as long as the server's `Retry-After` asks, within limits."""
+        for _ in range(_MAX_WAITS):
+            try:
+                return await self._transfer_with_resumes(session)
+            except _RateLimitError as error:
+                if error.seconds > MAX_RETRY_AFTER:
+                    raise
+                log.info("%s", error)
+                await asyncio.sleep(error.seconds)
+        return await self._transfer_with_resumes(session)
 
     async def _transfer_with_resumes(self, session: aiohttp.ClientSession) -> _Metadata:
         """Transfer the file, and resume at once after a network error, as long as attempts make progress."""
@@ -164,13 +201,13 @@ class _Download:
         """Make one attempt: revalidate a complete copy, resume a partial one, or download from the start."""
         cached = self._load_metadata()
         offset = self._partial_size()
-        headers = {**self._request.headers, "Accept-Encoding": "identity"}
+        headers = {"Accept-Encoding": "identity"}
         if cached and cached.digest and cached.etag:
             headers["If-None-Match"] = cached.etag
         elif cached and not cached.digest and cached.range_validator and offset:
             headers |= {"Range": f"bytes={offset}-", "If-Range": cached.range_validator}
 
-        async with session.get(self._request.url, headers=headers) as response:
+        async with session.get(self._url, headers=headers, middlewares=[self._add_headers]) as response:
             if cached and cached.digest and response.status == 304:
                 return cached
             starts_at_offset = response.headers.get("Content-Range", "").startswith(f"bytes {offset}-")
@@ -205,14 +242,27 @@ class _Download:
         write_file(self._metadata_path, msgspec.json.encode(metadata))
         return metadata
 
+    async def _add_headers(
+        self, request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
+    ) -> aiohttp.ClientResponse:
+        """Add the request's headers last. aiohttp refuses a token beside a netrc entry, which it replaces."""
+        if request.url.origin() == self._url.origin():
+            request.headers.update(self._request.headers)
+        return await send(request)
+
     def _check_status(self, response: aiohttp.ClientResponse) -> None:
         """Raise `HeadraceError`, which retries the task, for a transient status, and else `JobError`."""
-        if response.status not in (200, 206):
-            is_transient = response.status >= 500 or response.status in _TRANSIENT_STATUSES
-            status = f"{response.status} {response.reason}"
-            raise (HeadraceError if is_transient else JobError)(
-                f"Cannot download {self._redacted_url}: the server answered {status}."
-            )
+        if response.status in (200, 206):
+            return
+        message = (
+            f"Cannot download {self._redacted_url}: the server answered {response.status} {response.reason}."
+        )
+        if response.status < 500 and response.status not in _TRANSIENT_STATUSES:
+            raise JobError(f"{message} {_TOKEN_HINT}" if response.status in (401, 403) else message)
+        seconds = parse_retry_after(response.headers.get("Retry-After", ""))
+        if seconds is None:
+            raise HeadraceError(message)
+        raise _RateLimitError(f"{message} It asks to wait {seconds:,.0f} seconds.", seconds)
 
     def _parse_metadata(self, response: aiohttp.ClientResponse) -> _Metadata:
         """Read a response's headers. A file name that the URL lacks is appended, as it tells the format."""

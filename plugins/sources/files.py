@@ -1,5 +1,6 @@
 """The default source: files on disk, behind a URL or in an object store."""
 
+import re
 from collections.abc import Iterator
 from typing import ClassVar
 
@@ -8,7 +9,12 @@ from headrace.plugins.sources import buckets, formats
 from headrace.plugins.sources.discovery import find_files, match_local_path
 from headrace.plugins.sources.settings import FileSettings
 from headrace.plugins.sources.streams import File
+from headrace.strings.file_names import to_portable_path
 from headrace.strings.urls import scheme
+
+_BATCH_LINE = re.compile(rb'\s*(?=.*"custom_id"\s*:).*"(body|params|response|result)"\s*:\s*[{n]')
+BATCH_MARK = "batch"
+"""The mark of a source that may hold the input and output files of a vendor's batch API."""
 
 
 class Files(Source):
@@ -32,8 +38,11 @@ class Files(Source):
     def cut(self, context: SourceContext) -> Iterator[tuple[Origin, Piece]]:
         for file in self.files(context):
             if file.root:
-                context.folders[file.name] = str(file.path.parent), str(file.root)
-            yield from formats.cut(file, self.settings, context.notes)
+                context.folders[file.name] = to_portable_path(file.path.parent), to_portable_path(file.root)
+            for origin, piece in formats.cut(file, self.settings, context.notes):
+                if piece.format == "jsonl" and _BATCH_LINE.match(piece.data):
+                    context.marks.add(BATCH_MARK)
+                yield origin, piece
 
     @staticmethod
     def read(piece: Piece, notes: Notes) -> Iterator[tuple[int, object]]:

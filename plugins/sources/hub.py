@@ -1,20 +1,28 @@
-"""The source for datasets on the Hugging Face hub. It reads their files as they are, without `datasets`."""
+"""The source for datasets on the Hugging Face hub. It downloads their files, and reads them as they are."""
 
 import re
-from collections.abc import Mapping, Sequence
-from fnmatch import fnmatch
 from typing import Any
+from urllib.parse import unquote
 
 from headrace.errors import HeadraceError, JobError
 from headrace.plugin import SourceContext
 from headrace.plugins.sources import splits
+from headrace.plugins.sources.archives import has_archive_suffix
+from headrace.plugins.sources.dataset_layout import (
+    Selection,
+    describe_parquet_export,
+    match_files,
+    select_files,
+)
 from headrace.plugins.sources.discovery import expand, is_data_file
 from headrace.plugins.sources.files import Files
 from headrace.plugins.sources.settings import FileSettings
 from headrace.plugins.sources.streams import File
-from headrace.settings.base import suggest
 
-_HUB_PATH = re.compile(r"hf://(?:datasets/)?(?P<repo>[^/@]+/[^/@]+)(?:@(?P<revision>[^/]+))?/?(?P<files>.*)")
+_HUB_PATH = re.compile(
+    r"hf://(?:datasets/)?(?P<repo>[^/@]+/[^/@]+)(?:@(?P<revision>(?:refs/[^/]+/)?[^/]+))?/?(?P<files>.*)"
+)
+_PARQUET_EXPORT = "refs/convert/parquet"
 
 
 class HubSettings(FileSettings):
@@ -46,72 +54,63 @@ class Hub(Files):
         from headrace.plugins.sources.downloads import Request, fetch
 
         parts = _parse_path(context.path)
-        repo = parts["repo"]
-        info = _fetch_dataset_info(repo, parts["revision"], self.settings.timeout)
+        repo, revision = parts["repo"], _parse_revision(parts)
+        info = _fetch_dataset_info(repo, revision, self.settings.timeout)
         sha256_by_name = {file.rfilename: file.lfs and file.lfs.sha256 for file in info.siblings or []}
-        card = info.card_data.to_dict() if info.card_data else {}
-        names = self._select_files(
-            context.path, sorted(sha256_by_name), parts["files"], card.get("configs") or []
-        )
-        if not names:
+        selection = self._select_files(context, parts, sorted(sha256_by_name), info)
+        if not selection.names:
             raise JobError(f"{context.path} holds no data file that Headrace reads.")
         requests = [
             Request(
                 hf_hub_url(repo, name, repo_type="dataset", revision=info.sha),
                 sha256_by_name[name],
                 build_hf_headers(),
-                cache_key=f"hf://{repo}@{parts['revision']}/{name}",
+                cache_key=f"hf://{repo}@{revision}/{name}",
             )
-            for name in names
+            for name in selection.names
         ]
-        downloads = zip(names, fetch(requests, context.store, self.settings), strict=True)
-        files = [File(f"hf://{repo}/{name}", file.path) for name, file in downloads]
-        return [file for root in files for file in expand(root, context, self.settings)]
+        downloads = zip(selection.names, fetch(requests, context.store, self.settings), strict=True)
+        roots = [File(f"hf://{repo}/{name}", file.path) for name, file in downloads]
+        whole = self.settings.model_copy(update={"split": None})
+        files = [file for root in roots for file in expand(root, context, whole)]
+        if selection.is_split:
+            return files
+        return self._select_by_name(
+            context, files, f"hf://{repo}/", default=None if parts["files"] else "train"
+        )
 
     def _select_files(
-        self, path: str, names: list[str], pattern: str, subsets: list[dict[str, Any]]
-    ) -> list[str]:
-        """Return those of a repository's file names that belong to the requested subset and split.
+        self, context: SourceContext, parts: re.Match[str], names: list[str], info: Any
+    ) -> Selection:
+        """Return those of a repository's files that the path names, or else those of the subset and split."""
+        if parts["files"] in names:
+            return Selection([parts["files"]], is_split=False)
+        names = [name for name in names if is_data_file(name, self.settings) or has_archive_suffix(name)]
+        if parts["files"]:
+            return Selection(match_files(context.path, names, parts["files"]), is_split=False)
+        subsets = (info.card_data.to_dict() if info.card_data else {}).get("configs") or []
+        if _parse_revision(parts) == _PARQUET_EXPORT:
+            subsets = describe_parquet_export(names)
+        selection = select_files(context.path, names, subsets, self.settings.subset, self.settings.split)
+        if _parse_revision(parts) == _PARQUET_EXPORT and any("/partial" in name for name in selection.names):
+            context.notes["Parquet exports that the hub made of only the start of a dataset"] += 1
+        return selection
 
-        `pattern` is the FILES part of the path. If it is empty, `subsets`, which are the `configs` of the
-        dataset card, say where the data is. Where the card declares no splits, the file names decide.
-        """
-        split = self.settings.split
-        if pattern:
-            names = [
-                name for name in names if name == pattern or _matches_any(name, [pattern, f"{pattern}/*"])
-            ]
-            if len(names) == 1:
-                return names
-        elif subsets or self.settings.subset:
-            subset = self._select_subset(path, subsets)
-            data_files = subset.get("data_files") or "*"
-            prefix = f"{subset['data_dir'].strip('/')}/" if subset.get("data_dir") else ""
-            if isinstance(data_files, list) and isinstance(data_files[0], Mapping):
-                by_split = {entry["split"]: entry["path"] for entry in data_files}
-                split = split or (next(iter(by_split)) if len(by_split) == 1 else "train")
-                if split not in by_split:
-                    raise splits.missing_split_error(path, split, list(by_split))
-                return [name for name in names if _matches_any(name, by_split[split], prefix)]
-            names = [name for name in names if _matches_any(name, data_files, prefix)]
-        names = [name for name in names if is_data_file(name, self.settings) and not name.startswith(".")]
-        if not split and (pattern or not splits.find_splits(names)):
-            return names
-        split_names = splits.select_split(split or "train", names)
-        if not split_names and (split != "train" or splits.find_splits(names)):
-            raise splits.missing_split_error(path, split or "train", splits.find_splits(names))
-        return split_names or names
-
-    def _select_subset(self, path: str, subsets: list[dict[str, Any]]) -> dict[str, Any]:
-        """Return the card's entry for the requested subset, or else for the only or the default one."""
-        by_name = {str(subset.get("config_name", "default")): subset for subset in subsets}
-        defaults = [name for name, subset in by_name.items() if subset.get("default") or name == "default"]
-        name = self.settings.subset or next(iter(by_name if len(by_name) == 1 else defaults), None)
-        if name is None:
-            raise JobError(f"{path} has several subsets. Give the source a `subset`: {', '.join(by_name)}.")
-        if name not in by_name:
-            raise JobError(f"{path} has no subset '{name}'. {suggest(name, by_name)}")
-        return by_name[name]
+    def _select_by_name(
+        self, context: SourceContext, files: list[File], prefix: str, default: str | None
+    ) -> list[File]:
+        """Return the files that are named for the split, if the dataset declares none, as in a zip."""
+        names = [file.name.removeprefix(prefix) for file in files]
+        available = splits.find_splits(names)
+        split = self.settings.split or default
+        if not split:
+            splits.note_mixed_splits(names, context.notes)
+        if not split or (not available and (split == "train" or (len(files) == 1 and not default))):
+            return files
+        selected = set(splits.select_split(split, names))
+        if not selected:
+            raise splits.missing_split_error(context.path, split, available or ["train"])
+        return [file for file, name in zip(files, names, strict=True) if name in selected]
 
 
 def _parse_path(path: str) -> re.Match[str]:
@@ -122,10 +121,9 @@ def _parse_path(path: str) -> re.Match[str]:
     return match
 
 
-def _matches_any(name: str, patterns: str | Sequence[str], prefix: str = "") -> bool:
-    """Return whether a file name matches one of the globs, which are relative to the folder `prefix`."""
-    patterns = [patterns] if isinstance(patterns, str) else patterns
-    return any(fnmatch(name, prefix + pattern.removeprefix("./").replace("**/", "*")) for pattern in patterns)
+def _parse_revision(parts: re.Match[str]) -> str | None:
+    revision = parts["revision"] and unquote(parts["revision"])
+    return _PARQUET_EXPORT if revision == "~parquet" else revision
 
 
 def _fetch_dataset_info(repo: str, revision: str | None, timeout: float) -> Any:

@@ -6,9 +6,15 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from headrace.errors import JobError
+from headrace.plugin import Notes
 from headrace.settings.base import suggest
 
-_SYNONYMS = [{"train", "training"}, {"validation", "valid", "val", "dev"}, {"test", "testing"}]
+_SYNONYMS = [
+    {"train", "training"},
+    {"validation", "valid", "val", "dev"},
+    {"test", "testing"},
+    {"eval", "evaluation"},
+]
 
 
 def select_split(split: str, names: Sequence[str]) -> list[str]:
@@ -29,8 +35,14 @@ def _compile_words(words: set[str]) -> re.Pattern[str]:
 
 
 def find_splits(names: Sequence[str]) -> list[str]:
-    """Return which of `train`, `validation` and `test` have a file among these paths."""
-    return [split for split in ("train", "validation", "test") if select_split(split, names)]
+    """Return which of `train`, `validation`, `test` and `eval` have a file among these paths."""
+    return [split for split in ("train", "validation", "test", "eval") if select_split(split, names)]
+
+
+def note_mixed_splits(names: Sequence[str], notes: Notes) -> None:
+    """Make a note if files are read together that are named for different splits."""
+    if len(found := find_splits(names)) > 1:
+        notes[f"folders whose {' and '.join(found)} files were all read; `split` picks one"] += 1
 
 
 def missing_split_error(source_name: str, split: str, available: Sequence[str]) -> JobError:

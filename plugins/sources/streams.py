@@ -21,6 +21,7 @@ from headrace.plugins.sources.rewrites import rewritten_error
 from headrace.plugins.sources.settings import FileSettings
 from headrace.shards.parts import PART_BYTES
 from headrace.strings.encoding import SAMPLE_BYTES, detect_encoding
+from headrace.strings.file_names import to_readable_name
 
 ENCODING_HINT = "If the file has another encoding, give the source one such as `encoding: cp1251`"
 
@@ -29,7 +30,7 @@ _COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zstd")
 _OPENERS_BY_MAGIC: dict[bytes, Callable[[Path], Any]] = {
     b"\x1f\x8b": gzip.open,
     b"\xfd7zXZ\x00": lzma.open,
-    b"\x28\xb5\x2f\xfd": lambda path: io.BufferedReader(pa.input_stream(str(path), compression="zstd")),
+    b"\x28\xb5\x2f\xfd": lambda path: io.BufferedReader(pa.input_stream(path.open("rb"), compression="zstd")),
     **{b"BZh%d1AY&SY" % level: bz2.open for level in range(1, 10)},
 }
 
@@ -44,6 +45,9 @@ class File:
     """Where it is on this machine."""
     root: Path | None = None
     """The folder that paths in its records must stay inside. A single download has none."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "name", to_readable_name(self.name))
 
     @property
     def suffix(self) -> str:

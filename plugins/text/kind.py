@@ -3,7 +3,7 @@
 from pydantic import Field, field_validator
 
 from headrace.plugin import Guess, Invalid, Notes, Peek, Settings, Tokenized
-from headrace.plugins.fields import apply_fields, check_fields, describe_keys, read_group
+from headrace.plugins.fields import RawRecord, check_fields, read_group
 from headrace.plugins.guessing import (
     LANGUAGE_LR,
     SMALL_LANGUAGE_MODEL,
@@ -65,11 +65,11 @@ class Text(LanguageKind[Document, Document]):
         well-formed one. Count anything else that the user should know with `notes["what happened"] += 1`.
         Results are cached, so they must depend only on `raw` and `options`.
         """
-        record = apply_fields(raw, options.fields, notes)
-        if not any(key in record for key in TEXT_KEYS):
-            advice = "Name the text with `fields: {text: KEY}`, or use `kind: chat`"
-            raise Invalid("unknown layout", f"{describe_keys(record)}. {advice}")
-        return parse_document(record)
+        with RawRecord(raw, options.fields, notes) as record:
+            if record.keys().isdisjoint(TEXT_KEYS):
+                advice = "Name the text with `fields: {text: KEY}`, or use `kind: chat`"
+                raise Invalid("unknown layout", f"{record.describe()}. {advice}")
+            return parse_document(record)
 
     @classmethod
     def named_group(cls, raw: object, options: TextOptions, notes: Notes) -> bytes | None:

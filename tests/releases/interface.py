@@ -23,7 +23,9 @@ WHOLE = {
     "headrace.plugins.music.records": "Example Track",
 }
 BUILT_IN_ONLY = {
-    "Kind": "bucketed check dialogue has_dialogue lengths named_group score select token_counts",
+    "Kind": "bucketed check dialogue has_dialogue lengths load_options named_group score select token_counts "
+    "unbundle",
+    "Augmenter": "augment_last",
     "Source": "leases queue",
     "Learner": "layout",
     "Origin": "may_contain",

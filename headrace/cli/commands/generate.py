@@ -119,8 +119,9 @@ def generate(
         from headrace.cli.chat import Chat, ChatFlags
 
         settings: Any = job.kinds[job.kind].settings if job else kind.Settings()
-        fields = job.sources[0].options["fields"] if job else {}
-        chat = Chat(request, ChatFlags(system, tools, conversation, interactive), settings, fields)
+        sources = [source for source in job.sources if source.kind == job.kind] if job else []
+        options: Any = kind.Options.model_validate(sources[0].options if sources else {})
+        chat = Chat(request, ChatFlags(system, tools, conversation, interactive), settings, options)
         if interactive:
             chat.talk(stdout)
             return

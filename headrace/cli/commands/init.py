@@ -60,7 +60,7 @@ def _print_result(result: "InitResult", file: Path, stdout: TextIO) -> None:
         "",
         indent(file.read_text("utf-8"), "  "),
         "Of {read:,} records, it trains on {kept:,} and holds out {held_out:,}.".format(**records),
-        *format_drops_and_notes(records, result["notes"]),
+        *format_drops_and_notes(result),
         *result["remarks"],
         "",
         *(f"  {key}: {reason}" for key, reason in result["reasons"].items()),

@@ -13,6 +13,7 @@ class PluginsResult(TypedDict):
     sources: dict[str, str]
     augmenters: dict[str, str]
     converters: dict[str, str]
+    filters: dict[str, str]
     objectives: dict[str, str]
     scorers: dict[str, str]
 

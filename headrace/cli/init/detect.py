@@ -13,10 +13,10 @@ from headrace.errors import JobError
 from headrace.job.build import find_reader
 from headrace.plugin import Drop, Guess, Kind, Notes, Peek, Source, SourceContext
 from headrace.plugin.registry import PluginRef, load_installed
-from headrace.plugins.fields import describe_keys, describe_value
 from headrace.plugins.sources import formats, splits
 from headrace.plugins.sources.files import Files
 from headrace.plugins.sources.streams import File
+from headrace.plugins.values import describe_keys, describe_value
 from headrace.store import Store
 from headrace.strings.urls import redact
 
@@ -172,7 +172,7 @@ def _find_test_files(names: list[str]) -> set[str]:
     short_names = list(full_names)
     test_files = {
         full_names[name]
-        for split in ("validation", "test")
+        for split in ("validation", "test", "eval")
         for name in splits.select_split(split, short_names)
     }
     if splits.select_split("train", short_names) and len(test_files) < len(full_names):

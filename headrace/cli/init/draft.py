@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from headrace.job.build import build_job
 from headrace.manifest import read_manifest
 from headrace.parallel.pool import Pool, available_cores
 from headrace.plugin import Remedy
-from headrace.reports.results import RecordCounts, prepare_result
+from headrace.reports.results import AccountFigures, prepare_result
 from headrace.runs.records import iter_records
 from headrace.runs.verdict import MIN_TOPICS
 from headrace.shards.topics import concat_keys
@@ -48,7 +48,7 @@ class InitOptions:
     workers: int | None
 
 
-class InitResult(TypedDict):
+class InitResult(AccountFigures):
     """The result of `headrace init`. The counts are those of the parts that the job was tried on."""
 
     job: str
@@ -61,8 +61,6 @@ class InitResult(TypedDict):
     """Why a key has its value, by its dotted name."""
     estimated_seconds: int | None
     """Roughly how long a run takes on this machine, or None if the model's or the data's size is unknown."""
-    records: RecordCounts
-    notes: dict[str, int]
 
 
 def write_job(paths: Sequence[str], file: Path, options: InitOptions) -> InitResult:
@@ -102,6 +100,7 @@ def write_job(paths: Sequence[str], file: Path, options: InitOptions) -> InitRes
         "estimated_seconds": None if draft.seconds is None else round(draft.seconds),
         "records": trial["records"],
         "notes": trial["notes"],
+        "unread_keys": trial["unread_keys"],
     }
 
 

@@ -7,9 +7,9 @@ import msgspec
 
 from headrace.errors import JobError
 from headrace.plugin import Notes
-from headrace.plugins.fields import to_snake_case
 from headrace.plugins.sources.formats import rows
 from headrace.plugins.sources.streams import File
+from headrace.strings.keys import to_snake_case
 
 TableRow = tuple[int, list[str] | str]
 """A row that is not blank: the number of its first line, and either its cells or an error message."""

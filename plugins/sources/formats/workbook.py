@@ -5,12 +5,12 @@ import warnings
 import zipfile
 from collections.abc import Iterator
 from contextlib import closing
-from datetime import datetime, time
 from typing import Any
 
 from headrace.errors import HeadraceError, JobError
 from headrace.plugin import Notes, Origin, Piece
 from headrace.plugins.sources.formats import rows, tables
+from headrace.plugins.sources.formats.cells import format_cell, scan_layout
 from headrace.plugins.sources.settings import FileSettings
 from headrace.plugins.sources.streams import File, unpacked_size_error
 from headrace.settings.base import suggest
@@ -31,11 +31,11 @@ def is_workbook(file: File) -> bool:
 
 def cut(file: File, settings: FileSettings, notes: Notes) -> Iterator[tuple[Origin, Piece]]:
     """Cut the selected sheet of a workbook into pieces."""
-    records = tables.to_records(file, _read_table(file, settings), notes)
+    records = tables.to_records(file, _read_table(file, settings, notes), notes)
     return rows.to_pieces(Origin(file.name), records, settings)
 
 
-def _read_table(file: File, settings: FileSettings) -> Iterator[tables.TableRow]:
+def _read_table(file: File, settings: FileSettings, notes: Notes) -> Iterator[tables.TableRow]:
     """Yield the rows of the selected sheet. A workbook that cannot be read raises `JobError`."""
     import openpyxl
 
@@ -45,7 +45,7 @@ def _read_table(file: File, settings: FileSettings) -> Iterator[tables.TableRow]
             with warnings.catch_warnings(action="ignore"):  # openpyxl warns of styles that it drops
                 book = openpyxl.load_workbook(stream, read_only=True, data_only=True)
             with closing(book):
-                yield from _iter_rows(_select_sheet(file, book, settings.sheet))
+                yield from _iter_rows(_select_sheet(file, book, settings.sheet), notes)
     except HeadraceError:
         raise
     except Exception as error:  # openpyxl passes on whatever its parsers raise
@@ -74,33 +74,44 @@ def _select_sheet(file: File, book: Any, title: str | None) -> Any:
         if title not in sheets:
             raise JobError(f"{file.name} has no sheet '{title}'. {suggest(title, sheets)}")
         return sheets[title]
-    with_data = [name for name, sheet in sheets.items() if next(_iter_rows(sheet), None)]
+    with_data = [name for name, sheet in sheets.items() if _has_data(sheet)]
     if len(with_data) > 1:
         raise JobError(f"{file.name} has several sheets. Give the source a `sheet`: {', '.join(with_data)}.")
     return sheets[(with_data or list(sheets))[0]]
 
 
-def _iter_rows(sheet: Any) -> Iterator[tables.TableRow]:
-    """Yield each row that is not blank as text cells, or as an error message if a cell holds an error."""
+def _has_data(sheet: Any) -> bool:
     sheet.reset_dimensions()  # some writers state them wrongly, which would truncate the table
+    return any(str(value).strip() for row in sheet.values for value in row if value is not None)
+
+
+def _iter_rows(sheet: Any, notes: Notes) -> Iterator[tables.TableRow]:
+    """Yield each row that is not blank as text cells, or as an error message if a cell has no value.
+
+    A cell that is merged over several rows counts for each of them.
+    """
+    with sheet._get_source() as xml:
+        layout = scan_layout(xml)
+    notes["hidden rows of a sheet, read like the others"] += layout.hidden_rows
+    is_1904 = sheet.parent.epoch.year == 1904
+    sheet.reset_dimensions()
     width = 0
+    merged: dict[int, tuple[int, str]] = {}  # by column, the last row and the text of its latest merged cell
     for line, row in enumerate(sheet.iter_rows(), 1):
-        cells = [_format_cell(cell.value) for cell in row]
-        if cell_error := next((cell.value for cell in row if cell.data_type == "e"), None):
+        cells = [format_cell(cell, notes, is_1904=is_1904) for cell in row]
+        if line in layout.unsaved:
+            yield (
+                line,
+                f"the formula in {layout.unsaved[line]} has no saved value. Open the workbook and save it",
+            )
+        elif cell_error := next((cell.value for cell in row if cell.data_type == "e"), None):
             yield line, f"a cell holds the error {cell_error}"
         elif any(cell.strip() for cell in cells):
             width = max(width, len(cells), 2)  # empty cells at a row's end are not saved
-            yield line, cells + [""] * (width - len(cells))
-
-
-def _format_cell(value: object) -> str:
-    """Return a cell's value as text, much as a CSV export of the sheet would have it."""
-    if isinstance(value, str):
-        return value.replace("_x000D_", "\r").replace("\r\n", "\n")
-    if isinstance(value, datetime) and value.time() == time():
-        return value.date().isoformat()
-    if isinstance(value, float):
-        return f"{value:.15g}"
-    if isinstance(value, bool):
-        return str(value).lower()
-    return "" if value is None else str(value)
+            cells += [""] * (width - len(cells))
+            for column in range(width) if layout.merged else ():
+                if last_line := layout.merged.get((line, column + 1)):
+                    merged[column] = last_line, cells[column]
+                elif column in merged and line <= merged[column][0]:
+                    cells[column] = merged[column][1]
+            yield line, cells

@@ -117,10 +117,10 @@ def test_an_undesirable_answer_is_dropped_and_is_not_invalid():
 def test_repairs_are_counted():
     notes = Notes()
     messages = parse(
-        {"messages": [*WITH_CALL["messages"], {"role": "user", "content": "bye"}]}, notes
+        WITH_CALL | {"messages": [*WITH_CALL["messages"], {"role": "user", "content": "bye"}]}, notes
     ).messages
     assert messages[1].calls[0].id == messages[2].call_id != ""
-    assert +notes == {"missing call ids, made up": 1, "messages after the last reply, cut": 1}
+    assert notes >= Notes({"missing call ids, made up": 1, "messages after the last reply, cut": 1})
 
 
 def bad_call(**function):

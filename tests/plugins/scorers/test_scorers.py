@@ -110,6 +110,6 @@ def test_json_checks_the_schema_and_counts_right_fields(tmp_path, reply, score, 
 def test_a_schema_fetches_nothing(site):
     from headrace.errors import JobError
 
-    with pytest.raises(JobError, match="ref"):
+    with pytest.raises(JobError, match="Retrieval is disabled"):
         rate(Json, None, Reply("{}"), schema={"$ref": site.add("/s.json", "{}")})
     assert not site.log
