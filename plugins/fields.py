@@ -1,8 +1,9 @@
 """Opens a raw record for any kind: applies a source's `fields`, and counts the keys that go unread."""
 
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from headrace.errors import JobError
 from headrace.plugin import Invalid, Notes
@@ -10,7 +11,7 @@ from headrace.plugins.raw import RawObject
 from headrace.plugins.values import describe_keys, describe_value, parse_text
 from headrace.settings.base import suggest
 from headrace.shards.accounting import Account, describe_missing_key
-from headrace.shards.unread import NOTE_PREFIX, iter_paths
+from headrace.shards.unread import NOTE_PREFIX, collect_paths
 from headrace.strings.keys import follow_path, snake_case_keys
 
 
@@ -42,6 +43,35 @@ def require_object(raw: object) -> dict[str, Any]:
     return raw
 
 
+class _Shape(NamedTuple):
+    """How `fields` applies to the records that have certain keys. Most records of a source share one."""
+
+    own_keys: dict[str, str]
+    """By each key of the opened record, the raw record's key that it takes its value from."""
+    paths: dict[str, str]
+    """The fields that name no key at the top of the record."""
+    replaced: tuple[str, ...]
+    """The record's own keys that are hidden, because they have the name of a field."""
+    read_keys: frozenset[str]
+    """The keys that `fields` names."""
+
+
+@lru_cache(maxsize=256)
+def _find_shape(keys: tuple[str, ...], fields: tuple[tuple[str, str], ...], has_group: bool) -> _Shape:
+    own_keys = snake_case_keys(dict(zip(keys, keys, strict=True)))
+    found = {name: follow_path(dict.fromkeys(keys), path)[0] for name, path in fields}
+    applied = {name: key for name, key in found.items() if name != "group" or has_group}
+    kept = {key: own for key, own in own_keys.items() if own not in applied.values()}
+    # The fields come last. A scorer's record has its keys in this order, and it is part of an identity.
+    mapped = kept | {name: key or "" for name, key in applied.items()}
+    return _Shape(
+        mapped,
+        {name: path for name, path in fields if found[name] is None},
+        tuple(own for key, own in kept.items() if key in applied),
+        frozenset(filter(None, found.values())),
+    )
+
+
 class RawRecord(RawObject):
     """A whole raw record, with `fields` applied. Read it in a `with` block, which counts the unread keys.
 
@@ -52,20 +82,21 @@ class RawRecord(RawObject):
     `group` is left to `read_group`, and its key stays in the record, unless the kind's records `has_group`.
     """
 
-    __slots__ = ("_notes", "_replaced", "_spellings", "fields")
+    __slots__ = ("_notes", "_read_paths", "_shape", "fields")
 
     def __init__(
         self, raw: object, fields: Mapping[str, str], notes: Notes, *, has_group: bool = False
     ) -> None:
-        super().__init__(require_object(raw))
+        self.source = source = raw if type(raw) is dict else require_object(raw)
         self.fields = fields
         self._notes = notes
-        self._spellings: dict[str, str] = {}
-        """By mapped name, its path as the record spells it."""
-        self._replaced: dict[str, Any] = {}
-        """The record's own keys that have the name of a mapped one."""
-        if fields:
-            self._apply_fields(has_group)
+        self._opened = []
+        self._shape = shape = _find_shape(tuple(source), tuple(fields.items()) if fields else (), has_group)
+        self._read_paths = shape.read_keys
+        for key, own_key in shape.own_keys.items():
+            self[key] = source.get(own_key) if own_key or key not in fields else None
+        for name, path in shape.paths.items():
+            self._follow(name, path, is_applied=name != "group" or has_group)
 
     def __enter__(self) -> Self:
         return self
@@ -73,48 +104,59 @@ class RawRecord(RawObject):
     def __exit__(
         self, error_type: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        if error_type is None and (self._replaced or self.has_unread()):
+        if error_type is None and (self or self._opened or self._shape.replaced):
             self._count_unread()
 
     def spell(self, key: str) -> str:
-        return self._spellings.get(key) or self.fields.get(key) or super().spell(key)
+        if key in self._shape.paths and key != "group":
+            return follow_path(self.source, self.fields[key])[0] or self.fields[key]
+        return self._shape.own_keys.get(key, key)
+
+    def find_mapped_first(self, keys: Iterable[str]) -> str | None:
+        """Return the first of some keys that has a value. One that `fields` maps comes before all others."""
+        found = None
+        for key in keys:
+            if key in self and self[key] is not None:
+                if key in self.fields:
+                    return key
+                found = found or key
+        return found
 
     def describe(self) -> str:
         """List the keys as the user wrote them, for an error message."""
         return describe_keys(self.source)
 
-    def _apply_fields(self, has_group: bool) -> None:
-        values = {}
-        for name, path in self.fields.items():
-            spelling, value = follow_path(self.source, path)
-            if spelling is not None:
-                self._spellings[name] = spelling
-            if name != "group" or has_group:
-                values[name] = value
-        missing = {self.fields[name] for name in values if name not in self._spellings}
-        self._notes.update(describe_missing_key(path, "fields") for path in missing)
-        moved = {self._spellings.get(name) for name in values}
-        for key, own_key in zip(snake_case_keys(self.source), self.source, strict=True):
-            if own_key in moved:
-                del self[key]
-            elif key in values:
-                self._replaced[own_key] = self[key]
-        self.update(values)
+    def _follow(self, name: str, path: str, *, is_applied: bool) -> None:
+        """Apply a field whose path leads into the record, or nowhere."""
+        spelling, value = follow_path(self.source, path)
+        if is_applied:
+            self[name] = value
+            self._notes[describe_missing_key(path, "fields")] += spelling is None
+        if spelling is not None:
+            cells = (
+                key for key, cell in self.source.items() if isinstance(cell, str)
+            )  # these are read whole
+            self._read_paths |= {
+                spelling,
+                *(key for key in cells if spelling.startswith((f"{key}.", f"{key}["))),
+            }
 
     def _count_unread(self) -> None:
-        for name in self.fields.keys() & self.keys() - {"group"}:
-            if self.pop(name) not in (None, "", []):
-                cause = f"`fields` reads {name} from '{self.spell(name)}', which its layout has no use for"
-                raise Invalid("field not used", f"{cause}; {self.describe()}")
-        if "group" in self.fields and "group" in self:
-            self._replaced[super().spell("group")] = self.pop("group")
-        used = set(self._spellings.values())
-        cells = [key for key, value in self.source.items() if isinstance(value, str)]  # a path may enter one
-        used |= {key for key in cells for path in used if path.startswith((f"{key}.", f"{key}["))}
-        paths = set(self.iter_unread("", used))
-        paths.update(path for key, value in self._replaced.items() for path in iter_paths(value, key, used))
+        paths: set[str] = set()
+        used = self._read_paths
+        for key, value in self.items():
+            if key in self.fields and key != "group":
+                if value not in (None, "", []):
+                    cause = f"`fields` reads {key} from '{self.spell(key)}', which its layout has no use for"
+                    raise Invalid("field not used", f"{cause}; {self.describe()}")
+            else:
+                collect_paths(value, self._shape.own_keys.get(key, key), used, paths)
+        for key in self._shape.replaced:
+            collect_paths(self.source[key], key, used, paths)
+        if self._opened:
+            self.collect_unread_within("", used, paths)
         for path in paths:
-            self._notes[NOTE_PREFIX + path] += 1
+            self._notes[f"{NOTE_PREFIX}{path or '(no name)'}"] += 1
 
 
 def read_group(raw: object, fields: Mapping[str, str], notes: Notes) -> bytes | None:

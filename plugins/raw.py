@@ -1,11 +1,11 @@
 """`RawObject`: an object of a raw record, which knows the keys that reading it has not used."""
 
-from collections.abc import Collection, Container, Iterable, Iterator
+from collections.abc import Collection, Container, Iterable
 from typing import Any
 
 from headrace.plugin import Invalid
 from headrace.plugins.values import describe_value, parse_text
-from headrace.shards.unread import iter_paths
+from headrace.shards.unread import collect_paths
 from headrace.strings.keys import snake_case_keys
 from headrace.strings.literals import decode_cell
 
@@ -75,14 +75,14 @@ class RawObject(dict[str, Any]):
     def discard(self, *keys: str) -> None:
         """Read keys that only give the format its structure, such as ids and type tags."""
         for key in keys:
-            if not isinstance(self.get(key), dict):
-                self.pop(key, None)
+            if key in self and not isinstance(self[key], dict):
+                del self[key]
 
     def discard_empty(self, *keys: str) -> None:
         """Read those of the keys that are null, false or empty, since they then say nothing."""
         for key in keys:
-            if not self.get(key):
-                self.pop(key, None)
+            if key in self and not self[key]:
+                del self[key]
 
     def track_items(
         self, items: Iterable[dict[str, Any]], key: str, suffix: str, known: Collection[str]
@@ -95,15 +95,15 @@ class RawObject(dict[str, Any]):
 
     def spell(self, key: str) -> str:
         """Return a key as the user wrote it."""
+        if key in self.source:
+            return key
         return dict(zip(snake_case_keys(self.source), self.source, strict=True)).get(key, key)
 
-    def iter_unread(self, prefix: str = "", used: Container[str] = ()) -> Iterator[str]:
-        """Yield the paths of the unread keys, here and in the opened objects. `used` paths are left out."""
-        for key, value in self.items():
-            yield from iter_paths(value, f"{prefix}{self.spell(key)}", used)
+    def collect_unread_within(self, prefix: str, used: Container[str], paths: set[str]) -> None:
+        """Add the paths of the unread keys in all opened objects to `paths`, except the `used` ones."""
         for opened in self._opened:
-            if opened.has_unread():
-                yield from opened.iter_unread(f"{prefix}{self.spell(opened._key)}{opened._suffix}.", used)
-
-    def has_unread(self) -> bool:
-        return bool(self) or any(map(RawObject.has_unread, self._opened))
+            if opened or opened._opened:
+                path = f"{prefix}{self.spell(opened._key)}{opened._suffix}."
+                for key, value in opened.items():
+                    collect_paths(value, f"{path}{opened.spell(key)}", used, paths)
+                opened.collect_unread_within(path, used, paths)

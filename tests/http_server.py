@@ -10,6 +10,9 @@ class Site:
     def __init__(self):
         self.files = {}
         self.headers = {}
+        self.redirects = {}
+        self.targets = []
+        """The path and query of each request, exactly as it arrived."""
         self.faults = []
         """One for each coming request: a status, "short", or a function to call first."""
         self.etags = self.ranges = True
@@ -44,7 +47,9 @@ class _Handler(BaseHTTPRequestHandler):
         if callable(fault):
             fault()
         body, status, headers = site.files.get(path), 200, dict(site.headers)
-        if body is None or isinstance(fault, int):
+        if path in site.redirects:
+            body, status, headers = b"", 302, {"Location": site.redirects[path]}
+        elif body is None or isinstance(fault, int):
             body, status = b"<html>No.</html>", fault or 404
         elif site.etags:
             etag = headers["ETag"] = f'"{hashlib.sha256(body).hexdigest()}"'
@@ -54,6 +59,7 @@ class _Handler(BaseHTTPRequestHandler):
                 start = int(self.headers["Range"].removeprefix("bytes=").rstrip("-"))
                 headers["Content-Range"] = f"bytes {start}-{len(body) - 1}/{len(body)}"
                 body, status = body[start:], 206
+        site.targets.append(self.path)
         site.log.append((path, self.headers, status))
         self.send_response(status)
         for name, value in {**headers, "Content-Length": len(body)}.items():

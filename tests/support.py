@@ -24,6 +24,11 @@ def real(name):
     return path
 
 
+def fault(name):
+    """One of the small inputs beside the checkout that release 0.1.0 misread."""
+    return real(f"../faults/{name}")
+
+
 def stock_templates():
     from importlib.util import find_spec
 

@@ -5,7 +5,7 @@ Each is counted as a note, whose text is `NOTE_PREFIX` and the key's path, such 
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Mapping
 
 from headrace.strings.keys import to_snake_case
 
@@ -14,18 +14,20 @@ NOTE_PREFIX = "unread key: "
 MAX_PATHS = 200
 
 
-def iter_paths(value: object, path: str, used: Container[str] = ()) -> Iterator[str]:
-    """Yield the paths of the innermost keys in the value at `path`, but for those that are `used`."""
+def collect_paths(value: object, path: str, used: Container[str], paths: set[str]) -> None:
+    """Add the paths of the innermost keys in the value at `path` to `paths`, except the `used` ones."""
     if path in used:
         return
-    if isinstance(value, dict) and value:
+    if type(value) is str or not value:
+        paths.add(path)
+    elif isinstance(value, dict):
         for key, item in value.items():
-            yield from iter_paths(item, f"{path}.{key}", used)
-    elif isinstance(value, list) and value and isinstance(value[0], dict):
+            collect_paths(item, f"{path}.{key}", used, paths)
+    elif isinstance(value, list) and isinstance(value[0], dict):
         for item in value:
-            yield from iter_paths(item, f"{path}[]", used)
+            collect_paths(item, f"{path}[]", used, paths)
     elif f"{path}[]" not in used:
-        yield path
+        paths.add(path)
 
 
 def split_notes(notes: Mapping[str, int]) -> tuple[dict[str, int], dict[str, int]]:

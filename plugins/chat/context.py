@@ -10,6 +10,7 @@ from headrace.plugins.values import parse_bool
 
 _SYSTEM_KEYS = ("system", "system_prompt", "system_instruction", opentelemetry.SYSTEM)
 TOOL_KEYS = ("tools", "available_tools", "functions", opentelemetry.TOOLS)
+_CONTEXT_KEYS = frozenset({*_SYSTEM_KEYS, *TOOL_KEYS, "tool_config", "only_last"})
 
 
 def build_conversation(messages: list[Message], owner: RawObject, notes: Notes) -> Conversation:
@@ -21,6 +22,8 @@ def build_conversation(messages: list[Message], owner: RawObject, notes: Notes) 
 
 def add_context(conversation: Conversation, owner: RawObject, notes: Notes) -> None:
     """Add what `build_conversation` adds, to a conversation that exists."""
+    if _CONTEXT_KEYS.isdisjoint(owner):
+        return
     messages = conversation.messages
     owner.discard_empty(*_SYSTEM_KEYS, *TOOL_KEYS)
     if key := owner.find(_SYSTEM_KEYS):

@@ -8,6 +8,7 @@ from headrace.plugins.chat.context import TOOL_KEYS, add_context, as_context
 from headrace.plugins.chat.conversation import Conversation, Message
 from headrace.plugins.chat.messages import (
     CUT_OFF,
+    REASONING_KEYS,
     holds_messages,
     mask_cut_off,
     parse_messages,
@@ -16,7 +17,7 @@ from headrace.plugins.chat.messages import (
     read_reasoning,
 )
 from headrace.plugins.chat.placeholders import attach_images
-from headrace.plugins.chat.signals import check_verdict, parse_weight, read_cut_off
+from headrace.plugins.chat.signals import STOP_KEYS, check_verdict, parse_weight, read_cut_off
 from headrace.plugins.chat.tools import decode_structure
 from headrace.plugins.chat.vendors import chatgpt, opentelemetry
 from headrace.plugins.fields import RawRecord
@@ -29,6 +30,10 @@ _MESSAGE_KEYS = ("messages", "interactions", "conversations")
 _OTHER_MESSAGE_KEYS = ("contents", "conversation", "chat_messages")  # only if they hold a list
 _PREFERRED_KEYS = ("chosen", "preferred_output")
 _ANSWER_KEYS = ("completion", "output", *_PREFERRED_KEYS)
+_ALPACA_ANSWER_KEYS = ("output", "completion", *_PREFERRED_KEYS)
+_RARE_KEYS = frozenset(
+    {"videos", "audios", "history", "label", "kto_tag", "weight", *REASONING_KEYS, *STOP_KEYS}
+)
 BULKY_KEYS = {*_MESSAGE_KEYS, *_OTHER_MESSAGE_KEYS, *TOOL_KEYS, "mapping", "image", "images"}
 """The keys that a scorer does not get as they are."""
 FIELDS = (
@@ -43,7 +48,7 @@ def parse_record(record: RawRecord, notes: Notes) -> Conversation | Document:
 
     The conversation is not validated yet.
     """
-    cut_off_before = notes[CUT_OFF]
+    cut_off_before = notes.get(CUT_OFF, 0)
     if len(record) == 1 and type(record.get("messages")) is list:  # a fast path for the usual record
         conversation = Conversation(parse_messages(record, "messages", notes))
         if conversation.has_images():
@@ -53,7 +58,7 @@ def parse_record(record: RawRecord, notes: Notes) -> Conversation | Document:
     else:
         notes["plain documents in a chat source, trained whole"] += 1
         return parse_document(record)
-    if notes[CUT_OFF] > cut_off_before and not conversation.reply_indices():
+    if notes.get(CUT_OFF, 0) > cut_off_before and not conversation.reply_indices():
         notes[CUT_OFF] = cut_off_before
         raise Drop(logs.CUT_OFF, "a limit, a filter or an error ended it")
     return conversation
@@ -64,10 +69,8 @@ _LayoutParser = Callable[[RawRecord, Notes], Conversation]
 
 def _find_layout(record: RawRecord) -> _LayoutParser | None:
     """Return the layout's parser, or None for plain text. Keys that `fields` maps come first."""
-    present = [key for key in _LAYOUT_PARSERS if record.get(key) is not None]
-    mapped = [key for key in present if key in record.fields]
-    key = next(iter(mapped or present), None)
-    if key is not None and (key not in TEXT_KEYS or mapped):
+    key = record.find_mapped_first(_LAYOUT_PARSERS)
+    if key is not None and (key not in TEXT_KEYS or key in record.fields):
         return _LAYOUT_PARSERS[key]
     has_mapped_keys = bool(record.fields.keys() - {"group"})
     if "input" in record.fields and not isinstance(record.get("input"), dict | None):
@@ -93,10 +96,12 @@ def _find_layout(record: RawRecord) -> _LayoutParser | None:
 
 def _parse_conversation(record: RawRecord, parse_layout: _LayoutParser, notes: Notes) -> Conversation:
     """Parse the layout, and then the keys that any layout may have."""
-    record.discard_empty("videos", "audios", "input", "history")
-    if key := record.find(("videos", "audios")):
-        raise Invalid("unsupported content", f"the record has `{key}`")
-    check_verdict(record, notes)
+    has_rare_keys = not _RARE_KEYS.isdisjoint(record)
+    if has_rare_keys:
+        record.discard_empty("videos", "audios", "history")
+        if key := record.find(("videos", "audios")):
+            raise Invalid("unsupported content", f"the record has `{key}`")
+        check_verdict(record, notes)
     conversation = parse_layout(record, notes)
     messages = conversation.messages
     if "history" in record and (pairs := _read_history(record, parse_layout is _parse_alpaca, notes)):
@@ -105,12 +110,12 @@ def _parse_conversation(record: RawRecord, parse_layout: _LayoutParser, notes: N
     if "images" in record or "image" in record or conversation.has_images():
         attach_images(messages, record)
     add_context(conversation, record, notes)
-    if record and messages and messages[-1].role == "assistant":
+    if has_rare_keys and messages and messages[-1].role == "assistant":
         read_reasoning(record, messages[-1], "the record", notes)
         if read_cut_off(record) and messages[-1].is_trained:
             notes[CUT_OFF] += 1
             messages[-1].weight = 0.0
-    if record.find(["weight"]):
+    if has_rare_keys and record.find(["weight"]):
         _apply_weight(record, messages, notes)
     return conversation
 
@@ -148,8 +153,9 @@ def _read_history(record: RawRecord, is_trained: bool, notes: Notes) -> list[Mes
 
 def _parse_message_list(record: RawRecord, notes: Notes) -> Conversation:
     """Parse a list of messages. If it ends on no reply, an answer or a response beside it supplies one."""
-    keys = [key for key in (*_MESSAGE_KEYS, *_OTHER_MESSAGE_KEYS) if record.get(key) is not None]
-    messages = parse_messages(record, next((key for key in keys if key in record.fields), keys[0]), notes)
+    messages = parse_messages(
+        record, record.find_mapped_first(_MESSAGE_KEYS + _OTHER_MESSAGE_KEYS) or "messages", notes
+    )
     if messages and messages[-1].role == "assistant":
         return Conversation(messages)
     if key := _find_answer(record, _ANSWER_KEYS):
@@ -165,10 +171,16 @@ def _parse_message_list(record: RawRecord, notes: Notes) -> Conversation:
     return Conversation(messages)
 
 
+def _join_input(record: RawRecord, key: str) -> str:
+    """Pop the text under `key` and the record's `input`, and separate them by a blank line."""
+    first, second = record.pop_text(key), record.pop_text("input")
+    return f"{first}\n\n{second}" if first and second else first or second
+
+
 def _parse_alpaca(record: RawRecord, notes: Notes) -> Conversation:
     """Parse `instruction`, `input` and `output`."""
-    prompt = "\n\n".join(filter(None, map(record.pop_text, ("instruction", "input"))))
-    key = _find_answer(record, ("output", *_ANSWER_KEYS)) or _name_answer(record, "output")
+    prompt = _join_input(record, "instruction")
+    key = _find_answer(record, _ALPACA_ANSWER_KEYS) or _name_answer(record, "output")
     return Conversation(_append_answer([Message("user", prompt)], record, key, notes))
 
 
@@ -180,20 +192,20 @@ def _parse_prompt_and_answer(record: RawRecord, notes: Notes) -> Conversation:
     if holds_messages(prompt):
         messages = as_context(parse_messages(record, "prompt", notes))
     else:
-        keys = ("prompt", "input") if "input" in record.fields else ("prompt",)
-        has_prompt = any(record.get(key) is not None for key in keys)
-        text = "\n\n".join(filter(None, map(record.pop_text, keys)))
-        messages = [Message("user", text)] if has_prompt else []
-        if "input" in record:
+        text = _join_input(record, "prompt") if "input" in record.fields else record.pop_text("prompt")
+        messages = [Message("user", text)] if text or prompt is not None else []
+        if record.get("input"):
             notes["records whose `input` is not used; `fields: {input: input}` joins it to the prompt"] += 1
     key = _find_answer(record, _ANSWER_KEYS) or _name_answer(record, "completion")
     return Conversation(_append_answer(messages, record, key, notes))
 
 
 def _find_answer(record: RawRecord, keys: tuple[str, ...]) -> str | None:
-    """Return the first of the keys that has a value. If `fields` maps any of them, only those count."""
-    mapped = [key for key in keys if key in record.fields]
-    return record.find([*mapped, *_PREFERRED_KEYS] if mapped else keys)
+    """Return the first of the keys that has a value. Beside a mapped one, only a preferred answer may."""
+    key = record.find_mapped_first(keys)
+    if key is None or key in record.fields or record.fields.keys().isdisjoint(keys):
+        return key
+    return record.find(_PREFERRED_KEYS)
 
 
 def _name_answer(record: RawRecord, default: str) -> str:
@@ -203,6 +215,8 @@ def _name_answer(record: RawRecord, default: str) -> str:
 def _append_answer(prompt: list[Message], record: RawRecord, key: str, notes: Notes) -> list[Message]:
     """Return the prompt followed by the answer under `key`."""
     answer = record.get(key)
+    if type(answer) is str and not answer.startswith("[") and key not in _PREFERRED_KEYS:  # the usual case
+        return [*prompt, Message("assistant", record.pop(key))]
     if answer is None:
         raise Invalid("nothing to train on", f"it lacks `{record.spell(key)}`; {record.describe()}")
     if key in _PREFERRED_KEYS:

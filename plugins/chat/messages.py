@@ -1,21 +1,21 @@
 """Reads a list of messages. Each is recognised by itself, so one list may mix several vendors' forms."""
 
 import re
-from typing import Any
+from typing import Any, cast
 
 from headrace.plugin import Invalid, Notes
 from headrace.plugins.chat import trees
 from headrace.plugins.chat.content import COMMON_PARTS, MessageBuilder, PartReader
-from headrace.plugins.chat.conversation import Message, Role
+from headrace.plugins.chat.conversation import Call, Message, Role
 from headrace.plugins.chat.signals import STOP_KEYS, read_cut_off, read_weight
-from headrace.plugins.chat.tools import decode_structure, read_calls
+from headrace.plugins.chat.tools import decode_structure, read_calls, read_usual_call
 from headrace.plugins.chat.vendors import anthropic, bedrock, gemini, langchain, opentelemetry, responses
 from headrace.plugins.raw import RawObject
 from headrace.plugins.values import describe_keys, describe_value
 from headrace.strings.keys import to_snake_case
 
 Parsed = tuple[Message, RawObject | None]
-"""A message, and what is left of its raw object. That is None if it had only a role and a text."""
+"""A message, and what is left of its raw object. That is None if it had only the usual keys."""
 
 CUT_OFF = "replies that a limit or a filter cut off, not trained"
 
@@ -33,8 +33,8 @@ _MESSAGE_LIST = re.compile(
     re.DOTALL,
 )
 _CALL_KEYS = ("tool_calls", "function_call")
-_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "reasoning_details", "thinking_blocks")
-_RARE_KEYS = frozenset({*_REASONING_KEYS, *_CONTENT_KEYS, "audio", "annotations", "function_call"})
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "reasoning_details", "thinking_blocks")
+_RARE_KEYS = frozenset({*REASONING_KEYS, *_CONTENT_KEYS, "audio", "annotations", "function_call"})
 
 
 def _by_shape(typed: PartReader, keyed: PartReader, key: str) -> PartReader:
@@ -56,19 +56,40 @@ def holds_messages(value: Any) -> bool:
 
 def parse_messages(owner: RawObject, key: str, notes: Notes) -> list[Message]:
     """Pop a list of messages, or its text, for supervised training. A cut-off reply gets weight 0."""
-    value = owner.get(key)
-    if type(value) is list:
-        # A fast path for messages with only a known role and a text. `+ ""` raises for any other content.
-        try:
-            messages = [
-                Message(_PLAIN_ROLES[raw["role"]], raw["content"] + "") for raw in value if len(raw) == 2
-            ]
-        except (KeyError, TypeError):
-            messages = []
-        if len(messages) == len(value):
+    values = owner.get(key)
+    if type(values) is list:
+        messages = list(map(_read_usual_message, values))
+        if all(messages):
             del owner[key]
-            return messages
+            return cast(list[Message], messages)
     return mask_cut_off(read_messages(owner, key, notes), notes)
+
+
+def _read_usual_message(raw: Any) -> Message | None:
+    """Return a valid message that has exactly OpenAI's or ShareGPT's keys, or else None.
+
+    Nearly all have, and this spares tracking their keys. `+ ""` raises for anything but a text.
+    """
+    try:
+        if type(raw) is not dict:
+            return None
+        if len(raw) == 2:
+            if "role" in raw:
+                return Message(_PLAIN_ROLES[raw["role"]], raw["content"] + "")
+            return Message(_PLAIN_ROLES[raw["from"]], raw["value"] + "")
+        if raw["role"] == "tool" and len(raw) == 3 + ("name" in raw):
+            return Message(
+                "tool", raw["content"] + "", call_id=raw["tool_call_id"] + "", name=raw.get("name", "") + ""
+            )
+        if raw["role"] == "assistant" and len(raw) == 3 and type(raw["tool_calls"]) is list:
+            calls, content = tuple(map(read_usual_call, raw["tool_calls"])), raw["content"]
+            if all(calls):
+                return Message(
+                    "assistant", "" if content is None else content + "", calls=cast(tuple[Call, ...], calls)
+                )
+    except (KeyError, TypeError):
+        pass
+    return None
 
 
 def mask_cut_off(parsed: list[Parsed], notes: Notes) -> list[Message]:
@@ -104,9 +125,8 @@ def read_message_list(owner: RawObject, key: str, values: list[Any], notes: Note
             value = {"role": value[0], "content": value[1]}
         if not isinstance(value, dict):
             raise Invalid("message is not an object", f"message {number} is {describe_value(value)}")
-        role, content = value.get("role"), value.get("content")
-        if len(value) == 2 and type(value) is dict and type(content) is str and str(role) in _PLAIN_ROLES:
-            parsed.append((Message(_PLAIN_ROLES[str(role)], content), None))
+        if message := _read_usual_message(value):
+            parsed.append((message, None))
             continue
         raw = owner.open(value, key, "[]")
         has_call_role = _peek_role(raw) in _TOOL_CALL_ROLES
@@ -170,8 +190,8 @@ def read_text(owner: RawObject, key: str, notes: Notes) -> str:
 
 def read_reasoning(raw: RawObject, reply: Message, where: str, notes: Notes) -> None:
     """Pop the reasoning for a reply. Gateways give it under several keys, so equal copies are read too."""
-    raw.discard_empty(*_REASONING_KEYS)
-    for key in [key for key in _REASONING_KEYS if key in raw and not isinstance(raw[key], bool | dict)]:
+    raw.discard_empty(*REASONING_KEYS)
+    for key in [key for key in REASONING_KEYS if key in raw and not isinstance(raw[key], bool | dict)]:
         if isinstance(raw[key], list):
             builder = MessageBuilder(Message("assistant"), _PART_READERS, where, notes)
             builder.read_content(raw, key)

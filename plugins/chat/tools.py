@@ -2,6 +2,8 @@
 
 import json
 from collections.abc import Iterable
+from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 import msgspec
@@ -51,9 +53,16 @@ def decode_structure(value: Any, reason: str, where: str) -> Any:
 
 def read_tools(record: RawObject, key: str, notes: Notes) -> str:
     """Pop a list of tools in any vendor's form, and return it as the value of `Conversation.tools`."""
-    tools = decode_structure(record.pop(key, None) or None, "tools are not JSON", "`tools`")
+    tools = record.pop(key, None)
     if not tools:
         return ""
+    # Most records of a source share their tools, so the usual list is checked only once.
+    with suppress(TypeError, ValueError):  # it holds a value that JSON has no form for
+        if usual := _read_usual_tools(
+            tools.encode() if isinstance(tools, str) else msgspec.json.encode(tools)
+        ):
+            return usual
+    tools = decode_structure(tools, "tools are not JSON", f"`{record.spell(key)}`") or []
     if not isinstance(tools, list):
         raise Invalid("tools are not a list", f"`{record.spell(key)}` is {describe_value(tools)}")
     schemas = []
@@ -61,16 +70,27 @@ def read_tools(record: RawObject, key: str, notes: Notes) -> str:
         tool = decode_if_json(tool, "tools are not JSON", f"tool {number}")
         if not isinstance(tool, dict):
             raise Invalid("tool without a name", f"tool {number}")
-        function = tool.get("function")
-        is_usual = (
-            len(tool) == 2
-            and "type" in tool
-            and isinstance(function, dict)
-            and function.keys() <= _FUNCTION_KEYS
-        )
-        for schema in [tool] if is_usual else _read_tool(record.open(tool, key, "[]"), notes):
-            schemas.append(_check_tool(schema, f"tool {number}"))
+        schemas += [
+            _check_tool(each, f"tool {number}") for each in _read_tool(record.open(tool, key, "[]"), notes)
+        ]
     return msgspec.json.encode(schemas).decode() if schemas else ""
+
+
+@lru_cache(maxsize=64)
+def _read_usual_tools(text: bytes) -> str | None:
+    """Return `Conversation.tools` for valid functions that have only OpenAI's keys, and else None."""
+    try:
+        tools = msgspec.json.decode(text)
+        for number, tool in enumerate(tools):
+            if "function" not in tool:
+                function = {key: value for key, value in tool.items() if key != "type"}
+                tool = tools[number] = {"type": "function", "function": function}
+            if len(tool) != 2 or "type" not in tool or not tool["function"].keys() <= _FUNCTION_KEYS:
+                return None
+            _check_tool(tool, "")
+    except (Invalid, ValueError, TypeError, AttributeError):
+        return None
+    return msgspec.json.encode(tools).decode() if tools else None
 
 
 def _read_tool(tool: RawObject, notes: Notes) -> list[dict[str, Any]]:
@@ -148,11 +168,11 @@ def read_calls(owner: RawObject, key: str, where: str, notes: Notes) -> tuple[Ca
         call = decode_if_json(call, "call is not JSON", where)
         if not isinstance(call, dict):
             raise Invalid("call without a name", where)
-        calls.append(_read_usual_call(call) or read_call(owner.open(call, key, suffix), where, notes))
+        calls.append(read_call(owner.open(call, key, suffix), where, notes))
     return tuple(calls)
 
 
-def _read_usual_call(call: dict[str, Any]) -> Call | None:
+def read_usual_call(call: Any) -> Call | None:
     """Return a call that has exactly OpenAI's keys and is valid, or else None. It spares tracking them."""
     try:
         function = call["function"]

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar
+from uuid import UUID
 
 import msgspec
-from bson import DBRef, Decimal128, ObjectId, json_util
+from bson import Binary, DBRef, Decimal128, ObjectId, json_util
 
 from headrace.plugin import Origin, Piece
 from headrace.plugins.sources.formats import rows
@@ -17,7 +18,14 @@ Document = dict[str, Any]
 
 def id_to_text(value: object) -> str:
     """Return a document's `_id` as text: 24 hex digits for an ObjectId, and Extended JSON for any other."""
-    return str(value) if isinstance(value, ObjectId) else json_util.dumps(value)
+    return str(value) if isinstance(value, ObjectId) else json_util.dumps(normalize_id(value))
+
+
+def normalize_id(value: object) -> object:
+    """Return a UUID as binary data, which is how it arrives unless the URI sets `uuidRepresentation`."""
+    if isinstance(value, dict):
+        return {key: normalize_id(item) for key, item in value.items()}
+    return Binary.from_uuid(value) if isinstance(value, UUID) else value
 
 
 def id_from_text(text: str) -> Any:

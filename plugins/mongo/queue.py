@@ -16,7 +16,14 @@ from pymongo.database import Database
 from headrace.plugin import Origin, Piece
 from headrace.plugin.queue import Lease, PendingRecord, Queue
 from headrace.plugins.mongo.connection import Connection
-from headrace.plugins.mongo.documents import Document, batched, id_from_text, id_to_text, to_pieces
+from headrace.plugins.mongo.documents import (
+    Document,
+    batched,
+    id_from_text,
+    id_to_text,
+    normalize_id,
+    to_pieces,
+)
 from headrace.plugins.mongo.settings import MongoSettings
 from headrace.store.paths import StorePath
 
@@ -224,7 +231,7 @@ class RecordQueue(Queue):
                 database[collection].find({"_id": {"$in": batch}}, projection, batch_size=len(batch))
                 for batch in batched(list(dict.fromkeys(keys)), _MAX_IDS_PER_QUERY)
             )
-            return {document["_id"]: document for cursor in cursors for document in cursor}
+            return {normalize_id(document["_id"]): document for cursor in cursors for document in cursor}
 
         return self._run(find)
 
@@ -232,7 +239,7 @@ class RecordQueue(Queue):
 def _referenced_id(reference: object) -> object:
     """Return the `_id` in a DBRef or a bare reference. A malformed one gives None, which matches nothing."""
     key = reference.id if isinstance(reference, DBRef) else reference
-    return None if isinstance(key, dict | list) else key
+    return None if isinstance(key, dict | list) else normalize_id(key)
 
 
 def _lease_query(lease: Lease) -> Document:

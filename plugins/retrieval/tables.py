@@ -5,6 +5,7 @@ Ids are always strings, so that `007` and `7` stay distinct.
 
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 
 import pyarrow as pa
@@ -16,7 +17,7 @@ from headrace.plugins.sources import formats
 from headrace.plugins.sources.streams import ENCODING_HINT
 from headrace.plugins.values import describe_keys, describe_value, parse_text
 from headrace.shards.shard import put_table
-from headrace.shards.unread import NOTE_PREFIX, iter_paths
+from headrace.shards.unread import NOTE_PREFIX, collect_paths
 from headrace.steps.stage import PartContext, Step
 
 INVALID_ROLE = "fault"
@@ -78,8 +79,10 @@ class ReadTable(Step):
 
 def _count_unread(role: str, raw: dict[str, Any], unread: dict[str, Any], notes: Notes) -> None:
     """Count the keys that parsing has left in a record. Each path starts with the role of its file."""
-    keys = (key for key in raw if _normalize_name(key) in unread)
-    paths = {path for key in keys for path in iter_paths(raw[key], f"{role.partition(':')[0]}.{key}")}
+    paths: set[str] = set()
+    for key in raw:
+        if _normalize_name(key) in unread:
+            collect_paths(raw[key], f"{role.partition(':')[0]}.{key}", (), paths)
     for path in paths:
         notes[NOTE_PREFIX + path] += 1
 
@@ -162,6 +165,7 @@ def _normalize_keys(raw: object) -> dict[str, Any]:
     return {_normalize_name(key): value for key, value in require_object(raw).items()}
 
 
+@lru_cache(maxsize=1024)
 def _normalize_name(name: str) -> str:
     """Return a column name in lower case and without separators, so that `Query ID` equals `query-id`."""
     return name.lower().replace("_", "").replace("-", "").replace(" ", "")

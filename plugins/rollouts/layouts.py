@@ -32,10 +32,7 @@ def parse_record(record: RawRecord, statuses: Collection[str], notes: Notes) -> 
     """Return a raw record's trajectory, not yet validated. Only calls with one of `statuses` are used."""
     small_values = {key: value for key, value in record.items() if key not in _BULKY_KEYS}
     step = record.pop("step", None)
-    present = [
-        key for key in ("calls", "messages", "responses_create_params", "prompt") if record.find([key])
-    ]
-    layout = next((key for key in present if key in record.fields), next(iter(present), None))
+    layout = record.find_mapped_first(("calls", "messages", "responses_create_params", "prompt"))
     if layout is None:
         advice = "Name its keys with `fields`, such as `fields: {messages: traj, group: task_id}`"
         raise Invalid("unknown layout", f"{record.describe()}. {advice}")

@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import mido
 import pytest
 
 from tests.releases.test_releases import HERE, extract
@@ -21,6 +22,7 @@ def job(tmp_path):
 def test_a_finished_run_is_not_trained_or_judged_again_and_has_a_history(job):
     (record,) = job.store.glob("jobs/job/runs/*.json")
     stored = record.read_bytes()
+    assert job.prepare()["warnings"] == []
     assert job.report("status")["training"] == "nothing"
     report = job.report("run")
     assert (Path(report["model"]).parent.name, report["promoted"]) == (record.stem, True)
@@ -43,3 +45,10 @@ def test_status_says_what_leaks_and_the_switch_leaves_out_what_the_old_model_has
     job.file.write_text(job.file.read_text() + "holdout_by: topic\ngate: {margin: -9}\n")
     assert job.report("status")["leaks"] == {}
     assert job.report("run")["gate"]["left_out"] > 0
+
+
+def test_a_music_model_still_writes_a_piece_with_one_tempo(tmp_path):
+    job, _ = extract(HERE / "0.1.0/music.tar.xz", tmp_path)
+    flags = ["--out", tmp_path / "a.mid", "--max-tokens", 600, "--temperature", 5]
+    assert job.report("generate", "A tune.", *flags)["notes"] > 0
+    assert sum(message.type == "set_tempo" for message in mido.MidiFile(tmp_path / "a.mid")) == 1

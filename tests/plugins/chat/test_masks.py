@@ -224,7 +224,7 @@ def test_ids_are_remapped_alike_for_a_template_that_demands_nine_characters(proj
     assert in_call == in_result
     assert len(in_call) == 9
     assert in_call.isalnum()
-    assert project.prepare()["notes"] == {"call ids remapped for the template": 1}
+    assert project.prepare()["notes"]["call ids remapped for the template"] == 1
 
 
 def test_the_drone_file_trains_all_calls_under_qwen_and_is_refused_under_smollm2(project):

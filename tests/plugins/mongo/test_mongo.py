@@ -1,12 +1,13 @@
 import gzip
 import json
 import random
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from datetime import datetime
 
 import pytest
-from bson import DBRef, Decimal128, Int64, ObjectId
+from bson import Binary, DBRef, Decimal128, Int64, ObjectId
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -166,3 +167,24 @@ def test_a_run_never_takes_over_its_own_lease(mongod, database):
 
 def test_a_bad_name_is_a_fault_of_the_job(queued):
     assert "cannot contain" in queued(database="a.b").refusal()
+
+
+@pytest.mark.parametrize("option", ["", "?uuidRepresentation=standard"])
+def test_an_id_may_be_a_uuid(fresh, mongod, database, option):
+    def new_id():
+        return Binary.from_uuid(uuid.uuid4())
+
+    path = f"{mongod.uri}/{database.name}{option}"
+    database.chats.insert_many([each | {"_id": new_id()} for each in sums(3)])
+    assert sorted(fresh.job(sources=[{"path": path, "collection": "chats"}]).ids()) == sorted(
+        fresh.job(sums(3)).ids()
+    )
+
+    write(database, quiz(2))
+    records = [record | {"_id": new_id()} for record in database.Record.find()]
+    database.Record.drop()
+    database.Record.insert_many(records)
+    fresh.job(kind="rollouts", sources=[{"path": path, "round_size": 4}], seq_len=48, train=TRAIN).report(
+        "run"
+    )
+    assert counts(database) == {1: 4}

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from headrace.manifest import read_manifest
 from headrace.plugin import Drop, Invalid, Notes
-from headrace.plugins.music import note_pairing
+from headrace.plugins.music import midi_events
 from headrace.plugins.music.decoding import EventDecoder
 from headrace.plugins.music.kind import Music
 from headrace.plugins.music.midi_records import MidiFile, parse_midi_file
@@ -236,7 +236,7 @@ def test_the_scan_finds_the_note_events_that_mido_does(events):
                 )
             )
     data = midi([message.copy(time=wait) for message, wait in events])
-    runs = note_pairing._scan_note_events(data, 22, len(data))
+    runs = midi_events.scan_tracks(data)[0].note_runs
     assert [
         each for run in runs for each in zip(*(column.tolist() for column in run[:3]), strict=True)
     ] == expected
@@ -282,3 +282,54 @@ def test_the_real_files_are_kept_and_decode_to_exactly_their_quantised_notes(mus
     for path, tokens in pieces.items():
         decoded = Counter((*each[:4], each.instrument == 128) for each in EventDecoder(tokens).notes)
         assert decoded == quantised_by_mido(path), path
+
+
+def program(number, wait=0, channel=0):
+    return mido.Message("program_change", program=number, time=wait, channel=channel)
+
+
+def tempo(bpm, wait=0):
+    return mido.MetaMessage("set_tempo", tempo=mido.bpm2tempo(bpm), time=wait)
+
+
+def test_an_instrument_follows_its_channel_and_a_change_does_not_split_the_track(music):
+    melody = [on(60), off(60, 24), on(62), off(62, 24), program(5), on(64), off(64, 24)]
+    sample = one(music, [program(40), program(73, 24), program(9, channel=1)], melody)
+    assert played(sample, "pitch", "instrument") == [(60, 40), (62, 73), (64, 5)]
+
+
+def test_each_port_has_its_own_channels(music):
+    other_port = [mido.MetaMessage("midi_port", port=1), program(9, 12)]
+    assert played(one(music, [program(40), on(60, 24), off(60, 24)], other_port), "instrument") == [(40,)]
+
+
+def test_later_tempos_are_kept_scaled_and_cropped(music):
+    notes = [message for pitch in (60, 62, 64) for message in (on(pitch), off(pitch, 96))]
+    sample = one(music, [tempo(120), tempo(121, 24), tempo(60, 72), tempo(5, 96)], notes)
+    assert EventDecoder(sample["input_ids"]).tempo_changes == [(96, 60), (192, 20)]
+    music.cli("inspect", "--write", music.folder / "out")
+    (written,) = (music.folder / "out").glob("*.mid")
+    assert [round(mido.tempo2bpm(m.tempo)) for m in mido.MidiFile(written) if m.type == "set_tempo"] == [
+        120,
+        60,
+        20,
+    ]
+
+    def decoded(**augmenter):
+        return EventDecoder(music.job(sources=["d"], augment=[augmenter]).ids()[0])
+
+    assert decoded(use="stretch_time", factors=[0.5]).tempo_changes[0] == (96, 120)
+    assert decoded(use="stretch_time", factors=[2], by="notes").tempo_changes[0] == (192, 60)
+    assert decoded(use="crop_bars", bars=2).tempo_changes == [(96, 60)]
+
+
+def test_a_file_timed_in_frames_is_refused_for_that_reason(music):
+    data = midi(track("a", 60))
+    music.write("d/a.mid", data[:12] + bytes([256 - 25, 40]) + data[14:])
+    assert "timed in frames" in music.job(sources=["d"]).refusal()
+
+
+def test_a_sidecar_reads_lists_and_reports_the_columns_that_it_does_not_use(music):
+    music.write("s.csv", "file,tags,year\na,\"['calm', 'slow']\",1900\n")
+    assert one(music, track("a", 60), sidecar="s.csv", description="{tags}")["description"] == "calm, slow"
+    assert music.prepare()["unread_keys"] == {"sidecar.year": 1}

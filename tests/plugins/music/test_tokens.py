@@ -36,7 +36,16 @@ def pieces(draw):
         for each in (example, accompaniment)
     )
     own["anchor"][draw(st.integers(0, len(own) - 1))] = True
-    tokens = encoding.encode(ensure_anchor(own), other, [(tick / 24, n, d) for tick, n, d in metres], 100)
+    tempos = [
+        (tick / 24, 2 - n % 2)
+        for n, tick in enumerate(sorted(draw(st.sets(st.integers(1, 500), max_size=3))))
+    ]
+    tokens = encoding.encode(
+        ensure_anchor(own), other, [(tick / 24, n, d) for tick, n, d in metres], 100, tempos
+    )
+    last = max(time for time, *_ in example + accompaniment)
+    expected = [(round(24 * time), 100 * factor) for time, factor in tempos if round(24 * time) <= last]
+    assert EventDecoder(tokens.tolist()).tempo_changes == expected
     return (
         tokens,
         [DecodedNote(*each, False) for each in example]

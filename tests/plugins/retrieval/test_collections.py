@@ -220,3 +220,58 @@ def test_a_qrels_line_gives_its_judgment_or_a_reason(query, document, grade, noi
     except Invalid:
         kinds = [str, str, int]
     assert kinds == [str, str, int]
+
+
+def with_qrels(search, name, **source):
+    beir(search, DOCUMENTS, QUERIES, train="1\t007\t1\n")
+    search.write(f"set/{name}", "2 0 7 1\n")
+    return search.job(sources=[{"path": "set", **source}])
+
+
+@pytest.mark.parametrize(
+    "name", ["qrels.eval.tsv", "test/qrels.txt", "Qrels-TEST.txt", "qrels.dev.small.tsv"]
+)
+def test_qrels_that_are_named_for_testing_are_held_out(search, name):
+    assert [sample["split"] for sample in with_qrels(search, name).inspect()] == ["train", "held_out"]
+
+
+@pytest.mark.parametrize(
+    "name", ["2019qrels-pass.txt", "qrels.dl19-passage.txt", "dl20/qrels.txt", "qrels.train-dev.tsv"]
+)
+def test_qrels_whose_split_is_unclear_are_refused_with_the_way_to_name_it(search, name):
+    assert f"`qrels: {{test: {name}}}`" in with_qrels(search, name).refusal()
+    job = with_qrels(search, name, qrels={"train": "qrels/train.tsv", "test": name})
+    assert [sample["split"] for sample in job.inspect()] == ["train", "held_out"]
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"query": "q", "positive": "a b", "negatives": ["c", "d"]},
+        {"query": "q", "pos": "['a b']", "neg": "['c' 'd']"},
+        {"anchor": "q", "positive": "a b", "hard_negative_1": "c", "hard_negative_2": "d", "label": 0.2},
+        {
+            "query": "q",
+            "positive_passages": [{"title": "a", "text": "b"}],
+            "negative_passages": [{"text": "c"}, {"text": "d"}],
+        },
+        {
+            "question": "q",
+            "positive_ctxs": [{"text": "a b"}],
+            "hard_negative_ctxs": [{"text": "c"}],
+            "negative_ctxs": [{"text": "d"}],
+        },
+        {
+            "messages": [{"role": "user", "content": "q"}],
+            "positive_messages": [[{"role": "user", "content": "a b"}]],
+            "negative_messages": [[{"role": "user", "content": text}] for text in "cd"],
+        },
+    ],
+)
+def test_every_spelling_of_negatives_gives_the_same_group(search, record):
+    assert joined(search.job([record])) == [("q", ["a b"], ["c", "d"])]
+    assert search.prepare()["unread_keys"] == {}
+
+
+def test_a_list_that_was_saved_abbreviated_is_refused(search):
+    assert "in place of some items" in search.job([{"query": "q", "pos": "['a' 'b' ... 'y' 'z']"}]).refusal()

@@ -8,6 +8,7 @@ from headrace.errors import HeadraceError, JobError
 from headrace.plugins.sources.downloads import Request, fetch
 from headrace.plugins.sources.settings import FileSettings
 from headrace.store import Store
+from tests.http_server import Site
 from tests.support import jsonl, sums
 
 BODY = jsonl(sums(200)).encode()
@@ -123,3 +124,41 @@ def test_a_file_does_not_change_under_its_reader(site, get, tmp_path):
     (file,) = fetch([Request(url)], Store(tmp_path), FileSettings())
     assert get(site.add("/a.jsonl", b"dog")) == b"dog"
     assert file.path.read_bytes() == b"cat"
+
+
+def test_a_url_and_its_redirect_are_sent_exactly(site, get):
+    site.add("/a%2Fb%7E", BODY)
+    site.redirects["/first"] = "/a%2Fb%7E?sig=a%2Fb%3D%2B&x=%7e"
+    assert get(f"{site.url}/first?sig=c%2Fd&name=é x") == BODY
+    assert site.targets == ["/first?sig=c%2Fd&name=%C3%A9%20x", site.redirects["/first"]]
+
+
+def test_retry_after_is_obeyed_unless_it_is_too_long(site, get, monkeypatch):
+    waits = []
+
+    async def sleep(seconds):
+        waits.append(seconds)
+
+    monkeypatch.setattr("headrace.plugins.sources.downloads.asyncio.sleep", sleep)
+    site.faults, site.headers = [429, 503], {"Retry-After": "7"}
+    assert (get(site.add("/a.jsonl", BODY)), waits) == (BODY, [7, 7])
+    site.faults, site.headers = [429], {"Retry-After": "3600"}
+    with pytest.raises(HeadraceError, match="wait 3,600 seconds") as caught:
+        get(site.add("/b.jsonl", BODY))
+    assert not caught.value.retry
+
+
+def test_a_token_beats_a_netrc_entry_and_goes_to_no_other_server(site, get, tmp_path, monkeypatch):
+    (tmp_path / "netrc").write_text("machine 127.0.0.1 login me password secret\n")
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    with Site() as other:
+        site.redirects["/a.jsonl"] = other.add("/a.jsonl", BODY)
+        assert get(f"{site.url}/a.jsonl", headers={"authorization": "Bearer token"}) == BODY
+    assert site.log[0][1].get_all("Authorization") == ["Bearer token"]
+    assert other.log[0][1]["Authorization"].startswith("Basic ")
+
+
+def test_a_401_mentions_the_token(site, get):
+    site.faults = [401]
+    with pytest.raises(JobError, match="HF_TOKEN"):
+        get(site.add("/a.jsonl", BODY))

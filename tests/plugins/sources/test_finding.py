@@ -1,9 +1,13 @@
 import gzip
 import io
 import json
+import os
+import subprocess
+import sys
 import tarfile
 import zipfile
 
+import pyarrow.parquet
 import pytest
 
 from headrace.plugins.sources import archives
@@ -119,9 +123,13 @@ class TestHub:
                 "siblings": [{"rfilename": name} for name in files],
                 "cardData": card,
             }
-            site.add("/api/datasets/me/set", json.dumps(info))
+            for revision in ("", "/revision/refs%2Fconvert%2Fparquet"):
+                site.add(f"/api/datasets/me/set{revision}", json.dumps(info))
             for name, records in files.items():
-                site.add(f"/datasets/me/set/resolve/{commit}/{name}", jsonl(records))
+                site.add(
+                    f"/datasets/me/set/resolve/{commit}/{name}",
+                    jsonl(records) if isinstance(records, list) else records,
+                )
 
         return dataset
 
@@ -146,6 +154,61 @@ class TestHub:
             "hf://me/set/b/0.jsonl:1"
         ]
         assert origins(project.job(sources=["hf://me/set/a"])) == ["hf://me/set/a/0.jsonl:1"]
+
+    @pytest.mark.parametrize(
+        "card",
+        [
+            {},
+            {"configs": [{"config_name": "default", "data_files": "*.jsonl"}]},
+            {
+                "configs": [
+                    {
+                        "config_name": "x",
+                        "data_files": [
+                            {"split": "train", "path": "*.jsonl"},
+                            {"split": "test", "path": "test/*"},
+                        ],
+                    }
+                ]
+            },
+        ],
+    )
+    def test_test_files_are_not_trained_on(self, project, publish, card):
+        name = "a.jsonl" if card else "train/a.jsonl"
+        publish(
+            {name: sums(1), "test/b.jsonl": sums(1, 1), **({} if card else {"eval/c.jsonl": sums(1, 2)})},
+            **card,
+        )
+        assert origins(project.job(sources=["hf://me/set"])) == [f"hf://me/set/{name}:1"]
+
+    def test_the_parquet_export_has_subsets_and_splits(self, project, publish):
+        def parquet(records):
+            sink = io.BytesIO()
+            pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), sink)
+            return sink.getvalue()
+
+        folders = ("a/train", "b/partial-train", "b/test")
+        publish({f"{folder}/0000.parquet": parquet(sums(1, n)) for n, folder in enumerate(folders)})
+        path = "hf://me/set@refs/convert/parquet"
+        assert "`subset`: a, b" in project.job(sources=[path]).refusal()
+        assert origins(project.job(sources=[{"path": path, "subset": "b"}])) == [
+            "hf://me/set/b/partial-train/0000.parquet#1"
+        ]
+        assert "only the start" in "".join(project.prepare()["notes"])
+        assert origins(project.job(sources=[f"{path}/b/test"])) == ["hf://me/set/b/test/0000.parquet#1"]
+
+    @pytest.mark.parametrize("split", ["train", "test"])
+    def test_a_zip_may_hold_all_splits_or_one(self, project, publish, split):
+        members = {"train.jsonl": jsonl(sums(1)), "test.jsonl": jsonl(sums(1, 1))}
+        job = project.job(sources=[{"path": "hf://me/set", **({"split": split} if split == "test" else {})}])
+        publish({"data.zip": zipped(members)})
+        assert origins(job) == [f"hf://me/set/data.zip/{split}.jsonl:1"]
+        publish({name.replace("jsonl", "zip"): zipped({"a.jsonl": text}) for name, text in members.items()})
+        assert origins(job) == [f"hf://me/set/{split}.zip/a.jsonl:1"]
+
+    def test_a_card_cannot_reach_outside_its_dataset(self, project, publish):
+        publish({"a.jsonl": sums(1)}, configs=[{"config_name": "x", "data_files": "../*"}])
+        assert "points outside" in project.job(sources=["hf://me/set"]).refusal()
 
     def test_an_unknown_dataset_is_a_job_error(self, project, publish):
         assert "no dataset me/other" in project.job(sources=["hf://me/other"]).refusal()
@@ -174,3 +237,18 @@ def test_a_tar_never_loses_members_silently(fresh, damage):
     }
     fresh.write("a.tar", content[damage])
     assert "corrupt or truncated" in fresh.job(sources=["a.tar"]).refusal()
+
+
+def test_names_that_are_not_utf_8_are_read(fresh):
+    name = os.fsdecode(b"caf\xe9")
+    fresh.write(f"d/{name}/{name}.jsonl", sums(1))
+    for path in ("d", "d/*/*.jsonl"):
+        assert origins(fresh.job(sources=[path])) == ["d/caf\\xe9/caf\\xe9.jsonl:1"]
+
+
+def test_only_the_download_task_imports_datasets():
+    modules = (
+        "headrace.cli.main, headrace.flows.prepare, headrace.plugins.sources.hub, headrace.plugins.chat.kind"
+    )
+    program = f"import sys, {modules}; sys.exit('datasets' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0
