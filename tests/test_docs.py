@@ -76,6 +76,7 @@ def home(fresh, monkeypatch):
     fresh.write("tickets-test.jsonl", sums(5, 100))
     fresh.write("general.jsonl", sums(5, 200))
     fresh.write("threads.jsonl", [each | {"customer": {"id": n // 2}} for n, each in enumerate(sums(20))])
+    fresh.write("feedback.jsonl", [each | {"id": 1, "thumbs": "up", "rating": 5} for each in sums(20)])
     fresh.write("faq.csv", "question,answer\n" + "".join(f"Why {n}?,Because {n}.\n" for n in range(20)))
     fresh.write("notes.txt", "".join(f"Note {n}.\n\n" for n in range(20)))
     fresh.write("pairs.txt", "".join(f"Why {n}?|Because.\n" for n in range(20)))

@@ -5,6 +5,7 @@ opened, and a template that prints it as it is would train it without the openin
 """
 
 import re
+from collections.abc import Container
 from typing import NamedTuple, Self
 
 from msgspec import structs
@@ -20,13 +21,15 @@ class Prefill(NamedTuple):
     text: str
     """The opening tag, with the white space after it."""
     closing_tag: str
+    is_reserved: bool
+    """Whether the tags are special tokens, which data cannot spell. The template then has to write them."""
 
     @classmethod
-    def find(cls, prompt: str) -> Self | None:
+    def find(cls, prompt: str, reserved: Container[str]) -> Self | None:
         """Return the prefill at the end of a generation prompt, if it has one."""
         for opening, closing in REASONING_TAGS:
             if match := re.search(rf"{re.escape(opening)}\s*\Z", prompt):
-                return cls(match[0], closing)
+                return cls(match[0], closing, closing in reserved)
         return None
 
     def restore(self, conversation: Conversation, notes: Notes) -> Conversation:
@@ -36,13 +39,13 @@ class Prefill(NamedTuple):
         )
 
     def _open(self, message: Message, notes: Notes) -> Message:
-        reasoning, closing_tag, _ = message.content.partition(self.closing_tag)
-        if (
-            message.role != "assistant"
-            or message.reasoning
-            or not closing_tag
-            or self.text.strip() in reasoning
-        ):
+        reasoning, closing_tag, answer = message.content.partition(self.closing_tag)
+        if message.role != "assistant" or message.reasoning or not closing_tag:
             return message
-        notes["replies that continue the template's prefill, given it"] += 1
-        return structs.replace(message, content=self.text + message.content)
+        opening_tag = self.text.strip()
+        is_opened = opening_tag in reasoning
+        notes["replies that continue the template's prefill, given it"] += not is_opened
+        if self.is_reserved and (not is_opened or reasoning.lstrip().startswith(opening_tag)):
+            reasoning = reasoning.lstrip().removeprefix(opening_tag).strip()
+            return structs.replace(message, reasoning=reasoning, content=answer.lstrip())
+        return message if is_opened else structs.replace(message, content=self.text + message.content)

@@ -43,6 +43,7 @@ class ReplyFinder:
         self._token_pattern = compile_literals(token for token in vocabulary.added if not token.isspace())
         self._unsplittable_pattern = re.compile(rf"{self._token_pattern.pattern}|<[^<>\s]*>|\w+")
         self._reserved_pattern = compile_literals(vocabulary.reserved)
+        self._reserved = vocabulary.reserved
         self._declared_stops = set(vocabulary.stops)
         self._next_turn_tokens: dict[bool, str] = {}
         """For a template that does not close replies, the next turn's first token, which serves as the stop
@@ -84,7 +85,9 @@ class ReplyFinder:
     def prefill(self) -> Prefill | None:
         """The reasoning tag that the generation prompt leaves open, if any."""
         with suppress(RenderError):
-            return Prefill.find(self.template.render([QUESTION], "", add_generation_prompt=True))
+            return Prefill.find(
+                self.template.render([QUESTION], "", add_generation_prompt=True), self._reserved
+            )
         return None
 
     def find_turn_markers(self) -> set[str]:

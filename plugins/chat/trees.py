@@ -16,8 +16,11 @@ def is_tree(messages: Any) -> bool:
     """Return whether messages, in a list or by their ids, name their parents."""
     if not (isinstance(messages, list | dict) and messages):
         return False
-    last = next(reversed(messages.values() if isinstance(messages, dict) else messages))
-    return isinstance(last, dict) and len(last) > 2 and any(map(snake_case_keys(last).get, _PARENT_KEYS))
+    nodes = list(messages.values()) if isinstance(messages, dict) else messages
+    ends = (
+        node for node in (nodes[0], nodes[-1]) if isinstance(node, dict) and len(node) > 2
+    )  # one is no root
+    return any(_find_link(node, _PARENT_KEYS) for node in ends)
 
 
 def follow_current_branch(owner: RawObject, key: str, tree: Any, notes: Notes) -> list[RawObject]:

@@ -1,6 +1,7 @@
 """Each input that release 0.1.0 misread gives its right result."""
 
 import pytest
+from transformers import AutoTokenizer
 
 from tests import tiny
 from tests.plugins.music.data import played
@@ -35,12 +36,25 @@ def test_every_spelling_of_reasoning_is_trained(fresh):
     assert fresh.prepare()["unread_keys"] == {}
 
 
-def test_a_reply_that_continues_the_prefill_has_it(fresh):
+def test_a_reply_that_continues_the_prefill_has_it(project):
+    samples = project.job(
+        sources=[fault("closing-think-tag.jsonl")], chat_template=stock_templates()["nemotron_3_nano"]
+    ).inspect()
+    texts = [AutoTokenizer.from_pretrained(project.model).decode(each["input_ids"]) for each in samples]
+    assert [(text.count("<think>"), "assistant\n<think>\nadd them" in text) for text in texts] == [
+        (1, True)
+    ] * 3
+    assert project.trained() == replies(
+        "add them</think>9", "add them\n</think>\n\n10", "add them\n</think>\n\n11"
+    )
+
+
+def test_it_has_it_too_where_the_tags_are_special_tokens(fresh):
     texts, trained = read(fresh, "closing-think-tag.jsonl", "nemotron_3_nano")
     assert [(text.count("<think>"), "assistant\n<think>\nadd them" in text) for text in texts] == [
         (1, True)
     ] * 3
-    assert trained == replies("add them</think>9", "add them\n</think>\n\n10", "add them\n</think>\n\n11")
+    assert trained == replies(*(f"add them\n</think>\n{answer}" for answer in (9, 10, 11)))
 
 
 def test_undesirable_answers_are_dropped(fresh):

@@ -1,10 +1,13 @@
 from datetime import UTC, datetime
+from pathlib import Path
 
 import pytest
 
 from headrace.errors import JobError
 from headrace.runs.history import History, RunRecord
 from headrace.store import Store
+from tests.evaluation.nights import TRAIN
+from tests.support import sums
 
 
 def test_a_run_is_found_by_a_prefix_of_its_id_only_if_that_is_unique(tmp_path):
@@ -17,3 +20,12 @@ def test_a_run_is_found_by_a_prefix_of_its_id_only_if_that_is_unique(tmp_path):
         history.find("abc")
     with pytest.raises(JobError, match="No finished run matches 'abd'"):
         history.find("abd")
+
+
+def test_a_name_stays_text_in_the_model_card(fresh):
+    report = fresh.job(sums(8), name="<img src=x>\n# [a](b)", seq_len=96, train=TRAIN).report("run")
+    assert (
+        Path(report["model"], "README.md")
+        .read_text()
+        .startswith("# \\<img src=x\\> \\# \\[a\\](b)\n\nTrained")
+    )

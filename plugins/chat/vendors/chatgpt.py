@@ -49,6 +49,7 @@ def to_messages(record: RawObject, notes: Notes) -> list[dict[str, Any]]:
 def _read_message(raw: RawObject, notes: Notes) -> dict[str, Any]:
     author, content, metadata = map(raw.pop_object, ("author", "content", "metadata"))
     raw.discard("id", "end_turn", "channel")
+    role = author.pop("role", None)
     author.discard("name")
     author.discard_empty("metadata")
     metadata.discard("is_visually_hidden_from_conversation")
@@ -58,14 +59,13 @@ def _read_message(raw: RawObject, notes: Notes) -> dict[str, Any]:
         return {}
     finish = metadata.pop_object("finish_details").pop("type", None)
     message: dict[str, Any] = {
-        "role": "system" if content_type == "user_editable_context" else author.get("role"),
+        "role": "system" if content_type == "user_editable_context" else role,
         "content": _read_text(content, notes),
         "reasoning": "\n\n".join(filter(None, map(_read_thought, content.pop_objects("thoughts")))),
         "tool_calls": [],
         "weight": float(raw.pop("weight", 1) != 0),
         "truncated": read_cut_off(raw) or finish in ("max_tokens", "interrupted", "content_filter"),
     }
-    author.discard("role")
     recipient = raw.pop_text("recipient")
     if message["role"] == "assistant" and recipient not in ("", "all"):
         arguments = decode_cell(message["content"])

@@ -35,8 +35,9 @@ def format_cell(cell: Any, notes: Notes, *, is_1904: bool) -> str:
         return _format_plainly(value)
     from xlfmt import format_value
 
+    serial = value / timedelta(days=1) if isinstance(value, timedelta) else value
     try:
-        text = str(format_value(value, code, date1904=is_1904)).strip()
+        text = str(format_value(serial, code, date1904=is_1904)).strip()
     except (ValueError, ArithmeticError, LookupError, TypeError):
         text = ""
     if not text.strip("#"):

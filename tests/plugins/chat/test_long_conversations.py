@@ -52,7 +52,7 @@ def test_four_times_the_turns_take_at_most_five_times_the_work(
 @pytest.mark.parametrize("keys", [{}, {"only_last": True, "augment": ["turn_prefixes"]}])
 def test_the_shortcuts_change_no_sample(fresh, monkeypatch, template, keys):
     use_template(fresh, template)
-    job = fresh.job([long_chat(70, 9)], seq_len=900, **keys)
+    job = fresh.job([long_chat(70, 9)], seq_len=500, **keys)
     samples, notes = job.inspect(), job.prepare()["notes"]
     monkeypatch.setattr("headrace.plugins.chat.kind._MIN_MESSAGES_TO_MEASURE", 10**6)
     monkeypatch.setattr(Masker, "_find_spans_fast", lambda *_: None)

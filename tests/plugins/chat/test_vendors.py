@@ -9,7 +9,7 @@ from tests import tiny
 from tests.plugins.chat import layouts
 from tests.plugins.chat.layouts import LAYOUTS, completion, logged
 from tests.plugins.chat.test_layouts import ANSWER, parse
-from tests.support import Project, chat, stock_templates
+from tests.support import Project, chat, jsonl, stock_templates
 
 
 @pytest.fixture(scope="module", params=["qwen3", "gptoss"])
@@ -52,7 +52,11 @@ def test_the_bedrock_sample_fits_the_published_service_model():
 def test_init_recognises_them(fresh, name, capsys):
     from headrace.cli.main import main
 
-    path = fresh.write("data.jsonl", LAYOUTS[name])
+    text = jsonl(LAYOUTS[name])
+    path = fresh.write(
+        "data.jsonl",
+        "".join(text.replace("Westport", f"pier {n}").replace("request-", f"{n}-") for n in range(8)),
+    )
     assert (
         main(
             [
@@ -70,7 +74,7 @@ def test_init_recognises_them(fresh, name, capsys):
         == 0
     )
     result = json.loads(capsys.readouterr().out)
-    assert (result["keys"]["kind"], result["records"]["kept"]) == ("chat", 1)
+    assert (result["keys"]["kind"], result["records"]["kept"] + result["records"]["held_out"]) == ("chat", 8)
 
 
 QUESTION = chat("q")["messages"]
