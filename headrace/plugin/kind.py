@@ -244,6 +244,11 @@ class Kind(Plugin, ABC, Generic[RecordT, SampleT]):
         """Return the raw records of a line that bundles several, or None if it is one record."""
         return None
 
+    @classmethod
+    def check_rewritten(cls, record: RecordT, notes: Notes) -> None:
+        """Repair in place a record that a filter has changed, or raise `Invalid` as `parse` would."""
+        return
+
     has_dialogue: ClassVar[bool] = False
     """Whether it implements `dialogue`."""
 

@@ -38,7 +38,8 @@ class Filter(InlinePlugin, ABC, Generic[RecordT]):
     """Drops or rewrites a parsed record, whichever split it is in.
 
     The job names its filters under `filters`, as `NAME` or `{use: NAME, key: value}`. They run in order,
-    before deduplication and the augmenters. A rewritten record stays in the split that it had.
+    before deduplication and the augmenters. A rewritten record stays in the split that it had, even if it
+    now equals one in the other. A rewritten conversation is validated again.
 
         class DropShort(Filter):
             record_type = Document

@@ -84,8 +84,14 @@ def _passes(name: str, wanted: Any, value: Any) -> bool:
 
 def _equals_any(wanted: Any, value: Any) -> bool:
     """Return whether the value, or any of its items, is one of those wanted."""
-    values = list(map(_to_comparable, _to_list(decode_cell(value))))
-    return any(_to_comparable(each) in values for each in _to_list(wanted))
+    values = _to_list(decode_cell(value))
+    return any(_equals(each, item) for each in _to_list(wanted) for item in values)
+
+
+def _equals(wanted: Any, value: Any) -> bool:
+    if isinstance(wanted, str) and isinstance(value, str) and wanted.isdecimal():  # a code, such as "02134"
+        return wanted == value.strip()
+    return bool(_to_comparable(wanted) == _to_comparable(value))
 
 
 def _to_comparable(value: Any) -> Any:

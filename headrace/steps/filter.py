@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec import structs
 
-from headrace.errors import JobError
+from headrace.errors import Invalid, JobError
 from headrace.plugin import Filter, Kind
 from headrace.plugin.registry import PluginRef
 from headrace.shards.parts import Item
@@ -53,12 +53,15 @@ class ApplyFilters(Step):
             return [item.value]
         identity = self.kind.plugin.identity(item.value)
         record = plugin.filter(item.value)
-        if not isinstance(record, type(item.value)):
+        if not (isinstance(record, type(item.value)) or isinstance(item.value, type(record))):
             raise JobError(
                 f"the filter {name} returned {type(record).__name__} for a {type(item.value).__name__}. "
                 "Return the record, or raise `Drop` to leave it out."
             )
-        context.notes[f"records that the filter {name} rewrote"] += (
-            self.kind.plugin.identity(record) != identity
-        )
+        if self.kind.plugin.identity(record) != identity:
+            try:
+                self.kind.plugin.check_rewritten(record, context.notes)
+            except Invalid as error:
+                raise Invalid(error.reason, f"after the filter {name}, {error.detail}") from None
+            context.notes[f"records that the filter {name} rewrote"] += 1
         return [record]

@@ -1,6 +1,6 @@
 """The `batches` stage: joins each request in a batch's input file to its result in the output file.
 
-OpenAI's and Anthropic's batches pair the two by `custom_id`, in any order. The ids are unique only within one
+The two are paired by `custom_id`, or by Gemini's `key`, in any order. The ids are unique only within one
 batch, so a request is first sought in the file of the matching name, then in the folder, and then anywhere.
 """
 
@@ -19,8 +19,8 @@ from headrace.shards.parts import Listing, Part
 from headrace.steps.stage import StageOutput, Workspace, run_cached
 from headrace.store import Store
 
-_REQUEST_KEYS = {"body", "params"}
-_RESULT_KEYS = {"response", "result", "error"}
+_REQUEST_KEYS = ("body", "params", "request")
+_RESULT_KEYS = ("response", "result", "error")
 _SIDE_WORDS = re.compile(r"(input|output|request|response|result|error)s?|(?<![a-z])(in|out)(?![a-z])|[\W_]")
 _SCOPES: tuple[Callable[[str], str], ...] = (
     lambda file: _SIDE_WORDS.sub("", file.lower()),
@@ -40,9 +40,20 @@ class _Line(NamedTuple):
 
 def is_batch_line(raw: object) -> bool:
     """Return whether a raw record is a batch's request or its result, and not both."""
-    if not (isinstance(raw, dict) and "custom_id" in raw):
+    if not (isinstance(raw, dict) and raw.keys() & {"custom_id", "key"}) or raw.keys() & {
+        "messages",
+        "prompt",
+    }:
         return False
-    return _REQUEST_KEYS.isdisjoint(raw) != _RESULT_KEYS.isdisjoint(raw) and "request" not in raw
+    return not any(map(raw.get, _RESULT_KEYS)) if _is_request(raw) else _has_object(raw, _RESULT_KEYS)
+
+
+def _is_request(raw: dict[str, Any]) -> bool:
+    return _has_object(raw, _REQUEST_KEYS)
+
+
+def _has_object(raw: dict[str, Any], keys: tuple[str, ...]) -> bool:
+    return any(isinstance(raw.get(key), dict) for key in keys)
 
 
 def join_batches(workspace: Workspace, listing: Listing) -> Listing:
@@ -59,7 +70,7 @@ def _join(store: Store, listing: Listing) -> StageOutput:
     for part in listing.parts:
         for origin, piece in zip(part.origins, store.get_value(part.data, list[Piece]), strict=True):
             for offset, raw in _iter_batch_lines(piece):
-                line = _Line(origin, offset, str(raw["custom_id"]), not _REQUEST_KEYS.isdisjoint(raw))
+                line = _Line(origin, offset, str(raw.get("custom_id", raw.get("key"))), _is_request(raw))
                 lines.append(line)
                 if not line.is_request:
                     results[line] = msgspec.json.encode(raw)
@@ -75,9 +86,11 @@ def _join(store: Store, listing: Listing) -> StageOutput:
         parts.append(
             Part(part.origins, store.put_value([_edit(each, replacements[at]) for at, each in pieces]))
         )
-    return StageOutput(
-        parts=parts, notes=dict(+Notes({"batch results joined to their requests": len(pairs)}))
-    )
+    notes = Notes({"batch results joined to their requests": len(pairs)})
+    for request, result in pairs:
+        if all(scope(request.origin.file) != scope(result.origin.file) for scope in _SCOPES[:-1]):
+            notes["batch results whose request is in another folder, under another name"] += 1
+    return StageOutput(parts=parts, notes=dict(+notes))
 
 
 def _iter_batch_lines(piece: Piece) -> Iterator[tuple[int, Any]]:
@@ -103,7 +116,7 @@ def _match(lines: list[_Line]) -> list[tuple[_Line, _Line]]:
         if len(group) > 2 and len({line.is_request for line in group}) == 2:
             places = ", ".join(line.origin.at(line.offset) for line in group[:4])
             raise JobError(
-                f"The `custom_id` {group[0].custom_id!r} is at {places}, so it is unclear which result "
+                f"The id {group[0].custom_id!r} is at {places}, so it is unclear which result "
                 "answers which request. Put each batch's input and output in a folder of their own."
             )
     return pairs

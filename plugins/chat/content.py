@@ -32,6 +32,8 @@ class MessageBuilder:
         self.notes = notes
         self.results: list[Message] = []
         """The tool results among the parts. Each is a message of its own, before this one."""
+        self.is_streamed = False
+        """Whether the parts may be cut anywhere, as those of Gemini's replies are."""
         self._readers = readers
         self._is_sentence_open = False
 
@@ -72,7 +74,11 @@ class MessageBuilder:
         """Add a text. A fragment, such as a cited phrase, runs on from the last text into the next."""
         content = self.message.content
         runs_on = is_fragment or self._is_sentence_open or (content.endswith(IMAGE) and self.message.images)
+        if self.is_streamed and not (content.endswith((".", "!", "?", ":")) and text[:1].isupper()):
+            runs_on = True
         self.message.content = content + text if runs_on else join_texts(content, text)
+        if content and len(self.message.content) > len(content) + len(text):
+            self.notes["text parts joined by a line break"] += 1
         self._is_sentence_open = is_fragment
 
     def add_reasoning(self, text: str) -> None:

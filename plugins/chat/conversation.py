@@ -154,3 +154,14 @@ class ConversationWithPrefixes(Conversation, tag="Prefixes"):
         for index, message in enumerate(self.messages):
             if message.is_trained:
                 yield Conversation(self.messages[: index + 1], self.tools, only_last=True)
+
+
+class ConversationWithRationale(Conversation, tag="Rationale"):
+    """A conversation whose only reasoning came from a key of the whole record that `fields` does not map.
+
+    Such a column may be a mere remark, so a template that cannot show it is no reason to stop the job.
+    """
+
+
+AnyConversation = Conversation | ConversationWithPrefixes | ConversationWithRationale
+"""The types under which a conversation is stored."""

@@ -14,7 +14,12 @@ from headrace.plugin import Drop, Guess, Invalid, Notes, Peek, Tokenized
 from headrace.plugin.examples import Example
 from headrace.plugin.kind import Dialogue
 from headrace.plugins.chat import batches, layouts, repeats
-from headrace.plugins.chat.conversation import Conversation, ConversationWithPrefixes
+from headrace.plugins.chat.conversation import (
+    AnyConversation,
+    Conversation,
+    ConversationWithPrefixes,
+    ConversationWithRationale,
+)
 from headrace.plugins.chat.dialogue import to_dialogue
 from headrace.plugins.chat.examples import ReplyingKind
 from headrace.plugins.chat.masks import MaskedText
@@ -63,7 +68,7 @@ class Chat(ReplyingKind[Conversation | Document, RenderedChat | Document]):
     """
 
     Options = ChatOptions
-    record_type = Conversation | ConversationWithPrefixes | Document
+    record_type = AnyConversation | Document
     sample_type = RenderedChat | Document
 
     @classmethod
@@ -79,6 +84,13 @@ class Chat(ReplyingKind[Conversation | Document, RenderedChat | Document]):
             if len(record.messages) > 3:
                 notes[repeats.WITH_SEQUELS] += repeats.has_earlier_reply(record)
         return record
+
+    @classmethod
+    def check_rewritten(cls, record: Conversation | Document, notes: Notes) -> None:
+        if isinstance(record, Conversation):
+            validate(record, notes)
+        else:
+            super().check_rewritten(record, notes)
 
     @classmethod
     def unbundle(cls, raw: object) -> Sequence[object] | None:
@@ -138,6 +150,11 @@ class Chat(ReplyingKind[Conversation | Document, RenderedChat | Document]):
         Rendering those could take quadratic time, and all of them would be trimmed. The first one stays, so
         that truncation treats the record as too long.
         """
+        if isinstance(record, ConversationWithRationale) and not self._shows_reasoning(record):
+            notes["records whose own reasoning the chat template cannot show, trained without it"] += 1
+            record = structs.replace(
+                record, messages=[structs.replace(each, reasoning="") for each in record.messages]
+            )
         messages = record.messages
         end = (
             self._find_overlong_reply(record) + 1
@@ -153,6 +170,9 @@ class Chat(ReplyingKind[Conversation | Document, RenderedChat | Document]):
             yield structs.replace(record, messages=messages[:end])
         else:
             yield record
+
+    def _shows_reasoning(self, record: Conversation) -> bool:
+        return self.find_masker(has_tools=bool(record.tools)).finder.template.shows_reasoning
 
     def _find_overlong_reply(self, record: Conversation) -> int:
         """Return the index of a reply whose prompt exceeds `seq_len`, as all later ones do, or else the last.

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from headrace.plugin import Drop, Invalid, Notes
 from headrace.plugins.chat import logs, trees
 from headrace.plugins.chat.context import TOOL_KEYS, add_context, as_context
-from headrace.plugins.chat.conversation import Conversation, Message
+from headrace.plugins.chat.conversation import Conversation, ConversationWithRationale, Message
 from headrace.plugins.chat.messages import (
     CUT_OFF,
-    REASONING_KEYS,
     holds_messages,
+    holds_one_message,
     mask_cut_off,
     parse_messages,
     read_message,
@@ -17,7 +17,7 @@ from headrace.plugins.chat.messages import (
     read_reasoning,
 )
 from headrace.plugins.chat.placeholders import attach_images
-from headrace.plugins.chat.signals import STOP_KEYS, check_verdict, parse_weight, read_cut_off
+from headrace.plugins.chat.signals import REASONING_KEYS, STOP_KEYS, check_verdict, parse_weight, read_cut_off
 from headrace.plugins.chat.tools import decode_structure
 from headrace.plugins.chat.vendors import chatgpt, opentelemetry
 from headrace.plugins.fields import RawRecord
@@ -29,7 +29,7 @@ from headrace.strings.literals import decode_cell
 _MESSAGE_KEYS = ("messages", "interactions", "conversations")
 _OTHER_MESSAGE_KEYS = ("contents", "conversation", "chat_messages")  # only if they hold a list
 _PREFERRED_KEYS = ("chosen", "preferred_output")
-_ANSWER_KEYS = ("completion", "output", *_PREFERRED_KEYS)
+_ANSWER_KEYS = ("completion", *_PREFERRED_KEYS, "output")
 _ALPACA_ANSWER_KEYS = ("output", "completion", *_PREFERRED_KEYS)
 _RARE_KEYS = frozenset(
     {"videos", "audios", "history", "label", "kto_tag", "weight", *REASONING_KEYS, *STOP_KEYS}
@@ -111,7 +111,10 @@ def _parse_conversation(record: RawRecord, parse_layout: _LayoutParser, notes: N
         attach_images(messages, record)
     add_context(conversation, record, notes)
     if has_rare_keys and messages and messages[-1].role == "assistant":
+        had_reasoning = any(message.reasoning for message in messages)
         read_reasoning(record, messages[-1], "the record", notes)
+        if messages[-1].reasoning and not had_reasoning and "reasoning" not in record.fields:
+            conversation = ConversationWithRationale(messages, conversation.tools, conversation.only_last)
         if read_cut_off(record) and messages[-1].is_trained:
             notes[CUT_OFF] += 1
             messages[-1].weight = 0.0
@@ -122,8 +125,13 @@ def _parse_conversation(record: RawRecord, parse_layout: _LayoutParser, notes: N
 
 def _apply_weight(record: RawRecord, messages: list[Message], notes: Notes) -> None:
     """Multiply the weight of each reply by the record's."""
-    value = record.pop("weight")
-    weight = 1.0 if value == "" else parse_weight(value, "the record")
+    try:
+        weight = 1.0 if record["weight"] == "" else parse_weight(record["weight"], "the record")
+    except Invalid:
+        if "weight" in record.fields:
+            raise
+        return  # such as "70 kg". It stays unread.
+    del record["weight"]
     if not weight:
         raise Drop("weight of 0", f"its `{record.spell('weight')}` is 0")
     notes["records whose own `weight` multiplies their loss"] += weight != 1
@@ -161,13 +169,13 @@ def _parse_message_list(record: RawRecord, notes: Notes) -> Conversation:
     if key := _find_answer(record, _ANSWER_KEYS):
         prompt = messages if key == "chosen" else as_context(messages)
         return Conversation(_append_answer(prompt, record, key, notes))
-    if isinstance(record.get("choices"), list):
+    if isinstance(decode_cell(record.get("choices")), list):
         return logs.add_response(Conversation(messages), record, notes)
-    if isinstance(record.get("response"), dict):
-        return logs.add_response(Conversation(messages), record.pop_object("response"), notes)
-    if record.get("response"):
+    if holds_messages(record.get("response")):
         notes[logs.LOGGED] += 1
         return Conversation(_append_answer(as_context(messages), record, "response", notes))
+    if "response" in record or record.get("error"):
+        return logs.add_response(Conversation(messages), logs.pop_response(record, "response"), notes)
     return Conversation(messages)
 
 
@@ -215,7 +223,9 @@ def _name_answer(record: RawRecord, default: str) -> str:
 def _append_answer(prompt: list[Message], record: RawRecord, key: str, notes: Notes) -> list[Message]:
     """Return the prompt followed by the answer under `key`."""
     answer = record.get(key)
-    if type(answer) is str and not answer.startswith("[") and key not in _PREFERRED_KEYS:  # the usual case
+    if (
+        type(answer) is str and not answer.startswith(("[", "{")) and key not in _PREFERRED_KEYS
+    ):  # the usual case
         return [*prompt, Message("assistant", record.pop(key))]
     if answer is None:
         raise Invalid("nothing to train on", f"it lacks `{record.spell(key)}`; {record.describe()}")
@@ -223,7 +233,7 @@ def _append_answer(prompt: list[Message], record: RawRecord, key: str, notes: No
         notes["preference pairs, trained on the chosen answer"] += 1
     if isinstance(answer, bool) and key == "completion":  # a label, which a CSV file would spell out too
         record[key] = str(answer).lower()
-    if isinstance(answer, dict):
+    if holds_one_message(answer):
         messages = mask_cut_off(read_message(record.pop_object(key), "message 1", notes), notes)
     elif holds_messages(answer):
         messages = parse_messages(record, key, notes)

@@ -5,14 +5,15 @@ from typing import Any, cast
 
 from headrace.plugin import Invalid, Notes
 from headrace.plugins.chat import trees
-from headrace.plugins.chat.content import COMMON_PARTS, MessageBuilder, PartReader
+from headrace.plugins.chat.content import COMMON_PARTS, MessageBuilder, PartReader, join_texts
 from headrace.plugins.chat.conversation import Call, Message, Role
-from headrace.plugins.chat.signals import STOP_KEYS, read_cut_off, read_weight
+from headrace.plugins.chat.signals import REASONING_KEYS, STOP_KEYS, read_cut_off, read_weight
 from headrace.plugins.chat.tools import decode_structure, read_calls, read_usual_call
 from headrace.plugins.chat.vendors import anthropic, bedrock, gemini, langchain, opentelemetry, responses
 from headrace.plugins.raw import RawObject
 from headrace.plugins.values import describe_keys, describe_value
 from headrace.strings.keys import to_snake_case
+from headrace.strings.literals import decode_cell
 
 Parsed = tuple[Message, RawObject | None]
 """A message, and what is left of its raw object. That is None if it had only the usual keys."""
@@ -28,12 +29,13 @@ _ROLES: dict[str, Role] = {
 }
 _PLAIN_ROLES = {name: role for name, role in _ROLES.items() if name not in _TOOL_CALL_ROLES}
 _CONTENT_KEYS = ("content", "value", "parts", "text", "refusal")
-_MESSAGE_LIST = re.compile(
-    r"""\[\s*\{(?=.*?["'](role|from|type)["']\s*:\s*["'](?i:system|user|human|assistant|gpt|ai|model)["'])""",
+_NAMES_ROLE = re.compile(
+    r"""[\[{](?=.*?["'](role|from)["']\s*:\s*["'](?i:system|user|human|assistant|gpt|ai|model)["']"""
+    r"""|.*?["']type["']\s*:\s*["'](system|human|ai)["'])""",
     re.DOTALL,
 )
+_BODY_KEYS = frozenset({"content", "value", "parts", "data", "tool_calls", "function_call"})
 _CALL_KEYS = ("tool_calls", "function_call")
-REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "reasoning_details", "thinking_blocks")
 _RARE_KEYS = frozenset({*REASONING_KEYS, *_CONTENT_KEYS, "audio", "annotations", "function_call"})
 
 
@@ -51,7 +53,31 @@ _PART_READERS = _TYPED_PARTS | {
 
 def holds_messages(value: Any) -> bool:
     """Return whether a prompt or an answer is a list of messages, which a table's cell holds as text."""
-    return isinstance(value, list) or (isinstance(value, str) and bool(_MESSAGE_LIST.match(value)))
+    if not (isinstance(value, str) and value.startswith("[")):
+        return isinstance(value, list)
+    if not _NAMES_ROLE.match(value):
+        return False
+    items = decode_cell(value)
+    if isinstance(items, str):  # such as a list that was cut short, which reading it will report
+        return bool(re.match(r"\[\s*\{", value))
+    return _has_body(items[0])
+
+
+def holds_one_message(value: Any) -> bool:
+    """Return whether an answer is a message, which a table's cell holds as text."""
+    if not (isinstance(value, str) and value.startswith("{")):
+        return isinstance(value, dict)
+    message: Any = decode_cell(value) if _NAMES_ROLE.match(value) else None
+    return _has_body(message) and _ROLES.get(_peek_role(message)) == "assistant"
+
+
+def _has_body(value: Any) -> bool:
+    """Tell a message from an object of an answer that only has a role, such as a row of a table of users."""
+    if not isinstance(value, dict):
+        return False
+    return not _BODY_KEYS.isdisjoint(value) or (
+        "text" in value and not value.keys().isdisjoint(("role", "from"))
+    )
 
 
 def parse_messages(owner: RawObject, key: str, notes: Notes) -> list[Message]:
@@ -105,16 +131,27 @@ def read_messages(owner: RawObject, key: str, notes: Notes) -> list[Parsed]:
     """Pop a list of messages, or its text. Of a tree, only the current branch is read."""
     label = f"`{owner.spell(key)}`" if type(owner.get(key)) is not list else ""
     values = decode_structure(owner.pop(key, None), "messages are not JSON", label)
+    suffix = "[]"
+    if (
+        isinstance(values, list)
+        and len(values) == 1
+        and isinstance(values[0], list)
+        and values[0]
+        and isinstance(values[0][0], dict)
+    ):
+        values, suffix = values[0], "[][]"  # LangChain traces a batch of one conversation
     if trees.is_tree(values):
         values = trees.follow_current_branch(owner, key, values, notes)
     if not isinstance(values, list):
         raise Invalid("messages are not a list", f"{label} is {describe_value(values)}")
     if responses.has_items(values):
         values = responses.to_messages(owner, key, values)
-    return read_message_list(owner, key, values, notes)
+    return read_message_list(owner, key, values, notes, suffix)
 
 
-def read_message_list(owner: RawObject, key: str, values: list[Any], notes: Notes) -> list[Parsed]:
+def read_message_list(
+    owner: RawObject, key: str, values: list[Any], notes: Notes, suffix: str = "[]"
+) -> list[Parsed]:
     """Read the messages that were popped from `owner` under `key`.
 
     ShareGPT writes the text and the calls of one reply as two messages, which are merged here.
@@ -128,7 +165,7 @@ def read_message_list(owner: RawObject, key: str, values: list[Any], notes: Note
         if message := _read_usual_message(value):
             parsed.append((message, None))
             continue
-        raw = owner.open(value, key, "[]")
+        raw = owner.open(value, key, suffix)
         has_call_role = _peek_role(raw) in _TOOL_CALL_ROLES
         new = read_message(raw, f"message {number}", notes)
         if has_call_role and parsed and parsed[-1][0].role == "assistant":
@@ -138,6 +175,7 @@ def read_message_list(owner: RawObject, key: str, values: list[Any], notes: Note
                     "bad weight", f"messages {number - 1} and {number} are one reply, with two weights"
                 )
             reply.calls += calls.calls
+            reply.reasoning = join_texts(reply.reasoning, calls.reasoning)
         else:
             parsed += new
     return parsed
@@ -155,6 +193,9 @@ def read_message(raw: RawObject, where: str, notes: Notes) -> list[Parsed]:
     message = Message(_ROLES[role])
     if (weight := read_weight(raw, where)) is not None:
         message.weight = weight
+        notes["messages that are marked for training and are no reply, not trained"] += (
+            weight > 0 and message.role != "assistant"
+        )
     builder = MessageBuilder(message, _PART_READERS, where, notes)
     key = "content" if raw.get("content") is not None else raw.find(_CONTENT_KEYS) or "content"
     if role in _TOOL_CALL_ROLES:
@@ -162,6 +203,7 @@ def read_message(raw: RawObject, where: str, notes: Notes) -> list[Parsed]:
     elif type(raw.get(key)) is str:
         message.content = raw.pop(key)
     elif key == "parts" and isinstance(raw[key], list):
+        builder.is_streamed = message.role == "assistant"
         builder.read_parts(raw, key, raw.pop(key))
     else:
         builder.read_content(raw, key)
@@ -191,7 +233,9 @@ def read_text(owner: RawObject, key: str, notes: Notes) -> str:
 def read_reasoning(raw: RawObject, reply: Message, where: str, notes: Notes) -> None:
     """Pop the reasoning for a reply. Gateways give it under several keys, so equal copies are read too."""
     raw.discard_empty(*REASONING_KEYS)
-    for key in [key for key in REASONING_KEYS if key in raw and not isinstance(raw[key], bool | dict)]:
+    for key in [
+        key for key in REASONING_KEYS if key in raw and not isinstance(raw[key], bool | dict | float)
+    ]:
         if isinstance(raw[key], list):
             builder = MessageBuilder(Message("assistant"), _PART_READERS, where, notes)
             builder.read_content(raw, key)
@@ -203,7 +247,7 @@ def read_reasoning(raw: RawObject, reply: Message, where: str, notes: Notes) -> 
             raw[key] = text  # it says something else, so it stays unread
 
 
-def _peek_role(raw: RawObject) -> str:
+def _peek_role(raw: dict[str, Any]) -> str:
     role = raw.get("role") or raw.get("from") or raw.get("sender")
     if role is None and "parts" in raw:  # Gemini's default
         return "user"
@@ -224,6 +268,7 @@ def _read_other_keys(raw: RawObject, builder: MessageBuilder) -> None:
         read_reasoning(raw, message, where, builder.notes)
     raw.discard_empty("tool_calls")
     if key := raw.find(_CALL_KEYS):
-        known_ids = {call.id for call in message.calls if call.id}  # LangChain repeats those of the content
         calls = read_calls(raw, key, where, builder.notes)
-        message.calls += tuple(call for call in calls if call.id not in known_ids) if known_ids else calls
+        # LangChain repeats those of the content, where streaming may have left them without arguments.
+        repeated_ids = {call.id for call in calls if call.id}
+        message.calls = (*(call for call in message.calls if call.id not in repeated_ids), *calls)

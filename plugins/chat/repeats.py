@@ -14,7 +14,7 @@ from blake3 import blake3
 from msgspec import Struct, structs
 
 from headrace.errors import Drop
-from headrace.plugins.chat.conversation import Conversation, ConversationWithPrefixes
+from headrace.plugins.chat.conversation import AnyConversation, Conversation
 from headrace.plugins.chat.logs import LOGGED
 from headrace.plugins.language.documents import Document
 from headrace.shards.accounting import HIDDEN
@@ -24,7 +24,7 @@ from headrace.steps.stage import NotCachedError, PartContext, Step, Workspace, r
 WITH_SEQUELS = f"{HIDDEN}conversations with several replies"
 """The note that parsing adds. Without it on any part, no record can continue another."""
 
-_RECORD_TYPE: Any = Conversation | ConversationWithPrefixes | Document
+_RECORD_TYPE: Any = AnyConversation | Document
 _REPLY = np.dtype(
     [("record", "<u4"), ("key", "<u8"), ("reasoning", "<u8"), ("weight", "<f8"), ("is_last", "?")]
 )

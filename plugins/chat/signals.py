@@ -1,5 +1,6 @@
 """Reads what says whether a reply is to be learnt: masks, weights, verdicts, and why generation stopped."""
 
+from contextlib import suppress
 from math import prod
 
 from headrace.plugin import Drop, Invalid, Notes
@@ -13,6 +14,14 @@ _MASKED_KEY = "masked"  # torchtune
 _DETAIL_KEYS = ("train_detail", "training_detail", "reasoning_training_detail")  # Axolotl's character ranges
 WEIGHT_KEYS = frozenset({*_WEIGHT_KEYS, *_TRAIN_KEYS, _MASKED_KEY, *_DETAIL_KEYS})
 
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "reasoning_details", "thinking_blocks")
+
+ID_KEYS = ("token_ids", "generation_token_ids")
+LOGPROB_KEYS = ("logprobs", "generation_log_probs")
+STEP_KEYS = ("step", "created_at_step")
+SAMPLING_KEYS = frozenset({"advantage", "score", "tokens", *ID_KEYS, *LOGPROB_KEYS, *STEP_KEYS})
+"""What a sampler records of a reply, which rollouts read."""
+
 _REASON_KEYS = ("finish_reason", "stop_reason", "done_reason")
 _TRUNCATED_KEYS = ("truncated", "is_truncated")
 STOP_KEYS = frozenset({*_REASON_KEYS, *_TRUNCATED_KEYS, "status"})
@@ -22,9 +31,15 @@ _CUT_OFF = {
     *("content_filter", "content_filtered", "guardrail_intervened", "refusal", "safety", "recitation"),
     *("blocklist", "prohibited_content", "spii", "model_armor", "language", "other"),
     *("malformed_function_call", "malformed_model_output", "malformed_tool_use", "malformed_response"),
+    *("pause_turn", "unexpected_tool_call", "too_many_tool_calls", "image_safety", "timeout", "failed"),
+    "insufficient_system_resource",
 }
-_CUT_OFF_STATUSES = ("incomplete", "truncated", "in_progress")
-_FINISHED_STATUSES = ("completed", "finished_successfully", "success")
+_FINISHED = {
+    *("", "none", "stop", "end_turn", "stop_sequence", "eos", "eos_token", "complete", "completed"),
+    *("tool_calls", "tool_call", "tool_use", "function_call", "finish_reason_unspecified"),
+}
+_CUT_OFF_STATUSES = {"incomplete", "truncated", "in_progress"}
+_FINISHED_STATUSES = {"completed", "finished_successfully", "success"}
 
 _VERDICTS = {
     **dict.fromkeys(
@@ -52,21 +67,32 @@ def read_weight(raw: RawObject, where: str) -> float | None:
 
 def parse_weight(value: object, where: str) -> float:
     """Return a loss weight. A table's cell may hold it as text."""
-    if isinstance(value, str) and value.strip().replace(".", "", 1).isdecimal():
-        value = float(value)
+    with suppress(ValueError):
+        value = float(value) if isinstance(value, str) else value
     if not isinstance(value, int | float) or not 0 <= value < 1e30:
         raise Invalid("bad weight", f"{where} has the weight {value!r}, not a number from 0 up")
     return float(value)
 
 
-def read_cut_off(raw: RawObject) -> bool:
-    """Pop why generation stopped, and return whether it was a limit, a filter or an error."""
-    if STOP_KEYS.isdisjoint(raw):
-        return False
-    reasons = [str(raw.pop(key)).lower() for key in _REASON_KEYS if key in raw]
-    flags = [parse_flag(raw.pop(key)) for key in _TRUNCATED_KEYS if parse_flag(raw.get(key)) is not None]
-    status = raw.pop("status") if raw.get("status") in (*_CUT_OFF_STATUSES, *_FINISHED_STATUSES) else None
-    return any(flags) or not _CUT_OFF.isdisjoint(reasons) or status in _CUT_OFF_STATUSES
+def read_cut_off(raw: RawObject) -> str:
+    """Pop why generation stopped. Describe it if it was a limit, a filter or an error, and else return "".
+
+    A reason that is not known to mean either stays unread.
+    """
+    cause = ""
+    for key in [key for key in raw if key in STOP_KEYS]:
+        value = raw[key]
+        if key in _TRUNCATED_KEYS:
+            is_cut_off = parse_flag(value)
+        else:
+            bad, good = (_CUT_OFF_STATUSES, _FINISHED_STATUSES) if key == "status" else (_CUT_OFF, _FINISHED)
+            word = str(value).lower()
+            is_cut_off = word in bad or (False if word in good else None)
+        if is_cut_off is not None:
+            del raw[key]
+        if is_cut_off:
+            cause = f"its `{raw.spell(key)}` is {value!r}"
+    return cause
 
 
 def check_verdict(record: RawRecord, notes: Notes) -> None:

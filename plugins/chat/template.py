@@ -49,7 +49,8 @@ class _MessageFormat:
     """Whether a call's arguments are JSON text instead of a dictionary."""
     needs_nine_character_ids: bool = False
     """Whether a call's id must be nine letters or digits, as in Mistral's templates."""
-    reasoning_key: str = "reasoning_content"
+    reasoning_key: str = ""
+    """The key under which the template shows a reply's reasoning. Empty if no probe showed any."""
     image_token: str | None = None
     """The token to write into the text for each image, if the template takes no image parts."""
 
@@ -71,6 +72,10 @@ class ChatTemplate:
     def render(self, messages: Sequence[Message], tools: str, *, add_generation_prompt: bool = False) -> str:
         """Return the text, as `apply_chat_template(tokenize=False)` does, or raise `RenderError`."""
         return self._render(self._format, messages, tools, add_generation_prompt)
+
+    @property
+    def shows_reasoning(self) -> bool:
+        return bool(self._format.reasoning_key)
 
     def count_remapped_ids(self, messages: Sequence[Message]) -> int:
         """Return how many calls get another id in `render`, because the template demands nine characters."""
@@ -161,7 +166,7 @@ def _format_message(fmt: _MessageFormat, message: Message) -> dict[str, Any]:
     """Return the dictionary that the template gets for a message."""
     result: dict[str, Any] = {"role": message.role, "content": _format_content(fmt, message)}
     if message.reasoning:
-        result[fmt.reasoning_key] = message.reasoning
+        result[fmt.reasoning_key or "reasoning_content"] = message.reasoning
     if message.name:
         result["name"] = message.name
     if message.call_id:

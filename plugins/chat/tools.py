@@ -1,7 +1,7 @@
 """Parses tool schemas and tool calls. Schemas and arguments stay JSON, so their keys keep their order."""
 
 import json
-from collections.abc import Iterable
+import re
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any
@@ -15,16 +15,10 @@ from headrace.plugins.values import describe_value, parse_text
 from headrace.strings.literals import decode_cell
 
 _FUNCTION_KEYS = {"name", "description", "parameters", "strict"}
+_FUNCTION_TYPES = (None, "function", "custom")
 _BUILT_IN_TOOLS = {  # Gemini's and Bedrock's, which have no `type`
-    *(
-        "google_search",
-        "google_search_retrieval",
-        "google_maps",
-        "code_execution",
-        "url_context",
-        "retrieval",
-    ),
-    *("file_search", "computer_use", "system_tool", "cache_point"),
+    *("google_search", "google_search_retrieval", "google_maps", "code_execution", "url_context"),
+    *("retrieval", "file_search", "computer_use", "system_tool", "cache_point"),
 }
 
 
@@ -82,13 +76,13 @@ def _read_usual_tools(text: bytes) -> str | None:
     try:
         tools = msgspec.json.decode(text)
         for number, tool in enumerate(tools):
-            if "function" not in tool:
+            if "function" not in tool and tool.get("type") in _FUNCTION_TYPES:
                 function = {key: value for key, value in tool.items() if key != "type"}
                 tool = tools[number] = {"type": "function", "function": function}
             if len(tool) != 2 or "type" not in tool or not tool["function"].keys() <= _FUNCTION_KEYS:
                 return None
             _check_tool(tool, "")
-    except (Invalid, ValueError, TypeError, AttributeError):
+    except (Invalid, ValueError, TypeError, AttributeError, KeyError):
         return None
     return msgspec.json.encode(tools).decode() if tools else None
 
@@ -96,8 +90,7 @@ def _read_usual_tools(text: bytes) -> str | None:
 def _read_tool(tool: RawObject, notes: Notes) -> list[dict[str, Any]]:
     """Return the functions that one entry of a list of tools declares, in OpenAI's format."""
     if "function_declarations" in tool:  # Gemini
-        functions = list(map(_read_function, tool.pop_objects("function_declarations")))
-        functions = [function | _lower_types(function, ("parameters",)) for function in functions]
+        functions = list(map(_read_gemini_function, tool.pop_objects("function_declarations")))
     elif "tool_spec" in tool:  # Bedrock
         functions = [_read_function(tool.pop_object("tool_spec"))]
     elif isinstance(tool.get("function"), dict):
@@ -109,7 +102,8 @@ def _read_tool(tool: RawObject, notes: Notes) -> list[dict[str, Any]]:
         notes["a vendor's built-in tools, which have no schema, left out"] += "cache_point" not in tool
         return []
     else:
-        tool.discard("type")
+        if tool.get("type") in _FUNCTION_TYPES:  # any other stays unread, since it implies a schema
+            tool.discard("type")
         functions = [_read_function(tool)]
     return [{"type": "function", "function": function} for function in functions]
 
@@ -134,17 +128,31 @@ def _read_function(function: RawObject) -> dict[str, Any]:
     return declaration
 
 
-def _lower_types(schema: dict[str, Any], keys: Iterable[str]) -> dict[str, Any]:
-    """Return these keys of a schema with Gemini's types, such as `STRING`, as JSON Schema spells them."""
+def _read_gemini_function(function: RawObject) -> dict[str, Any]:
+    """Return a declaration without the nulls that Gemini's SDK writes for every key that is not set."""
+    has_own_schema = isinstance(function.get("parameters"), dict)
+    declaration = {key: value for key, value in _read_function(function).items() if value is not None}
+    if has_own_schema:
+        declaration["parameters"] = _to_json_schema(declaration["parameters"])
+    return declaration
 
-    def convert(key: str, value: Any) -> Any:
-        if key == "type" and isinstance(value, str):
-            return value.lower()
-        if isinstance(value, list) and key not in ("enum", "default", "example"):
-            return [convert(key, item) for item in value]
-        return _lower_types(value, value) if isinstance(value, dict) else value
 
-    return {key: convert(key, schema[key]) for key in keys if key in schema}
+def _to_json_schema(schema: Any) -> Any:
+    """Return Gemini's `Schema`, which has `STRING` and may have `any_of`, as JSON Schema spells it."""
+    if not isinstance(schema, dict):
+        return list(map(_to_json_schema, schema)) if isinstance(schema, list) else schema
+    converted: dict[str, Any] = {}
+    for key, value in schema.items():
+        name = re.sub(r"_([a-z])", lambda match: match[1].upper(), key)
+        if name == "type" and isinstance(value, str):
+            converted[name] = value.lower()
+        elif name in ("properties", "defs", "$defs") and isinstance(value, dict):
+            converted[name] = {each: _to_json_schema(item) for each, item in value.items()}
+        elif value is not None:
+            converted[name] = (
+                _to_json_schema(value) if name in ("items", "anyOf", "additionalProperties") else value
+            )
+    return converted
 
 
 def _check_tool(tool: dict[str, Any], where: str) -> dict[str, Any]:
@@ -188,6 +196,8 @@ def read_usual_call(call: Any) -> Call | None:
 
 def read_call(call: RawObject, where: str, notes: Notes) -> Call:
     """Pop the id, name and arguments of a call, in any vendor's spelling."""
+    if call.get("type") == "custom" and "custom" in call:
+        raise Invalid("unsupported content", f"{where} calls a custom tool, whose input is free text")
     call.discard("type", "index")
     call_id = parse_text(call.pop_first(("call_id", "tool_use_id", "id")), where)
     call.discard("id")

@@ -17,10 +17,13 @@ def is_tree(messages: Any) -> bool:
     if not (isinstance(messages, list | dict) and messages):
         return False
     nodes = list(messages.values()) if isinstance(messages, dict) else messages
-    ends = (
-        node for node in (nodes[0], nodes[-1]) if isinstance(node, dict) and len(node) > 2
-    )  # one is no root
-    return any(_find_link(node, _PARENT_KEYS) for node in ends)
+    # At most one of the two is the root.
+    ends = (node for node in (nodes[0], nodes[-1]) if isinstance(node, dict) and len(node) > 2)
+    if not any(_find_link(node, _PARENT_KEYS) for node in ends):
+        return False
+    # A parent that all of them have is their thread.
+    parents = {_find_link(node, _PARENT_KEYS) if isinstance(node, dict) else None for node in nodes}
+    return len(parents) > 1 or isinstance(messages, dict)
 
 
 def follow_current_branch(owner: RawObject, key: str, tree: Any, notes: Notes) -> list[RawObject]:

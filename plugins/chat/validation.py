@@ -65,6 +65,7 @@ def _pair_results_with_calls(messages: list[Message], notes: Notes) -> None:
             if call is None:
                 id_detail = f" (id {message.call_id!r})" if message.call_id else ""
                 raise Invalid("tool result answers no call", f"message {number}{id_detail}")
+            notes["tool results that come before an earlier call's"] += call is not pending[0]
             pending = [other for other in pending if other is not call]
             if not call.id:
                 notes["missing call ids, made up"] += 1

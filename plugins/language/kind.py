@@ -77,6 +77,11 @@ class LanguageKind(Kind[RecordT, SampleT]):
         check_fields_present(options.fields, account)
 
     @classmethod
+    def check_rewritten(cls, record: RecordT, notes: Notes) -> None:
+        if isinstance(record, Document) and not record.text.strip():
+            raise plugin.Drop("empty text")
+
+    @classmethod
     def strings_in(cls, raw: object) -> Iterator[str]:
         """Yield the texts of a raw record, except its roles, system prompts, tools and tool results."""
         if isinstance(raw, dict):

@@ -42,7 +42,7 @@ _QRELS_PATTERN = re.compile(r"(?<![a-z])qrels?(?![a-z])")
 _BARE_QRELS = re.compile(
     r"qrels?(\.(txt|tsv|csv|trec|jsonl?|ndjson|parquet|arrow|xlsx))?(\.(gz|bz2|xz|zstd?))?"
 )
-_SPLIT_NAMES = {"validation": "dev", "eval": "test"}
+_SPLIT_NAMES = {"validation": "dev"}
 _STRUCTURED_SUFFIXES = (".jsonl", ".json", ".ndjson", ".parquet", ".arrow", ".csv", ".xlsx")
 
 
@@ -84,7 +84,7 @@ class Collection(Files):
         files = find_files(SourceContext(context.path, context.folder, context.store, Notes()), unfiltered)
         root_depth = len(PurePosixPath(redact(context.path)).parts) if "*" not in context.path else 0
         names = ["/".join(PurePosixPath(file.name).parts[root_depth:]) for file in files]
-        shared = os.path.commonprefix(names).rpartition("/")[0]  # noqa: RUF071  (they may be URLs)
+        shared = _find_wrapper([name for name in names if self._find_role(name, "")], is_glob=not root_depth)
         file_roles = [(file, self._find_role(name, shared)) for file, name in zip(files, names, strict=True)]
         roles = {role.partition(":")[0] for _, role in file_roles if role}
         if not (self.settings.qrels or "qrels" in roles):
@@ -166,6 +166,13 @@ class Collection(Files):
         settings = self.settings.model_copy(update={"format": "tsv" if is_plain else None})
         for origin, piece in formats.cut(file, settings, notes):
             yield origin, Piece(f"{role} {piece.format}", piece.data)
+
+
+def _find_wrapper(names: list[str], *, is_glob: bool) -> str:
+    """Return the folder that holds all of these files, such as an archive's top one, unless it is a split."""
+    folder = os.path.commonprefix(names).rpartition("/")[0]  # noqa: RUF071  (they may be URLs)
+    is_split = not is_glob and PurePosixPath(folder).name.lower() in ("dev", "validation", "test", "eval")
+    return "" if is_split else folder
 
 
 def _infer_split(name: str) -> str:

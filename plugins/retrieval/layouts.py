@@ -49,11 +49,10 @@ def parse_record(record: RawRecord, min_score: float, notes: Notes) -> Group | D
         raise Invalid("empty query", f"`{record.spell(query_key)}` has no text")
 
     positives = _attach_scores(record, _pop_texts(record, positive_key), "pos_scores")
-    # A mapped `neg` is the user's choice among the record's negatives.
-    negative_keys = ["neg"] if "neg" in record.fields else [key for key in _NEGATIVE_KEYS if key in record]
-    negative_keys += filter(_NUMBERED_NEGATIVE.fullmatch, record)
     negatives = _attach_scores(
-        record, [text for key in negative_keys for text in _pop_texts(record, key)], "neg_scores"
+        record,
+        [text for key in _list_negative_keys(record) for text in _pop_texts(record, key)],
+        "neg_scores",
     )
     if negatives and positives and (positives[0][1] is None) != (negatives[0][1] is None):
         raise Invalid("scores do not match passages", "give both `pos_scores` and `neg_scores`, or neither")
@@ -81,6 +80,20 @@ def parse_record(record: RawRecord, min_score: float, notes: Notes) -> Group | D
         batch_size=_pop_size(record, "batch_size"),
         group_size=_pop_size(record, "train_group_size"),
     )
+
+
+def _list_negative_keys(record: RawRecord) -> list[str]:
+    """Return the keys that hold negatives. A mapped `neg`, or one with scores, is the only list of them."""
+    is_chosen = "neg" in record.fields or (record.get("neg") and record.get("neg_scores"))
+    keys = ["neg"] if is_chosen else [key for key in _NEGATIVE_KEYS if key in record]
+    keys = [key for key in keys if key in ("neg", "negative") or not _holds_ids(record[key])]
+    return [*keys, *filter(_NUMBERED_NEGATIVE.fullmatch, record)]
+
+
+def _holds_ids(value: Any) -> bool:
+    """Return whether a value is a count or a list of ids, which then stays unread."""
+    value = decode_cell(value)
+    return type(value[0] if isinstance(value, list) and value else value) is int
 
 
 def _check_related(record: RawRecord, min_score: float, notes: Notes, *, has_negatives: bool) -> None:

@@ -64,7 +64,7 @@ def join_qrels(workspace: Workspace, listing: Listing) -> Listing:
 def _choose_splits(
     source_name: str, available: list[str], eval_split: str | None, *, is_eval_only: bool
 ) -> _SplitMap:
-    """Choose the qrels to train and evaluate on. `eval_split` defaults to dev, then test, then `holdout`."""
+    """Choose the qrels to train and evaluate on. `eval_split` defaults to dev, test, eval or `holdout`."""
     if unclear := [split for split in available if split.startswith(UNCLEAR_SPLIT)]:
         if is_eval_only and available == unclear and not eval_split:
             return dict.fromkeys(unclear, None)  # all of the source is held out
@@ -74,7 +74,9 @@ def _choose_splits(
             f"source `qrels: {one_line_yaml({'test': file})}` to score on it, or `train` in place of `test` "
             "to train on it. List every qrels file there."
         )
-    eval_split = eval_split or next((split for split in ("dev", "test") if split in available), _HOLDOUT)
+    eval_split = eval_split or next(
+        (split for split in ("dev", "test", "eval") if split in available), _HOLDOUT
+    )
     if eval_split == _HOLDOUT:
         if "train" not in available:
             raise JobError(

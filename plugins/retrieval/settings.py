@@ -96,7 +96,7 @@ class RetrievalOptions(Settings):
     passage}`. `group` names the key of a record's [topic](held-out.md#topics)."""
     eval_split: str | None = None
     """The split of a collection's qrels to evaluate on. `holdout` evaluates on the job's held-out fraction of
-    the train queries, which suits tuning. Default: `dev`, else `test`, else `holdout`."""
+    the train queries, which suits tuning. Default: `dev`, else `test`, else `eval`, else `holdout`."""
     min_grade: PositiveInt = 1
     """The lowest relevance grade that makes a judged document a positive. Lower grades make negatives."""
     min_score: float = 0.5

@@ -8,6 +8,7 @@ import msgspec
 from headrace.plugin import Drop, Invalid, Notes
 from headrace.plugins.chat.context import build_conversation
 from headrace.plugins.chat.conversation import IMAGE, Conversation, Message, Role
+from headrace.plugins.chat.logs import FURTHER_CHOICES
 from headrace.plugins.chat.messages import Parsed, holds_messages, read_message, read_messages
 from headrace.plugins.chat.placeholders import PLACEHOLDER, attach_images
 from headrace.plugins.chat.signals import read_cut_off
@@ -146,6 +147,7 @@ def _parse_call(call: RawObject, where: str, record_step: object, notes: Notes) 
         first = choices[0] if isinstance(choices, list) and choices else None
         if not (isinstance(first, dict) and isinstance(first.get("message"), dict) and "messages" in request):
             raise Invalid("malformed call", "it lacks `request.messages` or `response.choices[0].message`")
+        notes[FURTHER_CHOICES] += len(choices) - 1
         choice = response.open(first, "choices", "[]")
         choice.discard("index")
         reply = choice.pop_object("message")

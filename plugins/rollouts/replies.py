@@ -8,15 +8,10 @@ from typing import Any
 import msgspec
 
 from headrace.plugin import Invalid
-from headrace.plugins.chat.signals import read_cut_off
+from headrace.plugins.chat.signals import ID_KEYS, LOGPROB_KEYS, SAMPLING_KEYS, STEP_KEYS, read_cut_off
 from headrace.plugins.raw import RawObject
 from headrace.plugins.rollouts.records import Reply
 from headrace.plugins.values import parse_number
-
-_ID_KEYS = ("token_ids", "generation_token_ids")
-_LOGPROB_KEYS = ("logprobs", "generation_log_probs")
-_STEP_KEYS = ("step", "created_at_step")
-_SAMPLING_KEYS = frozenset({"advantage", "score", "tokens", *_ID_KEYS, *_LOGPROB_KEYS, *_STEP_KEYS})
 
 _TOKEN_ID_PATTERN = re.compile(rb"token_id:(\d{1,9})")
 """How vLLM writes a token under `return_tokens_as_token_ids`."""
@@ -38,21 +33,21 @@ def clamp_step(step: float | None) -> int | None:
 
 
 def parse_reply(levels: Sequence[RawObject], location: str, record_step: object) -> Reply:
-    """Pop the `_SAMPLING_KEYS` of a raw message, and of its choice and its call. The outermost wins.
+    """Pop the `SAMPLING_KEYS` of a raw message, and of its choice and its call. The outermost wins.
 
     `location` names it in errors. `record_step` is the whole record's `step`, for a reply that has none.
     """
     raw: dict[str, Any] = {}
     is_truncated = False
     for level in levels:
-        is_truncated |= read_cut_off(level)
+        is_truncated |= bool(read_cut_off(level))
         if isinstance(level.get("logprobs"), dict):  # OpenAI's logprobs object
             owner = level.pop_object("logprobs")
             owner.discard_empty("content", "refusal")
             key = owner.find(("content", "refusal")) or "content"
             raw["logprobs"] = _pop_logprobs(owner, key) or []
-        for key in _SAMPLING_KEYS.intersection(level):
-            value = _pop_logprobs(level, key) if key in _LOGPROB_KEYS else level.pop(key)
+        for key in SAMPLING_KEYS.intersection(level):
+            value = _pop_logprobs(level, key) if key in LOGPROB_KEYS else level.pop(key)
             if value is not None:
                 raw[key] = value
     if record_step is None and not raw:
@@ -60,7 +55,7 @@ def parse_reply(levels: Sequence[RawObject], location: str, record_step: object)
     advantage, score = (
         parse_number(raw.get(key), f"the {key} of {location}") for key in ("advantage", "score")
     )
-    reply_step = _first_value(raw, _STEP_KEYS)
+    reply_step = _first_value(raw, STEP_KEYS)
     step = parse_number(record_step if reply_step is None else reply_step, f"the step of {location}")
     reply = Reply(
         advantage=score if advantage is None else advantage,
@@ -84,9 +79,9 @@ def _pop_logprobs(owner: RawObject, key: str) -> Any:
 
 def _parse_tokens(reply: Reply, raw: Mapping[str, Any]) -> None:
     """Set the reply's `ids`, `tokens` and `logprobs`. Raise `ValueError` if they are inconsistent."""
-    reply.ids = msgspec.convert(_first_value(raw, _ID_KEYS) or [], list[int])
+    reply.ids = msgspec.convert(_first_value(raw, ID_KEYS) or [], list[int])
     reply.tokens = [text.encode() for text in msgspec.convert(raw.get("tokens") or [], list[str])]
-    entries = _first_value(raw, _LOGPROB_KEYS) or []
+    entries = _first_value(raw, LOGPROB_KEYS) or []
     logprobs = []
     for entry in msgspec.convert(entries, list[float | _TokenLogprob | None]):
         if isinstance(entry, _TokenLogprob):

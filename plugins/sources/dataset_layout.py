@@ -22,7 +22,9 @@ Subsets = Sequence[Mapping[str, Any]]
 class Selection(NamedTuple):
     names: list[str]
     is_split: bool
-    """Whether the dataset has splits, so that these files are those of one."""
+    """Whether these files are those of the split. If not, their names have yet to decide."""
+    is_declared: bool = False
+    """Whether the card names them."""
 
 
 def select_files(
@@ -40,17 +42,19 @@ def select_files(
         except FileNotFoundError:
             return Selection([], False)
         by_split = {str(name): globs for name, globs in patterns.items()}
-        if list(by_split) == ["train"]:
-            return Selection(_resolve(root, base, by_split["train"]), False)
-        split = split or (next(iter(by_split)) if declared and len(by_split) == 1 else "train")
-        found = (
-            [split]
-            if split in by_split
-            else splits.select_split("test" if split == "eval" else split, list(by_split))
-        )
+        has_named_splits = _names_splits(declared)
+        if not has_named_splits and (list(by_split) == ["train"] or (split or "train") not in by_split):
+            globs = [each for globs in by_split.values() for each in globs]
+            return Selection(_resolve(root, base, globs), False)
+        split = split or (next(iter(by_split)) if len(by_split) == 1 else "train")
+        found = [split] if split in by_split else splits.select_split(split, list(by_split))
         if len(found) != 1:
             raise splits.missing_split_error(label, split, list(by_split))
-        return Selection(_resolve(root, base, by_split[found[0]]), True)
+        return Selection(_resolve(root, base, by_split[found[0]]), True, has_named_splits)
+
+
+def _names_splits(data_files: Any) -> bool:
+    return isinstance(data_files, list) and any(isinstance(entry, Mapping) for entry in data_files)
 
 
 def match_files(label: str, names: Sequence[str], pattern: str) -> list[str]:

@@ -12,7 +12,9 @@ from headrace.plugins.sources.streams import File
 from headrace.strings.file_names import to_portable_path
 from headrace.strings.urls import scheme
 
-_BATCH_LINE = re.compile(rb'\s*(?=.*"custom_id"\s*:).*"(body|params|response|result)"\s*:\s*[{n]')
+_BATCH_LINE = re.compile(
+    rb'\s*(?=.*"(custom_id|key)"\s*:).*"(body|params|request|response|result)"\s*:\s*[{n]'
+)
 BATCH_MARK = "batch"
 """The mark of a source that may hold the input and output files of a vendor's batch API."""
 

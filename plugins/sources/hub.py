@@ -57,7 +57,9 @@ class Hub(Files):
         repo, revision = parts["repo"], _parse_revision(parts)
         info = _fetch_dataset_info(repo, revision, self.settings.timeout)
         sha256_by_name = {file.rfilename: file.lfs and file.lfs.sha256 for file in info.siblings or []}
+        default_split = None if parts["files"] else "train"
         selection = self._select_files(context, parts, sorted(sha256_by_name), info)
+        selection = self._narrow(context, selection, default_split)
         if not selection.names:
             raise JobError(f"{context.path} holds no data file that Headrace reads.")
         requests = [
@@ -75,8 +77,18 @@ class Hub(Files):
         files = [file for root in roots for file in expand(root, context, whole)]
         if selection.is_split:
             return files
-        return self._select_by_name(
-            context, files, f"hf://{repo}/", default=None if parts["files"] else "train"
+        names = [file.name.removeprefix(f"hf://{repo}/") for file in files]
+        selected = set(self._select_by_name(context, names, default_split))
+        return [file for file, name in zip(files, names, strict=True) if name in selected]
+
+    def _narrow(self, context: SourceContext, selection: Selection, default_split: str | None) -> Selection:
+        """Leave out what need not be downloaded. Beside data files, archives hold images or raw material."""
+        names = [name for name in selection.names if not has_archive_suffix(name)]
+        if selection.is_declared or not names:
+            return selection
+        context.notes["archives beside a dataset's data files, skipped"] += len(selection.names) - len(names)
+        return Selection(
+            names if selection.is_split else self._select_by_name(context, names, default_split), True
         )
 
     def _select_files(
@@ -96,21 +108,21 @@ class Hub(Files):
             context.notes["Parquet exports that the hub made of only the start of a dataset"] += 1
         return selection
 
-    def _select_by_name(
-        self, context: SourceContext, files: list[File], prefix: str, default: str | None
-    ) -> list[File]:
-        """Return the files that are named for the split, if the dataset declares none, as in a zip."""
-        names = [file.name.removeprefix(prefix) for file in files]
+    def _select_by_name(self, context: SourceContext, names: list[str], default: str | None) -> list[str]:
+        """Return the files that are named for the split, where `datasets` knows none, as in a zip."""
         available = splits.find_splits(names)
         split = self.settings.split or default
         if not split:
             splits.note_mixed_splits(names, context.notes)
-        if not split or (not available and (split == "train" or (len(files) == 1 and not default))):
-            return files
-        selected = set(splits.select_split(split, names))
+        if not split or (not available and (split == "train" or (len(names) == 1 and not default))):
+            return names
+        selected = splits.select_split(split, names)
         if not selected:
             raise splits.missing_split_error(context.path, split, available or ["train"])
-        return [file for file, name in zip(files, names, strict=True) if name in selected]
+        context.notes[f"files that are not named for the split {split}, skipped"] += len(names) - len(
+            selected
+        )
+        return selected
 
 
 def _parse_path(path: str) -> re.Match[str]:

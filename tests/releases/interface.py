@@ -24,7 +24,7 @@ WHOLE = {
 }
 BUILT_IN_ONLY = {
     "Kind": "bucketed check dialogue has_dialogue lengths load_options named_group score select token_counts "
-    "unbundle",
+    "unbundle check_rewritten",
     "Augmenter": "augment_last",
     "Source": "leases queue",
     "Learner": "layout",

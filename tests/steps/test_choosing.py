@@ -136,6 +136,11 @@ class Clean(Filter):
         record.messages[0].content = record.messages[0].content.replace(self.settings.word, "Now")
         return record
 
+class Censor(Filter):
+    def filter(self, record):
+        *earlier, last = record.messages
+        return Conversation(earlier) if last.content == "bad" else record
+
 class Forgetful(Filter):
     def filter(self, record):
         pass
@@ -161,3 +166,24 @@ def test_records_that_a_filter_makes_equal_are_duplicates(fresh):
     job = fresh.job([chat("Please", "a"), chat("Now", "a")], filters=["mine:Clean"])
     assert job.prepare()["records"]["dropped"] == {"duplicate": 1}
     assert "returned NoneType" in fresh.job(filters=["mine:Forgetful"]).refusal()
+
+
+def test_what_a_filter_returns_is_validated(fresh):
+    fresh.write("mine.py", FILTERS)
+    records = [
+        chat("q", "a"),
+        chat("q", "a", "r", "bad"),
+        chat("q", "a", "s", "c"),
+        chat("t", "bad"),
+        *sums(200),
+    ]
+    job = fresh.job(records, filters=["mine:Censor"])
+    assert job.trained()[0] == ["a<|im_end|>", "c<|im_end|>"]
+    assert "after the filter mine:Censor, it has no assistant message" in str(job.drops())
+
+
+def test_digits_in_quotes_are_compared_as_text(fresh):
+    records = [chat("q", code, zip=code) for code in ("02134", "2134")]
+    assert fresh.job(records, sources=[{"path": "data.jsonl", "where": {"zip": "02134"}}]).trained() == [
+        ["02134<|im_end|>"]
+    ]

@@ -10,10 +10,10 @@ from headrace.plugins.chat.trees import follow_current_branch
 from headrace.plugins.raw import RawObject
 from headrace.strings.literals import decode_cell
 
-_CITATION = re.compile(
-    " ?\ue200[^\ue201]*\ue201|[\ue203-\ue206]"
-)  # what the page shows as a link or a widget
+# What the page shows as a link or a widget.
+_CITATION = re.compile(" ?\ue200[^\ue201]*\ue201|[\ue203-\ue206]|\u3010[\\d:]+\u2020[^\u3011]*\u3011")
 _ENTITY = re.compile('\ue200entity\ue202\\["[^"]*", ?"([^"]*)"[^\ue201]*\ue201')  # a name that it underlines
+_ATTACHMENT = "attachment that the export only points to"
 _TEXT_KEYS = ("text", "result", "user_profile", "user_instructions")
 _UNSEEN_TYPES = ("reasoning_recap", "model_editable_context")
 
@@ -48,11 +48,14 @@ def to_messages(record: RawObject, notes: Notes) -> list[dict[str, Any]]:
 
 def _read_message(raw: RawObject, notes: Notes) -> dict[str, Any]:
     author, content, metadata = map(raw.pop_object, ("author", "content", "metadata"))
-    raw.discard("id", "end_turn", "channel")
+    raw.discard("id", "end_turn")
+    if metadata.pop("attachments", None):
+        raise Drop(_ATTACHMENT, "a message has a file")
     role = author.pop("role", None)
     author.discard("name")
     author.discard_empty("metadata")
-    metadata.discard("is_visually_hidden_from_conversation")
+    is_hidden = metadata.pop("is_visually_hidden_from_conversation", None)
+    is_reasoning = raw.pop("channel", None) == "analysis"
     content_type = content.pop("content_type", "text")
     if content_type in _UNSEEN_TYPES:
         content.discard("content")  # such as "Thought for 5 seconds"
@@ -64,13 +67,18 @@ def _read_message(raw: RawObject, notes: Notes) -> dict[str, Any]:
         "reasoning": "\n\n".join(filter(None, map(_read_thought, content.pop_objects("thoughts")))),
         "tool_calls": [],
         "weight": float(raw.pop("weight", 1) != 0),
-        "truncated": read_cut_off(raw) or finish in ("max_tokens", "interrupted", "content_filter"),
+        "truncated": bool(read_cut_off(raw)) or finish in ("max_tokens", "interrupted", "content_filter"),
     }
     recipient = raw.pop_text("recipient")
     if message["role"] == "assistant" and recipient not in ("", "all"):
         arguments = decode_cell(message["content"])
         arguments = arguments if isinstance(arguments, dict) else {"input": message["content"]}
         message |= {"content": "", "tool_calls": [{"name": recipient, "arguments": arguments}]}
+    elif message["role"] == "assistant" and is_reasoning:
+        message |= {"content": "", "reasoning": join_texts(message["reasoning"], message["content"])}
+    elif message["role"] == "assistant" and is_hidden:
+        notes["texts of a reply that ChatGPT hid, left out"] += bool(message["content"])
+        message["content"] = ""
     return message
 
 
@@ -82,7 +90,7 @@ def _read_text(content: RawObject, notes: Notes) -> str:
         if isinstance(part, dict) and "text" in part:  # the transcript of speech
             part = content.open(part, "parts", "[]").pop_text("text")
         if not isinstance(part, str):
-            raise Drop("attachment that the export only points to", "a message has an image, a file or audio")
+            raise Drop(_ATTACHMENT, "a message has an image, a file or audio")
         text = join_texts(text, part)
     text, count = _CITATION.subn("", _ENTITY.sub(r"\1", text))
     notes["ChatGPT's citation markers, removed"] += count
@@ -90,7 +98,6 @@ def _read_text(content: RawObject, notes: Notes) -> str:
 
 
 def _read_thought(thought: RawObject) -> str:
-    thought.discard(
-        "summary", "chunks", "finished"
-    )  # the heading that the page shows, and the same text again
+    # The heading that the page shows, and the same text again.
+    thought.discard("summary", "chunks", "finished")
     return thought.pop_text("content")

@@ -1,6 +1,7 @@
 """LangChain's messages, as `messages_to_dict`, `dumpd` and `model_dump` write them."""
 
 from headrace.plugin import Invalid
+from headrace.plugins.chat.signals import read_cut_off
 from headrace.plugins.raw import RawObject
 
 _TYPES = ("human", "ai", "system", "tool", "function", "chat")
@@ -13,7 +14,7 @@ def open_message(raw: RawObject, where: str) -> RawObject | None:
     if name == "constructor" and isinstance(raw.get("id"), list) and raw["id"]:
         name = raw["id"][-1]
     name = str(name).removesuffix("Chunk").removesuffix("Message").lower()
-    if name not in _TYPES:
+    if name not in _TYPES or (name != "chat" and (raw.get("role") or raw.get("from"))):
         return None
     raw.discard("type", "lc", "id")
     key = raw.find(("data", "kwargs"))
@@ -31,6 +32,6 @@ def open_message(raw: RawObject, where: str) -> RawObject | None:
         if value and key not in message:
             message[key] = [value] if key == "reasoning" and isinstance(value, dict) else value
     metadata = message.pop_object("response_metadata")
-    if reason := metadata.pop_first(("finish_reason", "stop_reason", "done_reason", "status")):
-        message["finish_reason"] = reason
+    if read_cut_off(metadata):
+        message["truncated"] = True
     return message

@@ -23,6 +23,7 @@ _BUNDLES = {"resource_spans": ("scope_spans", "spans"), "resource_logs": ("scope
 BUNDLE_KEYS = frozenset({*_BUNDLES, "resourceSpans", "resourceLogs"})
 # Earlier instrumentation, such as OpenLLMetry's, numbers flat attributes: `gen_ai.prompt.0.role`.
 _NUMBERED = re.compile(r"(gen_ai\.prompt|gen_ai\.completion|llm\.request\.functions|tool_calls)\.(\d+)\.(.+)")
+_PART_TYPES = ("text", "image", "image_url", "thinking", "tool_use", "tool_result")
 _NUMBERED_LISTS = {"gen_ai.prompt": INPUT, "gen_ai.completion": OUTPUT, "llm.request.functions": TOOLS}
 
 
@@ -82,7 +83,7 @@ def _decode_value(typed: dict[str, Any]) -> Any:
 
 
 def is_span(record: RawObject) -> bool:
-    has_ids = not record.keys().isdisjoint(("span_id", "trace_id", "context"))
+    has_ids = not record.keys().isdisjoint(("span_id", "trace_id", "context")) and "text" not in record
     return INPUT in record or ("attributes" in record and (has_ids or "gen_ai." in str(record["attributes"])))
 
 
@@ -97,11 +98,38 @@ def open_attributes(span: RawObject) -> RawObject:
     operation = attributes.pop("gen_ai.operation.name", None)
     if operation not in _MODEL_OPERATIONS:
         raise Drop("span of no model call", f"its operation is {operation!r}")
+    _check_succeeded(span, attributes)
     if not attributes.get(INPUT):
         raise Drop(
             "span without messages", f"it lacks `{INPUT}`, which instrumentation records only if told to"
         )
     return attributes
+
+
+def _check_succeeded(span: RawObject, attributes: RawObject) -> None:
+    """Raise `Drop` for a failed call, whose span may hold the start of a reply."""
+    code = (
+        span.pop_object("status").pop_first(("status_code", "code"))
+        if isinstance(span.get("status"), dict)
+        else None
+    )
+    error = attributes.pop("error.type", None)
+    if error or code in (2, "ERROR", "STATUS_CODE_ERROR"):
+        raise Drop("request failed", f"{error or 'its status is ERROR'!s:.200}")
+
+
+def _decode_numbered(key: str, value: Any) -> Any:
+    """Decode a numbered attribute that holds JSON: a tool's schema, or content that is a list of parts."""
+    decoded = decode_cell(value) if key in ("parameters", "content") else value
+    if key == "content" and not (
+        isinstance(decoded, list)
+        and decoded
+        and all(
+            isinstance(part, dict) and part.get("type") in _PART_TYPES and len(part) > 1 for part in decoded
+        )
+    ):
+        return value
+    return decoded
 
 
 def _pop_numbered(attributes: dict[str, Any]) -> dict[str, list[dict[str, Any]]]:
@@ -110,9 +138,7 @@ def _pop_numbered(attributes: dict[str, Any]) -> dict[str, list[dict[str, Any]]]
     for match in filter(None, map(_NUMBERED.fullmatch, list(attributes))):
         name, number, key = match.groups()
         value = attributes.pop(match[0])
-        numbered.setdefault(name, {}).setdefault(int(number), {})[key] = (
-            decode_cell(value) if key == "parameters" else value
-        )
+        numbered.setdefault(name, {}).setdefault(int(number), {})[key] = _decode_numbered(key, value)
     lists = {name: [items[number] for number in sorted(items)] for name, items in numbered.items()}
     for item in (item for items in lists.values() for item in items):
         item.update(_pop_numbered(item))

@@ -54,7 +54,7 @@ def _format_plainly(value: object) -> str:
     if isinstance(value, float):
         return f"{value:.15g}"
     if isinstance(value, bool):
-        return str(value).lower()
+        return str(value).upper()
     return "" if value is None else str(value)
 
 

@@ -44,13 +44,14 @@ def find_header_line(head: Sequence[TableRow]) -> int:
     """Return the line of the header if there is a title above it, and else 0.
 
     A title is up to four rows with one filled cell each, above rows that all have several cells. A lone word
-    with no delimiter is taken for the header of a one-column table instead.
+    with no delimiter is taken for the header of a one-column table instead, and so is pandas' `,text`.
     """
     valid_rows = [(line, cells) for line, cells in head if isinstance(cells, list)]
     for index, (line, cells) in enumerate(valid_rows[:5]):
         if sum(bool(cell.strip()) for cell in cells) > 1:
             first_cells = valid_rows[0][1]
             has_title = index > 0 and (" " in "".join(first_cells).strip() or len(first_cells) > 1)
+            has_title &= not (len(first_cells) == 2 and not first_cells[0] and cells[0].isdecimal())
             return line if has_title and all(len(row) > 1 for _, row in valid_rows[index : index + 5]) else 0
     return 0
 

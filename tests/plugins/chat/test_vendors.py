@@ -232,3 +232,10 @@ class TestBatches:
     def test_one_file_alone_says_what_is_missing(self, fresh, name, advice):
         self.write(fresh, "a.jsonl", "b.jsonl", "a")
         assert advice in fresh.job(sources=[name]).refusal()
+
+    def test_gemini_s_files_are_joined_by_key(self, fresh):
+        fresh.write("d/a.jsonl", [{"key": "k", "request": {"contents": [{"parts": [{"text": "q"}]}]}}])
+        reply = {"candidates": [{"content": {"role": "model", "parts": [{"text": "a"}]}}]}
+        fresh.write("e/b.jsonl", [{"key": "k", "response": reply}])
+        assert fresh.job(sources=["?/*.jsonl"]).trained() == [["a<|im_end|>"]]
+        assert "in another folder" in "".join(fresh.prepare()["notes"])

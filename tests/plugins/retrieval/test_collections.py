@@ -275,3 +275,18 @@ def test_every_spelling_of_negatives_gives_the_same_group(search, record):
 
 def test_a_list_that_was_saved_abbreviated_is_refused(search):
     assert "in place of some items" in search.job([{"query": "q", "pos": "['a' 'b' ... 'y' 'z']"}]).refusal()
+
+
+def test_eval_qrels_are_a_split_of_their_own(search):
+    with_qrels(search, "qrels/eval.tsv")
+    search.write("set/qrels/test.tsv", "1 0 7 1\n")
+    job = search.job(sources=["set"], eval_split="eval")
+    assert [sample["split"] for sample in job.inspect()] == ["train", "held_out"]
+
+
+@pytest.mark.parametrize(
+    "keys", [{"hard_negatives": [3, 4]}, {"hard_negatives": ["d"], "pos_scores": [1], "neg_scores": [0]}]
+)
+def test_ids_and_unscored_lists_beside_neg_stay_unread(search, keys):
+    assert joined(search.job([{"query": "q", "pos": ["a"], "neg": ["c"]} | keys])) == [("q", ["a"], ["c"])]
+    assert list(search.prepare()["unread_keys"]) == ["hard_negatives"]

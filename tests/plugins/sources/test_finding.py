@@ -206,6 +206,28 @@ class TestHub:
         publish({name.replace("jsonl", "zip"): zipped({"a.jsonl": text}) for name, text in members.items()})
         assert origins(job) == [f"hf://me/set/{split}.zip/a.jsonl:1"]
 
+    def test_a_card_s_only_split_has_all_its_files_whatever_their_names(self, project, publish):
+        names = ["extra.jsonl", "train.jsonl", "unit_test_gen.jsonl"]
+        configs = [{"config_name": "x", "data_files": [{"split": "train", "path": names}]}]
+        publish({name: sums(1, n) for n, name in enumerate(names)}, configs=configs)
+        assert origins(project.job(sources=["hf://me/set"])) == [f"hf://me/set/{name}:1" for name in names]
+
+    @pytest.mark.parametrize("split", ["train_sft", "eval"])
+    def test_a_split_that_datasets_does_not_know_is_found_by_name(self, project, publish, split):
+        names = ("train_sft", "train_gen", "eval", "test")
+        publish({f"{name}.jsonl": sums(1, n) for n, name in enumerate(names)})
+        job = project.job(sources=[{"path": "hf://me/set", "split": split}])
+        assert origins(job) == [f"hf://me/set/{split}.jsonl:1"]
+
+    def test_an_archive_beside_data_files_is_skipped(self, project, publish):
+        publish(
+            {"a.jsonl": sums(1), "b.jsonl": sums(1, 1), "raw.zip": zipped({"c.jsonl": jsonl(sums(1, 2))})}
+        )
+        assert origins(project.job(sources=["hf://me/set"])) == [
+            f"hf://me/set/{name}.jsonl:1" for name in "ab"
+        ]
+        assert "archives beside" in "".join(project.prepare()["notes"])
+
     def test_a_card_cannot_reach_outside_its_dataset(self, project, publish):
         publish({"a.jsonl": sums(1)}, configs=[{"config_name": "x", "data_files": "../*"}])
         assert "points outside" in project.job(sources=["hf://me/set"]).refusal()
