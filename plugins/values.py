@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 
 from headrace.plugin import Invalid
+from headrace.strings.literals import to_float
 
 
 def parse_bool(value: object) -> bool | None:
@@ -28,7 +29,7 @@ def parse_number(value: object, label: str) -> float | None:
     if value is None or value == "":
         return None
     try:
-        number = float(value)  # type: ignore[arg-type]
+        number = to_float(value)
     except (TypeError, ValueError, OverflowError):
         number = math.inf
     if abs(number) > 1e30:

@@ -11,7 +11,7 @@ from pydantic import AfterValidator, TypeAdapter, WithJsonSchema
 from pydantic_core import to_jsonable_python
 
 from headrace.settings.base import suggest
-from headrace.strings.literals import decode_cell
+from headrace.strings.literals import decode_cell, to_float
 
 _BOUNDS: dict[str, Callable[[float, float], bool]] = {
     "at_least": operator.ge,
@@ -99,7 +99,7 @@ def _to_comparable(value: Any) -> Any:
     if value is None or isinstance(value, int | float | dict | list):
         return value
     text = str(value).strip().casefold()
-    for number_type in (int, float):  # a long id must not be rounded
+    for number_type in (int, to_float):  # a long id must not be rounded
         with suppress(ValueError):
             return number_type(text) if text[-1:].isdigit() else _FLAGS.get(text, text)
     return text
@@ -113,7 +113,7 @@ def _to_magnitude(value: Any, is_date: bool) -> float | None:
     """Return a number, or the Unix time of a date, which is in UTC unless it says otherwise. Or else None."""
     with suppress(ValueError, TypeError, OverflowError):
         if not is_date:
-            return float(value)
+            return to_float(value)
         moment = _create_date_parser().validate_python(value)
         return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
     return None

@@ -1,4 +1,4 @@
-"""Decodes a list or an object that a table's cell holds as text: as JSON, or as pandas writes it."""
+"""Decodes what a table's cell holds as text: a number, or a list or object as JSON or pandas writes it."""
 
 import ast
 import re
@@ -11,16 +11,24 @@ import msgspec
 _TOKEN = re.compile(r"""(\s*)(b?'(?:[^'\\]|\\.)*+'|b?"(?:[^"\\]|\\.)*+"|[\w.+-]+|\S)""")
 _OPENERS = frozenset("[{(,:=")
 _CLOSERS = frozenset("]}),:=")
+_DECIMAL_COMMA = re.compile(r"\s*[-+]?(0,\d+|\d+,(\d{1,2}|\d{4,}))\s*")
+
+
+def to_float(value: Any) -> float:
+    """Convert as `float` does, and also read a decimal comma, unless it might separate thousands."""
+    return float(
+        value.replace(",", ".") if isinstance(value, str) and _DECIMAL_COMMA.fullmatch(value) else value
+    )
 
 
 def decode_cell(value: Any) -> Any:
     """Return the list or dictionary that a text spells. Any other text or value is returned as it is."""
-    if isinstance(value, str) and value[:1] + value[-1:] in ("[]", "{}"):
+    if isinstance(value, str) and (text := value.strip())[:1] + text[-1:] in ("[]", "{}"):
         with suppress(ValueError, RecursionError):
-            return msgspec.json.decode(value)
+            return msgspec.json.decode(text)
         with suppress(SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
             with warnings.catch_warnings(action="ignore"):  # about escapes, in a text that is no literal
-                tree = ast.parse(_insert_commas(value), mode="eval")
+                tree = ast.parse(_insert_commas(text), mode="eval")
             return _evaluate(tree.body)
     return value
 

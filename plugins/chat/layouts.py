@@ -89,7 +89,7 @@ def _find_layout(record: RawRecord) -> _LayoutParser | None:
         advice = 'It is a single message. Write each conversation as {"messages": [...]}'
     elif "custom_id" in record:
         advice = (
-            "It is a batch's result, and its request is not in this source. Name the folder of both files"
+            "It is a batch's result, whose request is not in this source as JSONL. Name both files' folder"
         )
     raise Invalid("unknown layout", f"{record.describe()}. {advice}")
 
@@ -224,7 +224,7 @@ def _append_answer(prompt: list[Message], record: RawRecord, key: str, notes: No
     """Return the prompt followed by the answer under `key`."""
     answer = record.get(key)
     if (
-        type(answer) is str and not answer.startswith(("[", "{")) and key not in _PREFERRED_KEYS
+        type(answer) is str and not answer.startswith(("[", "{", " ")) and key not in _PREFERRED_KEYS
     ):  # the usual case
         return [*prompt, Message("assistant", record.pop(key))]
     if answer is None:

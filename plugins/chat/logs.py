@@ -57,7 +57,7 @@ def pop_response(record: RawObject, key: str) -> RawObject:
     """Pop a response, or the text of its reply, which may be JSON too. Raise `Drop` if there is neither."""
     _check_succeeded(record)
     if key not in record:
-        advice = "A batch's input and output files must be in one source, such as their folder"
+        advice = "A batch's input and output files must be JSON Lines in one source, such as their folder"
         raise Drop("request without a response", f"it lacks `{key}`. {advice}")
     value = record[key]
     if not value:

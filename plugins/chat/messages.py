@@ -30,7 +30,7 @@ _ROLES: dict[str, Role] = {
 _PLAIN_ROLES = {name: role for name, role in _ROLES.items() if name not in _TOOL_CALL_ROLES}
 _CONTENT_KEYS = ("content", "value", "parts", "text", "refusal")
 _NAMES_ROLE = re.compile(
-    r"""[\[{](?=.*?["'](role|from)["']\s*:\s*["'](?i:system|user|human|assistant|gpt|ai|model)["']"""
+    r"""\s*[\[{](?=.*?["'](role|from)["']\s*:\s*["'](?i:system|user|human|assistant|gpt|ai|model)["']"""
     r"""|.*?["']type["']\s*:\s*["'](system|human|ai)["'])""",
     re.DOTALL,
 )
@@ -53,19 +53,19 @@ _PART_READERS = _TYPED_PARTS | {
 
 def holds_messages(value: Any) -> bool:
     """Return whether a prompt or an answer is a list of messages, which a table's cell holds as text."""
-    if not (isinstance(value, str) and value.startswith("[")):
+    if not (isinstance(value, str) and value.lstrip().startswith("[")):
         return isinstance(value, list)
     if not _NAMES_ROLE.match(value):
         return False
     items = decode_cell(value)
     if isinstance(items, str):  # such as a list that was cut short, which reading it will report
-        return bool(re.match(r"\[\s*\{", value))
+        return bool(re.match(r"\s*\[\s*\{", value))
     return _has_body(items[0])
 
 
 def holds_one_message(value: Any) -> bool:
     """Return whether an answer is a message, which a table's cell holds as text."""
-    if not (isinstance(value, str) and value.startswith("{")):
+    if not (isinstance(value, str) and value.lstrip().startswith("{")):
         return isinstance(value, dict)
     message: Any = decode_cell(value) if _NAMES_ROLE.match(value) else None
     return _has_body(message) and _ROLES.get(_peek_role(message)) == "assistant"

@@ -7,6 +7,7 @@ from headrace.plugin import Drop, Invalid, Notes
 from headrace.plugins.fields import RawRecord
 from headrace.plugins.raw import RawObject
 from headrace.plugins.values import parse_bool, parse_flag
+from headrace.strings.literals import to_float
 
 _WEIGHT_KEYS = ("weight", "loss_scale")  # OpenAI, Mistral and Together; ms-swift
 _TRAIN_KEYS = ("train", "training", "loss", "step_loss_mask")  # Axolotl; ms-swift; slime
@@ -68,7 +69,7 @@ def read_weight(raw: RawObject, where: str) -> float | None:
 def parse_weight(value: object, where: str) -> float:
     """Return a loss weight. A table's cell may hold it as text."""
     with suppress(ValueError):
-        value = float(value) if isinstance(value, str) else value
+        value = to_float(value) if isinstance(value, str) else value
     if not isinstance(value, int | float) or not 0 <= value < 1e30:
         raise Invalid("bad weight", f"{where} has the weight {value!r}, not a number from 0 up")
     return float(value)

@@ -151,7 +151,7 @@ class Collection(Files):
     def _cut_with_role(self, role: str, file: File, notes: Notes) -> Iterator[tuple[Origin, Piece]]:
         """Cut one file of a collection into pieces, whose format starts with `role`.
 
-        Qrels and tab-separated texts without a header are never quoted, so they are read as plain lines. A
+        Qrels and tab-separated texts without a header may have lone quotes, so they are read as lines. A
         file's first such piece has the format `first-lines`, since it may begin with an unrecognised header.
         """
         is_plain = file.suffix not in _STRUCTURED_SUFFIXES

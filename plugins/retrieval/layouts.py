@@ -10,7 +10,7 @@ from headrace.plugins.language.documents import TEXT_KEYS, Document, parse_docum
 from headrace.plugins.raw import RawObject
 from headrace.plugins.retrieval.records import DataType, Group
 from headrace.plugins.values import describe_value, parse_bool, parse_number, parse_text
-from headrace.strings.literals import decode_cell
+from headrace.strings.literals import decode_cell, to_float
 
 # FlagEmbedding's keys come first, then those of sentence-transformers, Tevatron, DPR and ms-swift.
 _POSITIVE_KEYS = ("pos", "positive", "positives", "positive_passages", "positive_ctxs", "positive_messages")
@@ -109,7 +109,7 @@ def _check_related(record: RawRecord, min_score: float, notes: Notes, *, has_neg
     try:
         score = parse_number(record[key] if flag is None else flag, label)
     except Invalid:
-        if key in record.fields:
+        if key in record.fields or re.fullmatch(r"[-+\d,. %]+", str(record[key])):
             raise
         return  # such as the name of a class. It stays unread.
     del record[key]
@@ -127,7 +127,7 @@ def _pop_texts(record: RawObject, key: str) -> list[str]:
     raw = record.pop(key, None)
     if raw is None:
         return []
-    value = decode_cell(raw) if isinstance(raw, str) and raw.startswith("[") else raw
+    value = decode_cell(raw) if isinstance(raw, str) and raw.lstrip().startswith("[") else raw
     if isinstance(value, str) and _UNFINISHED_LIST.match(value):
         raise Invalid(
             "abbreviated list", f"`{record.spell(key)}` was saved with `...` in place of some items"
@@ -158,7 +158,7 @@ def _attach_scores(record: RawObject, texts: list[str], key: str) -> list[tuple[
         detail = f"`{record.spell(key)}` has {len(scores)} for {len(texts)} passages"
         raise Invalid("scores do not match passages", detail)
     try:
-        numbers = [float(score) for score in scores]
+        numbers = [to_float(score) for score in scores]
     except (TypeError, ValueError, OverflowError):
         numbers = [math.nan]
     if not all(abs(number) < 1e30 for number in numbers):  # false for NaN, and well within float32

@@ -42,6 +42,8 @@ _ID_COLUMNS = {"corpus": ("id", *_DOCUMENT_ID_COLUMNS), "queries": ("id", *_QUER
 _TEXT_COLUMNS = ("text", "contents", "content", "body", "passage", "query", "question")
 _GRADE_COLUMNS = ("score", "grade", "relevance", "rel", "label")
 
+_QUOTED = re.compile(r'"(?:[^"]|"")*+"')
+"""A cell as pandas or a spreadsheet quotes it."""
 _NUMBER = re.compile(r"[-+]?\d{1,9}(\.\d*)?([eE][-+]?\d\d?)?")
 
 
@@ -116,7 +118,11 @@ def _parse_text(role: str, record: str | dict[str, Any]) -> tuple[str, str]:
         text_id, *cells = record.split("\t")
         if not cells:
             raise Invalid("malformed row", "expected an id, a tab and the text")
-        return _parse_id(text_id), " ".join(cells).strip()
+        text = " ".join(cells).strip()
+        # A text that is merely a quotation keeps its marks.
+        if _QUOTED.fullmatch(text) and ('""' in text or _QUOTED.fullmatch(text_id)):
+            text = text[1:-1].replace('""', '"')
+        return _parse_id(text_id.strip('"')), text
     if not record.keys() & {*_TEXT_COLUMNS, "title"}:
         raise Invalid("no text", describe_keys(record))
     title = parse_text(record.pop("title", None), "`title`") if role == "corpus" else ""

@@ -290,3 +290,19 @@ def test_eval_qrels_are_a_split_of_their_own(search):
 def test_ids_and_unscored_lists_beside_neg_stay_unread(search, keys):
     assert joined(search.job([{"query": "q", "pos": ["a"], "neg": ["c"]} | keys])) == [("q", ["a"], ["c"])]
     assert list(search.prepare()["unread_keys"]) == ["hard_negatives"]
+
+
+def test_a_decimal_comma_and_spaces_around_a_list_are_read(search):
+    search.write("t.csv", "query;pos;score\nq; ['a'] ;0,75\nr;b;0,25\n")
+    assert joined(search.job(sources=["t.csv"])) == [("q", ["a"], [])]
+    assert "not a number" in search.job([{"query": "q", "pos": "a", "score": "1,250"}]).refusal()
+
+
+@pytest.mark.parametrize(
+    ("line", "text"), [('1\t"a ""b"""', 'a " b "'), ('"1"\t"a"', "a"), ('1\t"a"', '" a "'), ('1\t"a', '" a')]
+)
+def test_texts_that_a_spreadsheet_has_quoted_lose_only_those_quotes(search, line, text):
+    search.write("set/corpus.tsv", "7\tc\n")
+    search.write("set/queries.tsv", f"{line}\n")
+    search.write("set/qrels.txt", "1 0 7 1\n")
+    assert joined(search.job(sources=["set"])) == [(text, ["c"], [])]
