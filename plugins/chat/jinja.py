@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NoReturn
 
 import jinja2
 from jinja2 import nodes
+from jinja2.compiler import CodeGenerator, Frame
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import Context, LoopContext
@@ -36,9 +37,24 @@ class _GenerationTag(Extension):
         return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
 
 
+class _CodeGenerator(CodeGenerator):
+    """Compiles `message.role` to a plain lookup where that succeeds, which spares a call into the sandbox."""
+
+    def visit_Getattr(self, node: nodes.Getattr, frame: Frame) -> None:
+        is_inlined = isinstance(node.node, nodes.Name) and node.attr not in _DICT_ATTRIBUTES
+        if is_inlined:
+            for before in ("(", f"[{node.attr!r}] if type(", f") is dict and {node.attr!r} in "):
+                self.write(before)
+                self.visit(node.node, frame)
+            self.write(" else ")
+        super().visit_Getattr(node, frame)
+        self.write(")" * is_inlined)
+
+
 class _Sandbox(ImmutableSandboxedEnvironment):
     """Jinja's immutable sandbox, with a time limit, and shortcuts for the commonest attribute lookups."""
 
+    code_generator_class = _CodeGenerator
     intercepted_binops = frozenset({"*", "**"})
     deadline = 0.0
 

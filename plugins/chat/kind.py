@@ -140,7 +140,7 @@ class Chat(ReplyingKind[Conversation | Document, RenderedChat | Document]):
     def convert(self, record: Conversation | Document, notes: Notes) -> list[RenderedChat | Document]:
         if isinstance(record, Document):
             return [self.escape_document(record, notes)]
-        if not record.reply_indices():
+        if not (record.messages and record.messages[-1].is_trained) and not record.reply_indices():
             raise Invalid("nothing to train on", "an augmenter left no reply")
         return [RenderedChat(self.render(each, notes)) for each in self._expand(record, notes)]
 

@@ -59,13 +59,15 @@ class _Chain:
     new_weights: list[float]
 
 
+@dataclass(frozen=True)
 class _HashReplies(Step):
     """The step from a part's records to an array of `_REPLY`. A record with `only_last` repeats nothing."""
 
     name = "replies"
+    only_first: bool
 
     def settings(self) -> object:
-        return None
+        return self.only_first
 
     def build(self, context: PartContext) -> str:
         rows = []
@@ -82,6 +84,8 @@ class _HashReplies(Step):
                     key = int.from_bytes(hasher.update(msgspec.msgpack.encode(turn)).digest(8))
                     rows.append((item.record, key, reasoning, message.weight, message is record.messages[-1]))
                     turn = []
+                    if self.only_first:
+                        break
         return context.store.put(np.array(rows, _REPLY).tobytes())
 
 
@@ -115,16 +119,15 @@ def train_replies_once(workspace: Workspace, listing: Listing) -> Listing:
     """Run the stage on one source. Like deduplication, it is off under `dedup: none`."""
     if workspace.job.dedup == "none":
         return listing
+    # Where no two records have the same first reply, which is usual, the others need not be hashed.
+    first_keys = np.concatenate(_hash_replies(workspace, listing, only_first=True))["key"]
+    if len(np.unique(first_keys)) == len(first_keys):
+        return listing
     store = workspace.store
-    replies = [
-        np.frombuffer(store.get(part.data), _REPLY)
-        for part in run_always(workspace, _HashReplies(), listing).parts
-    ]
-    chains = _find_related(replies)
+    chains = _find_related(_hash_replies(workspace, listing, only_first=False))
     repeated = _find_repeated(chains)
-    if (
-        workspace.job.sources[listing.source].options["overlong"] != "drop"
-    ):  # or one long record loses them all
+    # Under `overlong: drop`, one long record would lose all of its replies.
+    if workspace.job.sources[listing.source].options["overlong"] != "drop":
         _merge_into_longest(chains, is_log=any(LOGGED in part.notes for part in listing.parts))
     _mask_repeated(chains, repeated)
 
@@ -141,6 +144,11 @@ def train_replies_once(workspace: Workspace, listing: Listing) -> Listing:
     for number, part in zip(edits, edited, strict=True):
         parts[number] = part
     return listing.with_parts(parts)
+
+
+def _hash_replies(workspace: Workspace, listing: Listing, *, only_first: bool) -> list[Any]:
+    parts = run_always(workspace, _HashReplies(only_first), listing).parts
+    return [np.frombuffer(workspace.store.get(part.data), _REPLY) for part in parts]
 
 
 def _find_related(replies: list[Any]) -> list[_Chain]:
