@@ -2,7 +2,8 @@
 
     python -m benchmarks.revision DATA REVISION [WORK...]
 
-The two take turns, each in a process of its own and from a cold cache, as in `benchmarks.prepare`.
+The two take turns, each in a process of its own and from a cold cache, as in `benchmarks.prepare`. The
+ratio is the median over the pairs of turns, since the speed of a machine drifts less within a pair.
 """
 
 import json
@@ -13,13 +14,14 @@ import tempfile
 import time
 from collections.abc import Iterator
 from itertools import cycle, islice
+from operator import truediv
 from pathlib import Path
 from statistics import median
 
 from benchmarks.inputs import distinct_lines, drone, gsm8k, prose, tau_bench, template
 from benchmarks.prepare import write_inputs
 
-RUNS = 7
+RUNS = 11
 MAX_RATIO = 1.1
 ROOT = Path(__file__).parent.parent
 
@@ -74,8 +76,8 @@ def compare(data: str, revision: str, *chosen: str) -> bool:
                     Path(inputs, f"{file}.yaml").write_text(json.dumps(job))
                 seconds = [_run(folder, inputs) for folder in (earlier, str(ROOT)) * RUNS]
             before, after = median(seconds[::2]), median(seconds[1::2])
-            ratios.append(after / before)
-            print(f"| {name} | {before:.2f} s | {after:.2f} s | {after / before:.2f}x |", flush=True)
+            ratios.append(median(map(truediv, seconds[1::2], seconds[::2])))
+            print(f"| {name} | {before:.2f} s | {after:.2f} s | {ratios[-1]:.2f}x |", flush=True)
     return max(ratios) <= MAX_RATIO
 
 
