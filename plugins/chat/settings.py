@@ -38,7 +38,7 @@ class RenderingOptions(plugin.Settings):
     answers.text.0}`. `group` names the key that keeps records [in one split](held-out.md#topics)."""
     # These two are left out of a dump unless they are set, since the options are part of a queue run's id.
     system: str | None = Field(default=None, exclude_if=lambda value: value is None)
-    """The system prompt of every conversation, in place of any that a record has. `""` removes it."""
+    """The system prompt of every conversation, in place of any that it begins with. `""` removes it."""
     tools: str | list[JsonValue] | None = Field(default=None, exclude_if=lambda value: value is None)
     """The tools of every conversation, in place of any that a record has: the path of a file, or a list."""
     overlong: Overlong = "trim"
