@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from msgspec import Struct, structs
 
+from headrace.runs.defaults import find_holdout_by
 from headrace.shards.parts import Listing, ListingRef, Part
 from headrace.steps.runner import DryRun, NotCachedError, PartContext, Step, run_always, run_step
 from headrace.steps.tokenize import TOKENIZER_MISMATCH, Tokenize, run_with_fallback
@@ -24,6 +25,7 @@ __all__ = [
     "Step",
     "Tokenize",
     "Workspace",
+    "find_holdout_by",
     "run_always",
     "run_cached",
     "run_step",

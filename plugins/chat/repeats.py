@@ -19,7 +19,15 @@ from headrace.plugins.chat.logs import LOGGED
 from headrace.plugins.language.documents import Document
 from headrace.shards.accounting import HIDDEN
 from headrace.shards.parts import Listing, Part
-from headrace.steps.stage import NotCachedError, PartContext, Step, Workspace, run_always, run_step
+from headrace.steps.stage import (
+    NotCachedError,
+    PartContext,
+    Step,
+    Workspace,
+    find_holdout_by,
+    run_always,
+    run_step,
+)
 
 WITH_SEQUELS = f"{HIDDEN}conversations with several replies"
 """The note that parsing adds. Without it on any part, no record can continue another."""
@@ -116,8 +124,11 @@ class _ApplyEdits(Step):
 
 
 def train_replies_once(workspace: Workspace, listing: Listing) -> Listing:
-    """Run the stage on one source. Like deduplication, it is off under `dedup: none`."""
-    if workspace.job.dedup == "none":
+    """Run the stage on one source. Like deduplication, it is off under `dedup: none`.
+
+    It is also off under `holdout_by: record`, where merging would move replies across the split.
+    """
+    if workspace.job.dedup == "none" or find_holdout_by(workspace) == "record":
         return listing
     # Where no two records have the same first reply, which is usual, the others need not be hashed.
     first_keys = np.concatenate(_hash_replies(workspace, listing, only_first=True))["key"]

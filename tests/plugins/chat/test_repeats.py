@@ -67,3 +67,8 @@ def test_a_reply_whose_reasoning_the_next_line_lacks_is_trained_with_it(project)
 )
 def test_other_records_are_left_as_they_are(fresh, records, keys):
     assert trained(fresh.job(records, **keys))["ax"] == 2
+
+
+def test_a_job_that_is_split_by_record_keeps_every_line(fresh):
+    job = fresh.job([through("x"), through("xx")], holdout_by="record")
+    assert trained(job) == {"ax": 2, "axx": 1}
