@@ -7,7 +7,7 @@ from headrace.plugin import Invalid, Notes
 from headrace.plugins.chat import trees
 from headrace.plugins.chat.content import COMMON_PARTS, MessageBuilder, PartReader, join_texts
 from headrace.plugins.chat.conversation import Call, Message, Role
-from headrace.plugins.chat.signals import REASONING_KEYS, STOP_KEYS, read_cut_off, read_weight
+from headrace.plugins.chat.signals import REASONING_KEYS, read_cut_off, read_weight
 from headrace.plugins.chat.tools import decode_structure, read_calls, read_usual_call
 from headrace.plugins.chat.vendors import anthropic, bedrock, gemini, langchain, opentelemetry, responses
 from headrace.plugins.raw import RawObject
@@ -121,7 +121,7 @@ def _read_usual_message(raw: Any) -> Message | None:
 def mask_cut_off(parsed: list[Parsed], notes: Notes) -> list[Message]:
     """Return the messages. A reply that was cut off gets weight 0, as it would teach the model to stop."""
     for message, raw in parsed:
-        if raw and not STOP_KEYS.isdisjoint(raw) and read_cut_off(raw) and message.is_trained:
+        if raw and read_cut_off(raw) and message.is_trained:
             notes[CUT_OFF] += 1
             message.weight = 0.0
     return [message for message, _ in parsed]

@@ -80,6 +80,8 @@ def read_cut_off(raw: RawObject) -> str:
 
     A reason that is not known to mean either stays unread.
     """
+    if STOP_KEYS.isdisjoint(raw):
+        return ""
     cause = ""
     for key in [key for key in raw if key in STOP_KEYS]:
         value = raw[key]

@@ -5,7 +5,6 @@ Each of its pieces has the role in its format, as in `corpus jsonl` or `qrels:tr
 joins them into pieces of `JOINED_FORMAT`, and `Collection.read` turns those into records.
 """
 
-import os
 import re
 from collections.abc import Iterator
 from fnmatch import fnmatch
@@ -170,7 +169,7 @@ class Collection(Files):
 
 def _find_wrapper(names: list[str], *, is_glob: bool) -> str:
     """Return the folder that holds all of these files, such as an archive's top one, unless it is a split."""
-    folder = os.path.commonprefix(names).rpartition("/")[0]  # noqa: RUF071  (they may be URLs)
+    folder = splits.find_shared_folder(names)
     is_split = not is_glob and PurePosixPath(folder).name.lower() in ("dev", "validation", "test", "eval")
     return "" if is_split else folder
 

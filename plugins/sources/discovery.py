@@ -46,7 +46,7 @@ def find_files(context: SourceContext, settings: FileSettings) -> list[File]:
     if names and settings.split and not files:
         raise splits.missing_split_error(redact(context.path), settings.split, splits.find_splits(names))
     if not settings.split:
-        shared = os.path.commonprefix([file.name for file in files]).rpartition("/")[0]  # noqa: RUF071  (URLs)
+        shared = splits.find_shared_folder([file.name for file in files])
         splits.note_mixed_splits([file.name.removeprefix(shared) for file in files], context.notes)
     if not files:
         hint = (

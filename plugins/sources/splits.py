@@ -1,6 +1,7 @@
 """Selection of the files that belong to one split of a dataset, such as `train` or `test`."""
 
 import json
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -37,6 +38,11 @@ def _compile_words(words: set[str]) -> re.Pattern[str]:
 def find_splits(names: Sequence[str]) -> list[str]:
     """Return which of `train`, `validation`, `test` and `eval` have a file among these paths."""
     return [split for split in ("train", "validation", "test", "eval") if select_split(split, names)]
+
+
+def find_shared_folder(names: Sequence[str]) -> str:
+    """Return the innermost folder that holds all of these files, or the empty string."""
+    return os.path.commonprefix(names).rpartition("/")[0]  # noqa: RUF071  (they may be URLs)
 
 
 def note_mixed_splits(names: Sequence[str], notes: Notes) -> None:
