@@ -9,7 +9,7 @@ from headrace.plugins.chat import layouts
 from headrace.plugins.chat.conversation import Conversation, Message
 from headrace.plugins.chat.validation import validate
 from headrace.plugins.fields import RawRecord, require_object
-from headrace.plugins.sources.formats import read_file
+from headrace.plugins.sources.files import read_file
 from headrace.strings.keys import snake_case_keys, to_snake_case
 
 _PROMPT_FIELDS = ("messages", "prompt", "instruction")

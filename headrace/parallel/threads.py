@@ -1,11 +1,12 @@
-"""Runs I/O on threads, ahead of the code that needs its results."""
+"""Runs I/O concurrently: on threads, ahead of the code that needs its results, or as a coroutine."""
 
+import asyncio
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import copy_context
 from threading import BoundedSemaphore, Thread
-from typing import TypeVar
+from typing import Any, TypeVar
 
 S = TypeVar("S")
 T = TypeVar("T")
@@ -41,3 +42,15 @@ def run_in_background(calls: Sequence[Callable[[], T]], max_concurrent: int) -> 
     for call, future in zip(calls, futures, strict=True):
         Thread(target=copy_context().run, args=(run, call, future), daemon=True).start()
     return futures
+
+
+def run_coroutine(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Run a coroutine like `asyncio.run`, even if this thread has a running event loop, as in a notebook."""
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        pass
+    else:
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(asyncio.run, coroutine).result()
+    return asyncio.run(coroutine)

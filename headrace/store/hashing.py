@@ -3,6 +3,7 @@
 Digests name the store's objects and cache entries, so changing these functions invalidates every store.
 """
 
+import hashlib
 import time
 from functools import lru_cache
 from pathlib import Path
@@ -40,6 +41,12 @@ def digest_file(path: Path) -> str:
     if time.time() - status.st_ctime < _SETTLE_SECONDS:
         return _read_digest(path)
     return _recall_digest(path, status.st_ino, status.st_size, status.st_ctime_ns)
+
+
+def sha256_file(path: Path) -> str:
+    """Return the SHA-256 of a file, in lower-case hex digits, to compare with a published checksum."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 @lru_cache(maxsize=256)

@@ -7,7 +7,7 @@ from headrace.errors import JobError
 from headrace.plugin import Invalid, Notes
 from headrace.plugins.chat.context import build_conversation
 from headrace.plugins.raw import RawObject
-from headrace.plugins.sources.formats import read_file
+from headrace.plugins.sources.files import read_file
 
 
 def read_tool_file(path: Path) -> str:

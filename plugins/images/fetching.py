@@ -14,8 +14,8 @@ import tenacity
 from aiohttp.abc import ResolveResult
 from yarl import URL
 
+from headrace.parallel.threads import run_coroutine
 from headrace.plugin import Invalid
-from headrace.plugins.sources.downloads import run_coroutine
 from headrace.strings.http import MAX_RETRY_AFTER, parse_retry_after, to_exact_url
 from headrace.strings.urls import redact
 

@@ -14,6 +14,7 @@ from headrace.plugins.sources.formats import FORMATS_BY_SUFFIX
 from headrace.plugins.sources.settings import FileSettings
 from headrace.plugins.sources.streams import File, open_bytes
 from headrace.settings.base import suggest
+from headrace.store.hashing import sha256_file
 from headrace.strings.file_names import to_readable_name
 from headrace.strings.urls import redact, scheme
 
@@ -165,8 +166,6 @@ def _download(context: SourceContext, settings: FileSettings) -> File:
 
 def _verify_sha256(files: list[File], expected: str) -> None:
     """Raise `JobError` unless `files` is a single file with the expected checksum."""
-    from headrace.plugins.sources.downloads import sha256_file
-
     if len(files) > 1 or files[0].path.is_dir():
         raise JobError(f"{files[0].name}: `sha256` is for a source that is one file.")
     actual = sha256_file(files[0].path)

@@ -1,15 +1,12 @@
 """HTTP downloads into the store: concurrent, resumable, and revalidated on every run."""
 
 import asyncio
-import hashlib
 import logging
-from collections.abc import Coroutine, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from email.utils import parsedate_to_datetime
 from pathlib import Path, PurePosixPath
-from typing import Any, TypeVar
 from urllib.parse import unquote, urlsplit
 
 import aiohttp
@@ -18,16 +15,15 @@ import tenacity
 
 from headrace import progress
 from headrace.errors import HeadraceError, JobError
+from headrace.parallel.threads import run_coroutine
 from headrace.plugins.sources.settings import FileSettings
 from headrace.plugins.sources.streams import File, check_download_size
 from headrace.store import Store
 from headrace.store.downloads import use_download
-from headrace.store.hashing import digest_file, digest_value
+from headrace.store.hashing import digest_file, digest_value, sha256_file
 from headrace.store.paths import hold_lock, write_file
 from headrace.strings.http import MAX_RETRY_AFTER, parse_retry_after, to_exact_url
 from headrace.strings.urls import redact
-
-T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
@@ -108,18 +104,6 @@ def fetch(requests: Sequence[Request], store: Store, settings: FileSettings) -> 
                 use_download(folder)
             files += run_coroutine(run_batch(batch))
     return files
-
-
-def run_coroutine(coroutine: Coroutine[Any, Any, T]) -> T:
-    """Run a coroutine like `asyncio.run`, even if this thread has a running event loop, as in a notebook."""
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        pass
-    else:
-        with ThreadPoolExecutor(1) as thread:
-            return thread.submit(asyncio.run, coroutine).result()
-    return asyncio.run(coroutine)
 
 
 class _Download:
@@ -289,12 +273,6 @@ class _Download:
     def _complete_path(self, metadata: _Metadata) -> Path:
         """Return the path of a complete download. It is named by content, so never changes under a reader."""
         return self.folder / f"whole-{metadata.digest}"
-
-
-def sha256_file(path: Path) -> str:
-    """Return the SHA-256 of a file, in lower-case hex digits."""
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _is_transient(error: BaseException) -> bool:

@@ -2,13 +2,17 @@
 
 import re
 from collections.abc import Iterator
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import ClassVar
 
-from headrace.plugin import Notes, Origin, Piece, Source, SourceContext
+from headrace.errors import JobError
+from headrace.plugin import Drop, Notes, Origin, Piece, Source, SourceContext
 from headrace.plugins.sources import buckets, formats
 from headrace.plugins.sources.discovery import find_files, match_local_path
 from headrace.plugins.sources.settings import FileSettings
 from headrace.plugins.sources.streams import File
+from headrace.store import Store
 from headrace.strings.file_names import to_portable_path
 from headrace.strings.urls import scheme
 
@@ -49,3 +53,23 @@ class Files(Source):
     @staticmethod
     def read(piece: Piece, notes: Notes) -> Iterator[tuple[int, object]]:
         return formats.read(piece)
+
+
+def read_file(path: Path) -> Iterator[tuple[str, object]]:
+    """Yield the origin and value of each record in a local file or archive, outside any job.
+
+    Raise `JobError` for a faulty record, or if there is none.
+    """
+    if not path.is_file():
+        raise JobError(f"Cannot read {path}: there is no such file.")
+    is_empty = True
+    with TemporaryDirectory() as store:
+        context = SourceContext(str(path), Path.cwd(), Store.create(store), Notes())
+        for origin, piece in Files(FileSettings()).cut(context):
+            for offset, record in formats.read(piece):
+                if isinstance(record, Drop):
+                    raise JobError(f"{origin.at(offset)}: {record.reason}: {record.detail}.")
+                is_empty = False
+                yield origin.at(offset), record
+    if is_empty:
+        raise JobError(f"{path} holds no records.")

@@ -2,6 +2,7 @@
 
 import io
 import json
+import shutil
 
 import pytest
 
@@ -54,6 +55,13 @@ def test_a_file_of_conversations_gives_the_reply_of_each_alone(fresh, generate):
     assert second["text"] == json.loads(generate("Three?", "--json"))["text"]
     messages = fresh.write("one.json", json.dumps(chat("One?", "1.", "Two?")["messages"]))
     assert json.loads(generate("--conversation", messages, "--json"))["replies"][0]["text"] == first["text"]
+
+
+def test_conversations_are_read_from_an_archive(fresh, generate):
+    fresh.write("data/chats.jsonl", [chat("One?"), chat("Two?")])
+    archive = shutil.make_archive(fresh.folder / "chats", "zip", fresh.folder / "data")
+    replies = json.loads(generate("--conversation", archive, "--json"))["replies"]
+    assert [reply["record"] for reply in replies] == [f"{archive}/chats.jsonl:{line}" for line in (1, 2)]
 
 
 def test_an_interactive_chat_keeps_its_history_and_takes_tool_results(fresh, generate, monkeypatch):

@@ -4,10 +4,9 @@ A piece has a format of its own, which need not be the file's: CSV, Excel and JS
 """
 
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 from headrace.errors import JobError
-from headrace.plugin import Drop, Notes, Origin, Piece
+from headrace.plugin import Notes, Origin, Piece
 from headrace.plugins.sources.formats import arrow, delimited, json, rows, text, workbook
 from headrace.plugins.sources.rewrites import check_not_rewritten
 from headrace.plugins.sources.settings import FileSettings
@@ -55,21 +54,6 @@ def cut(file: File, settings: FileSettings, notes: Notes) -> Iterator[tuple[Orig
 def read(piece: Piece) -> Iterator[tuple[int, object]]:
     """Yield each record of a piece, or an `Invalid`, after its line or row counted from 0."""
     return _READERS[piece.format](piece.data)
-
-
-def read_file(path: Path) -> Iterator[tuple[str, object]]:
-    """Yield the origin and value of each record of one local file. A faulty one, or none, is a `JobError`."""
-    if not path.is_file():
-        raise JobError(f"Cannot read {path}: there is no such file.")
-    is_empty = True
-    for origin, piece in cut(File(str(path), path), FileSettings(), Notes()):
-        for offset, record in read(piece):
-            if isinstance(record, Drop):
-                raise JobError(f"{origin.at(offset)}: {record.reason}: {record.detail}.")
-            is_empty = False
-            yield origin.at(offset), record
-    if is_empty:
-        raise JobError(f"{path} holds no records.")
 
 
 def _sniff_format(file: File) -> str:
