@@ -79,6 +79,11 @@ def read_midi(data: bytes, notes: Notes) -> Score:
             "timed in frames", "its times are SMPTE frames, so it has no beats. Export it with ticks per beat"
         )
     events = scan_tracks(data)
+    if int.from_bytes(data[8:10]) == 2 and sum(bool(track.note_runs) for track in events) > 1:
+        raise Invalid(
+            "several sequences",
+            "it has format 2, whose tracks are separate pieces with their own tempos. Save each as a file",
+        )
     repair = repair_note_pairs(data, events)
     try:
         score = symusic.Score.from_midi(repair.data)

@@ -329,6 +329,16 @@ def test_a_file_timed_in_frames_is_refused_for_that_reason(music):
     assert "timed in frames" in music.job(sources=["d"]).refusal()
 
 
+def test_the_separate_pieces_of_a_format_2_file_are_not_played_together(music):
+    def write(*tracks):
+        data = midi(*tracks)
+        music.write("d/a.mid", data[:9] + bytes([2]) + data[10:])
+        return music.job(sources=["d"])
+
+    assert "format 2" in write(track("a", 60), track("b", 48)).refusal()
+    assert write(track("a", 60)).prepare()["records"]["kept"] == 1
+
+
 def test_a_sidecar_reads_lists_and_reports_the_columns_that_it_does_not_use(music):
     music.write("s.csv", "file,tags,year\na,\"['calm', 'slow']\",1900\n")
     assert one(music, track("a", 60), sidecar="s.csv", description="{tags}")["description"] == "calm, slow"
