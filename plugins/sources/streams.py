@@ -105,8 +105,9 @@ def read_blocks(
                 data = (block.encode() if needs_transcoding else block).removeprefix(codecs.BOM_UTF8)
                 # ASCII reads the same in UTF-8 and Windows-1252, so it leaves the encoding open.
                 if encoding is None and detected is None and not data.isascii():
-                    # The block may end within a character, so the sample may run on past it.
-                    detected = detect_encoding(data + stream.peek(3)[:3])
+                    # The block may end within a character, so the sample may run on past it. UTF-16 is ruled
+                    # out by now, so a NUL is only padding, and its line must not be the one that decides.
+                    detected = detect_encoding(data.replace(b"\0", b"") + stream.peek(3)[:3])
                     if detected == "cp1252":
                         notes[_WINDOWS_1252_NOTE] += 1
                 if detected == "cp1252":

@@ -38,6 +38,12 @@ def test_unicode_is_read_however_little_it_looks_like_prose(read, text, encoding
     assert decode_text(text.encode(encoding)) == text
 
 
+@pytest.mark.parametrize(("encoding", "notes"), [("utf-8", {}), ("cp1252", WINDOWS_1252)])
+def test_a_nul_on_an_earlier_line_has_no_say_in_the_encoding(read, encoding, notes):
+    texts = [*ASCII[:2], "Padded by a fixed-width export.\0", "The café is open."]
+    assert read("\n".join(["text", *texts]).encode(encoding), "a.csv") == (texts, notes)
+
+
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
 def test_utf16_needs_no_byte_order_mark(read, encoding):
     assert read(encode([*ASCII, "Café"], encoding)) == ([*ASCII, "Café"], {})
