@@ -66,7 +66,7 @@ class ReadTable(Step):
                         raise raw
                     record = raw if isinstance(raw, str) else _normalize_keys(raw)
                     if not role.startswith("qrels"):
-                        text_id, text = _parse_text(role, record)
+                        text_id, text = _parse_text(role, record, context.notes)
                         rows.append((role, number, line, text_id, text, text_key(text), 0))
                     elif not (piece_format == "first-lines" and index == 0 and _is_qrels_header(raw)):
                         query_id, document_id, grade = parse_judgment(record)
@@ -112,12 +112,14 @@ def _read_records(piece_format: str, data: bytes) -> Iterator[tuple[int, object]
             yield number, Invalid("not UTF-8", ENCODING_HINT)
 
 
-def _parse_text(role: str, record: str | dict[str, Any]) -> tuple[str, str]:
+def _parse_text(role: str, record: str | dict[str, Any], notes: Notes) -> tuple[str, str]:
     """Return the id and text of a document or query. As in BEIR, a document's title and a space go first."""
     if isinstance(record, str):
         text_id, *cells = record.split("\t")
         if not cells:
             raise Invalid("malformed row", "expected an id, a tab and the text")
+        if len(cells) > 1 and sum(bool(cell.strip()) for cell in cells) > 1:
+            notes["rows without a header whose several texts are joined"] += 1
         text = " ".join(cells).strip()
         # A text that is merely a quotation keeps its marks.
         if _QUOTED.fullmatch(text) and ('""' in text or _QUOTED.fullmatch(text_id)):

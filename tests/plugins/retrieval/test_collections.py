@@ -306,3 +306,12 @@ def test_texts_that_a_spreadsheet_has_quoted_lose_only_those_quotes(search, line
     search.write("set/queries.tsv", f"{line}\n")
     search.write("set/qrels.txt", "1 0 7 1\n")
     assert joined(search.job(sources=["set"])) == [(text, ["c"], [])]
+
+
+def test_further_columns_of_a_corpus_without_a_header_are_joined_and_counted(search):
+    search.write("set/corpus.tsv", "7\ta\tb\n8\tc\t\n")
+    search.write("set/queries.tsv", "1\tq\n")
+    search.write("set/qrels.txt", "1 0 7 1\n")
+    job = search.job(sources=["set"])
+    assert joined(job) == [("q", ["a b"], [])]
+    assert job.prepare()["notes"]["rows without a header whose several texts are joined"] == 1
