@@ -75,7 +75,10 @@ def test_the_ids_loss_and_gradient_are_those_of_the_models_processor(job):
     record = chat("<image>Who?", "Ann.", "And here?<image>", "Bo.", images=["a.png", "b.png"])
     job.job([record, chat("No <image> here", "None.")], seq_len=512, train={"device": "cpu"})
     processor = transformers.AutoProcessor.from_pretrained(job.model)
-    messages = json.loads(json.dumps(record["messages"]))
+    # SmolVLM's template loops over a message's parts, and so shows nothing of a content that is a string.
+    messages = [
+        each | {"content": [{"type": "text", "text": each["content"]}]} for each in record["messages"]
+    ]
     messages[0]["content"] = [{"type": "image"}, {"type": "text", "text": "Who?"}]
     messages[2]["content"] = [{"type": "text", "text": "And here?"}, {"type": "image"}]
     inputs = processor(
