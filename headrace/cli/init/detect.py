@@ -1,7 +1,6 @@
 """The first half of `headrace init`: reads the start of each file, and asks the kinds what it is."""
 
 import glob
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -166,9 +165,8 @@ def _find_test_files(names: list[str]) -> set[str]:
 
     The folders that all files share are ignored, because their names say nothing about a split.
     """
-    prefix = os.path.commonprefix(names)  # noqa: RUF071  `commonpath` would mangle URLs
-    prefix_length = prefix.rfind("/") + 1
-    full_names = {name[prefix_length:]: name for name in names}
+    shared = splits.find_shared_folder(names)
+    full_names = {name.removeprefix(shared): name for name in names}
     short_names = list(full_names)
     test_files = {
         full_names[name]
