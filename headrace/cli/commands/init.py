@@ -11,7 +11,7 @@ from cyclopts import Parameter
 from headrace.cli.flags import AsJson, Stdout, StoreLocation, Workers
 
 if TYPE_CHECKING:
-    from headrace.cli.init.draft import InitResult
+    from headrace.cli.init.write import InitResult
 
 
 def init(
@@ -38,7 +38,7 @@ def init(
     stdout: Stdout,
 ) -> None:
     """Write a job for the data, try it on the first parts, and print the job and what became of them."""
-    from headrace.cli.init.draft import InitOptions, write_job
+    from headrace.cli.init.write import InitOptions, write_job
 
     options = InitOptions(kind=kind, model=model, chat_template=chat_template, store=store, workers=workers)
     result = write_job(paths, out, options)
