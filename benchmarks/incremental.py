@@ -14,7 +14,8 @@ from benchmarks.inputs import MODEL, distinct_lines, gsm8k
 from headrace.flows.prepare import prepare_job
 from headrace.job.file import load_job
 from headrace.manifest import read_manifest
-from headrace.parallel.pool import Pool, available_cores
+from headrace.parallel.machine import available_cores
+from headrace.parallel.pool import Pool
 from headrace.store import Store
 from headrace.store.hashing import digest_file
 from headrace.workspace import Workspace

@@ -150,7 +150,7 @@ def write_inputs(lines: list[str], inputs: Path) -> None:
 
 
 def compare(data: str, *chosen: str) -> list[Line]:
-    from headrace.parallel.pool import available_cores
+    from headrace.parallel.machine import available_cores
 
     lines = []
     for name, (read, count, seq_len, target) in WORKLOADS.items():

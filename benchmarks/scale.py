@@ -22,7 +22,8 @@ from benchmarks.comparing import RUNS, medians
 from benchmarks.inputs import MODEL, distinct_lines, gsm8k
 from headrace.flows.prepare import prepare_job
 from headrace.job.file import load_job
-from headrace.parallel.pool import Pool, available_cores
+from headrace.parallel.machine import available_cores
+from headrace.parallel.pool import Pool
 from headrace.store import Store
 from headrace.workspace import Workspace
 

@@ -11,8 +11,10 @@ from headrace.flows.prepare import build_round, prepare_data
 from headrace.job.file import load_job
 from headrace.job.variants import Variant
 from headrace.manifest import find_validation, read_manifest
+from headrace.models.quantization import check_quantization
 from headrace.reports.results import SweepResult, TrialResult, VariantResult
 from headrace.runs.identify import find_run
+from headrace.runs.precision import keep_precision
 from headrace.runs.unfinished import UnfinishedRun
 from headrace.store.hashing import digest_value
 from headrace.store.paths import StorePath
@@ -38,7 +40,8 @@ def open_variant(workspace: Workspace, overrides: Sequence[str]) -> Workspace:
 
 def try_variant(workspace: Workspace, manifest: StorePath) -> TrialResult:
     """Train one variant, unless it has finished before, and score it on the validation split."""
-    run = find_run(workspace, manifest)
+    check_quantization(workspace.base_model, workspace.job.training)
+    workspace, run = keep_precision(workspace, find_run(workspace, manifest))
     validation = Validation(workspace, manifest, run)
     validation.check_can_choose()
     trained = train(workspace, manifest, run, build_round)

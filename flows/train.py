@@ -6,6 +6,7 @@ from headrace.errors import JobError
 from headrace.evaluation.preflight import check_current_model, check_gate_can_decide
 from headrace.evaluation.validation import Validation
 from headrace.flows.prepare import build_round
+from headrace.models.quantization import check_quantization
 from headrace.reports.history_page import refresh_history_page
 from headrace.reports.page import write_page
 from headrace.reports.results import TrainResult, save_train_result, train_result
@@ -13,6 +14,7 @@ from headrace.runs.defaults import save_defaults
 from headrace.runs.expectations import check_expectations
 from headrace.runs.history import RunRecord, history_of
 from headrace.runs.identify import find_run
+from headrace.runs.precision import keep_precision
 from headrace.runs.unfinished import UnfinishedRun
 from headrace.scores import Metrics, RunMetrics
 from headrace.store.paths import StorePath
@@ -30,6 +32,9 @@ def train_job(workspace: Workspace, manifest: StorePath, *, may_promote: bool = 
     check_expectations(workspace, manifest)
     history, run = history_of(workspace), find_run(workspace, manifest)
     check_current_model(workspace, manifest, run.id)
+    if not run.model.exists():
+        check_quantization(UnfinishedRun(workspace).base_model(), workspace.job.training)
+    workspace, run = keep_precision(workspace, run)
     if workspace.job.needs_validation and not run.model.exists():
         Validation(workspace, manifest, run).check_can_choose()
 

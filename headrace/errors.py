@@ -58,6 +58,10 @@ class LeaseLostError(HeadraceError):
     """A run lost its lease on a queue's records after training on them, so it must reload its checkpoint."""
 
 
+class PassTooLargeError(HeadraceError):
+    """A rank has run out of memory and has chosen smaller passes, with which the ranks must start again."""
+
+
 class BusyError(HeadraceError):
     """Another process holds the lock for this work."""
 

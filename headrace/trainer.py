@@ -62,6 +62,7 @@ class Trainer(transformers.Trainer):
             raise ValueError(
                 "Start one process for each GPU, with torchrun: DataParallel cannot split a row."
             )
+        _ = self._forward  # the probe needs fp32, so it comes before `accelerate` wraps the model
         open_loader = partial(
             load,
             self._manifest,
@@ -115,7 +116,7 @@ class Trainer(transformers.Trainer):
 
     @cached_property
     def _forward(self) -> Forward:
-        """The model's forward pass. The first step creates it, and so probes the model on its device."""
+        """The model's forward pass. Creating it probes the model on its device."""
         _, manifest = read_manifest(self._manifest)
         return Forward(self.accelerator.unwrap_model(self.model), manifest.capacity)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
+from copy import copy
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +10,12 @@ from headrace.job.file import load_job
 from headrace.job.job import Job, JobSource
 from headrace.manifest import Manifest
 from headrace.models import Model
-from headrace.parallel.pool import Pool, available_cores
+from headrace.parallel.machine import available_cores
+from headrace.parallel.pool import Pool
 from headrace.parallel.ray import RayCluster
 from headrace.plugin import Kind, Notes, Source, SourceContext
 from headrace.plugin.queue import Queue
+from headrace.settings.job import Precision
 from headrace.shards.parts import Listing, ListingRef
 from headrace.store.objects import Store, report_disk_full
 
@@ -29,7 +32,15 @@ class Workspace:
         self.pool = pool
         self.used_objects: set[str] = set()
         """The digests of what the steps have built or reused, which garbage collection must keep."""
+        self.precision: Precision | None = None
+        """The precision of the run in hand, which overrules the hardware's: see `headrace.runs.precision`."""
         self._recipes = recipes
+
+    def with_precision(self, precision: Precision) -> "Workspace":
+        """Return a workspace that trains and scores in this precision."""
+        workspace = copy(self)
+        workspace.precision = precision
+        return workspace
 
     @property
     def recipes(self) -> Recipes:

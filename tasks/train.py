@@ -3,7 +3,14 @@
 import logging
 from contextlib import closing
 
-from headrace.errors import CorruptFileError, DamagedFileError, DivergedError, JobError, LeaseLostError
+from headrace.errors import (
+    CorruptFileError,
+    DamagedFileError,
+    DivergedError,
+    JobError,
+    LeaseLostError,
+    PassTooLargeError,
+)
 from headrace.job.job import JobSource
 from headrace.models import Model
 from headrace.orchestration.task import job_name, task
@@ -73,7 +80,7 @@ def _fit(workspace: Workspace, manifest: StorePath, run: Run, base: Model, build
         try:
             steps = fit_run(workspace, manifest, run, base, build_round)
             break
-        except LeaseLostError as error:
+        except (LeaseLostError, PassTooLargeError) as error:
             log.warning("%s Training goes on from the checkpoint.", error)
     source = workspace.job.leased_source
     return _fall_back_to_previous(workspace, run, source) if source and not steps else run

@@ -8,21 +8,17 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from headrace.causal.prefix_tree import PrefixTree
-from headrace.causal.tree_attention import cpu_tree_attention, flex_tree_attention, make_block_mask
+from headrace.causal.sample_attention import Bounds, SampleAttention, to_autocast_dtype
+from headrace.causal.tree_attention import TreeAttention
 
 _IMPLEMENTATION_NAME = "headrace_packed"
-
-WINDOW_SETTINGS = ("sliding_window", "attention_chunk_size", "window_size", "attention_window_size")
-"""The names under which models' configs state a limit on how far back a token attends."""
 
 
 class CannotPackError(Exception):
@@ -50,15 +46,13 @@ class Packing:
     """For the later steps of a generation, which have a row for each sample, computes the attention."""
 
     @cached_property
-    def block_mask(self) -> Any:
-        """The tree's `BlockMask` for FlexAttention, built once for all layers."""
+    def tree_attention(self) -> TreeAttention:
         assert self.tree is not None
-        return make_block_mask(torch.from_numpy(self.tree.subtree_ends).to(self.device))
+        return TreeAttention(self.tree, self.device)
 
     @cached_property
-    def cu_seqlens(self) -> Tensor:
-        """The cumulative lengths from 0, int32 `[samples + 1]`, as variable-length kernels take them."""
-        return torch.tensor([0, *accumulate(self.lengths)], dtype=torch.int32, device=self.device)
+    def bounds(self) -> Bounds:
+        return Bounds(self.lengths, self.device)
 
 
 @contextmanager
@@ -103,51 +97,18 @@ def _attend(
         raise CannotPackError("its attention has capped scores, sinks or a position bias")
     packing.min_window = min(filter(None, (packing.min_window, sliding_window)), default=None)
 
+    query, key, value = to_autocast_dtype(query, key, value)
     if packing.attend:
         return packing.attend(module, query, key, value, scaling or query.shape[3] ** -0.5), None
     if packing.store:
         packing.store(module, key, value)
 
+    inputs = query, key, value
     if packing.tree:
-        if torch.is_autocast_enabled(query.device.type):
-            query, key, value = (t.to(torch.get_autocast_dtype(t.device.type)) for t in (query, key, value))
-        if query.is_cuda:
-            return flex_tree_attention(query, key, value, packing.block_mask, scaling).transpose(1, 2), None
-        return cpu_tree_attention(query, key, value, packing.tree.nodes, scaling).transpose(1, 2), None
-
-    # One call of the variable-length kernel, which needs half precision and has no dropout.
-    if query.is_cuda and torch.is_autocast_enabled("cuda") and not dropout:
-        from torch.nn.attention.varlen import varlen_attn
-
-        dtype = torch.get_autocast_dtype("cuda")
-        q, k, v = (t[0].transpose(0, 1).to(dtype) for t in (query, key, value))  # [tokens, heads, head_dim]
-        max_length = max(packing.lengths)
-        output = varlen_attn(
-            q,
-            k,
-            v,
-            packing.cu_seqlens,
-            packing.cu_seqlens,
-            max_length,
-            max_length,
-            scale=scaling,
-            window_size=(sliding_window - 1 if sliding_window else -1, 0),
-            enable_gqa=q.shape[1] != k.shape[1],
-        )
-        assert isinstance(output, Tensor)
-        return output[None], None
-
-    # Everywhere else, one call for each sample.
-    outputs = []
-    for q, k, v in zip(*(t.split(packing.lengths, dim=2) for t in (query, key, value)), strict=True):
-        mask = None
-        if sliding_window and q.shape[2] > sliding_window:
-            mask = q.new_ones(q.shape[2], q.shape[2], dtype=torch.bool).tril().triu(1 - sliding_window)
-        output = scaled_dot_product_attention(
-            q, k, v, mask, dropout, is_causal=mask is None, scale=scaling, enable_gqa=q.shape[1] != k.shape[1]
-        )
-        outputs.append(output.transpose(1, 2))
-    return torch.cat(outputs, dim=1), None
+        return packing.tree_attention(*inputs, scale=scaling).transpose(1, 2), None
+    return SampleAttention(packing.bounds, packing.bounds, True, scaling, sliding_window, dropout)(
+        *inputs
+    ), None
 
 
 AttentionInterface.register(_IMPLEMENTATION_NAME, _attend)

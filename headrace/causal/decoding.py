@@ -14,10 +14,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from headrace.causal.attention import WINDOW_SETTINGS, Packing, packed_attention
-from headrace.causal.forward import is_close
+from headrace.causal.attention import Packing, packed_attention
+from headrace.causal.kernels import is_close
 from headrace.causal.kv_cache import KvCache
+from headrace.causal.limits import Limits
 from headrace.causal.prefix_tree import PrefixTree, TokenKeys, common_prefix_length
+from headrace.models.placement import computing_in_fp32
 
 log = logging.getLogger(__name__)
 
@@ -55,19 +57,20 @@ class Decoder:
 
     def __init__(self, model: Any) -> None:
         self._model = model
-        config = model.config.get_text_config()
-        sizes = (getattr(config, name, None) for name in WINDOW_SETTINGS)
-        self._window = min((size for size in sizes if isinstance(size, int) and size > 0), default=None)
+        self._limits = Limits.of(model)
         try:
-            self._bytes_per_token = self._probe()
-        except Exception as error:  # models differ in many ways, and on CUDA this compiles a kernel
+            with computing_in_fp32(model):
+                self._bytes_per_token = self._probe()
+            if torch.is_autocast_enabled(model.device.type):
+                self._bytes_per_token //= 2
+        except Exception as error:  # models differ in many ways
             log.info("%s generates without shared prompts: %s", type(model).__name__, repr(error)[:200])
             self._bytes_per_token = 0
 
     def accepts(self, request: Request) -> bool:
         """Return whether this gives the model's own result. It applies no sliding window."""
-        is_in_window = not self._window or len(request.ids) + request.max_new_tokens <= self._window
-        return bool(self._bytes_per_token) and is_in_window
+        limit = min([self._limits.sample_tokens, *self._limits.windows.values()])
+        return bool(self._bytes_per_token) and len(request.ids) + request.max_new_tokens <= limit
 
     def decode(self, requests: Sequence[Request], stop_ids: Collection[int]) -> Iterator[Continuation]:
         """Yield each request's continuation, as soon as it is complete."""
@@ -117,9 +120,8 @@ class Decoder:
         shared_length = min(common_prefix_length(prompts[0], prompts[-1]), min(lengths) - 1)
         cache, logits = KvCache(lengths, shared_length, device), []
         wanted = max(_CPU_TREE_TOKENS, _TREE_TOKENS_PER_SHARED * shared_length)
-        for rows in _cut_trees(
-            prompts, _MAX_TREE_TOKENS if device.type == "cuda" else min(wanted, _MAX_TREE_TOKENS)
-        ):
+        wanted = _MAX_TREE_TOKENS if device.type == "cuda" else min(wanted, _MAX_TREE_TOKENS)
+        for rows in _cut_trees(prompts, min(wanted, self._limits.pass_tokens - max(lengths))):
             tree = PrefixTree.build(prompts[rows])
             tokens = np.zeros((len(prompts[rows]), max(lengths)), np.int64)
             paths = np.split(tree.inverse_indices, np.cumsum(lengths[rows])[:-1])

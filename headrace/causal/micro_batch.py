@@ -1,5 +1,6 @@
 """Micro-batches: the samples of one forward pass, end to end and without padding."""
 
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -76,6 +77,20 @@ class MicroBatch:
     def unbatch(self) -> Iterator["MicroBatch"]:
         """Yield one micro-batch for each sample."""
         return (self._select_samples([index]) for index in range(len(self.lengths)))
+
+    def cut(self, max_tokens: int, max_sample_tokens: int = sys.maxsize) -> list["MicroBatch"]:
+        """Return micro-batches of at most `max_tokens`. A sample above either limit has one to itself."""
+        if len(self.input_ids) <= max_tokens and max(self.lengths) <= max_sample_tokens:
+            return [self]
+        parts: list[list[int]] = []
+        room = 0
+        for index, length in enumerate(self.lengths):
+            if length > min(room, max_sample_tokens):
+                parts.append([])
+                room = max_tokens if length <= max_sample_tokens else 0
+            parts[-1].append(index)
+            room -= length
+        return list(map(self._select_samples, parts))
 
     def to_prefix_trees(self, max_tokens: int, image_token_id: int | None = None) -> list["MicroBatch"]:
         """Regroup the samples into micro-batches that each have a prefix tree.

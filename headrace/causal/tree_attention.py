@@ -3,7 +3,8 @@
 `q`, `k`, `v` and the output are `[1, heads, tokens, head_dim]`, and `k` and `v` may have fewer heads. The
 tokens are in the depth-first order of `PrefixTree`, so query i attends to key j if j <= i < subtree_ends[j].
 
-On CUDA that rule is a FlexAttention mask. On the CPU, no mask is built and no key is copied:
+On CUDA that rule is a FlexAttention mask, which is built by blocks of tokens. Where that kernel does not
+work, each node attends to a copy of its ancestors' keys. On the CPU, no mask is built and no key is copied:
 
 1. Visit the nodes in order, so that each comes after its ancestors.
 2. For each node, run one causal attention call from the queries of its subtree to the node's own keys. The
@@ -21,13 +22,21 @@ change.
 """
 
 from collections.abc import Callable
-from functools import cache
+from dataclasses import dataclass
+from functools import cache, cached_property, partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad, scaled_dot_product_attention
 
-from headrace.causal.prefix_tree import Node
+from headrace.causal.kernels import TRIAL_TOKENS, Attend, Kernel
+from headrace.causal.prefix_tree import Node, PrefixTree
+
+_BLOCK = 128
+_MIN_BLOCKS = 2
+"""With fewer, FlexAttention would compile further kernels."""
 
 # The kernels behind `scaled_dot_product_attention`. Unlike it, they return and take each query's log-sum-exp.
 _flash_forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
@@ -74,26 +83,80 @@ class _CpuTreeAttention(torch.autograd.Function):
         return grad_q, grad_k, grad_v, None, None
 
 
-def cpu_tree_attention(q: Tensor, k: Tensor, v: Tensor, nodes: list[Node], scale: float | None) -> Tensor:
-    """Compute tree attention on the CPU, with one kernel call for each node."""
-    apply: Callable[..., Tensor] = _CpuTreeAttention.apply
-    return apply(q, k, v, nodes, scale)
+@dataclass
+class TreeAttention:
+    """Attention over one tree. All layers of a pass share it."""
+
+    tree: PrefixTree
+    device: torch.device
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, *, scale: float | None = None) -> Tensor:
+        if not q.is_cuda:
+            apply: Callable[..., Tensor] = _CpuTreeAttention.apply
+            return apply(q, k, v, self.tree.nodes, scale)
+        if q.dtype == torch.float32 and not torch.is_grad_enabled():  # a probe, which needs no compiling
+            return self.by_node(q, k, v, scale)
+        return FLEX.run(partial(self.flex, scale=scale), partial(self.by_node, scale=scale), q, k, v)
+
+    def flex(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None = None) -> Tensor:
+        """Make one FlexAttention call, which skips the fully masked blocks."""
+        tokens, is_grouped = q.shape[2], q.shape[1] != k.shape[1]
+        padded = (pad(each, (0, 0, 0, self.block_mask.shape[-1] - tokens)) for each in (q, k, v))
+        attend = _load_flex_attention(q.is_cuda)
+        return attend(*padded, block_mask=self.block_mask, scale=scale, enable_gqa=is_grouped)[:, :, :tokens]
+
+    def by_node(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None = None) -> Tensor:
+        """Make one call for each node, with a copy of its ancestors' keys. This works everywhere."""
+        from torch.nn.attention.bias import causal_lower_right
+
+        path: list[Node] = []
+        outputs = []
+        for node in self.tree.nodes:
+            path = [*(ancestor for ancestor in path if ancestor.subtree_end > node.start), node]
+            keys, values = (
+                torch.cat([each[:, :, start:end] for start, end, _ in path], 2) for each in (k, v)
+            )
+            keys, values = (each.repeat_interleave(q.shape[1] // k.shape[1], 1) for each in (keys, values))
+            queries, mask = q[:, :, node.start : node.end], (node.end - node.start, keys.shape[2])
+            outputs.append(
+                scaled_dot_product_attention(queries, keys, values, causal_lower_right(*mask), scale=scale)
+            )
+        return torch.cat(outputs, 2)
+
+    @cached_property
+    def block_mask(self) -> Any:
+        """The `BlockMask` for whole blocks of tokens. A token of the padding attends only to itself."""
+        from torch.nn.attention.flex_attention import BlockMask
+
+        tokens = len(self.tree.subtree_ends)
+        size = max(-(-tokens // _BLOCK), _MIN_BLOCKS) * _BLOCK
+        ends = torch.cat([torch.from_numpy(self.tree.subtree_ends), torch.arange(tokens, size) + 1])
+        key_starts = torch.arange(0, size, _BLOCK)
+        query_starts, (min_ends, max_ends) = key_starts[:, None], ends.view(-1, _BLOCK).aminmax(dim=1)
+        is_full = (key_starts < query_starts) & (query_starts + _BLOCK <= min_ends)
+        is_partial = (key_starts <= query_starts) & (query_starts < max_ends) & ~is_full
+        ends = ends.to(self.device)
+
+        def mask_mod(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+            return (key <= query) & (query < ends[key])
+
+        def list_blocks(is_listed: Tensor) -> tuple[Tensor, Tensor]:
+            """Return how many key blocks each query block has, and their indices followed by the others'."""
+            counts, indices = is_listed.sum(1), is_listed.int().argsort(dim=1, descending=True, stable=True)
+            return counts[None, None].int().to(self.device), indices[None, None].int().to(self.device)
+
+        return BlockMask.from_kv_blocks(*list_blocks(is_partial), *list_blocks(is_full), _BLOCK, mask_mod)
 
 
-def make_block_mask(subtree_ends: Tensor) -> Any:
-    """Return the FlexAttention `BlockMask` of a tree, given its `subtree_ends`, `[tokens]`."""
-    from torch.nn.attention.flex_attention import create_block_mask
-
-    def mask_mod(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return (key <= query) & (query < subtree_ends[key])
-
-    return create_block_mask(mask_mod, None, None, len(subtree_ends), len(subtree_ends), subtree_ends.device)
+def _trial(device: torch.device) -> tuple[Attend, Attend]:
+    """Two samples that share more than a block, with `TRIAL_TOKENS` distinct tokens."""
+    shared, own = 150, (TRIAL_TOKENS - 150) // 2
+    samples = [np.array([0] * shared + [branch] * own) for branch in (1, 2)]
+    attention = TreeAttention(PrefixTree.build(samples), device)
+    return attention.flex, attention.by_node
 
 
-def flex_tree_attention(q: Tensor, k: Tensor, v: Tensor, block_mask: Any, scale: float | None) -> Tensor:
-    """Compute tree attention in one FlexAttention call, which on CUDA skips the fully masked blocks."""
-    attend = _load_flex_attention(q.is_cuda)
-    return attend(q, k, v, block_mask=block_mask, scale=scale, enable_gqa=q.shape[1] != k.shape[1])
+FLEX = Kernel("FlexAttention", _trial)
 
 
 @cache

@@ -18,6 +18,7 @@ from headrace.errors import JobError
 COMMANDS = {
     "init": "Look at data, and write a job file for it.",
     "inspect": "Show samples as the model sees them.",
+    "plan": "Say how much memory a run needs, and which settings fit.",
     "prepare": "Build the job's shards.",
     "run": "Prepare, train, evaluate and promote, or continue an unfinished run.",
     "train": "Train on prepared shards, without reading the sources.",

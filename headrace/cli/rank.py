@@ -13,7 +13,7 @@ from pathlib import Path
 
 from headrace import progress
 from headrace.errors import HeadraceError
-from headrace.evaluation.generation import GenerationConfig, run_generation_rank
+from headrace.evaluation.ranks import ScoringConfig, run_scoring_rank
 from headrace.flows.prepare import build_round
 from headrace.steps.fit import RankConfig, run_rank
 from headrace.training.launch import FILE_STORE_VARIABLE, MESSAGE_PREFIX
@@ -25,7 +25,7 @@ _COLLECTIVE_TIMEOUT = timedelta(days=7)
 def main(job_file: str, config_file: str) -> int:
     """Join the process group, do the work, and return the exit code. Errors are sent to the launcher.
 
-    `config_file` has a `RankConfig` under `train`, or a `GenerationConfig` under `generate`. Only node 0
+    `config_file` has a `RankConfig` under `train`, or a `ScoringConfig` under `score`. Only node 0
     knows it, so rank 0 broadcasts it.
     """
     import torch
@@ -51,10 +51,13 @@ def main(job_file: str, config_file: str) -> int:
         dist.init_process_group(backend, init_method, _COLLECTIVE_TIMEOUT, world_size, rank)
         config = Ranks.current().broadcast(json.loads(Path(config_file).read_bytes()))
         with progress.watch_progress(send_progress):
-            if "generate" in config:
-                run_generation_rank(GenerationConfig(**config["generate"]), job_file)
+            result: object
+            if "score" in config:
+                result = run_scoring_rank(ScoringConfig(**config["score"]), job_file)
             else:
-                _send_to_launcher("result", run_rank(RankConfig(**config["train"]), job_file, build_round))
+                result = run_rank(RankConfig(**config["train"]), job_file, build_round)
+        if os.environ["LOCAL_RANK"] == "0":
+            _send_to_launcher("result", result)
         dist.barrier()
     except HeadraceError as error:
         _send_to_launcher("error", type(error).__name__, str(error))

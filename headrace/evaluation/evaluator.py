@@ -34,21 +34,26 @@ class Evaluator:
         self._builder = builder
         self._manifest = manifest
 
-    def evaluate_saved(self, folder: StorePath, weights: str) -> Metrics:
-        """Evaluate a saved model, whose digest is `weights`, with the cache of its replies."""
-        if not self._workspace.job.all_scorers:
-            return self._score(folder, weights, None)
-        self.check_ready()
-        prompts = self._examples.prompts
-        completions = complete_cached(self._workspace, self._builder, self._manifest, weights, prompts)
-        return self._score(folder, weights, completions)
+    def evaluate(self, folder: StorePath, weights: str | None = None) -> Metrics:
+        """Evaluate the model. All ranks must call this, and all get the metrics.
 
-    def evaluate_in_training(self, folder: StorePath) -> Metrics:
-        """Evaluate the weights of this moment. All ranks must call this, and all get the metrics."""
-        ranks, completions = self._builder.setup.ranks, None
-        if self._workspace.job.all_scorers:
-            completions = complete_in_training(self._builder, self._examples.prompts)
-        return ranks.broadcast(self._score(folder, None, completions) if ranks.is_main else {})
+        `weights` is the digest of a saved model, whose replies are cached. Without it, the weights are those
+        of this moment in training.
+        """
+        builder = self._builder
+
+        def evaluate_replica() -> Metrics:
+            completions = None
+            if self._workspace.job.all_scorers and weights:
+                self.check_ready()
+                completions = complete_cached(
+                    self._workspace, builder, self._manifest, weights, self._examples.prompts
+                )
+            elif self._workspace.job.all_scorers:
+                completions = complete_in_training(builder, self._examples.prompts)
+            return self._score(folder, weights, completions) if builder.replicas.is_main else {}
+
+        return builder.setup.ranks.broadcast(builder.run_on_replicas(evaluate_replica) or {})
 
     def check_ready(self) -> None:
         """Raise `JobError` if the replies could not be parsed or scored."""

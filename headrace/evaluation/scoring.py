@@ -8,11 +8,12 @@ from typing import Any, TypedDict
 
 from headrace import scores
 from headrace.errors import DamagedFileError
-from headrace.evaluation.evaluator import Evaluator
 from headrace.evaluation.examples import digest_scoring
+from headrace.evaluation.ranks import score_model
 from headrace.manifest import read_manifest
 from headrace.models.resolve import find_model
 from headrace.runs.model_files import verify_if_trained
+from headrace.runs.precision import find_precision
 from headrace.runs.unfinished import UnfinishedRun
 from headrace.scores import Metrics, Scores
 from headrace.store.hashing import digest_value
@@ -63,7 +64,7 @@ def evaluate_cached(workspace: Workspace, manifest: StorePath, model_name: str |
     `model_name` is a folder or a hub name. None means the job's base model as training would start from it,
     which with `init: random` has seeded random weights.
 
-    The cache key covers the weights, the objective and the data of both splits.
+    The cache key covers the weights, their precision, the objective and the data of both splits.
     """
     job = workspace.job
     model = find_model(model_name, Path.cwd()) if model_name else UnfinishedRun(workspace).base_model()
@@ -71,6 +72,8 @@ def evaluate_cached(workspace: Workspace, manifest: StorePath, model_name: str |
     init = "pretrained" if model_name else job.training.init
     contents = read_manifest(manifest)[1]
     weights_key = digest_value(model.identity, job.seed) if init == "random" else model.identity
+    if job.training.precision:  # without the key, the evaluations of earlier releases stay valid
+        weights_key = digest_value(weights_key, find_precision(workspace))
     data_key = (
         contents.content_digest("held_out"),
         contents.content_digest("train"),
@@ -83,12 +86,9 @@ def evaluate_cached(workspace: Workspace, manifest: StorePath, model_name: str |
         workspace, data_key, weights_key, objective.code, objective.values, scoring_inputs, seed
     )
     if not _is_complete(folder):
-        # Imported late, so that importing this module does not load torch.
-        from headrace.training.builder import RunBuilder
-
-        training = job.training.model_copy(update={"lora": None, "init": init})
-        evaluator = Evaluator(workspace, RunBuilder(workspace, manifest, model, training), manifest)
-        save_evaluation(folder, model.name, manifest, evaluator.evaluate_saved(folder, weights_key))
+        training = job.training.model_copy(update={"init": init, "precision": find_precision(workspace)})
+        metrics = score_model(workspace, manifest, model, training, folder, weights_key)
+        save_evaluation(folder, model.name, manifest, metrics)
     return folder
 
 

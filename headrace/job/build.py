@@ -47,6 +47,7 @@ def build_job(values: Mapping[str, Any], file: Path, overrides: tuple[str, ...])
     training = parse_settings(Training, engine_keys, ("train",))
     execution = parse_settings(Execution, engine_keys, ("train",))
     _check_queue(sources, training, execution)
+    _check_sharding(training, execution)
     check_keys(keys.train, [Training, Execution, objective.plugin.Settings], ("train",))
     objective = _configure(objective, keys.train, ("train",))
     named = _check_and_name_sources(sources)
@@ -217,6 +218,13 @@ def _check_and_name_sources(sources: list[JobSource]) -> tuple[JobSource, ...]:
         is_name_taken = any(source.name == other.name for other in named)
         named.append(replace(source, name=f"{source.name} ({index + 1})") if is_name_taken else source)
     return tuple(named)
+
+
+def _check_sharding(training: Training, execution: Execution) -> None:
+    """Refuse FSDP with the tensors of `bitsandbytes`, which it cannot shard."""
+    if execution.parallel == "fsdp" and (training.quantize or training.optimizer != "adamw"):
+        key, what = ("quantize", "4-bit weights") if training.quantize else ("optimizer", "an 8-bit state")
+        raise SettingError(("train", key), f"`parallel: fsdp` cannot shard {what}. Use one or the other.")
 
 
 def _check_queue(sources: Sequence[JobSource], training: Training, execution: Execution) -> None:

@@ -108,7 +108,7 @@ class Model:
             self.name,
             revision=self.revision,
             allow_patterns=[pattern, f"*/{pattern}", "*.py"],
-            ignore_patterns=_IGNORED_PATTERNS,
+            ignore_patterns=[*_IGNORED_PATTERNS, "consolidated*"],  # Mistral's second copy of the weights
             tqdm_class=progress.SilentTqdm,
         )
 

@@ -20,6 +20,7 @@ from headrace.plugin.base import Notes, Plugin
 from headrace.plugin.guess import Guess, Peek
 from headrace.plugin.job_info import JobInfo
 from headrace.settings.base import Settings
+from headrace.settings.job import PrecisionSetting
 from headrace.shards.accounting import Account
 from headrace.shards.candidates import Candidates
 from headrace.shards.groups import GroupReader
@@ -74,6 +75,8 @@ class Generation:
     """The sampling temperature. 0 means greedy decoding."""
     seed: int
     """The seed for sampling."""
+    precision: PrecisionSetting | None = None
+    """The job's `train.precision`."""
 
 
 class Dialogue(NamedTuple):

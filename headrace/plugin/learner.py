@@ -12,7 +12,10 @@ from typing_extensions import TypeVar
 from headrace.errors import JobError
 from headrace.manifest import Manifest
 from headrace.models import Model
-from headrace.models.loading import LoadOptions
+from headrace.models.loading import LoadOptions, Purpose
+from headrace.models.passes import Passes
+from headrace.models.precision import DTYPES, choose_precision
+from headrace.models.quantization import is_stored_in_4_bits
 from headrace.parallel.fsdp import FsdpLayout
 from headrace.parallel.ranks import Ranks
 from headrace.plans.loader import Loader
@@ -32,7 +35,8 @@ class Setup:
     model: Model
     """The model to load: the job's, the one that the run continues from, or the one to evaluate."""
     training: Training
-    """The keys under `train` that decide the result. For evaluation, `lora` is None."""
+    """The keys under `train` that decide the result. For evaluation, `lora` is None. `precision` is that of
+    the run: `fp32`, `bf16` or `fp16`."""
     execution: Execution
     """The keys under `train` that only decide how the work is done, such as `micro_rows`."""
     manifest: Manifest
@@ -47,12 +51,33 @@ class Setup:
     """This process's rank, and the number of ranks."""
     find_base_model: Callable[[], Model] | None = None
     """Returns the job's `model`, which the data was prepared for. It may ask the hub."""
+    purpose: Purpose = "train"
+    """What the model is loaded for. This and the members below are for built-in learners only."""
+    is_sharded: bool = False
+    """Whether FSDP will shard the model."""
+    passes: Passes = field(default_factory=Passes)
+    """The limits to cut each step by. They shrink if memory runs out."""
 
+    @property
+    def load_options(self) -> LoadOptions:
+        """The options with which `load_model` loads the model."""
+        training = self.training
+        return LoadOptions(
+            self.device,
+            DTYPES[choose_precision(training.precision, self.device.type)],
+            self.purpose,
+            training.init,
+            has_adapter=bool(training.lora),
+            quantize=bool(training.quantize),
+            is_sharded=self.is_sharded,
+        )
 
-def load_options(setup: Setup) -> LoadOptions:
-    """Return the options with which `headrace.models.loading` loads the model of `setup`."""
-    training, execution = setup.training, setup.execution
-    return LoadOptions(setup.device, training.init, training.lora, execution.activation_checkpointing)
+    @property
+    def has_narrow_weights(self) -> bool:
+        """Whether training holds the frozen weights in less than fp32, which a merge must not use."""
+        training = self.training
+        is_quantized = training.quantize or is_stored_in_4_bits(self.model)
+        return bool(training.lora and (training.precision not in (None, "fp32") or is_quantized))
 
 
 @dataclass(frozen=True)
@@ -67,6 +92,9 @@ class Term:
     """The scalar to backpropagate, or None for a term that only reports metrics."""
     metrics: Mapping[str, float | torch.Tensor] = field(default_factory=dict)
     """Detached values for the log, summed over terms and ranks. A step must report `loss` and `tokens`."""
+    gradients: Sequence[tuple[torch.Tensor, torch.Tensor]] = ()
+    """Tensors to backpropagate from, each with the gradient that earlier terms have left for it. Unlike
+    `loss`, these are not scaled again in fp16. For built-in learners only."""
 
 
 @dataclass(frozen=True)

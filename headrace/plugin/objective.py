@@ -9,7 +9,10 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 from headrace.plugin.base import Plugin
 from headrace.settings.plugin_spec import PluginSpec
 
-if TYPE_CHECKING:  # it imports torch
+if TYPE_CHECKING:  # they import torch
+    from headrace.models import Model
+    from headrace.models.memory import Workload
+    from headrace.plugin.job_info import JobInfo
     from headrace.plugin.learner import Learner, Setup
 
 
@@ -51,7 +54,12 @@ class Objective(Plugin, ABC):
         This is called on every rank for training, and once for each evaluation. torch is seeded first.
         """
 
-    # The remaining member is for built-in objectives only, and may change.
+    # The remaining members are for built-in objectives only, and may change.
+
+    @classmethod
+    def workload(cls, settings: Any, job: JobInfo, model: Model) -> Workload | None:
+        """Return what training `model` asks of the hardware, from its configuration, or None if unknown."""
+        return None
 
     @classmethod
     def reward_scorer(cls, settings: Any) -> PluginSpec | None:

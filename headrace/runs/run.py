@@ -11,6 +11,7 @@ from headrace.manifest import read_manifest
 from headrace.models.resolve import Model
 from headrace.plugin.registry import PluginRef
 from headrace.runs.settings_diff import snapshot_settings
+from headrace.settings.job import Precision
 from headrace.store.hashing import digest_value
 from headrace.store.paths import StorePath, resolve_link, to_store_path, write_file
 from headrace.store.versions import check_format
@@ -48,6 +49,8 @@ class RunDescription(RunSettings):
     """If the base model is a run's model in the same store, that run's id, so that `gc` keeps it."""
     job_settings: NotRequired[dict[str, Any]]
     """The result of `snapshot_settings`, for `headrace status`. Release 0.1.0 wrote none."""
+    precision: NotRequired[Precision]
+    """The precision that the run began with. Release 0.1.0 wrote none."""
     started_from: str | None
     """The id of the run whose model training starts from, or None if it starts from the base model."""
 
@@ -108,7 +111,7 @@ class Run:
             "manifest": manifest.stem,
             "data": data,
             "weights": base.identity,
-            **settings,
+            **settings,  # type: ignore[typeddict-item]  # `keep_precision` adds `precision`
             "base_run": base_folder.parent.name,
             "job_settings": snapshot_settings(workspace),
             "started_from": None,

@@ -19,6 +19,8 @@ _OTHER_TRAINERS_KEYS = {
     **dict.fromkeys(("max_length", "max_seq_length", "cutoff_len"), "seq_len"),
     **dict.fromkeys(("batch_size", "per_device_train_batch_size"), "rows_per_step"),
     **dict.fromkeys(("data", "dataset", "datasets"), "sources"),
+    **dict.fromkeys(("bf16", "fp16", "dtype", "mixed_precision"), "precision"),
+    **dict.fromkeys(("load_in_4bit", "qlora"), "quantize"),
     "r": "rank",
     "target_modules": "modules",
 }

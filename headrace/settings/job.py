@@ -13,6 +13,8 @@ Fraction = Annotated[float, Field(ge=0, lt=1)]
 Role = Literal["train", "eval", "exclude"]
 Dedup = Literal["none", "exact", "near"]
 HoldoutBy = Literal["topic", "record"]
+Precision = Literal["fp32", "bf16", "fp16"]
+PrecisionSetting = Literal["auto", Precision]
 
 MIN_STEPS = 20
 """A run that its epochs end sooner than this gets a warning."""
@@ -63,6 +65,13 @@ class Training(Settings):
     model](../how-to/ship-only-better-models.md)."""
     lora: Lora | None = None
     """Trains a LoRA adapter in place of the full weights. `{}` takes the defaults."""
+    precision: PrecisionSetting | None = None
+    """The [precision](hardware.md#precision) to train and score in: `fp32`, `bf16`, `fp16`, or `auto` for the
+    fastest on the hardware. Default: `bf16` on a GPU that has it, and else `fp32`."""
+    quantize: Literal["nf4"] | None = None
+    """`nf4` holds the frozen weights in 4 bits while `lora` trains ([QLoRA](hardware.md#quantization))."""
+    optimizer: Literal["adamw", "adamw_8bit"] = "adamw"
+    """`adamw`, or `adamw_8bit`, whose state takes a quarter of the memory."""
     keep: Literal["last", "best"] | None = None
     """The checkpoint that becomes the model. `best` is the one that scored best on the [validation
     split](held-out.md#the-validation-split). Default: `last`; with `patience`, `best`."""
@@ -75,6 +84,10 @@ class Training(Settings):
             raise ValueError("give `steps` or `epochs`, not both.")
         if self.lora and self.init == "random":
             raise ValueError("`lora` freezes the base weights, so it cannot go with `init: random`.")
+        if self.quantize and not self.lora:
+            raise ValueError(
+                "`quantize` freezes the weights, so it needs an adapter to train. Add `lora: {}`."
+            )
         return self
 
     @property
@@ -100,8 +113,7 @@ class Execution(Settings):
     """The keys under `train` that decide only how the work is done. An unfinished run may change them."""
 
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    """`cpu`, `cuda`, or `auto`, which takes CUDA if it is available. CUDA computes in bf16 and keeps the
-    trained weights in fp32."""
+    """`cpu`, `cuda`, or `auto`, which takes CUDA if it is available."""
     devices: PositiveInt = 1
     """The number of ranks on each node: GPUs, or processes on the CPU."""
     nodes: PositiveInt = 1
@@ -112,10 +124,11 @@ class Execution(Settings):
     """With `ddp`, each rank holds the whole model. `fsdp` shards the weights, gradients and optimizer
     state."""
     micro_rows: PositiveInt | None = None
-    """The micro-batch size, in rows for each forward pass. Lower it to save memory. Default: 2,048 tokens'
-    worth on the CPU, 8,192 on CUDA."""
+    """The micro-batch size, in rows for each forward pass. Default: a [size that fits](hardware.md#passes),
+    which may be less than a row."""
     activation_checkpointing: bool = False
-    """Saves memory by recomputing activations in the backward pass."""
+    """Saves memory by recomputing activations in the backward pass. Left out, it is on only for the passes
+    that would not fit otherwise."""
     checkpoint_every: PositiveInt = 100
     """The number of steps between checkpoints."""
     keep_checkpoints: PositiveInt = 3
@@ -139,6 +152,15 @@ class Execution(Settings):
                 "several `nodes` need `leader`, the HOST:PORT at which the others reach the first."
             )
         return self
+
+    @property
+    def world_size(self) -> int:
+        return self.devices * self.nodes
+
+    @property
+    def may_checkpoint(self) -> bool:
+        """Whether activation checkpointing may be turned on, which only an explicit `false` forbids."""
+        return self.activation_checkpointing or "activation_checkpointing" not in self.model_fields_set
 
 
 class Check(Settings):

@@ -25,7 +25,7 @@ def is_checkpoint(name: str) -> bool:
 def export_checkpoint(workspace: Workspace, name: str) -> Path:
     """Return a folder with the model that a checkpoint stands for. It is a leftover to `headrace gc`."""
     from headrace.training.builder import RunBuilder  # imports torch
-    from headrace.training.checkpoints import load_weights, read_intact_state
+    from headrace.training.checkpoints import read_intact_state, read_weights, replace_trainable
 
     job, checkpoint = workspace.job, to_store_path(name)
     run_folder = checkpoint.parent.parent
@@ -61,8 +61,9 @@ def export_checkpoint(workspace: Workspace, name: str) -> Path:
             replace(job, objective=objective, seed=run_file["seed"]), workspace.store, workspace.pool
         )
         manifest = manifest_path(Store.at(run_folder.parent.parent), run_file["manifest"])
-        learner = RunBuilder(as_trained, manifest, base, training, may_shard=False).learner
-        load_weights(checkpoint, learner.module)
+        training = training.model_copy(update={"precision": run_file.get("precision", "fp32")})
+        learner = RunBuilder(as_trained, manifest, base, training, "save").learner
+        replace_trainable(learner.module, read_weights(checkpoint))
         with write_folder(folder) as staging:
             learner.save(staging)
     return folder

@@ -58,8 +58,11 @@ class RankConfig:
 
 def fit_run(workspace: Workspace, manifest: StorePath, run: Run, base: Model, build_round: BuildRound) -> int:
     """Train the run, save its model, and return the number of steps. After zero steps no model is saved."""
+    from headrace.models.precision import release_memory  # imports torch
+
     job = workspace.job
-    world_size = job.execution.devices * job.execution.nodes
+    world_size = job.execution.world_size
+    release_memory()  # of the models that preparation or scoring has used
     if world_size == 1:
         return _fit(workspace, manifest, run, base, build_round)
     log.info("Starting %d ranks (%s).", world_size, job.execution.parallel)
@@ -104,9 +107,12 @@ def _fit(workspace: Workspace, manifest: StorePath, run: Run, base: Model, build
     """Run the training loop in this process, and return the number of steps. Rank 0 saves the model."""
     # Imported late, so that importing this module, as preparation does, does not load torch.
     from headrace.training.builder import RunBuilder
+    from headrace.training.step import explain_out_of_memory
 
     job = workspace.job
-    training = job.training
+    training = job.training.model_copy(
+        update={"precision": run.description.get("precision", job.training.precision)}
+    )
     if started_from := run.description["started_from"]:
         log.info("Starting from the model of the run %s.", started_from)
         base = find_model(str(history_of(workspace).model(started_from)), job.folder)
@@ -116,15 +122,15 @@ def _fit(workspace: Workspace, manifest: StorePath, run: Run, base: Model, build
     # A rank of a sweep's variant knows of the validation split only by the manifest.
     validation = Validation(workspace, manifest, run) if builder.setup.manifest.validation else None
     evaluator = Evaluator(workspace, builder, validation.manifest if validation else manifest, validation)
-    evaluate = evaluator.evaluate_in_training
-    fit = partial(builder.fit, folder=run.folder, evaluate=evaluate)
-    if source := job.leased_source:
-        steps = _fit_from_queue(workspace, builder, run, source, build_round, fit)
-    else:
-        steps = fit(builder.manifest_feed())
+    fit = partial(builder.fit, folder=run.folder, evaluate=evaluator.evaluate)
+    with explain_out_of_memory("The model, with what training adds to it,"):
+        if source := job.leased_source:
+            steps = _fit_from_queue(workspace, builder, run, source, build_round, fit)
+        else:
+            steps = fit(builder.manifest_feed())
     if not steps:
         return 0
-    learner = builder.gather_learner()  # a collective under FSDP, so every rank calls it
+    learner = builder.learner_to_save()  # a collective under FSDP, so every rank calls it
     if learner:
         run.write_run_file(steps)
         with write_folder(run.model) as temp_folder:

@@ -1,17 +1,21 @@
 """Builds the learner and the loaders of a run from a job, a manifest and a model."""
 
+import gc
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
+from typing import TypeVar
 
 import torch
 
 from headrace.loader import load
 from headrace.manifest import Split, read_manifest
 from headrace.models import Model
-from headrace.models.precision import pick_device
-from headrace.parallel.fsdp import apply_fsdp
+from headrace.models.loading import Purpose
+from headrace.models.passes import Passes
+from headrace.models.precision import choose_precision, pick_device, release_memory
+from headrace.parallel.fsdp import apply_fsdp, run_on_main
 from headrace.parallel.ranks import Ranks
 from headrace.plans.loader import Loader
 from headrace.plans.seeds import derive_seed
@@ -20,12 +24,15 @@ from headrace.plugin.learner import Learner, Scoring, Setup
 from headrace.scores import Metrics, Scores
 from headrace.settings.job import MIN_STEPS, Training
 from headrace.store.paths import StorePath
-from headrace.training.checkpoints import gather_to_main, trainable_state
+from headrace.training.checkpoints import gather_to_main, replace_trainable, trainable_state
 from headrace.training.feed import Feed, ManifestFeed
 from headrace.training.loop import fit
+from headrace.training.planning import plan_memory
 from headrace.workspace import Workspace
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 
 class RunBuilder:
@@ -41,32 +48,47 @@ class RunBuilder:
         manifest: StorePath,
         model: Model,
         training: Training,
-        *,
-        may_shard: bool = True,
+        purpose: Purpose = "train",
     ) -> None:
-        self._may_shard = may_shard
         self._job = workspace.job
+        execution, ranks = self._job.execution, Ranks.current()
+        device = torch.device("cpu") if purpose == "save" else pick_device(execution.device)
+        changes: dict[str, object] = {"precision": choose_precision(training.precision, device.type)}
+        training = training.model_copy(update=changes | ({"lora": None} if purpose == "infer" else {}))
         self._manifest_path = manifest
         store, manifest_contents = read_manifest(manifest)
         self.setup = Setup(
             model=model,
             training=training,
-            execution=self._job.execution,
+            execution=execution,
             manifest=manifest_contents,
             store=store,
             folder=self._job.folder,
-            device=pick_device(self._job.execution.device),
-            ranks=Ranks.current(),
+            device=device,
+            ranks=ranks,
             find_base_model=lambda: workspace.base_model,
+            purpose=purpose,
+            is_sharded=execution.parallel == "fsdp" and ranks.size > 1,
         )
+        if purpose == "train":
+            self.setup = replace(self.setup, passes=self._plan_passes())
 
     @cached_property
     def learner(self) -> Learner:
         """This rank's learner, with its model sharded if the job uses FSDP."""
-        learner = self._create_learner(self.setup.device)
-        if self._is_sharded:
+        learner = self._create_learner(self.setup)
+        if self.setup.is_sharded:
             apply_fsdp(learner.layout(), self.setup.device)
         return learner
+
+    @property
+    def replicas(self) -> Ranks:
+        """The ranks that can each run the model. Under FSDP that is rank 0 alone, with the others' help."""
+        return Ranks() if self.setup.is_sharded else self.setup.ranks
+
+    def run_on_replicas(self, function: Callable[[], T]) -> T | None:
+        """Call `function`, which may evaluate the model, on each of `replicas`. This is a collective."""
+        return run_on_main(self.learner.layout(), function) if self.setup.is_sharded else function()
 
     def loader(self, split: Split, epochs: int | None = None, manifest: StorePath | None = None) -> Loader:
         """Return a loader of this rank's training rows, or of all held-out rows, which one rank evaluates."""
@@ -120,32 +142,45 @@ class RunBuilder:
         self.learner.module.eval()
         return self.learner.complete_prompts(prompts)
 
-    def gather_learner(self) -> Learner | None:
-        """Return a learner with the full trained model on rank 0, ready to save, and None on other ranks.
+    def learner_to_save(self) -> Learner | None:
+        """Return a learner with the whole trained model on rank 0, and None on other ranks. Training is over.
 
-        Under FSDP this is a collective, so every rank must call it. The weights are gathered into a new,
-        unsharded learner on the CPU.
+        This is a collective. If training has sharded, rounded or quantized the weights, the learner is a new
+        one on the CPU, whose other weights are mapped from the files of the base model.
         """
-        ranks = self.setup.ranks
-        if not self._is_sharded:
-            return self.learner if ranks.is_main else None
-        weights = gather_to_main(trainable_state(self.learner.module), ranks)
-        if not ranks.is_main:
+        setup = self.setup
+        if not (setup.is_sharded or setup.has_narrow_weights):
+            return self.learner if setup.ranks.is_main else None
+        weights = gather_to_main(trainable_state(self.learner.module), setup.ranks, setup.store.scratch)
+        del self.learner
+        gc.collect()
+        release_memory()
+        if not setup.ranks.is_main:
             return None
-        learner = self._create_learner(torch.device("cpu"))
-        for name, tensor in trainable_state(learner.module).items():
-            tensor.copy_(weights[name])
+        learner = self._create_learner(
+            replace(setup, device=torch.device("cpu"), purpose="save", is_sharded=False)
+        )
+        replace_trainable(learner.module, weights)
         return learner
 
-    @property
-    def _is_sharded(self) -> bool:
-        return self._may_shard and self.setup.execution.parallel == "fsdp" and self.setup.ranks.size > 1
+    def _plan_passes(self) -> Passes:
+        setup, execution = self.setup, self.setup.execution
+        plan = plan_memory(self._job, setup.model, setup.training, setup.device.type)
+        if plan is None:
+            tokens = (execution.micro_rows or 0) * setup.manifest.capacity or Passes.tokens
+            return Passes(tokens, 0 if execution.activation_checkpointing else None, execution.may_checkpoint)
+        if not plan.fits:
+            log.warning(
+                "This run may need %.1f GiB, and has %.1f. `headrace plan` shows the settings that fit.",
+                *(size / 2**30 for size in (plan.peak_bytes, plan.capacity)),
+            )
+        return plan.passes
 
-    def _create_learner(self, device: torch.device) -> Learner:
+    def _create_learner(self, setup: Setup) -> Learner:
         """Load the model, seeded so that newly initialized weights are the same on every rank and resume."""
         torch.manual_seed(derive_seed(self._job.seed, "weights"))
         objective = self._job.objective
-        return objective.plugin.learner(objective.settings, replace(self.setup, device=device))
+        return objective.plugin.learner(objective.settings, setup)
 
 
 def _describe_few_steps(steps: int, samples: int, training: Training) -> str:

@@ -7,14 +7,16 @@ on any number of ranks.
 import json
 import logging
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NotRequired, TypedDict
 
 import torch
 from safetensors import safe_open
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from headrace.errors import CorruptFileError
-from headrace.parallel.fsdp import full_tensor, local_shard
+from headrace.models.placement import spill
+from headrace.parallel.fsdp import full_tensor, is_sharded, local_shard
 from headrace.parallel.ranks import Ranks
 from headrace.store.hashing import digest_file, digest_value
 from headrace.store.paths import StorePath, ensure_local_folder, remove_folder, sorted_glob, write_folder
@@ -47,6 +49,8 @@ class CheckpointState(TypedDict):
     """By file name, the digest of each of the checkpoint's other files."""
     selection: NotRequired[SelectionState]
     """With `keep: best` or `patience`, the best step so far."""
+    loss_scale: NotRequired[float]
+    """In fp16, the factor by which the loss is multiplied."""
     checksum: NotRequired[str]
     """The digest of the keys above. Release 0.1.0 wrote none."""
 
@@ -62,7 +66,9 @@ class Checkpoints:
         feed: Feed,
         ranks: Ranks,
         selection: Selection,
+        scratch: Path,
     ) -> None:
+        self._scratch = scratch
         self._folder = folder
         self._module = module
         self._optimizer = optimizer
@@ -72,8 +78,8 @@ class Checkpoints:
 
     def save(self, step: int, seed: int, keep: int) -> None:
         """Write the checkpoint after `step` steps from rank 0. Keep only the best and the newest `keep`."""
-        weights = gather_to_main(trainable_state(self._module), self._ranks)
-        optimizer_state = gather_to_main(self._optimizer.state_tensors(), self._ranks)
+        weights = gather_to_main(trainable_state(self._module), self._ranks, self._scratch)
+        optimizer_state = gather_to_main(self._optimizer.state_tensors(), self._ranks, self._scratch)
         if not self._ranks.is_main:
             return
         feed_state = self._feed.state_dict()
@@ -84,6 +90,8 @@ class Checkpoints:
             state = CheckpointState(format=FORMAT, step=step, seed=seed, loader=feed_state, digests=digests)
             if self._selection.state:
                 state["selection"] = self._selection.state
+            if self._optimizer.loss_scale:
+                state["loss_scale"] = self._optimizer.loss_scale
             state["checksum"] = _checksum(json.loads(json.dumps(state)))
             (staging / _STATE_FILE).write_text(json.dumps(state))
         for path in self._list_complete()[:-keep]:
@@ -100,6 +108,7 @@ class Checkpoints:
             names = file.keys()
             self._optimizer.load_state_tensors((name, file.get_tensor(name)) for name in names)
         self._feed.load_state_dict(state["loader"])
+        self._optimizer.loss_scale = state.get("loss_scale")
         self._selection.state = state.get("selection")
         return int(state["step"])
 
@@ -160,6 +169,18 @@ def load_weights(checkpoint: StorePath, module: torch.nn.Module) -> None:
             tensor.copy_(local_shard(file.get_tensor(name), tensor))
 
 
+def read_weights(checkpoint: StorePath) -> dict[str, torch.Tensor]:
+    """Return a checkpoint's weights, mapped from their file."""
+    return load_file(ensure_local_folder(checkpoint) / _WEIGHTS_FILE)
+
+
+def replace_trainable(module: torch.nn.Module, weights: Mapping[str, torch.Tensor]) -> None:
+    """Make the module use these trained tensors as they are, whatever precision it was loaded in."""
+    tensors = dict([*module.named_parameters(), *module.named_buffers()])
+    for name in trainable_state(module):
+        tensors[name].data = weights[name]
+
+
 def _checksum(state: Mapping[str, object]) -> str:
     return digest_value({key: value for key, value in state.items() if key != "checksum"})
 
@@ -177,19 +198,24 @@ def trainable_state(module: torch.nn.Module) -> dict[str, torch.Tensor]:
 
     Frozen parameters need no checkpoint: they come from the base model, which the run's id fixes.
     """
-    persistent_names = module.state_dict().keys()
+    persistent_names = module.state_dict(keep_vars=True).keys()
     parameters = {name: p.detach() for name, p in module.named_parameters() if p.requires_grad}
     return parameters | {name: buffer for name, buffer in module.named_buffers() if name in persistent_names}
 
 
-def gather_to_main(tensors: Mapping[str, torch.Tensor], ranks: Ranks) -> dict[str, torch.Tensor]:
-    """Return the full tensors in CPU memory on rank 0, and an empty dict on other ranks.
+def gather_to_main(
+    tensors: Mapping[str, torch.Tensor], ranks: Ranks, scratch: Path
+) -> dict[str, torch.Tensor]:
+    """Return the full tensors on the CPU on rank 0, and an empty dict on other ranks.
 
-    This is a collective: every rank must call it, with the same names.
+    This is a collective: every rank must call it, with the same names. Sharded tensors may not fit in memory
+    together, so each goes to a file in `scratch` once it is gathered.
     """
     gathered = {}
     for name in sorted(tensors):
         tensor = full_tensor(tensors[name])
         if ranks.is_main:
-            gathered[name] = tensor.cpu().contiguous()
+            gathered[name] = (
+                spill(tensor, scratch) if is_sharded(tensors[name]) else tensor.cpu().contiguous()
+            )
     return gathered

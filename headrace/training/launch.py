@@ -16,7 +16,7 @@ from typing import Any
 from headrace import errors, progress
 from headrace.errors import HeadraceError
 from headrace.job import Job
-from headrace.parallel.pool import available_cores
+from headrace.parallel.machine import available_cores
 from headrace.parallel.watchdog import watched_command
 from headrace.store.remote.lease import check_leases
 

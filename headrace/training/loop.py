@@ -8,14 +8,14 @@ from contextlib import closing, nullcontext
 
 from headrace.errors import DivergedError
 from headrace.job import Job
-from headrace.parallel.fsdp import unshard
 from headrace.plugin.learner import Learner, Setup
 from headrace.scores import Metrics
 from headrace.store.paths import StorePath, write_file
 from headrace.training.checkpoints import Checkpoints
 from headrace.training.feed import Feed
-from headrace.training.optimizer import Optimizer, accumulate_gradients
+from headrace.training.optimizer import Optimizer
 from headrace.training.selection import Selection
+from headrace.training.step import Stepper
 from headrace.training.tracking import MetricsLogger
 
 log = logging.getLogger(__name__)
@@ -40,12 +40,16 @@ def fit(
     """
     execution, ranks = job.execution, setup.ranks
     total_steps = feed.steps
-    optimizer = Optimizer(learner.module, job.training, total_steps)
+    optimizer = Optimizer(learner.module, setup.training, total_steps)
+    stepper = Stepper(setup, learner, optimizer, job.seed, folder)
+    log.info("Computing in %s, in %s.", setup.training.precision, setup.passes)
     selection, validates = Selection(job), job.training.validates
     eval_every = execution.eval_every
     if validates and total_steps and not eval_every:
         eval_every = math.ceil(total_steps / _DEFAULT_VALIDATIONS)
-    checkpoints = Checkpoints(folder / "checkpoints", learner.module, optimizer, feed, ranks, selection)
+    checkpoints = Checkpoints(
+        folder / "checkpoints", learner.module, optimizer, feed, ranks, selection, setup.store.scratch
+    )
     step = checkpoints.restore()  # the number of steps taken so far
     if step:
         log.info("Continuing after step %d%s.", step, f" of {total_steps}" if total_steps else "")
@@ -69,19 +73,20 @@ def fit(
     ):
         for batch in batches:
             step_start = time.monotonic()
-            learner.module.train()
-            metrics = accumulate_gradients(learner, batch, job.seed, ranks)
-            metrics = metrics | optimizer.step(step)
+            metrics = stepper.take_step(batch, step)
             step += 1
             if not math.isfinite(metrics["loss"] + metrics["grad_norm"]):
-                error = _report_divergence(step, feed.origins(), folder) if ranks.is_main else DivergedError()
+                error = (
+                    _report_divergence(step, feed.origins(), folder, setup)
+                    if ranks.is_main
+                    else DivergedError()
+                )
                 raise ranks.broadcast(error)
             if logger:
                 logger.log_step(step, metrics, time.monotonic() - step_start, step_start - wait_start)
             # A task of its own evaluates the final model on the held-out split.
             if validates if step == total_steps else eval_every and step % eval_every == 0:
-                with unshard(learner.module):
-                    scores = evaluate(folder / "evaluations" / f"step-{step:08d}")
+                scores = evaluate(folder / "evaluations" / f"step-{step:08d}")
                 if logger:
                     logger.log_evaluation(
                         step, "validation" if setup.manifest.validation else "held_out", scores
@@ -105,13 +110,16 @@ def fit(
     return selection.kept_step
 
 
-def _report_divergence(step: int, origins: list[str], folder: StorePath) -> DivergedError:
+def _report_divergence(step: int, origins: list[str], folder: StorePath, setup: Setup) -> DivergedError:
     """List the step's records in `diverged.txt`, and return an error that names the first of them."""
     path = folder / "diverged.txt"
     write_file(path, "".join(f"{origin}\n" for origin in origins).encode())
     num_omitted = len(origins) - _MAX_ORIGINS_IN_MESSAGE
     more = f", and {num_omitted:,} more in {path}" if num_omitted > 0 else ""
+    cure = "Lower `lr`" + ", use a precision with a wider range than fp16" * (
+        setup.training.precision == "fp16"
+    )
     return DivergedError(
-        f"Training diverged at step {step}: its loss or gradient is not finite. Lower `lr`, or look at its "
+        f"Training diverged at step {step}: its loss or gradient is not finite. {cure}, or look at its "
         f"records: {', '.join(origins[:_MAX_ORIGINS_IN_MESSAGE])}{more}."
     )

@@ -1,19 +1,21 @@
 """`headrace generate` for a language model."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
 from headrace.causal.decoding import Continuation
 from headrace.errors import JobError
-from headrace.models.loading import load_model
+from headrace.models.loading import LoadOptions, load_model
 from headrace.plugin import Generation
 from headrace.plugin.examples import Prompt
 from headrace.plugins.images.decoding import decode_image
+from headrace.plugins.images.processor import MissingPackageError, load_processor
 from headrace.plugins.language.generation import generate
 
 _DEFAULT_MAX_NEW_TOKENS = 256
@@ -32,8 +34,12 @@ class TextGenerator:
                 f"{request.model.name} takes nothing beside its prompt, so it has no use for {request.given}."
             )
         self._image = request.given and _load_image(request.given)
-        auto_class = AutoProcessor if accepts_image else AutoTokenizer
-        self.processor: Any = auto_class.from_pretrained(request.model.folder)
+        self._options = LoadOptions.for_inference(request.precision)
+        self.processor: Any = None
+        if accepts_image:  # it may hold the chat template
+            with suppress(*([] if self._image else [MissingPackageError])):
+                self.processor = load_processor(request.model, {})
+        self.processor = self.processor or AutoTokenizer.from_pretrained(request.model.folder)
         self.tokenizer: Any = getattr(self.processor, "tokenizer", self.processor)
 
     @cached_property
@@ -63,12 +69,16 @@ class TextGenerator:
             sampling |= {"do_sample": True, "temperature": self._request.temperature}
         if (penalty := self._model.generation_config.repetition_penalty) not in (None, 1):
             sampling["repetition_penalty"] = penalty
-        return sorted(generate(self._model, prompts, self.stop_ids, lambda *_: image_inputs, sampling))
+        return sorted(
+            generate(
+                self._model, self._options.dtype, prompts, self.stop_ids, lambda *_: image_inputs, sampling
+            )
+        )
 
     @cached_property
     def _model(self) -> Any:
         auto_class = AutoModelForImageTextToText if self._has_vision else AutoModelForCausalLM
-        model = load_model(auto_class, self._request.model)
+        model = load_model(auto_class, self._request.model, self._options)
         torch.manual_seed(self._request.seed)
         return model
 

@@ -9,6 +9,7 @@ from transformers import GenerationConfig
 
 from headrace import progress
 from headrace.causal.decoding import Continuation, Decoder, Request
+from headrace.causal.limits import Limits
 from headrace.errors import JobError
 from headrace.models.precision import autocast
 from headrace.plugin.examples import Prompt
@@ -21,6 +22,7 @@ LoadImageInputs = Callable[[Sequence[str], torch.Tensor], Mapping[str, torch.Ten
 
 def generate(
     model: Any,
+    dtype: torch.dtype,
     prompts: Sequence[Prompt],
     stop_ids: list[int],
     load_image_inputs: LoadImageInputs,
@@ -36,7 +38,7 @@ def generate(
     plain = [index for index, prompt in enumerate(prompts) if not (prompt.images or sampling)]
     with (
         torch.no_grad(),
-        autocast(model.device),
+        autocast(model.device, dtype, keeps_copies=True),
         progress.open_bar("generate", len(prompts), "prompt") as bar,
     ):
         shared: list[int] = []
@@ -46,7 +48,9 @@ def generate(
             for continuation in decoder.decode([requests[index] for index in shared], stop_ids):
                 yield continuation._replace(request=shared[continuation.request])
                 bar.update()
-        for batch in _cut_batches(prompts, requests, set(range(len(prompts))).difference(shared)):
+        for batch in _cut_batches(
+            prompts, requests, set(range(len(prompts))).difference(shared), Limits.of(model)
+        ):
             first = prompts[batch[0]]
             ids = torch.tensor(first.ids, device=model.device)
             image_inputs = load_image_inputs(first.images, ids) if first.images else {}
@@ -66,12 +70,13 @@ def _fit_to_context(model: Any, prompt: Prompt) -> Request:
 
 
 def _cut_batches(
-    prompts: Sequence[Prompt], requests: list[Request], indices: set[int]
+    prompts: Sequence[Prompt], requests: list[Request], indices: set[int], limits: Limits
 ) -> Iterator[list[int]]:
-    """Group prompts of similar length and equal limit. A prompt with images gets a batch to itself."""
+    """Group prompts of similar length and equal limit. One with images, or past `limits`, is alone."""
     by_limit: dict[int, list[int]] = {}
     for index in sorted(indices, key=lambda index: (len(prompts[index].ids), index)):
-        if prompts[index].images:
+        length = len(requests[index].ids) + requests[index].max_new_tokens
+        if prompts[index].images or length > limits.sample_tokens:
             yield [index]
         else:
             by_limit.setdefault(requests[index].max_new_tokens, []).append(index)
@@ -103,6 +108,7 @@ def _generate_padded(
         input_ids=torch.tensor(ids, device=model.device),
         attention_mask=torch.tensor(mask, device=model.device),
         generation_config=config,
+        synced_gpus=False,  # under FSDP only this rank generates
         **image_inputs,
     )
     for index, row in zip(requests, output[:, width:].tolist(), strict=True):

@@ -4,29 +4,30 @@ import logging
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, TypedDict, cast
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy
 from typing_extensions import TypeVar
 
 from headrace import progress
-from headrace.causal.attention import CannotPackError
-from headrace.causal.forward import Forward, ForwardOutput, is_close
-from headrace.causal.micro_batch import MicroBatch, make_micro_batch
+from headrace.causal.forward import Forward, ForwardOutput
+from headrace.causal.micro_batch import MicroBatch
+from headrace.errors import JobError
 from headrace.models.lora import apply_lora, merge_lora
+from headrace.models.memory import MAX_LOGITS_PER_CHUNK
 from headrace.models.precision import autocast
-from headrace.parallel.fsdp import FsdpLayout
+from headrace.parallel.fsdp import FsdpLayout, allows_unused_weights
 from headrace.plans.plan import Row
 from headrace.plugin.examples import Completion, Prompt
 from headrace.plugin.learner import Learner, Scoring, Setup, Term
 from headrace.plugins.images.decoding import decode_image
 from headrace.plugins.language.batch import LanguageBatch
+from headrace.plugins.language.cross_entropy import cross_entropy
+from headrace.plugins.language.cutting import StepCutter
 from headrace.plugins.language.generation import generate
 from headrace.plugins.language.model import load_language_model, save_tokenizer
 from headrace.tokenizer.encoder import load_encoder
@@ -35,11 +36,6 @@ from headrace.tokenizer.vocabulary import load_vocabulary
 log = logging.getLogger(__name__)
 
 BatchT = TypeVar("BatchT", bound=LanguageBatch, default=LanguageBatch)
-
-# Each is by device type.
-_DEFAULT_MICRO_BATCH_TOKENS = {"cpu": 2048, "cuda": 8192}
-_MIN_SAVED_FRACTION = {"cpu": 0.03, "cuda": 0.15}  # of a step's tokens, for prefix trees to be worth using
-_MAX_LOGITS_PER_CHUNK = {"cpu": 1 << 25, "cuda": 1 << 28}
 
 
 class LossMetrics(TypedDict):
@@ -81,21 +77,18 @@ class LanguageLearner(Learner[BatchT]):
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
         self._model, self._processor = load_language_model(setup)
-        self.module = apply_lora(self._model, setup.training.lora).to(setup.device)
-        default_rows = max(_DEFAULT_MICRO_BATCH_TOKENS[setup.device.type] // setup.manifest.capacity, 1)
-        self._micro_rows = setup.execution.micro_rows or default_rows
-        self._cached_forward: Forward | None = None
-        self._is_image_sharing_safe: bool | None = None  # None until the first tree with images is checked
+        self.module = apply_lora(self._model, setup.training.lora)
+        self._dtype = setup.load_options.dtype
 
     def terms(self, batch: BatchT) -> Iterator[Term]:
         """Yield the terms of each micro-batch, and then those of the dummy passes that FSDP needs."""
-        rows = range(len(batch["lengths"]))
-        micro_batches = self._make_prefix_trees(batch)
-        if not micro_batches:
-            for start in rows[:: self._micro_rows]:
-                micro_batches += self._make_micro_batches(batch, rows[start : start + self._micro_rows])
+        passes = self._setup.passes
+        micro_batches = self._cutter.cut_step(batch, passes.tokens)
         dummy_passes = self._setup.ranks.lacking(len(micro_batches))
         for micro_batch in micro_batches:
+            passes.begin(
+                self._model, len(micro_batch.computed_ids), is_divisible=len(micro_batch.lengths) > 1
+            )
             # The caller backpropagates while this generator is suspended, and so inside the block.
             with self._forward.attention(micro_batch):
                 yield from self._chunked_loss_terms(micro_batch, batch)
@@ -103,15 +96,13 @@ class LanguageLearner(Learner[BatchT]):
             ids = torch.arange(2, device=self._setup.device)
             dummy = MicroBatch(input_ids=ids, weights=ids, lengths=[2])
             with self._forward.attention(dummy):
-                with autocast(self._setup.device):
+                with autocast(self._setup.device, self._dtype):
                     logits = self._forward(dummy).values
                 yield Term(logits.sum() * 0)
 
     def layout(self) -> FsdpLayout:
         """Return how FSDP may shard the model, after probing the model while it is still unsharded."""
-        self._probe_model()
-        self._is_image_sharing_safe = False  # checking it would run passes on this rank alone
-        return FsdpLayout(self._model, self._model.get_decoder())
+        return FsdpLayout(self._forward.model, self._model.get_decoder(), dtype=self._dtype)
 
     def evaluate(self, scoring: Scoring) -> LanguageMetrics:
         """Return the held-out loss and perplexity, and add each record's loss to `scoring.units`."""
@@ -138,13 +129,15 @@ class LanguageLearner(Learner[BatchT]):
         added_tokens = load_vocabulary(self._setup.store, recipe["vocabulary"]).added
         stop_ids = [added_tokens[token] for token in recipe["stops"]]
         decode = load_encoder(self._setup.store, recipe["vocabulary"]).decode
-        for index, ids, is_truncated in generate(self._model, prompts, stop_ids, self._load_image_inputs):
+        for index, ids, is_truncated in generate(
+            self._model, self._dtype, prompts, stop_ids, self._load_image_inputs
+        ):
             yield index, Completion(decode(ids), is_truncated)
 
     def save(self, folder: Path) -> None:
         """Write the model and its tokenizer for `from_pretrained`, with any LoRA adapter merged in."""
         save_tokenizer(self._model, self._processor, self._setup, folder)
-        merge_lora(self.module, folder)
+        merge_lora(self.module, folder, may_round=self._setup.has_narrow_weights)
         self._model.save_pretrained(folder)
 
     def publish(self, folder: Path) -> None:
@@ -187,8 +180,8 @@ class LanguageLearner(Learner[BatchT]):
            independent.
         3. For each chunk, apply the head and yield the cross-entropies, weighted by those gradients. Its
            backward pass adds to the head's gradient, fills `chunk.grad`, and frees the logits.
-        4. Yield the surrogate loss sum(hidden states * chunk gradients), whose gradient at the hidden states
-           is that of the true loss. Its backward pass is the only one through the rest of the model.
+        4. Yield the hidden states with the chunks' gradients, for the only backward pass through the rest of
+           the model.
 
         A model that changes its logits after the head must compute them all in step 1. The chunks are then
         slices of those logits, and only the float32 cross-entropy is computed by chunk.
@@ -207,35 +200,30 @@ class LanguageLearner(Learner[BatchT]):
             "computed_tokens": len(micro_batch.computed_ids),
             **(objective_metrics or {}),
         }
-        surrogate_loss = None
-        if chunk_grads := [chunk.grad for chunk in chunks if chunk.grad is not None]:
-            surrogate_loss = (output.values * torch.cat(chunk_grads)).sum()
-            if output.router_loss is not None:
-                # Each micro-batch counts by its fraction of the step's targets.
-                router_loss = output.router_loss * len(token_loss_grads) / batch["denominator"]
-                surrogate_loss = surrogate_loss + router_loss
-                metrics["router_loss"] = router_loss.detach()
-        yield Term(surrogate_loss, metrics)
+        chunk_grads = [chunk.grad for chunk in chunks if chunk.grad is not None]
+        router_loss = None
+        if chunk_grads and output.router_loss is not None:
+            # Each micro-batch counts by its fraction of the step's targets.
+            router_loss = output.router_loss * len(token_loss_grads) / batch["denominator"]
+            metrics["router_loss"] = router_loss.detach()
+        yield Term(router_loss, metrics, [(output.values, torch.cat(chunk_grads))] if chunk_grads else [])
 
     def _forward_to_chunks(self, micro_batch: MicroBatch) -> tuple[ForwardOutput, list[Tensor]]:
         """Run the model, and return its output together with `output.values` in detached chunks."""
         device = self._setup.device
-        if self._processor and (paths := micro_batch.computed_images(self._processor.token_id)):
-            image_inputs = self._load_image_inputs([path.name for path in paths], micro_batch.computed_ids)
-            micro_batch = replace(micro_batch, image_inputs=image_inputs)
-        with autocast(device):
-            output = self._forward(micro_batch, return_hidden=self._forward.has_plain_head)
+        with autocast(device, self._dtype):
+            output = self._forward(self._add_images(micro_batch), return_hidden=self._forward.has_plain_head)
         vocab_size = self._model.get_input_embeddings().weight.shape[0]
-        chunks = output.values.split(max(_MAX_LOGITS_PER_CHUNK[device.type] // vocab_size, 1))
+        chunks = output.values.split(max(MAX_LOGITS_PER_CHUNK[device.type] // vocab_size, 1))
         return output, [chunk.detach().requires_grad_(chunk.requires_grad) for chunk in chunks]
 
     def _cross_entropies(self, micro_batch: MicroBatch, chunks: list[Tensor]) -> Iterator[Tensor]:
         """Yield the float32 cross-entropy of each chunk's targets, computing its logits only when asked."""
         labels = micro_batch.input_ids[micro_batch.target_indices].split(len(chunks[0]))
         for chunk, chunk_labels in zip(chunks, labels, strict=True):
-            with autocast(self._setup.device):
+            with autocast(self._setup.device, self._dtype):
                 logits = self._forward.head(chunk) if self._forward.has_plain_head else chunk
-            losses = cross_entropy(logits.float(), chunk_labels, reduction="none")
+            losses = cross_entropy(logits, chunk_labels)
             del logits  # or the suspended generator would keep them
             yield losses
 
@@ -246,66 +234,35 @@ class LanguageLearner(Learner[BatchT]):
 
     # Micro-batches
 
-    @property
+    @cached_property
     def _forward(self) -> Forward:
-        return self._probe_model()
+        """The model's forward pass. Creating it runs a few small passes."""
+        with torch.random.fork_rng([]):  # what the probe draws must not shift the step's own random numbers
+            forward = Forward(self._model, self._setup.manifest.capacity)
+        if self._setup.purpose == "train":
+            log.info("%s", forward)
+        return forward
 
-    def _probe_model(self) -> Forward:
-        """Return the model's `Forward`. The first call creates it, which runs a few small passes."""
-        if self._cached_forward is None:
-            # What the probe draws must not shift the step's own random numbers.
-            with autocast(self._setup.device), torch.random.fork_rng([]):
-                self._cached_forward = Forward(self._model, self._setup.manifest.capacity)
-        return self._cached_forward
+    @cached_property
+    def _cutter(self) -> StepCutter:
+        token_id = self._processor.token_id if self._processor else None
+        # Under FSDP, checking a tree with images would run passes on this rank alone.
+        is_safe = False if self._setup.is_sharded else None
+        return StepCutter(
+            self._forward, self._setup.device, self.token_columns, self._add_images, token_id, is_safe
+        )
 
-    def _make_micro_batches(self, batch: BatchT, rows: range) -> list[MicroBatch]:
-        """Return the micro-batches of these rows, without prefix trees. Each has at least one target."""
-        samples = make_micro_batch(batch, rows, self._setup.device, self.token_columns)
-        if samples is None:
-            return []
-        return [
-            micro_batch for micro_batch in self._forward.split(samples) if len(micro_batch.target_indices)
-        ]
-
-    def _make_prefix_trees(self, batch: BatchT) -> list[MicroBatch]:
-        """Return all of a batch's samples as prefix trees, or [] if that is unsafe or saves too little."""
-        rows = range(len(batch["lengths"]))
-        samples = make_micro_batch(batch, rows, self._setup.device, self.token_columns)
-        if samples is None or not self._forward.can_share_prefixes(samples):
-            return []
-        image_token_id = self._processor.token_id if self._processor else None
-        trees = samples.to_prefix_trees(self._micro_rows * self._setup.manifest.capacity, image_token_id)
-        saved_fraction = 1 - sum(len(tree.computed_ids) for tree in trees) / len(samples.input_ids)
-        if saved_fraction < _MIN_SAVED_FRACTION[self._setup.device.type]:
-            return []
-        trees = [tree for tree in trees if len(tree.target_indices)]
-        image_trees = [tree for tree in trees if any(tree.images)]
-        if not image_trees:
-            return trees
-        if self._is_image_sharing_safe is None:
-            largest = max(image_trees, key=lambda tree: len(tree.lengths))
-            self._is_image_sharing_safe = self._tree_matches_unbatched(largest)
-        return trees if self._is_image_sharing_safe else []
-
-    @torch.no_grad()
-    def _tree_matches_unbatched(self, tree: MicroBatch) -> bool:
-        """Return whether a prefix tree with images gives the output of its samples run one at a time.
-
-        Models position and mask image tokens in their own ways, and the probe of `Forward` has no images.
-        """
-
-        def run(micro_batch: MicroBatch) -> Tensor:
-            with self._forward.attention(micro_batch):
-                output, _ = self._forward_to_chunks(micro_batch)
-                return output.values
-
-        expected = torch.cat([run(sample) for sample in tree.unbatch() if len(sample.target_indices)])
-        with suppress(CannotPackError, RuntimeError, TypeError, ValueError, IndexError):
-            actual = run(tree)
-            if is_close(actual, expected):
-                return True
-        log.info("This model cannot share the prefixes of samples with images.")
-        return False
+    def _add_images(self, micro_batch: MicroBatch) -> MicroBatch:
+        """Return the micro-batch with the model's inputs for its images."""
+        paths = micro_batch.computed_images(self._processor.token_id) if self._processor else []
+        if not paths:
+            return micro_batch
+        if self._setup.is_sharded and not allows_unused_weights():
+            raise JobError(
+                f"train.parallel: fsdp with images needs torch 2.13, and this is {torch.__version__}."
+            )
+        inputs = self._load_image_inputs([path.name for path in paths], micro_batch.computed_ids)
+        return replace(micro_batch, image_inputs=inputs)
 
     def _load_image_inputs(self, names: Sequence[str], input_ids: Tensor) -> dict[str, Tensor]:
         """Read images from the store, and return the model's keyword arguments for them."""
@@ -318,7 +275,7 @@ class LanguageLearner(Learner[BatchT]):
     def _sample_losses(self, batch: BatchT, row_index: int, row: Row) -> Iterator[tuple[str, float, float]]:
         """Yield the record id, weighted loss sum and weight sum of each of a row's samples with a target."""
         token_losses = []
-        for micro_batch in self._make_micro_batches(batch, range(row_index, row_index + 1)):
+        for micro_batch in self._cutter.cut_rows(batch, range(row_index, row_index + 1)):
             with self._forward.attention(micro_batch):
                 token_losses.append(
                     -self._logprobs(micro_batch, self._forward_to_chunks(micro_batch)[1]).cpu()

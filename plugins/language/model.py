@@ -8,8 +8,8 @@ from typing import Any
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer, GenerationConfig
 
 from headrace.errors import JobError, TokenizerMismatchError
-from headrace.models.loading import build_model
-from headrace.plugin.learner import Setup, load_options
+from headrace.models.loading import load_model
+from headrace.plugin.learner import Setup
 from headrace.plugins.images.processor import Processor
 from headrace.tokenizer.resolve import resolve_tokenizer
 from headrace.tokenizer.vocabulary import Vocabulary, load_vocabulary
@@ -27,7 +27,7 @@ def load_language_model(setup: Setup) -> tuple[Any, Processor | None]:
     processor_recipe = next(filter(None, (recipe.get("processor") for recipe in recipes.values())), None)
     processor = _load_processor(setup, processor_recipe) if processor_recipe else None
     auto_class = AutoModelForImageTextToText if processor_recipe else AutoModelForCausalLM
-    model = build_model(auto_class, setup.model, load_options(setup))
+    model = load_model(auto_class, setup.model, setup.load_options)
     _resize_embeddings(model, setup)
     _repair_generation_config(model)
     return model, processor
@@ -69,8 +69,7 @@ def save_tokenizer(model: Any, processor: Processor | None, setup: Setup, folder
                 tokenizer.chat_template = templates["default"]
             _add_eos_ids(model.generation_config, [vocabulary.added[token] for token in recipe["stops"]])
     if processor:
-        processor.hf_processor.chat_template = tokenizer.chat_template
-        processor.hf_processor.save_pretrained(folder)
+        processor.save(folder, tokenizer.chat_template)
     tokenizer.save_pretrained(folder)
 
 

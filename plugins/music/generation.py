@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from transformers import AutoTokenizer, DynamicCache
+from transformers import AutoModel, AutoTokenizer, DynamicCache
 
 from headrace.errors import JobError
-from headrace.models.loading import load_model
+from headrace.models.loading import LoadOptions, load_model
 from headrace.plugin import Drop, Generation, Notes
 from headrace.plugins.music.decoding import EventDecoder
 from headrace.plugins.music.encoding import encode, to_ticks
@@ -42,7 +42,7 @@ class Accompaniment(NamedTuple):
 def generate(request: Generation) -> dict[str, Any]:
     """Sample a piece, write it as a MIDI file, and return the result of `headrace generate`."""
     accompaniment = _read_accompaniment(request.given) if request.given else None
-    model: MusicModel = load_model(MusicModel, request.model)
+    model: MusicModel = load_model(AutoModel, request.model, LoadOptions.for_inference("fp32"))
     tokenizer = AutoTokenizer.from_pretrained(request.model.folder)
     prompt_ids = tokenizer(request.prompt, truncation=True, max_length=model.config.description_len)[
         "input_ids"

@@ -4,8 +4,9 @@ import json
 import logging
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import islice
 from pathlib import Path
 from typing import Any, TypedDict, cast
 
@@ -16,11 +17,11 @@ from transformers import AutoModel, AutoModelForTextEncoding, AutoTokenizer
 from headrace import progress
 from headrace.causal.micro_batch import MicroBatch, make_micro_batch
 from headrace.errors import JobError
-from headrace.models.loading import build_model, enable_activation_checkpointing
+from headrace.models.loading import load_model
 from headrace.models.precision import autocast
 from headrace.parallel.fsdp import FsdpLayout
 from headrace.plans.seeds import permutation
-from headrace.plugin.learner import Learner, Scoring, Setup, Term, load_options
+from headrace.plugin.learner import Learner, Scoring, Setup, Term
 from headrace.plugins.language.learner import loss_metrics
 from headrace.plugins.language.model import check_tokenizer
 from headrace.plugins.music.collate import MusicBatch
@@ -34,7 +35,6 @@ log = logging.getLogger(__name__)
 FORMAT = 1
 """The version of the lines in `examples.jsonl`."""
 
-_DEFAULT_MICRO_BATCH_TOKENS = {"cpu": 4096, "cuda": 65536}
 _MAX_CACHED_DESCRIPTIONS = 8192
 
 
@@ -83,21 +83,24 @@ class MusicLearner(Learner[MusicBatch]):
         self.module.text_encoder.requires_grad_(False)
         # Each description is encoded alone, so its hidden states depend on neither its batch nor the cache.
         self._encode_description = lru_cache(_MAX_CACHED_DESCRIPTIONS)(self.module.describe)
-        self._micro_rows = setup.execution.micro_rows or max(
-            _DEFAULT_MICRO_BATCH_TOKENS[setup.device.type] // recipe["seq_len"], 1
-        )
+        self._dtype = setup.load_options.dtype
 
     def terms(self, batch: MusicBatch) -> Iterator[Term]:
         """Yield one term for each micro-batch, and then the dummy passes that keep the ranks in step."""
         yield Term(None, {"loss": 0.0})  # so that a batch of only filler rows still reports a loss
         all_rows = range(len(batch["lengths"]))
-        passes = []
-        for start in all_rows[:: self._micro_rows]:
-            rows = all_rows[start : start + self._micro_rows]
-            if micro_batch := self._make_micro_batch(batch, rows):
-                passes.append((micro_batch, [ids for row in rows for ids in batch["description_ids"][row]]))
+        max_tokens, passes = self._setup.passes.tokens, []
+        count = max(max_tokens // self._setup.manifest.capacity, 1)
+        for rows in (all_rows[start : start + count] for start in all_rows[::count]):
+            samples = self._make_micro_batch(batch, rows)
+            descriptions = (ids for row in rows for ids in batch["description_ids"][row])
+            for micro_batch in samples.cut(max_tokens) if samples else ():
+                passes.append((micro_batch, list(islice(descriptions, len(micro_batch.lengths)))))
         num_dummy_passes = self._setup.ranks.lacking(len(passes))
         for micro_batch, description_ids in passes:
+            self._setup.passes.begin(
+                self.module, len(micro_batch.input_ids), is_divisible=len(description_ids) > 1
+            )
             loss = self._compute_token_losses(micro_batch, description_ids).sum() / batch["denominator"]
             yield Term(loss, {"loss": loss.detach(), "tokens": len(micro_batch.input_ids)})
         for _ in range(num_dummy_passes):
@@ -108,7 +111,7 @@ class MusicLearner(Learner[MusicBatch]):
 
     def layout(self) -> FsdpLayout:
         """Leave the text encoder unsharded, because it is called outside the model's `forward`."""
-        return FsdpLayout(self.module, unsharded=[self.module.text_encoder])
+        return FsdpLayout(self.module, unsharded=[self.module.text_encoder], dtype=self._dtype)
 
     def evaluate(self, scoring: Scoring) -> MusicMetrics:
         """Return the held-out losses, and write those of each example to `examples.jsonl`."""
@@ -171,8 +174,8 @@ class MusicLearner(Learner[MusicBatch]):
 
         The first token of a sample has weight 0, so no loss comes from predicting across two samples.
         """
-        with autocast(self._setup.device):
-            descriptions = [self._encode_description(tuple(ids)) for ids in description_ids]
+        descriptions = [self._encode_description(tuple(ids)) for ids in description_ids]  # T5 overflows fp16
+        with autocast(self._setup.device, self._dtype):
             logits = self.module(micro_batch.columns["channels"], micro_batch.lengths, descriptions)
         losses = cross_entropy(logits[:-1].float(), micro_batch.input_ids[1:], reduction="none")
         return torch.cat([losses.new_zeros(1), losses]) * micro_batch.weights
@@ -180,17 +183,17 @@ class MusicLearner(Learner[MusicBatch]):
 
 def _build_music_model(decoder: DecoderSettings | None, setup: Setup) -> Any:
     """Load `setup.model` if it is a music model, or else add a new decoder to it as a text encoder."""
-    options = load_options(setup)
+    # The model is small, so it is always held whole and in fp32.
+    options = replace(setup.load_options, dtype=torch.float32, purpose="train", is_sharded=False)
     if setup.model.config.get("model_type") == MODEL_TYPE:
         if decoder and not dict(decoder).items() <= setup.model.config.items():
             log.warning("%s has a decoder already, so `train.decoder` is not used.", setup.model.name)
-        return build_model(AutoModel, setup.model, options)
+        return load_model(AutoModel, setup.model, options)
     if setup.model.config.get("vision_config"):
         raise JobError(f"model: {setup.model.name} is no text encoder. Name one such as google-t5/t5-small.")
-    encoder = build_model(AutoModelForTextEncoding, setup.model, options)
+    encoder = load_model(AutoModelForTextEncoding, setup.model, options)
     model = MusicModel(MusicConfig(encoder.config.to_dict(), **dict(decoder or DecoderSettings())))
     model.text_encoder.load_state_dict(encoder.state_dict())
-    enable_activation_checkpointing(model, options)
     return model
 
 

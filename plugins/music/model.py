@@ -10,7 +10,6 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import scaled_dot_product_attention
 from transformers import (
     AutoConfig,
     AutoModel,
@@ -28,6 +27,7 @@ from transformers.models.llama.modeling_llama import (
     apply_rotary_pos_emb,
 )
 
+from headrace.causal.sample_attention import Bounds, SampleAttention, to_autocast_dtype
 from headrace.plugins.music import vocabulary
 from headrace.plugins.music.settings import MODEL_TYPE
 from headrace.plugins.music.vocabulary import CHANNEL_SIZES, VOCAB_SIZE
@@ -88,18 +88,9 @@ class _Attention(nn.Module):
         projections = self.query(query_states), *self.key_value(key_value_states).chunk(2, -1)
         return [projection.unflatten(1, (self.heads, -1)).transpose(0, 1)[None] for projection in projections]
 
-    def forward(
-        self, qkv: Sequence[Tensor], query_lengths: list[int], key_lengths: list[int], is_causal: bool
-    ) -> Tensor:
+    def forward(self, qkv: Sequence[Tensor], attention: SampleAttention) -> Tensor:
         """Attend within each sample, given the results of `project`. Return `[query tokens, width]`."""
-        query, key, value = qkv
-        samples = zip(
-            query.split(query_lengths, 2), key.split(key_lengths, 2), value.split(key_lengths, 2), strict=True
-        )
-        attended = [
-            scaled_dot_product_attention(q, k.to(v.dtype), v, is_causal=is_causal) for q, k, v in samples
-        ]
-        output: Tensor = self.output(torch.cat(attended, 2)[0].transpose(0, 1).flatten(1))
+        output: Tensor = self.output(attention(*to_autocast_dtype(*qkv))[0].flatten(1))
         return output
 
 
@@ -120,24 +111,25 @@ class _DecoderLayer(GradientCheckpointingLayer):
         hidden_states: Tensor,  # [tokens, width]
         text_states: Tensor,  # [description tokens, width]
         position_embeddings: tuple[Tensor, Tensor],
-        lengths: list[int],
-        text_lengths: list[int],
+        bounds: Bounds,
+        text_bounds: Bounds,
         kv_cache: DynamicCache | None,
     ) -> Tensor:
         normed = self.norms[0](hidden_states)
         query, key, value = self.own.project(normed, normed)
         query, key = apply_rotary_pos_emb(query, key, *position_embeddings)
-        key_lengths = lengths
+        key_bounds = bounds
         if kv_cache is not None:
             key, value = kv_cache.update(key, value, self.number)
-            key_lengths = [key.shape[2]]
-        is_causal = key_lengths == lengths  # one new token after cached ones attends to all keys
-        hidden_states = hidden_states + self.dropout(
-            self.own([query, key, value], lengths, key_lengths, is_causal)
-        )
+            key_bounds = Bounds([key.shape[2]], key.device)
+        is_causal = key_bounds == bounds  # one new token after cached ones attends to all keys
+        attention = SampleAttention(bounds, key_bounds, is_causal)
+        hidden_states = hidden_states + self.dropout(self.own([query, key, value], attention))
 
         qkv = self.cross.project(self.norms[1](hidden_states), text_states)
-        hidden_states = hidden_states + self.dropout(self.cross(qkv, lengths, text_lengths, False))
+        hidden_states = hidden_states + self.dropout(
+            self.cross(qkv, SampleAttention(bounds, text_bounds, False))
+        )
 
         output: Tensor = hidden_states + self.dropout(self.mlp(self.norms[2](hidden_states)))
         return output
@@ -221,11 +213,10 @@ class MusicModel(PreTrainedModel):
         position_ids = torch.cat([torch.arange(length) for length in lengths]) + num_cached
         position_embeddings = self.rotary(hidden_states, position_ids[None].to(channels.device))
         text_states = self.text_input(torch.cat(list(descriptions)))
-        text_lengths = [len(description) for description in descriptions]
+        bounds = Bounds(lengths, channels.device)
+        text_bounds = Bounds([len(description) for description in descriptions], channels.device)
         for layer in self.layers:
-            hidden_states = layer(
-                hidden_states, text_states, position_embeddings, lengths, text_lengths, past
-            )
+            hidden_states = layer(hidden_states, text_states, position_embeddings, bounds, text_bounds, past)
         logits: Tensor = self.head(self.norm(hidden_states))
         return logits
 

@@ -8,6 +8,9 @@ from headrace.plugin import Objective
 from headrace.plugins.retrieval.settings import MEASURES, ContrastiveSettings
 
 if TYPE_CHECKING:
+    from headrace.models import Model
+    from headrace.models.memory import Workload
+    from headrace.plugin.job_info import JobInfo
     from headrace.plugin.learner import Learner, Setup
 
 
@@ -25,6 +28,12 @@ class Contrastive(Objective):
     @classmethod
     def metrics(cls, settings: ContrastiveSettings) -> dict[str, Literal["higher", "lower"]]:
         return dict.fromkeys(MEASURES, "higher")
+
+    @classmethod
+    def workload(cls, settings: ContrastiveSettings, job: JobInfo, model: Model) -> Workload | None:
+        from headrace.plugins.retrieval.workload import describe_workload  # it imports torch
+
+        return describe_workload(settings, job, model)
 
     @classmethod
     def learner(cls, settings: ContrastiveSettings, setup: Setup) -> Learner:

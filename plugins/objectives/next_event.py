@@ -8,6 +8,9 @@ from headrace.plugin import Objective
 from headrace.plugins.music.settings import NextEventSettings
 
 if TYPE_CHECKING:
+    from headrace.models import Model
+    from headrace.models.memory import Workload
+    from headrace.plugin.job_info import JobInfo
     from headrace.plugin.learner import Learner, Setup
 
 
@@ -17,6 +20,12 @@ class NextEvent(Objective):
     Settings = NextEventSettings
     needs = frozenset({"channels"})
     lr = 1e-3  # the decoder starts from random weights
+
+    @classmethod
+    def workload(cls, settings: NextEventSettings, job: JobInfo, model: Model) -> Workload | None:
+        from headrace.plugins.music.workload import describe_workload  # it imports torch
+
+        return describe_workload(settings, job, model)
 
     @classmethod
     def learner(cls, settings: NextEventSettings, setup: Setup) -> Learner:

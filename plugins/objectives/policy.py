@@ -10,6 +10,9 @@ from headrace.plugins.rollouts.settings import LossSettings, PolicySettings, fin
 from headrace.settings.plugin_spec import PluginSpec
 
 if TYPE_CHECKING:
+    from headrace.models import Model
+    from headrace.models.memory import Workload
+    from headrace.plugin.job_info import JobInfo
     from headrace.plugin.learner import Learner, Setup
 
 
@@ -34,6 +37,12 @@ class _PolicyObjective(Objective):
     @classmethod
     def reward_scorer(cls, settings: LossSettings) -> PluginSpec | None:
         return settings.scorer
+
+    @classmethod
+    def workload(cls, settings: LossSettings, job: JobInfo, model: Model) -> Workload | None:
+        from headrace.plugins.language.workload import describe_workload  # it imports torch
+
+        return describe_workload(job, model)
 
     @classmethod
     def learner(cls, settings: LossSettings, setup: Setup) -> Learner:

@@ -3,7 +3,7 @@
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,13 +15,14 @@ from sentence_transformers.sentence_transformer.modules import Normalize, Poolin
 
 from headrace.errors import JobError
 from headrace.models import Model
-from headrace.models.precision import autocast, uses_bf16
+from headrace.models.loading import LoadOptions, load_model
+from headrace.models.precision import autocast
 from headrace.plugins.retrieval.tokenizer import TokenizedText
 from headrace.plugins.retrieval.vector_cache import VectorCache
 from headrace.store import Store
 from headrace.store.hashing import fingerprint
 
-_MAX_MICRO_BATCH_TOKENS = {"cpu": 2048, "cuda": 32768}
+PASS_TOKENS = {"cpu": 2048, "cuda": 32768}
 _MAX_PADDING_FRACTION = 0.25
 _MAX_TEXTS_PER_TOKENIZER_CALL = 256
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".index.json")
@@ -30,47 +31,53 @@ EncodeChunks = Callable[[list[list[TokenizedText]]], Iterator[NDArray[Any]]]
 """Yields `Embedder.encode` of each chunk of texts, in order. It may compute them on other machines."""
 
 
-def load_network(
-    model: Model, device: torch.device, *, trust_remote_code: bool, random_init: bool = False
-) -> Any:
-    """Load `model` as a float32 `SentenceTransformer`, or raise a `JobError` that says why it cannot be.
+@dataclass(frozen=True)
+class SentenceArchitecture:
+    """Lets `load_model` build `model` as a class of sentence-transformers, such as `CrossEncoder`."""
 
-    A plain `transformers` model, which has no modules.json, gets normalized embeddings.
-    """
-    transformers.utils.logging.disable_progress_bar()
-    options = {"device": str(device), "trust_remote_code": trust_remote_code, "local_files_only": True}
-    try:
-        with tempfile.TemporaryDirectory() as scratch:
-            if random_init:
-                _copy_with_random_weights(model, scratch, trust_remote_code)
-                folder = scratch
-            else:
-                folder = str(model.with_weights())
-            network = SentenceTransformer(folder, model_kwargs={"dtype": torch.float32}, **options)
-    except (OSError, ValueError) as error:
-        if isinstance(error, OSError) and getattr(error, "response", None) is not None:
-            raise  # an HTTP error from the hub may be transient, so the task must stay free to retry
-        if "trust_remote_code" in str(error):
-            raise JobError(
-                f"model: {model.name} brings its own code. Read it, and then set `trust_remote_code: true`."
-            ) from None
-        raise JobError(f"model: cannot load {model.name}: {str(error).strip().splitlines()[0]}") from None
+    network_class: Callable[..., Any]
+    model: Model
+
+    def from_pretrained(self, _: str, /, **kwargs: Any) -> Any:
+        return self._load(str(self.model.with_weights()), **kwargs)
+
+    def from_config(self, config: Any, /, **kwargs: Any) -> Any:
+        """Load a copy with a newly initialized transformer. Modules in subfolders keep their weights."""
+
+        def list_root_weights(folder: str, names: list[str]) -> list[str]:
+            is_root = folder == str(self.model.folder)
+            return [name for name in names if is_root and name.endswith(_WEIGHT_SUFFIXES)]
+
+        with tempfile.TemporaryDirectory() as copy:
+            shutil.copytree(self.model.folder, copy, dirs_exist_ok=True, ignore=list_root_weights)
+            transformers.AutoModel.from_config(config, **kwargs).save_pretrained(copy)
+            # The original `architectures` decide the pooling.
+            shutil.copyfile(self.model.folder / "config.json", f"{copy}/config.json")
+            return self._load(copy, **kwargs)
+
+    def _load(self, folder: str, trust_remote_code: bool, revision: object = None, **kwargs: Any) -> Any:
+        # Without a `device_map`, the weights must stay on the CPU, where they are only mapped.
+        device = None if kwargs.get("device_map") else "cpu"
+        model_kwargs = {key: value for key, value in kwargs.items() if value is not None}
+        return self.network_class(
+            folder,
+            device=device,
+            trust_remote_code=trust_remote_code,
+            local_files_only=True,
+            model_kwargs=model_kwargs,
+        )
+
+
+def load_network(model: Model, options: LoadOptions, trust_remote_code: bool) -> Any:
+    """Load `model` as a `SentenceTransformer`. One without modules.json gets normalized embeddings."""
+    architecture = SentenceArchitecture(SentenceTransformer, model)
+    network = load_model(architecture, model, options, trust_remote_code)
+    for module in list(network)[1:]:  # such as a dense layer, which no `device_map` covers
+        module.to(options.device, torch.float32)
     if not (model.folder / "modules.json").exists():
         network.append(Normalize())
         network[0].modality_config.pop("message", None)  # a chat template would wrap every text
     return network
-
-
-def _copy_with_random_weights(model: Model, target: str, trust_remote_code: bool) -> None:
-    """Copy the model's folder with a newly initialized transformer. Modules in subfolders keep theirs."""
-
-    def list_root_weights(folder: str, names: list[str]) -> list[str]:
-        return [name for name in names if folder == str(model.folder) and name.endswith(_WEIGHT_SUFFIXES)]
-
-    shutil.copytree(model.folder, target, dirs_exist_ok=True, ignore=list_root_weights)
-    config = transformers.AutoConfig.from_pretrained(model.folder, trust_remote_code=trust_remote_code)
-    transformers.AutoModel.from_config(config, trust_remote_code=trust_remote_code).save_pretrained(target)
-    config.save_pretrained(target)  # the original `architectures` decide the pooling
 
 
 class Embedder(torch.nn.Module):
@@ -80,7 +87,9 @@ class Embedder(torch.nn.Module):
     in place: its final `Normalize` is removed, because the `answer_norm` loss needs the norm before it.
     """
 
-    def __init__(self, network: Any, pooling: str | None = None, normalize: bool | None = None) -> None:
+    def __init__(
+        self, network: Any, dtype: torch.dtype, pooling: str | None = None, normalize: bool | None = None
+    ) -> None:
         super().__init__()
         self.network = network
         poolings = [module for module in network if isinstance(module, Pooling)]
@@ -94,7 +103,7 @@ class Embedder(torch.nn.Module):
         if isinstance(network[-1], Normalize):
             del network[-1]
         self._settings = pooling  # the only override that changes the unnormalized embeddings
-        self.bf16 = uses_bf16(self.device)
+        self.dtype = dtype
         self._prompt_lengths: dict[str, int] = {"": 0}
 
     @property
@@ -102,17 +111,17 @@ class Embedder(torch.nn.Module):
         return next(self.parameters()).device
 
     def split_micro_batches(
-        self, texts: Sequence[TokenizedText], max_texts: int | None = None
+        self, texts: Sequence[TokenizedText], max_texts: int | None = None, max_tokens: int | None = None
     ) -> Iterator[list[int]]:
         """Yield the indices of `texts` in micro-batches that need little padding.
 
         The texts are sorted by prompt length and then by length, longest first. A micro-batch ends when:
 
-        - it has `max_texts` texts or, without that limit, it fills the device's token budget;
+        - it has `max_texts` texts or, without that limit, it fills `max_tokens` or the device's default;
         - the next text would need too much padding, unless the micro-batch is still very small; or
         - the next text has another prompt length, since the network takes only one for a batch.
         """
-        max_tokens = _MAX_MICRO_BATCH_TOKENS[self.device.type]
+        max_tokens = max_tokens or PASS_TOKENS[self.device.type]
         lengths = [(self._prompt_length(text.prompt), len(text.ids)) for text in texts]
         indices: list[int] = []
         for index in sorted(range(len(texts)), key=lengths.__getitem__, reverse=True):
@@ -142,7 +151,7 @@ class Embedder(torch.nn.Module):
         prompt_length = self._prompt_length(texts[0].prompt)
         if prompt_length:
             features["prompt_length"] = prompt_length
-        with autocast(self.device) if self.bf16 else nullcontext():
+        with autocast(self.device, self.dtype):
             embeddings: torch.Tensor = self.network(features)["sentence_embedding"]
         return embeddings.float()
 
@@ -152,7 +161,9 @@ class Embedder(torch.nn.Module):
 
     def open_cache(self, store: Store, weights_digest: str) -> VectorCache:
         """Return the cache of unnormalized embeddings for these weights, this pooling and this precision."""
-        return VectorCache(store, "embeddings", weights_digest, self._settings, self.bf16)
+        # fp32 and bf16 keep the keys that they have in release 0.1.0.
+        precision = {torch.float32: False, torch.bfloat16: True}.get(self.dtype, str(self.dtype))
+        return VectorCache(store, "embeddings", weights_digest, self._settings, precision)
 
     @torch.no_grad()
     def encode(self, texts: Sequence[TokenizedText]) -> NDArray[Any]:

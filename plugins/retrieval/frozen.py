@@ -1,6 +1,7 @@
 """An embedder that is only used for inference: to mine negatives, to cluster, or as the guide."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from headrace.models import Model
-from headrace.models.precision import pick_device
+from headrace.models.loading import LoadOptions
 from headrace.parallel.pool import Pool
 from headrace.plugins.retrieval.embedder import Embedder, load_network
 from headrace.plugins.retrieval.tokenizer import Role, TokenizedText, read_input_config
@@ -24,8 +25,15 @@ class FrozenEmbedder:
     """
 
     def __init__(
-        self, model: Model, store: Store, device: str, trust_remote_code: bool, pool: Pool | None = None
+        self,
+        model: Model,
+        store: Store,
+        device: str,
+        trust_remote_code: bool,
+        pool: Pool | None = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
+        self._dtype = dtype
         self._model = model
         self._store = store
         self._device = device
@@ -35,16 +43,18 @@ class FrozenEmbedder:
 
     def __reduce__(self) -> tuple[Any, ...]:
         arguments = self._model, self._model.identity, self._store, self._device, self._trust_remote_code
-        return _unpickle, arguments
+        return _unpickle, (
+            *arguments,
+            self.embedder.dtype,
+        )  # it is in the cache key, so every node must use it
 
     @cached_property
     def embedder(self) -> Embedder:
         """The loaded model, in eval mode. Loading it leaves torch's CPU random state as it was."""
         with torch.random.fork_rng([]):
-            device = pick_device(self._device)
-            return Embedder(
-                load_network(self._model, device, trust_remote_code=self._trust_remote_code)
-            ).eval()
+            options = LoadOptions.for_inference(device_name=self._device)
+            options = replace(options, dtype=self._dtype or options.dtype)
+            return Embedder(load_network(self._model, options, self._trust_remote_code), options.dtype).eval()
 
     @cached_property
     def _cache(self) -> VectorCache:
@@ -56,18 +66,17 @@ class FrozenEmbedder:
         return self.embedder.embed(texts, self._cache if use_cache else None, self._encode_in_pool)
 
     def _encode_in_pool(self, chunks: list[list[TokenizedText]]) -> Iterator[NDArray[Any]]:
-        calls = [(self, chunk, self.embedder.bf16) for chunk in chunks]
+        calls = [(self, chunk) for chunk in chunks]
         return self._pool.map(_encode, calls, "embed", runs_model=True)
 
 
-def _encode(frozen: FrozenEmbedder, texts: list[TokenizedText], is_bf16: bool) -> NDArray[Any]:
-    frozen.embedder.bf16 = is_bf16  # the caller's precision is in the cache key, so every node must use it
+def _encode(frozen: FrozenEmbedder, texts: list[TokenizedText]) -> NDArray[Any]:
     return frozen.embedder.encode(texts)
 
 
 @lru_cache(1)
 def _unpickle(
-    model: Model, identity: str, store: Store, device: str, trust_remote_code: bool
+    model: Model, identity: str, store: Store, device: str, trust_remote_code: bool, dtype: torch.dtype
 ) -> FrozenEmbedder:
     """Return this process's copy of the embedder, after checking that this machine has the same model."""
-    return FrozenEmbedder(model.find_locally(identity), store, device, trust_remote_code)
+    return FrozenEmbedder(model.find_locally(identity), store, device, trust_remote_code, dtype=dtype)

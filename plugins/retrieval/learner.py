@@ -12,11 +12,11 @@ import torch
 from sentence_transformers.sentence_transformer.modules import Normalize
 
 from headrace.errors import JobError, TokenizerMismatchError
-from headrace.models.loading import enable_activation_checkpointing
 from headrace.models.lora import apply_lora, merge_lora
 from headrace.models.resolve import find_model
+from headrace.parallel.fsdp import FsdpLayout
 from headrace.plans.seeds import derive_seed
-from headrace.plugin.learner import Learner, Scoring, Setup, Term, load_options
+from headrace.plugin.learner import Learner, Scoring, Setup, Term
 from headrace.plugins.retrieval.collate import RetrievalBatch
 from headrace.plugins.retrieval.embedder import Embedder, load_network
 from headrace.plugins.retrieval.evaluation import RetrievalMetrics, evaluate_retrieval
@@ -43,16 +43,10 @@ class EmbeddingLearner(Learner[RetrievalBatch]):
         self._setup = setup
         self._recipe = recipe = setup.manifest.recipes[setup.manifest.kind]
         trust_remote_code = recipe["trust_remote_code"]
-        network = load_network(
-            setup.model,
-            setup.device,
-            trust_remote_code=trust_remote_code,
-            random_init=setup.training.init == "random",
-        )
+        network = load_network(setup.model, setup.load_options, trust_remote_code)
         network.max_seq_length = max(recipe["seq_len"], recipe["query_len"])
-        self.module = Embedder(network, recipe["pooling"], recipe["normalize"])
+        self.module = Embedder(network, setup.load_options.dtype, recipe["pooling"], recipe["normalize"])
         self._check_tokenizer()
-        enable_activation_checkpointing(network[0].auto_model, load_options(setup))
         self._lora_model = apply_lora(network[0].auto_model, setup.training.lora)
         self._guide = None
         if settings.guide:
@@ -71,7 +65,7 @@ class EmbeddingLearner(Learner[RetrievalBatch]):
 
         With `gradient_cache` (GradCache, Gao et al., 2021), step 1 keeps no activations, and the loss's
         backward pass stops at the embeddings. Each micro-batch is then embedded again, with a graph, and
-        yields the term sum(embeddings * cached gradient), which takes that gradient on to the weights.
+        takes its cached gradient on to the weights. A run that has been out of memory does this by itself.
         """
         model = self.module
         ranks = self._setup.ranks
@@ -80,7 +74,13 @@ class EmbeddingLearner(Learner[RetrievalBatch]):
         batch = _move_to_device(batch, device)
         if self._guide:
             batch["allowed"] = self._mask_false_negatives(batch, self._guide)
-        index_batches = list(model.split_micro_batches(texts, self._setup.execution.micro_rows))
+        passes = self._setup.passes
+        max_texts = None if passes.is_shrunk else self._setup.execution.micro_rows
+        index_batches = list(
+            model.split_micro_batches(texts, max_texts, None if max_texts else passes.tokens)
+        )
+        # Smaller passes save memory only if each one's activations are freed.
+        caches_gradients = self._settings.gradient_cache or passes.is_shrunk
         text_order = torch.from_numpy(np.argsort([n for indices in index_batches for n in indices])).to(
             device
         )
@@ -91,10 +91,14 @@ class EmbeddingLearner(Learner[RetrievalBatch]):
 
         def encode(number: int) -> torch.Tensor:
             torch.manual_seed(derive_seed(seed, number))  # so that a second pass has the same dropout masks
-            embeddings: torch.Tensor = model(micro_batches[number])
+            micro_batch = micro_batches[number]
+            tokens = sum(len(text.ids) for text in (micro_batch if caches_gradients else texts))
+            is_divisible = len(micro_batch) > 1 or not caches_gradients
+            passes.begin(model.network[0].auto_model, tokens, is_divisible=is_divisible)
+            embeddings: torch.Tensor = model(micro_batch)
             return embeddings
 
-        with torch.set_grad_enabled(not self._settings.gradient_cache):
+        with torch.set_grad_enabled(not caches_gradients):
             outputs = [encode(number) for number in range(len(micro_batches))]
         for output in outputs:
             output.requires_grad_()  # with gradient caching it is a leaf, and its `grad` is the cache
@@ -114,10 +118,13 @@ class EmbeddingLearner(Learner[RetrievalBatch]):
         metrics = {name: value.detach() / ranks.size for name, value in logged.items()}
         yield Term(loss, {**metrics, "tokens": sum(len(text.ids) for text in texts)})
 
-        if self._settings.gradient_cache:
+        if caches_gradients:
             for number, output in enumerate(outputs):
                 assert output.grad is not None
-                yield Term((encode(number) * output.grad).sum())
+                yield Term(None, gradients=[(encode(number), output.grad)])
+
+    def layout(self) -> FsdpLayout:
+        return FsdpLayout(self.module, dtype=self.module.dtype)
 
     def evaluate(self, scoring: Scoring) -> RetrievalMetrics:
         """Search for each held-out query. Embeddings are cached, except in the middle of training."""
@@ -128,7 +135,7 @@ class EmbeddingLearner(Learner[RetrievalBatch]):
     def save(self, folder: Path) -> None:
         """Save a sentence-transformers model with the job's pooling, normalization, length and prompts."""
         network = self.module.network
-        merge_lora(self._lora_model, folder)
+        merge_lora(self._lora_model, folder, may_round=self._setup.has_narrow_weights)
         if self.module.normalizes:
             network.append(Normalize())
         network.similarity_fn_name = "cosine" if self.module.normalizes else "dot"

@@ -1,7 +1,7 @@
 """The `teach` stage: scores each training query's passages with a cross-encoder, for distillation."""
 
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
@@ -83,18 +83,17 @@ def _load_teacher(teacher: _TeacherSpec) -> Any:
     import torch
     from sentence_transformers import CrossEncoder
 
-    from headrace.models.precision import pick_device
+    from headrace.models.loading import LoadOptions, load_model
+    from headrace.plugins.retrieval.embedder import SentenceArchitecture
 
     model = teacher.model.find_locally(teacher.identity)
     if (model.folder / "1_Pooling").exists():
         raise JobError(f"teacher: {model.name} is an embedder. Name a cross-encoder.")
-    encoder = CrossEncoder(
-        str(model.with_weights()),
-        device=str(pick_device(teacher.device)),
-        activation_fn=torch.nn.Identity(),  # distillation takes a softmax over logits
-        trust_remote_code=teacher.trust_remote_code,
-        local_files_only=True,
-    )
+    build = partial(
+        CrossEncoder, activation_fn=torch.nn.Identity()
+    )  # distillation takes a softmax over logits
+    options = LoadOptions.for_inference("fp32", teacher.device)  # half precision would tie close scores
+    encoder = load_model(SentenceArchitecture(build, model), model, options, teacher.trust_remote_code)
     if encoder.num_labels != 1:
         raise JobError(f"teacher: {model.name} gives {encoder.num_labels} scores for a pair, not one.")
     return encoder

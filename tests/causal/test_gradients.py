@@ -67,7 +67,7 @@ def check_against_reference(job, tolerance=1e-4):
 def test_packed_rows_give_the_loss_and_gradient_of_their_samples_alone(
     fresh, architecture, min_saved_fraction, caplog, monkeypatch
 ):
-    monkeypatch.setattr("headrace.plugins.language.learner._MIN_SAVED_FRACTION", {"cpu": min_saved_fraction})
+    monkeypatch.setattr("headrace.plugins.language.cutting._MIN_SAVED_FRACTION", {"cpu": min_saved_fraction})
     check_against_reference(job_with(fresh, architecture, device="cpu"))
     assert ("runs unpacked" in caplog.text) == (architecture in UNPACKED)
 
@@ -77,7 +77,7 @@ def test_packed_rows_give_the_loss_and_gradient_of_their_samples_alone(
 def test_accumulation_checkpointing_and_chunked_logits_change_nothing(
     fresh, architecture, train, monkeypatch
 ):
-    monkeypatch.setattr("headrace.plugins.language.learner._MAX_LOGITS_PER_CHUNK", {"cpu": 1500})
+    monkeypatch.setattr("headrace.plugins.language.learner.MAX_LOGITS_PER_CHUNK", {"cpu": 1500})
     check_against_reference(job_with(fresh, architecture, device="cpu", **train))
 
 
@@ -102,7 +102,7 @@ def test_changing_one_sample_leaves_the_logits_of_the_next_unchanged(fresh, arch
 
 
 def test_a_mixture_of_experts_adds_its_router_loss(fresh, monkeypatch):
-    monkeypatch.setattr("headrace.plugins.language.learner._MIN_SAVED_FRACTION", {"cpu": 2, "cuda": 2})
+    monkeypatch.setattr("headrace.plugins.language.cutting._MIN_SAVED_FRACTION", {"cpu": 2, "cuda": 2})
     job = job_with(fresh, "mixtral", {"num_local_experts": 4, "router_aux_loss_coef": 0.5}, rows_per_step=1)
     builder = make_builder(job.file, job.store, job.manifest())
     batch = next(batch for batch in builder.loader("train"))

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from headrace.causal.micro_batch import MicroBatch
 from headrace.causal.prefix_tree import PrefixTree, partition_into_trees
-from headrace.causal.tree_attention import cpu_tree_attention, flex_tree_attention, make_block_mask
+from headrace.causal.tree_attention import TreeAttention
 from headrace.parallel.ranks import Ranks
 from headrace.training.optimizer import accumulate_gradients
 from tests.causal.test_gradients import check_against_reference, job_with
@@ -36,7 +36,7 @@ def both_ways(learner, batch):
     for min_saved_fraction in (0, 2):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(
-                "headrace.plugins.language.learner._MIN_SAVED_FRACTION", {"cpu": min_saved_fraction}
+                "headrace.plugins.language.cutting._MIN_SAVED_FRACTION", {"cpu": min_saved_fraction}
             )
             learner.module.zero_grad()
             results.append((accumulate_gradients(learner, batch, 0, Ranks()), gradient(learner.module)))
@@ -106,13 +106,15 @@ def test_the_mask_for_cuda_gives_what_the_calls_by_node_give(sequences):
     ids = torch.tensor([token for each in sequences for token in each]).repeat_interleave(9)
     (merged,) = MicroBatch(ids, ids * 0, [9 * len(each) for each in sequences]).to_prefix_trees(len(ids))
     q, k, v = (torch.randn(1, heads, len(merged.tree.first_indices), 8) for heads in (4, 2, 2))
-    expected = flex_tree_attention(q, k, v, make_block_mask(torch.from_numpy(merged.tree.subtree_ends)), 0.3)
-    assert torch.allclose(cpu_tree_attention(q, k, v, merged.tree.nodes, 0.3), expected, atol=1e-5)
+    attention = TreeAttention(merged.tree, q.device)
+    expected = attention(q, k, v, scale=0.3)
+    assert torch.allclose(attention.flex(q, k, v, 0.3), expected, atol=1e-5)
+    assert torch.allclose(attention.by_node(q, k, v, 0.3), expected, atol=1e-5)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_flex_attention_gives_the_gradient_to_within_bf16(fresh, monkeypatch):
-    monkeypatch.setattr("headrace.plugins.language.learner._MIN_SAVED_FRACTION", {"cuda": 0})
+    monkeypatch.setattr("headrace.plugins.language.cutting._MIN_SAVED_FRACTION", {"cuda": 0})
     job = job_with(fresh, "llama", {"head_dim": 64}, device="cuda")
     metrics = check_against_reference(job, tolerance=0.08)
     assert metrics["computed_tokens"] < metrics["tokens"]

@@ -225,7 +225,9 @@ def test_a_model_too_large_for_the_machine_gets_lora_and_a_larger_one_a_lower_ra
     (large / "config.json").write_text(json.dumps(json.loads((large / "config.json").read_text()) | sizes))
     trains = []
     for number, (model, gigabytes) in enumerate([(project.model, 16), (large, 16), (large, 80)]):
-        monkeypatch.setattr(Machine, "measure", partial(Machine, "GPU", gigabytes << 30, 2, 1e14))
+        monkeypatch.setattr(
+            Machine, "measure", partial(Machine, "GPU", "cuda", gigabytes << 30, "bf16", 1e14)
+        )
         trains.append(init("data.jsonl", "--out", f"{number}.yaml", model=model)["keys"]["train"])
     assert [(train.get("lora"), train.get("lr")) for train in trains] == [
         (None, 1e-4),

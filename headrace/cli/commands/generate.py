@@ -114,7 +114,8 @@ def generate(
     if interactive and (out or flags.as_json):
         raise JobError("--interactive prints each reply as text, so it takes neither --out nor --json.")
     resolved, kind, job = _find_model_and_kind(job_or_model, model, flags)
-    request = Generation(resolved, prompt or "", attachment, out, max_tokens, temperature, seed)
+    precision = job.training.precision if job else None
+    request = Generation(resolved, prompt or "", attachment, out, max_tokens, temperature, seed, precision)
     if issubclass(kind, RenderingKind):
         from headrace.cli.chat import Chat, ChatFlags
 

@@ -8,10 +8,11 @@ import torch
 
 from headrace.causal.micro_batch import make_micro_batch
 from headrace.causal.prefix_tree import PrefixTree
-from headrace.cli.init.hardware import Machine, ModelSize
+from headrace.cli.init.hardware import Machine
 from headrace.evaluation.examples import ExampleSet
 from headrace.loader import load
 from headrace.manifest import read_manifest
+from headrace.models.shape import ModelShape
 from headrace.plugins.language.kind import LanguageKind
 from headrace.store.paths import StorePath
 from headrace.workspace import Workspace
@@ -23,7 +24,11 @@ _SAMPLED_STEPS = 4
 
 
 def estimate_seconds(
-    workspace: Workspace, manifest: StorePath, examples: ExampleSet | None, size: ModelSize, machine: Machine
+    workspace: Workspace,
+    manifest: StorePath,
+    examples: ExampleSet | None,
+    shape: ModelShape,
+    machine: Machine,
 ) -> float:
     """Return the time to train, and to evaluate before and after.
 
@@ -31,16 +36,16 @@ def estimate_seconds(
     Attention, which matters at thousands of tokens, is not counted.
     """
     training, contents = workspace.job.training, read_manifest(manifest)[1]
-    body, head, computed_share = size.total - size.vocabulary, 0, 1.0
+    body, head, computed_share = shape.weights - shape.outer_weights, 0, 1.0
     if isinstance(workspace.create_kind(contents, contents.kind), LanguageKind):
-        head, computed_share = size.vocabulary, _measure_computed_share(workspace, manifest)
+        head, computed_share = shape.vocabulary * shape.hidden, _measure_computed_share(workspace, manifest)
     epoch = sum(body * computed_share * s.tokens + head * s.trained_tokens for s in contents.sources)
     evaluation = sum(body * computed_share * g.tokens + head * g.targets for g in contents.groups("held_out"))
     if examples:
         evaluation += body * _count_distinct_tokens([prompt.ids for prompt in examples.prompts])
         # The trained model's replies are as long as the references, and the base model's may reach the limit.
         lengths = [example.reference_tokens for example in examples.examples]
-        evaluation += size.total * (sum(lengths) + sum(p.max_new_tokens for p in examples.prompts)) / 2
+        evaluation += (body + head) * (sum(lengths) + sum(p.max_new_tokens for p in examples.prompts)) / 2
     operations = (4 if training.lora else 6) * epoch * (training.max_epochs or 1) + 2 * 2 * evaluation
     return _OVERHEAD_SECONDS + operations / (_EFFICIENCY * machine.flops)
 

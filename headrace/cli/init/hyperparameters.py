@@ -1,10 +1,12 @@
 """The rules by which `headrace init` chooses the keys under `train`. Each choice comes with its reason."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from headrace.cli.init.hardware import Machine, ModelSize
+from headrace.cli.init.hardware import Machine
+from headrace.models.memory import GIB, MemoryPlan
 from headrace.plugin import Guess
+from headrace.settings.job import Lora
 
 _WANTED_STEPS = 100
 _MIN_SAMPLES_PER_STEP = 4
@@ -15,10 +17,6 @@ _REFERENCE_PARAMETERS = 135e6
 _LR_EXPONENT = 0.7
 """Takes 3e-4 at the reference size to about 2e-5 at 7B parameters, the customary rate there."""
 _MIN_LR = 1e-5
-_TRAINED_WEIGHT_BYTES = 16
-"""The weight, its gradient and AdamW's two moments, all in fp32."""
-_USABLE_MEMORY = 0.7
-"""The share of the memory that weights may take. The rest is for activations."""
 
 
 class Choice(NamedTuple):
@@ -64,21 +62,29 @@ def choose_samples_per_step(data: DataSize, guess: Guess) -> int:
     return int(max(min(guess.samples_per_step << data.size_class, affordable), _MIN_SAMPLES_PER_STEP))
 
 
-def choose_method(size: ModelSize, machine: Machine, guess: Guess) -> list[Choice]:
-    """Choose between LoRA and training all weights, and for the latter the learning rate."""
-    usable, needed = _USABLE_MEMORY * machine.memory, _TRAINED_WEIGHT_BYTES * size.total
-    parameters = f"{size.total / 1e9:.1f}B" if size.total >= 1e9 else f"{size.total / 1e6:.3g}M"
+def choose_method(plan: MemoryPlan, machine: Machine, guess: Guess) -> list[Choice]:
+    """Choose between training all weights, LoRA and QLoRA, and for the first the learning rate."""
+    total = plan.workload.shape.weights
+    parameters = f"{total / 1e9:.1f}B" if total >= 1e9 else f"{total / 1e6:.3g}M"
     memory = (
-        f"Training all {parameters} parameters needs about {needed / 2**30:.1f} GiB besides activations, "
-        f"and the {machine.name} has {machine.memory / 2**30:.0f} GiB."
+        f"Training all {parameters} parameters needs about {plan.peak_bytes / GIB:.1f} GiB, "
+        f"and the {machine.name} has {machine.memory / GIB:.0f} GiB."
     )
-    if needed > usable:
-        if machine.frozen_weight_bytes * size.total > usable:
-            memory += " Even the frozen weights may not fit: use a larger machine, or a smaller model."
-        return [Choice("lora", {}, f"{memory} LoRA has its own default for `lr`.")]
+
+    def fits(**changes: object) -> bool:
+        return replace(plan, training=plan.training.model_copy(update=changes)).fits
+
+    if not plan.fits and plan.workload.takes_lora:
+        choices = [Choice("lora", {}, f"{memory} LoRA has its own default for `lr`.")]
+        if not fits(lora=Lora()):
+            reason = "The frozen weights are too large as well. This needs Headrace's `quantize` extra."
+            if not fits(lora=Lora(), quantize="nf4"):
+                reason += " Even so the run may not fit: see `headrace plan`."
+            choices.append(Choice("quantize", "nf4", reason))
+        return choices
     choices = [Choice("lora", None, memory)]
     if guess.lr:
-        scale = min((_REFERENCE_PARAMETERS / size.total) ** _LR_EXPONENT, 1)
+        scale = min((_REFERENCE_PARAMETERS / total) ** _LR_EXPONENT, 1)
         lr = float(f"{max(guess.lr * scale, _MIN_LR):.0e}")
         reason = f"It suits {parameters} parameters and this kind of data. `headrace sweep` compares others."
         choices.append(Choice("lr", lr, reason))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from headrace.cli.init import hyperparameters as rules
 from headrace.cli.init.duration import estimate_seconds
-from headrace.cli.init.hardware import Machine, ModelSize
+from headrace.cli.init.hardware import Machine
 from headrace.errors import JobError
 from headrace.evaluation.examples import load_examples
 from headrace.evaluation.rating import Rater
@@ -16,6 +16,7 @@ from headrace.plugin import Guess
 from headrace.shards.groups import GroupReader
 from headrace.store.paths import StorePath
 from headrace.strings.escape import one_line_yaml
+from headrace.training.planning import plan_memory
 from headrace.workspace import Workspace
 
 _SCORER_REASONS = {
@@ -73,16 +74,22 @@ class Tuner:
         self._choose_step_size(contents, rules.choose_samples_per_step(data, guess), longest_sample)
         if self.keys.get("scorers") == ["exact_match"]:
             self._limit_replies(workspace, contents)
-        size = ModelSize.count(workspace.base_model)
-        if size is None:
+        machine = Machine.measure()
+        self._set(
+            rules.Choice(
+                "precision", "auto", f"That is the fastest, and {machine.precision} on the {machine.name}."
+            )
+        )
+        job = self.prepare().workspace.job
+        plan = plan_memory(job, workspace.base_model, job.training, machine.device_type, machine.memory)
+        if plan is None:
             self.remarks.append("The model's size is unknown, so `train.lr` and `train.lora` are not chosen.")
             return None
-        machine = Machine.measure()
-        for choice in rules.choose_method(size, machine, guess):
+        for choice in rules.choose_method(plan, machine, guess):
             self._set(choice)
         workspace, manifest, _ = self.prepare()
         examples = load_examples(workspace, manifest) if workspace.job.all_scorers else None
-        return estimate_seconds(workspace, manifest, examples, size, machine)
+        return estimate_seconds(workspace, manifest, examples, plan.workload.shape, machine)
 
     def _choose_step_size(self, contents: Manifest, wanted: int, longest_sample: int | None) -> None:
         """Choose the rows that hold `wanted` samples. If one row holds far more, shorten the rows first."""

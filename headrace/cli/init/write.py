@@ -10,7 +10,8 @@ from typing import Any
 from headrace.cli.init.detect import DetectedSource, Detector
 from headrace.cli.init.draft import JobDraft
 from headrace.errors import JobError
-from headrace.parallel.pool import Pool, available_cores
+from headrace.parallel.machine import available_cores
+from headrace.parallel.pool import Pool
 from headrace.reports.results import AccountFigures, prepare_result
 from headrace.store import Store
 from headrace.strings.urls import scheme

@@ -62,7 +62,7 @@ def token_loss(objective, logp, ratio, advantage, age, mask):
     ],
 )
 def test_the_loss_and_gradient_are_the_references(job, monkeypatch, objective, reduction, mask):
-    monkeypatch.setitem(learner._MAX_LOGITS_PER_CHUNK, "cpu", 700)
+    monkeypatch.setitem(learner.MAX_LOGITS_PER_CHUNK, "cpu", 700)
     model = transformers.AutoModelForCausalLM.from_pretrained(job.model)
     conversations, each, ratios = [[], []], [], []
     for number, (prompt, reply, advantage, step, offsets) in enumerate(REPLIES):
