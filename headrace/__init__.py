@@ -17,6 +17,7 @@ __all__ = ["JobError", "load"]
 # Dependencies read these when they are imported. A value that the user has set stays.
 for _name, _value in {
     "DO_NOT_TRACK": "1",
+    "GOMP_SPINCOUNT": "2000",  # a thread that waits must not keep a core from the one that it waits for
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_UPDATE_DOWNLOAD_COUNTS": "0",
     "MLFLOW_DISABLE_TELEMETRY": "true",
@@ -24,6 +25,7 @@ for _name, _value in {
     "PREFECT_FLOWS_HEARTBEAT_FREQUENCY": "30",  # deployments/automations.yaml counts on it
     "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
     "RAY_USAGE_STATS_ENABLED": "0",
+    "THP_MEM_ALLOC_ENABLE": "1",  # huge pages for torch's large tensors, which saves most page faults
     "WANDB_ERROR_REPORTING": "false",
 }.items():
     os.environ.setdefault(_name, _value)

@@ -101,6 +101,7 @@ def _load_weights(
     stored_dtype, count = _inspect_weights(source)
     to_nf4 = options.quantize and options.purpose == "train"
     kwargs |= quantization_arguments(source, to_nf4=to_nf4)
+    kwargs["use_kernels"] = False  # they are code from the hub, and some have no fp32 for the probes
     load = partial(architecture.from_pretrained, source.location, revision=source.revision, **kwargs)
 
     if is_stored_in_4_bits(source) and options.purpose == "save":

@@ -22,7 +22,7 @@ _ALLOCATOR_FACTOR = {"cpu": 1.15, "cuda": 1.15}
 _MIN_PASS_TOKENS = {"cpu": 512, "cuda": 2048}
 """Smaller passes are slower than larger ones with activation checkpointing."""
 
-_CPU_ACTIVATION_BYTES = int(0.75 * GIB)
+_CPU_ACTIVATION_BYTES = int(0.95 * GIB)
 """On the CPU, passes with more activations than this are no faster."""
 _USABLE_SHARE = 0.95
 _NF4_BYTES = 0.5 + 1 / 64 + 4 / 64 / 256
@@ -158,7 +158,7 @@ class MemoryPlan:
     def _layer_token_bytes(self) -> float:
         """What a layer keeps of one token for the backward pass."""
         shape = self.workload.shape
-        values = 1.7 * shape.layer_outputs * self._item_bytes + 4 * shape.hidden * 4
+        values = 1.4 * shape.layer_outputs * self._item_bytes + 2 * shape.hidden * 4
         return _ALLOCATOR_FACTOR[self.device_type] * values
 
     def _token_bytes(self, checkpoints: bool) -> float:

@@ -25,8 +25,8 @@ def convert_on_use(module: nn.Module, convert: Callable[[Tensor], Tensor], *, re
     """
     originals: list[tuple[dict[str, Any], str, Tensor]] = []
 
-    def swap(*_: object) -> None:
-        for owner in module.modules() if recurse else [module]:
+    def swap(called: nn.Module, _: object) -> None:
+        for owner in called.modules() if recurse else [called]:
             parameters: dict[str, Any] = owner._parameters
             for name, weight in parameters.items():
                 if weight is not None and weight.is_floating_point():

@@ -1,6 +1,7 @@
 """The types of a batch, and of the function that builds one."""
 
-from collections.abc import Callable, Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NotRequired, TypedDict
 
 from headrace.plans.plan import Row
@@ -20,3 +21,20 @@ class BatchKeys(TypedDict):
 
 Collator = Callable[[Sequence[Row], Sequence[Row]], Mapping[str, Any]]
 """Builds a batch from this rank's rows and all rows of the step."""
+
+StepRows = tuple[Sequence[Row], Sequence[Row]]
+"""The arguments of a `Collator`."""
+
+
+class BulkCollator(ABC):
+    """A `Collator` that is faster when the loader gives it many steps at once."""
+
+    rows_at_once: int
+    """The most local rows that it should get, unless they are one step."""
+
+    @abstractmethod
+    def collate_steps(self, steps: Sequence[StepRows]) -> Iterator[Mapping[str, Any]]:
+        """Yield the batch of each step. It must not depend on the other steps."""
+
+    def __call__(self, local_rows: Sequence[Row], global_rows: Sequence[Row]) -> Mapping[str, Any]:
+        return next(self.collate_steps([(local_rows, global_rows)]))

@@ -3,13 +3,14 @@
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import islice, starmap
 from time import perf_counter
 from typing import Any, TypedDict
 
 from torch.utils.data import IterableDataset, get_worker_info
 
 from headrace.errors import JobError
-from headrace.plans.batch import Batch, Collator
+from headrace.plans.batch import Batch, BulkCollator, Collator
 from headrace.plans.plan import Plan, Row
 from headrace.store.versions import check_format
 
@@ -126,10 +127,16 @@ class Loader(IterableDataset[Batch]):
                 return
 
     def _build_batches(self, start: int, stride: int) -> Iterator[Batch]:
-        collate = self._create_collator()
-        for step, global_rows in self._iter_steps(start, stride):
-            local_rows = self.plan.rows_for_rank(global_rows, self._rank, self._world_size)
-            yield {**collate(local_rows, global_rows), "step": step}
+        collate, steps = self._create_collator(), self._iter_steps(start, stride)
+        count = 1  # it doubles, so that the first batch does not wait for others
+        while chunk := list(islice(steps, count)):
+            calls = [(self.plan.rows_for_rank(rows, self._rank, self._world_size), rows) for _, rows in chunk]
+            batches: Iterator[Mapping[str, Any]] = starmap(collate, calls)
+            if isinstance(collate, BulkCollator):
+                batches = collate.collate_steps(calls)
+                count = max(min(2 * count, collate.rows_at_once // len(calls[0][0])), 1)
+            for (step, _), batch in zip(chunk, batches, strict=True):
+                yield {**batch, "step": step}
 
     def _iter_steps(self, start: int, stride: int) -> Iterator[tuple[int, list[Row]]]:
         """Yield the plan's steps, cut short or extended with empty steps if their number is fixed."""

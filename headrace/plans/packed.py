@@ -26,6 +26,7 @@ from headrace.plans.plan import Plan, PlanOptions, Row
 from headrace.plans.seeds import permutation
 from headrace.shards.groups import Group, GroupReader
 from headrace.shards.packing import pack_in_order
+from headrace.shards.shard import to_narrowest_dtype
 from headrace.store import Store
 
 
@@ -103,7 +104,8 @@ class _RowStream:
             # With slots and samples both sorted by length, the nth sample fits the nth slot. The sort is
             # stable, so samples of equal length stay in their shuffled order.
             slots_by_length, self._row_offsets = group.slots
-            samples[slots_by_length] = samples[np.argsort(group.lengths[samples], kind="stable")]
+            lengths = to_narrowest_dtype(group.lengths)[samples]  # 16 bits are sorted by radix
+            samples[slots_by_length] = samples[np.argsort(lengths, kind="stable")]
         else:
             self._row_offsets = pack_in_order(group.lengths, self._capacity)
         self._slot_samples = samples

@@ -1,148 +1,184 @@
 """The collator that builds a `LanguageBatch` from the packed rows of a plan."""
 
-from collections.abc import Sequence
-from functools import cache
-from itertools import groupby
-from operator import attrgetter
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
+import pyarrow as pa
 import torch
 from numpy.typing import NDArray
 
+from headrace.plans.batch import BulkCollator, StepRows
 from headrace.plans.plan import Row
 from headrace.plugins.language.batch import IGNORE_INDEX, LanguageBatch
+from headrace.plugins.language.sequences import concat_ranges
+from headrace.plugins.language.spans import Views, join_views, make_views, renumber_arrays
 from headrace.shards.groups import GroupReader
 from headrace.store import Store
 
-_Buffers = list[memoryview]
+_TOKENS_AT_ONCE = 1 << 18
+"""More would not stay in the processor's cache."""
 
 
-class _TokenReader:
-    """Reads the ids and loss weights of one group's samples, without copying. Shards open on first use.
+class _Slots:
+    """Numbers the samples of some rows in order, with one more slot at the end of each row for its padding."""
+
+    def __init__(self, rows: Sequence[Row]) -> None:
+        counts = np.array([0 if row.sample_indices is None else len(row.sample_indices) for row in rows], int)
+        self.offsets = np.concatenate([[0], np.cumsum(counts + 1)])
+        """Row i has the slots from `offsets[i]` up to `offsets[i + 1]`."""
+        numbers_by_group: dict[GroupReader | None, list[int]] = defaultdict(list)
+        for number, row in enumerate(rows):
+            numbers_by_group[row.group].append(number)
+        indices: list[Any] = [row.sample_indices for row in rows]
+        self.groups = [
+            (
+                group,
+                concat_ranges(self.offsets[numbers], counts[numbers]),
+                np.concatenate([indices[number] for number in numbers]),
+            )
+            for group, numbers in numbers_by_group.items()
+            if group
+        ]
+        """Each group with its slots, and the samples that fill them."""
+
+    def read_index(self, name: str) -> NDArray[np.int64]:
+        """Return each slot's entry in its group's `lengths` or `targets`. That of the padding is 0."""
+        values = np.zeros(self.offsets[-1], np.int64)
+        for group, slots, samples in self.groups:
+            values[slots] = getattr(group, name)[samples]
+        return values
+
+
+class _GroupColumn:
+    """Where one group's samples lie in a column of its shards, which open on first use.
 
     It keeps no reference to the group, so that it can be the group's value in a `WeakKeyDictionary`.
     """
 
     def __init__(self, group: GroupReader) -> None:
-        self._spans = np.full((len(group.lengths), 3), -1, np.int64)  # shard, start, end; -1 until opened
-        self._ids: dict[int, memoryview] = {}
-        self._weights: dict[int, memoryview] = {}
-        self.formats: set[tuple[str, str]] = set()
-        """The buffer formats of the ids and the weights, for each shard that is open."""
-        self.has_images = False
+        self.views: Views = np.zeros((len(group.lengths), 4), np.int32)
+        self.arrays: dict[int, pa.Buffer] = {}
+        """By shard, in the order of opening."""
 
-    def read(self, group: GroupReader, samples: NDArray[np.intp]) -> tuple[_Buffers, _Buffers]:
-        """Return the ids of each of these samples, and the loss weights of each."""
-        spans = self._spans.take(samples, axis=0).tolist()
-        ids, weights = self._ids, self._weights
-        try:
-            return (
-                [ids[shard][start:end] for shard, start, end in spans],
-                [weights[shard][start:end] for shard, start, end in spans],
-            )
-        except KeyError:  # a shard is not open yet
-            group.prefetch()
-            for number in set(group.shard_of[samples].tolist()).difference(ids):
-                self._open_shard(group, number)
-            return self.read(group, samples)
-
-    def _open_shard(self, group: GroupReader, number: int) -> None:
-        """Open a shard, and record where each of the group's samples lies in it."""
-        shard = group.shard(number)
+    def add_shard(self, group: GroupReader, number: int, values: NDArray[Any], offsets: memoryview) -> None:
         samples = slice(*np.searchsorted(group.shard_of, [number, number + 1]))
-        ids, offsets = shard.flat("input_ids")
-        weights, _ = shard.flat("loss_weights")
         starts = np.asarray(offsets)[group.row_of[samples]]
-        ends = starts + group.lengths[samples]
-        self._spans[samples] = np.column_stack([group.shard_of[samples], starts, ends])
-        self._ids[number] = ids.data
-        self._weights[number] = weights.data
-        self.formats.add((ids.data.format, weights.data.format))
-        self.has_images |= "images" in shard.table.column_names
+        self.views[samples] = make_views(values, starts, group.lengths[samples], len(self.arrays))
+        self.arrays[number] = pa.py_buffer(values)
 
 
-class PackedCollator:
+class _Prefixes:
+    """The views of an array's first 0, 1, 2 and more values."""
+
+    def __init__(self, values: NDArray[Any]) -> None:
+        lengths = np.arange(len(values) + 1)
+        self.dtype, self.array = values.dtype, pa.py_buffer(values)
+        self.views = make_views(values, lengths * 0, lengths, 0)
+
+
+class _Column:
+    """Reads a column of token values for whole rows, in the narrowest dtype that its shards so far allow."""
+
+    def __init__(self, name: str, padding: NDArray[Any]) -> None:
+        self._name, self._padding_values = name, padding
+        self._padding = _Prefixes(padding)
+        self._groups: WeakKeyDictionary[GroupReader, _GroupColumn] = WeakKeyDictionary()
+        self.has_images = False
+        """Whether a shard so far has had images."""
+
+    def read(self, slots: _Slots, padding: NDArray[np.int64]) -> NDArray[Any]:
+        """Return the rows end to end, given the length of each one's padding."""
+        while not all(self._open_shards(group, samples) for group, _, samples in slots.groups):
+            self._groups.clear()
+        views, arrays = np.empty((slots.offsets[-1], 4), np.int32), [self._padding.array]
+        views[slots.offsets[1:] - 1] = self._padding.views[padding]
+        for group, places, samples in slots.groups:
+            column = self._groups[group]
+            views[places] = renumber_arrays(column.views.take(samples, axis=0), len(arrays))
+            arrays += column.arrays.values()
+        return join_views(views, arrays, self._padding.dtype)
+
+    def _open_shards(self, group: GroupReader, samples: NDArray[np.intp]) -> bool:
+        """Open the shards of these samples. If one needs a wider dtype, take that and return False."""
+        column = self._groups.get(group) or self._groups.setdefault(group, _GroupColumn(group))
+        if len(column.arrays) == len(group.group.shards):
+            return True
+        group.prefetch()
+        for number in set(group.shard_of[samples].tolist()).difference(column.arrays):
+            values, offsets = group.shard(number).flat(self._name)
+            self.has_images |= "images" in group.shard(number).table.column_names
+            if (dtype := np.promote_types(values.dtype, self._padding.dtype)) != self._padding.dtype:
+                self._padding = _Prefixes(self._padding_values.astype(dtype))
+                return False
+            column.add_shard(group, number, values.astype(dtype, copy=False), offsets)
+        return True
+
+
+class PackedCollator(BulkCollator):
     """Builds a `LanguageBatch`: each row holds its samples end to end, padded to `seq_len`.
 
-    For speed, samples are joined as bytes in the narrow dtypes that shards store, and widened in one pass.
+    For speed, the samples of many steps are joined in the narrow dtypes that shards store. Each step is
+    widened only when it is asked for, into tensors of its own.
     """
 
     def __init__(self, store: Store, seq_len: int, pad_token_id: int) -> None:
         self._store = store
         self._seq_len = seq_len
-        self._readers: WeakKeyDictionary[GroupReader, _TokenReader] = WeakKeyDictionary()
-        id_dtype = np.promote_types(np.min_scalar_type(pad_token_id), np.uint16)
-        self._pad_ids = np.full(seq_len, pad_token_id, id_dtype).data
-        self._pad_weights = np.zeros(seq_len, np.uint8).data
-        positions = np.arange(seq_len, dtype=np.min_scalar_type(seq_len)).data
-        self._positions = cache(lambda length: positions[:length])
+        self.rows_at_once = _TOKENS_AT_ONCE // seq_len
+        self._ids = _Column("input_ids", np.full(seq_len, pad_token_id, np.min_scalar_type(pad_token_id)))
+        self._weights = _Column("loss_weights", np.zeros(seq_len, np.uint8))
+        self._positions = _Prefixes(np.arange(seq_len, dtype=np.min_scalar_type(seq_len)))
 
-    def __call__(self, local_rows: Sequence[Row], global_rows: Sequence[Row]) -> LanguageBatch:
-        """Return the batch of this rank's rows. The rows of all ranks only give the denominator."""
-        ids: _Buffers = []
-        weights: _Buffers = []
-        formats = {(self._pad_ids.format, self._pad_weights.format)}
-        has_images = False
-        for group, rows in groupby(local_rows, attrgetter("group")):
-            if group is None:  # fillers
-                continue
-            reader = self._readers.get(group)
-            if reader is None:
-                reader = self._readers[group] = _TokenReader(group)
-            group_ids, group_weights = reader.read(
-                group, np.concatenate([row.sample_indices for row in rows])
-            )
-            ids += group_ids
-            weights += group_weights
-            formats |= reader.formats
-            has_images |= reader.has_images
-
-        # Insert each row's padding after its last sample.
-        lengths = []
-        end = 0
-        for row in local_rows:
-            start = end
-            end += 0 if row.sample_indices is None else len(row.sample_indices)
-            lengths.append(list(map(len, ids[start:end])))
-            if padding := self._seq_len - sum(lengths[-1]):
-                ids.insert(end, self._pad_ids[:padding])
-                weights.insert(end, self._pad_weights[:padding])
-                end += 1
-
-        narrow_ids = self._join(ids, has_one_format=len(formats) == 1)
-        narrow_weights = self._join(weights, has_one_format=len(formats) == 1)
+    def collate_steps(self, steps: Sequence[StepRows]) -> Iterator[LanguageBatch]:
+        """Yield the batch of this rank's rows for each step. Those of all ranks only give the denominator."""
+        rows = [row for local_rows, _ in steps for row in local_rows]
+        slots, shape = _Slots(rows), (len(rows), self._seq_len)
+        lengths = slots.read_index("lengths")
+        padding = lengths[slots.offsets[1:] - 1] = self._seq_len - np.add.reduceat(lengths, slots.offsets[:-1])
+        ids, weights = (column.read(slots, padding).reshape(shape) for column in (self._ids, self._weights))
         # Positions restart in the padding too, so code that finds samples by their positions keeps it apart.
-        positions = self._join(list(map(self._positions, map(len, ids))), has_one_format=True)
-        # This is where(weights, ids, IGNORE_INDEX), computed in place.
-        labels = narrow_ids.astype(np.int32)
-        labels -= IGNORE_INDEX
-        labels *= narrow_weights.astype(bool)
-        labels += IGNORE_INDEX
-        if has_images:
-            images = list(map(self._image_files, local_rows))
-        else:
-            images = [[[] for _ in row_lengths] for row_lengths in lengths]
-        return {
-            "input_ids": torch.from_numpy(narrow_ids.astype(np.int64)),
-            "position_ids": torch.from_numpy(positions.astype(np.int64)),
-            "labels": torch.from_numpy(labels.astype(np.int64)),
-            "loss_weights": torch.from_numpy(narrow_weights.astype(np.float32)),
-            "denominator": max(sum(row.targets for row in global_rows), 1),  # a step of fillers gives no NaN
-            "lengths": lengths,
-            "images": images,
-            "source": [row.source for row in local_rows],
-        }
+        prefixes = self._positions
+        positions = join_views(prefixes.views.take(lengths, axis=0), [prefixes.array], prefixes.dtype)
+        positions = positions.reshape(shape)
+        all_lengths = lengths.tolist()
+        row_lengths = [all_lengths[start : end - 1] for start, end in pairwise(slots.offsets.tolist())]
+
+        bounds = pairwise([0, *accumulate(len(local_rows) for local_rows, _ in steps)])
+        for (start, end), targets in zip(bounds, _count_targets(steps), strict=True):
+            # This is where(weights, ids, IGNORE_INDEX), in a way that vectorizes.
+            labels = np.subtract(ids[start:end], IGNORE_INDEX, dtype=np.int32, casting="unsafe")
+            labels *= weights[start:end] != 0
+            labels += IGNORE_INDEX
+            if self._ids.has_images:
+                images = list(map(self._image_files, rows[start:end]))
+            else:
+                images = [[[] for _ in each] for each in row_lengths[start:end]]
+            yield {
+                "input_ids": torch.from_numpy(ids[start:end].astype(np.int64)),
+                "position_ids": torch.from_numpy(positions[start:end].astype(np.int64)),
+                "labels": torch.from_numpy(labels.astype(np.int64)),
+                "loss_weights": torch.from_numpy(weights[start:end].astype(np.float32)),
+                "denominator": max(targets, 1),  # a step of fillers gives no NaN
+                "lengths": row_lengths[start:end],
+                "images": images,
+                "source": [row.source for row in rows[start:end]],
+            }
 
     def _image_files(self, row: Row) -> list[list[Path]]:
         return [
             list(map(self._store.local_path, shard.strings("images", index))) for shard, index in row.samples
         ]
 
-    def _join(self, buffers: _Buffers, *, has_one_format: bool) -> NDArray[Any]:
-        """Concatenate buffers into an array `[rows, seq_len]`."""
-        if has_one_format:
-            return np.frombuffer(b"".join(buffers), buffers[0].format).reshape(-1, self._seq_len)
-        return np.concatenate(buffers).reshape(-1, self._seq_len)
+
+def _count_targets(steps: Sequence[StepRows]) -> list[int]:
+    """Return the trained tokens of each step, on all ranks."""
+    slots = _Slots([row for _, global_rows in steps for row in global_rows])
+    totals = np.concatenate([[0], np.cumsum(slots.read_index("targets"))])
+    first_rows = [0, *accumulate(len(global_rows) for _, global_rows in steps)]
+    counts: list[int] = np.diff(totals[slots.offsets[first_rows]]).tolist()
+    return counts

@@ -17,6 +17,7 @@ from headrace import progress
 from headrace.causal.forward import Forward, ForwardOutput
 from headrace.causal.micro_batch import MicroBatch
 from headrace.errors import JobError
+from headrace.models.fusion import fuse_modules
 from headrace.models.lora import apply_lora, merge_lora
 from headrace.models.memory import MAX_LOGITS_PER_CHUNK
 from headrace.models.precision import autocast
@@ -78,6 +79,8 @@ class LanguageLearner(Learner[BatchT]):
         self._setup = setup
         self._model, self._processor = load_language_model(setup)
         self.module = apply_lora(self._model, setup.training.lora)
+        if setup.purpose == "train":
+            fuse_modules(self._model, is_sharded=setup.is_sharded)
         self._dtype = setup.load_options.dtype
 
     def terms(self, batch: BatchT) -> Iterator[Term]:

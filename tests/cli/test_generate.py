@@ -21,9 +21,9 @@ def generate(tmp_path, monkeypatch, capsys):
     tokenizer = tiny.tokenizer_for((ROOT / "plugins/chat/chatml.jinja").read_text(), "<|im_end|>")
     model, real = tiny.save_model(tmp_path / "model", tokenizer=tokenizer), generate_command.generate
 
-    def noting(module, prompts, *rest):
+    def noting(module, dtype, prompts, *rest):
         run.prompts += [tokenizer.decode(prompt.ids) for prompt in prompts]
-        for each in real(module, prompts, *rest):
+        for each in real(module, dtype, prompts, *rest):
             yield each._replace(ids=tokenizer.encode(run.dictated.pop(0))) if run.dictated else each
 
     def run(*arguments, code=0):
