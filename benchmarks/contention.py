@@ -29,8 +29,14 @@ def one(side: str, store: str) -> Figures:
     from headrace.workspace import open_workspace
 
     with open_workspace(EXAMPLES / "demo/job.yaml", store, workers=1) as workspace, ExitStack() as stack:
-        builder = RunBuilder(workspace, prepare_data(workspace).manifest, workspace.base_model, workspace.job.training)
-        setup, learner, batches = builder.setup, builder.learner, list(islice(builder.loader("train"), STEPS + 1))
+        builder = RunBuilder(
+            workspace, prepare_data(workspace).manifest, workspace.base_model, workspace.job.training
+        )
+        setup, learner, batches = (
+            builder.setup,
+            builder.learner,
+            list(islice(builder.loader("train"), STEPS + 1)),
+        )
         stepper = Stepper(setup, learner, Optimizer(learner.module, setup.training, None), 0, Path(store))
         stepper.take_step(batches[0], 0)  # it probes the model
         if side == "shared":
@@ -46,7 +52,16 @@ def compare(data: str) -> list[Line]:
         runs = [apart("benchmarks.contention", side, store) for side in ("alone", "shared") * RUNS]
     alone, shared = medians(runs[::2])["rate"], medians(runs[1::2])["rate"]
     work, peer = "Train the demo beside a busy process", f"One thread alone: {alone:.0f} tokens/s"
-    return [Line(work, peer, f"{shared:.0f} tokens/s", f"{shared / alone:.0%}", f"{TARGET:.0%}", shared / alone >= TARGET)]
+    return [
+        Line(
+            work,
+            peer,
+            f"{shared:.0f} tokens/s",
+            f"{shared / alone:.0%}",
+            f"{TARGET:.0%}",
+            shared / alone >= TARGET,
+        )
+    ]
 
 
 if __name__ == "__main__":

@@ -7,10 +7,8 @@ Each side is a whole process. The job has been trained once, for a step, on GSM8
 
 import json
 import os
-import runpy
 import sys
 import tempfile
-from contextlib import suppress
 from pathlib import Path
 
 from benchmarks.comparing import Figures, Line, apart, medians, serve
@@ -53,7 +51,9 @@ def compare(data: str) -> list[Line]:
     result = f"{ours - theirs:.1f} s more, {'with' if has_torch else 'without'} torch"
     met = ours - theirs <= MAX_EXTRA_SECONDS and not has_torch
     target = f"{MAX_EXTRA_SECONDS} s more, without torch"
-    return [Line("A run with nothing new", f"An empty flow: {theirs:.1f} s", f"{ours:.1f} s", result, target, met)]
+    return [
+        Line("A run with nothing new", f"An empty flow: {theirs:.1f} s", f"{ours:.1f} s", result, target, met)
+    ]
 
 
 if __name__ == "__main__":

@@ -21,9 +21,9 @@ from benchmarks.inputs import MODEL, distinct_lines, gsm8k, prose, tau_bench, te
 
 # The records, how many of them make 15 million tokens, seq_len, and the target.
 WORKLOADS = {
-    "short chats (GSM8K)": (gsm8k, 68_000, 2048, 10),
-    "agent chats (tau-bench)": (tau_bench, 3_400, 16384, 15),
-    "plain text": (prose, 34_000, 2048, 15),
+    "short chats (GSM8K)": (gsm8k, 68_000, 2048, 18),
+    "agent chats (tau-bench)": (tau_bench, 3_400, 16384, 28),
+    "plain text": (prose, 34_000, 2048, 32),
 }
 Side = Callable[[Path], Callable[[], Figures]]
 """Prepares a file. What it returns describes the result, outside the time."""

@@ -70,7 +70,7 @@ def hash_openings(dialogues: Sequence[Dialogue | None], record_index: RecordInde
     """Hash a part's conversations, one for each record. Letter case and spacing in a prompt are ignored."""
     nodes: list[int] = []
     counts = bytearray(len(dialogues))
-    contexts, rests = np.zeros((2, len(dialogues)), "<u8")
+    contexts, rests = [0] * len(dialogues), [0] * len(dialogues)
     is_named = to_keys(record_index.split_keys) != to_keys(record_index.identities)
     for record, dialogue in enumerate(dialogues):
         if dialogue is None:
@@ -91,8 +91,8 @@ def hash_openings(dialogues: Sequence[Dialogue | None], record_index: RecordInde
     return Openings(
         np.array(nodes, "<u8").tobytes(),
         bytes(counts),
-        contexts.tobytes(),
-        rests.tobytes(),
+        np.array(contexts, "<u8").tobytes(),
+        np.array(rests, "<u8").tobytes(),
         is_named.tobytes(),
     )
 

@@ -139,7 +139,9 @@ class _Lookup(torch.autograd.Function):
 def _normalize(module: Any, inputs: Tensor) -> Tensor:
     arguments = inputs, module.weight, module.variance_epsilon, _compute_dtype(inputs)
     if inputs.is_cuda:  # only there does torch have one kernel for it
-        normed = torch.rms_norm(inputs, inputs.shape[-1:], module.weight.to(inputs.dtype), module.variance_epsilon)
+        normed = torch.rms_norm(
+            inputs, inputs.shape[-1:], module.weight.to(inputs.dtype), module.variance_epsilon
+        )
         return normed.to(arguments[-1])
     outputs: Tensor = _RmsNorm.apply(*arguments)  # type: ignore[no-untyped-call]
     return outputs

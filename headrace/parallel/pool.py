@@ -18,6 +18,7 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from headrace.parallel import worker_logs
+from headrace.parallel.allocator import keep_freed_memory
 
 if TYPE_CHECKING:
     from mpire import WorkerPool
@@ -191,6 +192,7 @@ def _protect_stop_signals() -> Iterator[None]:
 def _initialize_worker() -> bool:
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # the pool already has a process on each core
     gc.set_threshold(100_000)  # a part's records all live until it ends, so collecting sooner frees nothing
+    keep_freed_memory()
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     return True
 

@@ -4,6 +4,7 @@ import heapq
 import math
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
+from itertools import count, repeat
 
 
 class Mixer:
@@ -24,10 +25,15 @@ class Mixer:
 
     def draws(self, start: int) -> Iterator[tuple[int, int]]:
         """Yield each draw from position `start` on, endlessly, as (source, number within that source)."""
+        if len(self._periods) == 1:
+            return zip(repeat(0), count(start))
+        return self._merge(start)
+
+    def _merge(self, start: int) -> Iterator[tuple[int, int]]:
         # A source is always within half a draw of its rate, so this time lies shortly before `start`.
         time = 2 * max(start - len(self._periods), 0) * self._fractions[0] * self._periods[0]
         counts = [math.floor((time / period + 1) / 2) for period in self._periods]
-        heap = [((2 * count + 1) * self._periods[source], source) for source, count in enumerate(counts)]
+        heap = [((2 * drawn + 1) * self._periods[source], source) for source, drawn in enumerate(counts)]
         heapq.heapify(heap)
         position = sum(counts)
         while True:

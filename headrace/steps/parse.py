@@ -59,6 +59,9 @@ class Parse(Step):
     def build(self, context: PartContext) -> str:
         kind = self.kind.plugin
         options = kind.Options.model_validate(self.options)
+        # Binding a class's method costs as much as most of these calls.
+        parse, identify, find_group, find_key = kind.parse, kind.identity, kind.named_group, kind.split_key
+        find_side, find_score, notes = kind.side, kind.score, context.notes
         lines: list[int] = []
         items, pieces, identities, split_keys, splits, scores = [], [], [], [], [], []
         for record_number, (piece_number, line, raw) in enumerate(self.read_records(context)):
@@ -67,13 +70,11 @@ class Parse(Step):
             try:
                 if isinstance(raw, Drop):
                     raise raw
-                record = kind.parse(raw, options, context.notes)
-                identity = split_key = hashing.fingerprint(kind.identity(record))
-                if (
-                    key := kind.named_group(raw, options, context.notes) or kind.split_key(record)
-                ) is not None:
+                record = parse(raw, options, notes)
+                identity = split_key = hashing.fingerprint(identify(record))
+                if (key := find_group(raw, options, notes) or find_key(record)) is not None:
                     split_key = hashing.fingerprint(key)
-                split, score = kind.side(record), kind.score(record)
+                split, score = find_side(record), find_score(record)
                 items.append(Item(record_number, record))
             except Drop as drop:
                 context.drop(record_number, drop)
@@ -105,11 +106,9 @@ class Parse(Step):
         self, context: PartContext, piece_number: int, piece: Piece
     ) -> Iterator[tuple[int, object]]:
         """Yield a piece's (line, raw record) pairs. A converter may make several records of one line."""
-        records = (
-            (line, self._limit_depth(raw)) for line, raw in self.reader.plugin.read(piece, context.notes)
-        )
+        limit_depth, unbundle = self._limit_depth, self.kind.plugin.unbundle
+        records = ((line, limit_depth(raw)) for line, raw in self.reader.plugin.read(piece, context.notes))
         if self.converter is None:
-            unbundle = self.kind.plugin.unbundle
             records = ((line, each) for line, raw in records for each in unbundle(raw) or (raw,))
         if self.where:
             records = ((line, self._choose(raw, context.notes)) for line, raw in records)
@@ -153,9 +152,13 @@ class Parse(Step):
 
     def _limit_depth(self, raw: object) -> object:
         """Return `raw`, or an `Invalid` if it nests dicts and lists more than `max_depth` levels deep."""
-        level = [raw] if type(raw) in _CONTAINER_TYPES else []
+        # `get_referents` lists the children of all containers of a level in one call, without recursion.
+        if type(raw) not in _CONTAINER_TYPES or (
+            self.max_depth > 3 and not get_referents(*get_referents(*get_referents(*get_referents(raw))))
+        ):
+            return raw
+        level = [raw]
         for _ in range(self.max_depth):
-            # `get_referents` lists the children of all containers of a level in one call, without recursion.
             level = [child for child in get_referents(*level) if type(child) in _CONTAINER_TYPES]
             if not level:
                 return raw

@@ -3,7 +3,7 @@
 import json
 import re
 import time
-from collections.abc import Callable, Mapping, Sized
+from collections.abc import Callable, Iterator, Mapping, Sized
 from datetime import date, datetime
 from typing import Any, ClassVar, NoReturn
 
@@ -37,26 +37,33 @@ class _GenerationTag(Extension):
         return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
 
 
-class _CodeGenerator(CodeGenerator):
+class InliningCodeGenerator(CodeGenerator):
     """Compiles `message.role` to a plain lookup where that succeeds, which spares a call into the sandbox."""
 
     def visit_Getattr(self, node: nodes.Getattr, frame: Frame) -> None:
         is_inlined = isinstance(node.node, nodes.Name) and node.attr not in _DICT_ATTRIBUTES
         if is_inlined:
-            for before in ("(", f"[{node.attr!r}] if type(", f") is dict and {node.attr!r} in "):
+            parts = ["(", f"[{node.attr!r}] if type(", f") is dict and {node.attr!r} in "]
+            if node.attr in _SAFE_LOOP_ATTRIBUTES and node.node == nodes.Name("loop", "load"):
+                parts = ["(", f".{node.attr} if type("]
+            for before in parts:
                 self.write(before)
                 self.visit(node.node, frame)
-            self.write(" else ")
+            self.write(") is LoopContext" * (len(parts) == 2) + " else ")
         super().visit_Getattr(node, frame)
         self.write(")" * is_inlined)
 
 
-class _Sandbox(ImmutableSandboxedEnvironment):
+class Sandbox(ImmutableSandboxedEnvironment):
     """Jinja's immutable sandbox, with a time limit, and shortcuts for the commonest attribute lookups."""
 
-    code_generator_class = _CodeGenerator
+    code_generator_class = InliningCodeGenerator
     intercepted_binops = frozenset({"*", "**"})
     deadline = 0.0
+
+    def __init__(self) -> None:
+        super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
+        self.filters["tojson"] = _tojson
 
     @property
     def time_check(self) -> None:
@@ -89,10 +96,19 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 def compile_template(source: str, today: date, variables: Mapping[str, Any]) -> Callable[..., str]:
     """Return a function that renders the template with `variables` and its own keyword arguments.
 
-    The template's `strftime_now` formats `today`. The function bypasses `jinja2.Template.render`, which would
-    copy and list the globals on every call.
+    The template's `strftime_now` formats `today`.
     """
-    sandbox = _create_sandbox()
+    stream = compile_stream(Sandbox(), source, today, variables)
+    return lambda **call_variables: "".join(stream(call_variables))
+
+
+def compile_stream(
+    sandbox: Sandbox, source: str, today: date, variables: Mapping[str, Any]
+) -> Callable[[dict[str, Any]], Iterator[Any]]:
+    """Return a function that takes further variables, and yields the template's output in pieces.
+
+    It bypasses `jinja2.Template.generate`, which would copy and list the globals on every call.
+    """
     tree = sandbox.parse(source)
     for node in list(tree.find_all((nodes.For, nodes.Macro))):
         assert isinstance(node, nodes.For | nodes.Macro)
@@ -107,12 +123,11 @@ def compile_template(source: str, today: date, variables: Mapping[str, Any]) -> 
     }
     template.globals = {}
 
-    def render(**call_variables: Any) -> str:
+    def stream(call_variables: dict[str, Any]) -> Iterator[Any]:
         sandbox.deadline = time.monotonic() + MAX_RENDER_SECONDS
-        context = template.new_context(shared_variables | call_variables, shared=True)
-        return "".join(template.root_render_func(context))
+        return template.root_render_func(template.new_context(shared_variables | call_variables, shared=True))
 
-    return render
+    return stream
 
 
 def find_markup(source: str) -> list[str]:
@@ -121,7 +136,7 @@ def find_markup(source: str) -> list[str]:
     These are the short string constants with punctuation that it compares, assigns or passes as arguments.
     """
     operands: list[nodes.Node] = []
-    tree = _create_sandbox().parse(source)
+    tree = Sandbox().parse(source)
     for node in tree.find_all((nodes.Compare, nodes.Call, nodes.Filter, nodes.Assign)):
         if isinstance(node, nodes.Compare):
             operands += [node.expr, *(operand.expr for operand in node.ops)]
@@ -133,12 +148,6 @@ def find_markup(source: str) -> list[str]:
         node.value for node in operands if isinstance(node, nodes.Const) and isinstance(node.value, str)
     }
     return sorted(string for string in strings if 2 < len(string) < 40 and _PUNCTUATION.search(string))
-
-
-def _create_sandbox() -> _Sandbox:
-    sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
-    sandbox.filters["tojson"] = _tojson
-    return sandbox
 
 
 def _tojson(

@@ -142,6 +142,8 @@ class Chat(ReplyingKind[Conversation | Document, RenderedChat | Document]):
             return [self.escape_document(record, notes)]
         if not (record.messages and record.messages[-1].is_trained) and not record.reply_indices():
             raise Invalid("nothing to train on", "an augmenter left no reply")
+        if type(record) is Conversation and len(record.messages) <= _MIN_MESSAGES_TO_MEASURE:
+            return [RenderedChat(self.render(record, notes))]  # the usual case, with nothing to expand
         return [RenderedChat(self.render(each, notes)) for each in self._expand(record, notes)]
 
     def _expand(self, record: Conversation, notes: Notes) -> Iterator[Conversation]:

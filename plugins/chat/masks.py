@@ -19,6 +19,8 @@ known templates. The algorithm, in order:
 6. Merge the replies into sequences. A reply joins the previous one's sequence if its text continues that
    sequence. If the template rewrites history, as Qwen3's does by dropping old reasoning, it starts a new one.
 
+Where the fast path is right for plain conversations, `skeletons.py` soon takes over, with the same result.
+
 The tokenize step later turns the character spans into a loss weight for each token.
 """
 
@@ -30,6 +32,7 @@ from msgspec import Struct
 from headrace.plugins.chat import omissions
 from headrace.plugins.chat.conversation import Conversation, Message
 from headrace.plugins.chat.reply_finder import ReplyFinder, ReplySpan
+from headrace.plugins.chat.skeletons import Skeletons
 from headrace.plugins.chat.template import RenderError
 from headrace.tokenizer.vocabulary import compile_literals
 
@@ -58,6 +61,7 @@ class Masker:
 
     def __init__(self, finder: ReplyFinder) -> None:
         self.finder = finder
+        self._skeletons = Skeletons(finder.template)
         self._markup_pattern = compile_literals(finder.template.markup)
         self._context_ids: dict[Hashable, int] = {}
         """A number for each context key, which is quicker to hash."""
@@ -73,19 +77,25 @@ class Masker:
         its generation prompt, as one span of weight 0. Raises `RenderError` if the template rejects the
         conversation, and `JobError` if it omits part of it.
         """
+        outline = self._skeletons.outline(conversation, all_text)
+        if outline and (filled := self._skeletons.fill(outline, conversation)):
+            return [MaskedText(*filled)]
         replies = conversation.reply_indices()
         if not replies:
             prompt = self.finder.template.render(
                 conversation.messages, conversation.tools, add_generation_prompt=True
             )
             return [MaskedText(prompt, [(0, len(prompt), 0.0)])]
-        spans = self._find_spans_fast(conversation, replies, all_text)
-        if spans is None:
-            spans = []
-            runs = _split_at_system_messages(conversation.messages, replies)
-            for run in runs:
-                fast_spans = self._find_spans_fast(conversation, run, all_text) if len(runs) > 1 else None
-                spans += fast_spans or self._find_spans_reference(conversation, run)
+        if spans := self._find_spans_fast(conversation, replies, all_text):
+            sequences = _merge_into_sequences(conversation, replies, spans)
+            if outline and len(sequences) == 1:
+                self._skeletons.note(outline, conversation, sequences[0].text, sequences[0].spans)
+            return sequences
+        spans = []
+        runs = _split_at_system_messages(conversation.messages, replies)
+        for run in runs:
+            fast_spans = self._find_spans_fast(conversation, run, all_text) if len(runs) > 1 else None
+            spans += fast_spans or self._find_spans_reference(conversation, run)
         return _merge_into_sequences(conversation, replies, spans)
 
     def mask_reference(self, conversation: Conversation) -> list[MaskedText]:

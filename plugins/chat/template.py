@@ -5,7 +5,7 @@ Templates disagree on that format. It is detected by rendering probes, so there 
 
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import date
 from functools import cached_property, lru_cache
@@ -17,8 +17,9 @@ import msgspec
 
 from headrace.errors import JobError
 from headrace.plugins.chat.conversation import IMAGE, Call, Image, Message
-from headrace.plugins.chat.jinja import compile_template, find_markup
+from headrace.plugins.chat.jinja import compile_stream, compile_template, find_markup
 from headrace.plugins.chat.probes import ANSWER, CALL, QUESTION, RESULT, probe_tools
+from headrace.plugins.chat.tracing import Pieces, Trace, TracingSandbox, UntraceableError, list_pieces
 from headrace.store.hashing import digest
 from headrace.tokenizer.vocabulary import ESCAPE
 
@@ -26,7 +27,7 @@ _MissingContent = Literal["absent", "null", "empty"]
 
 _NINE_CHARACTER_ID = re.compile(r"[a-zA-Z0-9]{9}")
 
-_ESCAPE_IN_JSON = json.dumps(ESCAPE)[1:-1]
+ESCAPE_IN_JSON = json.dumps(ESCAPE)[1:-1]
 """What `tojson(ensure_ascii=True)` makes of `ESCAPE`. The encoder would not recognise it in that form."""
 
 _SIGNS_OF_WRONG_FORMAT = ("{'Qz0key", '\\"Qz0key', "'Qz0answer'", "None")
@@ -59,8 +60,9 @@ class ChatTemplate:
     """A compiled Jinja chat template. `image_token` is the processor's, or empty for a text-only model."""
 
     def __init__(self, source: str, variables: Mapping[str, Any], today: date, image_token: str = "") -> None:
+        self._arguments = source, today, {"documents": None, **variables}
         try:
-            self._compiled = compile_template(source, today, {"documents": None, **variables})
+            self._compiled = compile_template(*self._arguments)
         except jinja2.TemplateSyntaxError as error:
             raise JobError(
                 f"chat_template: line {error.lineno} is not valid Jinja: {error.message}"
@@ -72,6 +74,28 @@ class ChatTemplate:
     def render(self, messages: Sequence[Message], tools: str, *, add_generation_prompt: bool = False) -> str:
         """Return the text, as `apply_chat_template(tokenize=False)` does, or raise `RenderError`."""
         return self._render(self._format, messages, tools, add_generation_prompt)
+
+    def trace(self, messages: Sequence[Message], tools: str) -> tuple[Pieces, bool] | None:
+        """Return what `render` gives for any plain texts, and whether they must also be stripped.
+
+        Return None if the template does more with the texts than `tracing.py` can follow.
+        """
+        trace = Trace(self.markup)
+        stand_ins: list[Any] = list(map(trace.stand_in, range(len(messages))))
+        dicts = [
+            _format_message(self._format, msgspec.structs.replace(message, content=stand_in))
+            for message, stand_in in zip(messages, stand_ins, strict=True)
+        ]
+        variables = {"messages": dicts, "tools": _decode_tools(tools), "add_generation_prompt": False}
+        try:
+            pieces = tuple(piece for output in self._traced(variables) for piece in list_pieces(output))
+        except (UntraceableError, Exception):
+            return None
+        return tuple(piece for piece in pieces if piece != ""), trace.needs_stripped_texts
+
+    @cached_property
+    def _traced(self) -> Callable[[dict[str, Any]], Iterator[Any]]:
+        return compile_stream(TracingSandbox(), *self._arguments)
 
     @property
     def shows_reasoning(self) -> bool:
@@ -95,7 +119,7 @@ class ChatTemplate:
             raise
         except Exception as error:
             raise RenderError(str(error) or type(error).__name__) from None
-        return text.replace(_ESCAPE_IN_JSON, ESCAPE)
+        return text.replace(ESCAPE_IN_JSON, ESCAPE)
 
     @cached_property
     def _format(self) -> _MessageFormat:
@@ -164,7 +188,8 @@ class ChatTemplate:
 
 def _format_message(fmt: _MessageFormat, message: Message) -> dict[str, Any]:
     """Return the dictionary that the template gets for a message."""
-    result: dict[str, Any] = {"role": message.role, "content": _format_content(fmt, message)}
+    content = _format_content(fmt, message) if message.images or fmt.has_content_parts else message.content
+    result: dict[str, Any] = {"role": message.role, "content": content}
     if message.reasoning:
         result[fmt.reasoning_key or "reasoning_content"] = message.reasoning
     if message.name:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from headrace.errors import JobError
 from headrace.plugin import Drop, Notes
 from headrace.plugins.chat.masks import MaskedText
-from headrace.plugins.language.sequences import Sequences, concat_ranges
+from headrace.plugins.language.sequences import Sequences
 from headrace.tokenizer.encoder import Encoded, Encoder
 
 REPLIES_TRIMMED = "replies lost to that trimming"
@@ -90,11 +90,11 @@ def truncate(
         first, end = np.searchsorted(reply_samples, [sample, sample + 1])
         drops[sample] = _too_long_error(reply_ends[first:end], seq_len, overlong)
 
-    weights = np.zeros(len(encoded.ids), np.float32)
-    reply_lengths = (marked.ends - marked.starts)[is_kept]
-    weights[concat_ranges(marked.starts[is_kept], reply_lengths)] = np.repeat(
-        marked.weights[is_kept], reply_lengths
-    )
+    # The tokens alternate between a run of context and a reply.
+    edges = np.column_stack([marked.starts, marked.ends])[is_kept].ravel()
+    run_weights = np.zeros(len(edges) + 1, np.uint8 if (marked.weights == 1).all() else np.float32)
+    run_weights[1::2] = marked.weights[is_kept]
+    weights = np.repeat(run_weights, np.diff(edges, prepend=0, append=len(encoded.ids)))
     sequences = Sequences(encoded.ids, weights, lengths, samples)
     rows = np.flatnonzero(lengths)
     if int(lengths.sum()) != len(encoded.ids):

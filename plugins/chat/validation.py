@@ -13,6 +13,8 @@ def validate(conversation: Conversation, notes: Notes) -> None:
     the last reply are removed. Each repair is counted in `notes`.
     """
     messages = conversation.messages
+    if _needs_no_repair(messages):
+        return
     last_reply = -1
     has_tool_use = False
     for index, message in enumerate(messages):
@@ -40,6 +42,15 @@ def validate(conversation: Conversation, notes: Notes) -> None:
     if len(messages) > last_reply + 1:
         notes["messages after the last reply, cut"] += len(messages) - last_reply - 1
         del messages[last_reply + 1 :]
+
+
+def _needs_no_repair(messages: list[Message]) -> bool:
+    """Return whether this is the usual conversation: texts of weight 1, from a prompt to a reply."""
+    for message in messages:
+        text = message.content
+        if not text or text.isspace() or message.weight != 1 or message.calls or message.role == "tool":
+            return False
+    return bool(messages) and messages[0].role != "assistant" == messages[-1].role
 
 
 def _explain_untrained(messages: list[Message]) -> str:

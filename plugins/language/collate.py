@@ -1,6 +1,5 @@
 """The collator that builds a `LanguageBatch` from the packed rows of a plan."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 from pathlib import Path
@@ -20,31 +19,26 @@ from headrace.plugins.language.spans import Views, join_views, make_views, renum
 from headrace.shards.groups import GroupReader
 from headrace.store import Store
 
-_TOKENS_AT_ONCE = 1 << 18
-"""More would not stay in the processor's cache."""
+_TOKENS_AT_ONCE = 1 << 20
+_NO_SAMPLES = np.empty(0, np.intp)
 
 
 class _Slots:
-    """Numbers the samples of some rows in order, with one more slot at the end of each row for its padding."""
+    """Numbers the samples of some rows in order, with one more slot at the end of each row for padding."""
 
     def __init__(self, rows: Sequence[Row]) -> None:
-        counts = np.array([0 if row.sample_indices is None else len(row.sample_indices) for row in rows], int)
+        self.groups: list[tuple[GroupReader, NDArray[np.int64], NDArray[np.intp]]] = []
+        """Each group with its slots, and the samples that fill them."""
+        indices = [_NO_SAMPLES if row.sample_indices is None else row.sample_indices for row in rows]
+        counts = np.array(list(map(len, indices)), np.int64)
         self.offsets = np.concatenate([[0], np.cumsum(counts + 1)])
         """Row i has the slots from `offsets[i]` up to `offsets[i + 1]`."""
-        numbers_by_group: dict[GroupReader | None, list[int]] = defaultdict(list)
-        for number, row in enumerate(rows):
-            numbers_by_group[row.group].append(number)
-        indices: list[Any] = [row.sample_indices for row in rows]
-        self.groups = [
-            (
-                group,
-                concat_ranges(self.offsets[numbers], counts[numbers]),
-                np.concatenate([indices[number] for number in numbers]),
-            )
-            for group, numbers in numbers_by_group.items()
-            if group
-        ]
-        """Each group with its slots, and the samples that fill them."""
+        samples = np.concatenate([_NO_SAMPLES, *indices])
+        slots = concat_ranges(self.offsets[:-1], counts)
+        row_groups = [row.group for row in rows]
+        for group in filter(None, dict.fromkeys(row_groups)):
+            is_member = np.repeat([each is group for each in row_groups], counts)
+            self.groups.append((group, slots[is_member], samples[is_member]))
 
     def read_index(self, name: str) -> NDArray[np.int64]:
         """Return each slot's entry in its group's `lengths` or `targets`. That of the padding is 0."""
@@ -139,7 +133,9 @@ class PackedCollator(BulkCollator):
         rows = [row for local_rows, _ in steps for row in local_rows]
         slots, shape = _Slots(rows), (len(rows), self._seq_len)
         lengths = slots.read_index("lengths")
-        padding = lengths[slots.offsets[1:] - 1] = self._seq_len - np.add.reduceat(lengths, slots.offsets[:-1])
+        padding = lengths[slots.offsets[1:] - 1] = self._seq_len - np.add.reduceat(
+            lengths, slots.offsets[:-1]
+        )
         ids, weights = (column.read(slots, padding).reshape(shape) for column in (self._ids, self._weights))
         # Positions restart in the padding too, so code that finds samples by their positions keeps it apart.
         prefixes = self._positions
@@ -148,11 +144,17 @@ class PackedCollator(BulkCollator):
         all_lengths = lengths.tolist()
         row_lengths = [all_lengths[start : end - 1] for start, end in pairwise(slots.offsets.tolist())]
 
+        # The labels are where(weights, ids, IGNORE_INDEX). Less that constant, they are a narrow product.
+        is_narrow = ids.itemsize == 2 and ids.max() <= np.iinfo(np.uint16).max + IGNORE_INDEX
+        shifted_labels = np.add(ids, -IGNORE_INDEX, dtype=np.uint16 if is_narrow else np.uint32)
+        shifted_labels *= weights != 0
+
+        is_alone = all(local_rows == global_rows for local_rows, global_rows in steps)
+        all_rows = [global_rows for _, global_rows in steps]
+        all_slots = slots if is_alone else _Slots([row for each in all_rows for row in each])
         bounds = pairwise([0, *accumulate(len(local_rows) for local_rows, _ in steps)])
-        for (start, end), targets in zip(bounds, _count_targets(steps), strict=True):
-            # This is where(weights, ids, IGNORE_INDEX), in a way that vectorizes.
-            labels = np.subtract(ids[start:end], IGNORE_INDEX, dtype=np.int32, casting="unsafe")
-            labels *= weights[start:end] != 0
+        for (start, end), targets in zip(bounds, _count_targets(all_slots, all_rows), strict=True):
+            labels = shifted_labels[start:end].astype(np.int64)
             labels += IGNORE_INDEX
             if self._ids.has_images:
                 images = list(map(self._image_files, rows[start:end]))
@@ -161,7 +163,7 @@ class PackedCollator(BulkCollator):
             yield {
                 "input_ids": torch.from_numpy(ids[start:end].astype(np.int64)),
                 "position_ids": torch.from_numpy(positions[start:end].astype(np.int64)),
-                "labels": torch.from_numpy(labels.astype(np.int64)),
+                "labels": torch.from_numpy(labels),
                 "loss_weights": torch.from_numpy(weights[start:end].astype(np.float32)),
                 "denominator": max(targets, 1),  # a step of fillers gives no NaN
                 "lengths": row_lengths[start:end],
@@ -175,10 +177,9 @@ class PackedCollator(BulkCollator):
         ]
 
 
-def _count_targets(steps: Sequence[StepRows]) -> list[int]:
-    """Return the trained tokens of each step, on all ranks."""
-    slots = _Slots([row for _, global_rows in steps for row in global_rows])
+def _count_targets(slots: _Slots, steps: Sequence[Sequence[Row]]) -> list[int]:
+    """Return the trained tokens in the rows of each step. `slots` are those of all these rows."""
     totals = np.concatenate([[0], np.cumsum(slots.read_index("targets"))])
-    first_rows = [0, *accumulate(len(global_rows) for _, global_rows in steps)]
+    first_rows = [0, *accumulate(map(len, steps))]
     counts: list[int] = np.diff(totals[slots.offsets[first_rows]]).tolist()
     return counts

@@ -61,16 +61,19 @@ def documents_to_sequences(
     document_lengths = text_lengths + len(vocabulary.prefix) + 1
     document_starts = np.cumsum(document_lengths) - document_lengths
     ids = np.full(int(document_lengths.sum()), vocabulary.eos, np.uint32)
+    is_text = np.ones(len(ids), bool)
+    is_text[document_starts + document_lengths - 1] = False
     for position, token in enumerate(vocabulary.prefix):
-        ids[document_starts + position] = token
-    ids[concat_ranges(document_starts + len(vocabulary.prefix), text_lengths)] = encoded.ids
+        ids[document_starts + position], is_text[document_starts + position] = token, False
+    ids[is_text] = encoded.ids
 
     stride = seq_len - 1
     sequence_counts = np.maximum(-(-(document_lengths - 1) // stride), 1)  # rounded up
     notes["documents split to fit seq_len"] += int((sequence_counts > 1).sum())
     starts_in_document = concat_ranges(np.zeros_like(sequence_counts), sequence_counts) * stride
     lengths = np.minimum(np.repeat(document_lengths, sequence_counts) - starts_in_document, seq_len)
-    indices = concat_ranges(np.repeat(document_starts, sequence_counts) + starts_in_document, lengths)
-    weights = np.ones(len(indices), np.uint8)
+    if len(lengths) > len(document_lengths):
+        ids = ids[concat_ranges(np.repeat(document_starts, sequence_counts) + starts_in_document, lengths)]
+    weights = np.ones(len(ids), np.uint8)
     weights[np.cumsum(lengths) - lengths] = 0
-    return Sequences(ids[indices], weights, lengths, np.repeat(np.array(samples, np.int64), sequence_counts))
+    return Sequences(ids, weights, lengths, np.repeat(np.array(samples, np.int64), sequence_counts))
