@@ -17,7 +17,6 @@ __all__ = ["JobError", "load"]
 # Dependencies read these when they are imported. A value that the user has set stays.
 for _name, _value in {
     "DO_NOT_TRACK": "1",
-    "GOMP_SPINCOUNT": "2000",  # a thread that waits must not keep a core from the one that it waits for
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_UPDATE_DOWNLOAD_COUNTS": "0",
     "MLFLOW_DISABLE_TELEMETRY": "true",

@@ -7,7 +7,7 @@ tests/causal/test_private_apis.py fails if that changes.
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import torch
@@ -103,12 +103,24 @@ def _attend(
     if packing.store:
         packing.store(module, key, value)
 
-    inputs = query, key, value
-    if packing.tree:
-        return packing.tree_attention(*inputs, scale=scaling).transpose(1, 2), None
-    return SampleAttention(packing.bounds, packing.bounds, True, scaling, sliding_window, dropout)(
-        *inputs
-    ), None
+    inputs = [each.float() if _is_faster_in_fp32(query) else each for each in (query, key, value)]
+    with torch.autocast(query.device.type, enabled=False):
+        if packing.tree:
+            output = packing.tree_attention(*inputs, scale=scaling).transpose(1, 2)
+        else:
+            bounds = packing.bounds
+            output = SampleAttention(bounds, bounds, True, scaling, sliding_window, dropout)(*inputs)
+    return output.to(query.dtype), None
+
+
+def _is_faster_in_fp32(query: Tensor) -> bool:
+    """The CPU's kernel gains from half precision only with Intel's AMX."""
+    return query.is_cpu and query.dtype.itemsize == 2 and not _has_amx()
+
+
+@cache
+def _has_amx() -> bool:
+    return bool(torch.cpu.get_capabilities().get("amx_bf16"))
 
 
 AttentionInterface.register(_IMPLEMENTATION_NAME, _attend)

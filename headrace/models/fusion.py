@@ -18,6 +18,8 @@ from torch import Tensor, nn
 from torch.nn.functional import embedding, linear, silu
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
+from headrace.models.products import multiply
+
 
 def fuse_modules(model: nn.Module, *, is_sharded: bool) -> None:
     """Change the forward pass of the modules that allow it. Add any LoRA adapter first."""
@@ -81,7 +83,7 @@ class _Projection(torch.autograd.Function):
         ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, down: Any, up: Any, scale: float
     ) -> Tensor:
         dtype, narrow = inputs.dtype, None
-        outputs = linear(inputs, weight.to(dtype), None if bias is None else bias.to(dtype))
+        outputs = multiply(inputs, weight.to(dtype), None if bias is None else bias.to(dtype))
         if down is not None:
             narrow = linear(inputs, down.to(dtype)).mul_(scale)
             outputs.addmm_(narrow, up.to(dtype).T)
@@ -92,7 +94,7 @@ class _Projection(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grads: Tensor) -> tuple[Tensor | None, ...]:
         (inputs, narrow), (weight, down, up), dtype = ctx.saved_tensors, ctx.weights, grads.dtype
-        input_grads = grads @ weight.to(dtype) if ctx.needs_input_grad[0] else None
+        input_grads = multiply(grads, weight.to(dtype).T) if ctx.needs_input_grad[0] else None
         if weight.requires_grad:
             _add_product(weight, grads.T, inputs)
         if down is not None:

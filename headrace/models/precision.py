@@ -9,6 +9,7 @@ import torch
 
 from headrace.errors import JobError
 from headrace.parallel.machine import available_cores, total_memory
+from headrace.parallel.spinning import stop_spinning_when_contended
 from headrace.settings.job import Precision, PrecisionSetting
 
 DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -32,6 +33,7 @@ def pick_device(name: str) -> torch.device:
     if torch.get_num_threads() > available_cores():  # torch does not know of a container's limit
         torch.set_num_threads(available_cores())
     if find_device_type(name) == "cpu":
+        stop_spinning_when_contended()
         return torch.device("cpu")
     if not torch.cuda.is_available():
         raise JobError("train.device: torch sees no CUDA device here.")
