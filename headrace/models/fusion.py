@@ -139,13 +139,11 @@ class _Lookup(torch.autograd.Function):
 
 
 def _normalize(module: Any, inputs: Tensor) -> Tensor:
-    arguments = inputs, module.weight, module.variance_epsilon, _compute_dtype(inputs)
+    weight, epsilon = module.weight, module.variance_epsilon
     if inputs.is_cuda:  # only there does torch have one kernel for it
-        normed = torch.rms_norm(
-            inputs, inputs.shape[-1:], module.weight.to(inputs.dtype), module.variance_epsilon
-        )
-        return normed.to(arguments[-1])
-    outputs: Tensor = _RmsNorm.apply(*arguments)  # type: ignore[no-untyped-call]
+        normed = torch.rms_norm(inputs, inputs.shape[-1:], weight.to(inputs.dtype), epsilon)
+        return normed.to(_compute_dtype(inputs))
+    outputs: Tensor = _RmsNorm.apply(inputs, weight, epsilon, _compute_dtype(inputs))  # type: ignore[no-untyped-call]
     return outputs
 
 

@@ -5,7 +5,7 @@ is known for every plain text, and any other ends the trace. A *plain* text is n
 template's markup.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -27,7 +27,7 @@ class UntraceableError(BaseException):
 class Trace:
     """What one run of a template has assumed of the texts."""
 
-    markup: Iterable[str]
+    markup: Collection[str]
     needs_stripped_texts: bool = False
 
     def stand_in(self, number: int) -> "StandIn":
@@ -44,7 +44,7 @@ class StandIn:
     def __init__(self, trace: Trace, pieces: Pieces) -> None:
         self._trace, self._pieces = trace, pieces
 
-    __str__ = __repr__ = __format__ = __eq__ = __ne__ = __hash__ = _refuse  # type: ignore[assignment]
+    __str__ = __repr__ = __format__ = __eq__ = __ne__ = __hash__ = _refuse
     __len__ = __iter__ = __getitem__ = __getattr__ = __int__ = __float__ = __mul__ = __rmul__ = _refuse
 
     def __bool__(self) -> bool:
