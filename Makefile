@@ -5,7 +5,7 @@ CONDA := $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(
 # Without bytecode, every process that the tests start compiles torch and Prefect again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test lint docs bench system
+.PHONY: install demo test lint docs bench system gpu-check test-lowest
 
 install: .venv/installed
 
@@ -48,3 +48,20 @@ DATA ?= ../shared/data
 
 bench: install .venv/litdata
 	PYTHONPATH=.venv/litdata $(BIN)/python -m benchmarks.table $(DATA) $(ONLY)
+
+DEVICE ?= cuda
+
+# It installs nothing, so that it works without a network.
+gpu-check:
+	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m benchmarks.gpu_check --device $(DEVICE)
+
+# The lowest versions that pyproject.toml allows, in front of the others.
+LOWEST := torch==2.11.0 torchvision==0.26.0 transformers==5.17.0 \
+	sentence-transformers==6.0.1 tokenizers==0.23.2 huggingface-hub==1.33.0
+
+.venv/lowest: | install
+	$(BIN)/pip install --quiet --no-compile --target $@ $(LOWEST)
+
+test-lowest: .venv/lowest
+	PYTHONPATH=$(CURDIR)/.venv/lowest OMP_NUM_THREADS=1 $(BIN)/pytest --disable-plugin-autoload -p xdist \
+		-p timeout --numprocesses 2 tests/causal tests/models tests/test_trainer.py tests/test_gpu_check.py

@@ -111,6 +111,9 @@ class Trainer(transformers.Trainer):
             total = total + losses @ micro_batch.weights[targets]
             if output.router_loss is not None:
                 total = total + output.router_loss * len(targets)
+        # Older releases of `transformers` divide by the accumulation steps, whatever they are told.
+        if not (hasattr(transformers.Trainer, "loss_is_scaled_for_ga") or self.compute_loss_func):
+            total = total * self.current_gradient_accumulation_steps
         # DDP averages the ranks' gradients, and this loss needs their sum.
         return total / inputs["denominator"] * self.args.world_size
 

@@ -7,6 +7,7 @@ from headrace.errors import (
     CorruptFileError,
     DamagedFileError,
     DivergedError,
+    HeadraceError,
     JobError,
     LeaseLostError,
     PassTooLargeError,
@@ -77,10 +78,15 @@ def _fit(workspace: Workspace, manifest: StorePath, run: Run, base: Model, build
     """Take the run's steps, and return the run that holds the resulting model."""
     run.write_run_file(workspace.job.training.steps)
     while True:
+        passes = _read_passes(run)
         try:
             steps = fit_run(workspace, manifest, run, base, build_round)
             break
-        except (LeaseLostError, PassTooLargeError) as error:
+        except HeadraceError as error:
+            # If a rank of another node runs out of memory, only the file tells of it.
+            has_shrunk = not isinstance(error, JobError) and _read_passes(run) != passes
+            if not (has_shrunk or isinstance(error, LeaseLostError | PassTooLargeError)):
+                raise
             log.warning("%s Training goes on from the checkpoint.", error)
     source = workspace.job.leased_source
     return _fall_back_to_previous(workspace, run, source) if source and not steps else run
@@ -101,3 +107,8 @@ def _fall_back_to_previous(workspace: Workspace, run: Run, source: JobSource) ->
         if queue.settings.follow:
             queue.publish(queue.global_step(), previous.model)
     return previous
+
+
+def _read_passes(run: Run) -> bytes:
+    file = run.folder / "passes.json"
+    return file.read_bytes() if file.exists() else b""

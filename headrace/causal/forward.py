@@ -45,7 +45,7 @@ class Forward:
     Call it on each micro-batch that `split` returns, inside the block of `attention`.
     """
 
-    def __init__(self, model: Any, seq_len: int) -> None:
+    def __init__(self, model: Any, seq_len: int, *, needs_trees: bool = True) -> None:
         self.model = model
         self.head: torch.nn.Module = model.get_output_embeddings()
         self._config = model.config.get_text_config()
@@ -59,7 +59,7 @@ class Forward:
         model.eval()
         try:
             with computing_in_fp32(model):
-                self._probe(seq_len)
+                self._probe(seq_len, needs_trees)
         finally:
             model.train(was_training)
 
@@ -141,7 +141,7 @@ class Forward:
         router_loss = self._router_loss_coef * aux_loss if isinstance(aux_loss, Tensor) else None
         return ForwardOutput(hidden[0][0] if return_hidden and hidden else logits, router_loss)
 
-    def _probe(self, seq_len: int) -> None:
+    def _probe(self, seq_len: int, needs_trees: bool) -> None:
         """Try each shortcut on three short random samples, and record which are safe."""
         device = self.model.device
         lengths = [min(length, seq_len, self.limits.sample_tokens) for length in (7, 12, 5)]
@@ -168,7 +168,9 @@ class Forward:
             cause = str(error).strip().partition("\n")[0]
             log.warning("%s runs unpacked, a sample at a time: %s.", type(self.model).__name__, cause)
             return
-        if self._is_stochastic(probe):
+        if not needs_trees:
+            self._sharing_obstacle = "it has not been probed for that"
+        elif self._is_stochastic(probe):
             self._sharing_obstacle = "training draws random numbers, as dropout does"
         elif not self._tree_matches_packing(probe):
             self._sharing_obstacle = "a prefix tree does not give the logits of its samples"

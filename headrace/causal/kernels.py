@@ -1,7 +1,7 @@
 """Uses a GPU's attention kernel only after it has given the result of the portable code."""
 
 import logging
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 
 import torch
 from torch import Tensor
@@ -22,21 +22,26 @@ _TOLERANCE = 0.03
 class Kernel:
     """A kernel that may fail to compile, or not support some GPU, precision or size of heads.
 
-    `trial` returns the kernel and the portable code for `TRIAL_TOKENS` tokens on a device.
+    `trial` returns the kernel and the portable code for `TRIAL_TOKENS` tokens, given a device and a variant.
     """
 
-    def __init__(self, name: str, trial: Callable[[torch.device], tuple[Attend, Attend]]) -> None:
+    def __init__(self, name: str, trial: Callable[..., tuple[Attend, Attend]]) -> None:
         self._name = name
         self._trial = trial
         self.verdicts: dict[Hashable, bool] = {}
         """Whether it works, for each kind of input so far."""
 
-    def run(self, fast: Attend, portable: Attend, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """Return the result of `fast` if the kernel works for such inputs, and else that of `portable`."""
-        key = q.device, q.dtype, q.shape[1], k.shape[1], q.shape[3], v.shape[3]
+    def run(
+        self, fast: Attend, portable: Attend, q: Tensor, k: Tensor, v: Tensor, *variant: Hashable
+    ) -> Tensor:
+        """Return the result of `fast` if the kernel works for such inputs, and else that of `portable`.
+
+        `variant` is whatever else decides which code the kernel runs.
+        """
+        key = q.device, q.dtype, q.shape[1], k.shape[1], q.shape[3], v.shape[3], variant
         try:
             if key not in self.verdicts:
-                self._check(q, k, v)
+                self._check((q, k, v), variant)
                 self.verdicts[key] = True
             if self.verdicts[key]:
                 return fast(q, k, v)
@@ -48,7 +53,7 @@ class Kernel:
             log.warning("%s does not work here, so attention is slower: %s", self._name, cause)
         return portable(q, k, v)
 
-    def _check(self, *likes: Tensor) -> None:
+    def _check(self, likes: Sequence[Tensor], variant: Sequence[Hashable]) -> None:
         """Raise unless the kernel gives the portable code's output and gradients, on random inputs."""
         generator, device = torch.Generator().manual_seed(0), likes[0].device
         shapes = [(1, like.shape[1], TRIAL_TOKENS, like.shape[3]) for like in likes]
@@ -59,7 +64,7 @@ class Kernel:
             output = attend(*leaves).float()
             return [output, *torch.autograd.grad(output.square().sum(), leaves)]
 
-        fast, portable = self._trial(device)
+        fast, portable = self._trial(device, *variant)
         # The hooks keep an enclosing activation checkpoint from counting these tensors among its own.
         with (
             torch.enable_grad(),

@@ -41,7 +41,7 @@ class SampleAttention:
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         if q.is_cuda and q.dtype != torch.float32 and not self.dropout:
-            return VARLEN.run(self.in_one_call, self.by_sample, q, k, v)
+            return VARLEN.run(self.in_one_call, self.by_sample, q, k, v, self.is_causal, bool(self.window))
         return self.by_sample(q, k, v)
 
     def in_one_call(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -68,6 +68,8 @@ class SampleAttention:
 
     def by_sample(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """Make one call for each sample, which works everywhere."""
+        if q.is_cuda:  # with grouped heads, torch would fall back to a kernel whose memory is quadratic
+            k, v = (each.repeat_interleave(q.shape[1] // each.shape[1], 1) for each in (k, v))
         outputs, is_grouped = [], q.shape[1] != k.shape[1]
         splits = q.split(self.queries.lengths, 2), *(each.split(self.keys.lengths, 2) for each in (k, v))
         for query, key, value in zip(*splits, strict=True):
@@ -90,9 +92,9 @@ def to_autocast_dtype(*tensors: Tensor) -> list[Tensor]:
     return list(map(partial(Tensor.to, dtype=torch.get_autocast_dtype(device_type)), tensors))
 
 
-def _trial(device: torch.device) -> tuple[Attend, Attend]:
+def _trial(device: torch.device, is_causal: bool = True, has_window: bool = False) -> tuple[Attend, Attend]:
     bounds = Bounds([150, 1, TRIAL_TOKENS - 151], device)
-    attention = SampleAttention(bounds, bounds)
+    attention = SampleAttention(bounds, bounds, is_causal, window=100 if has_window else None)
     return attention.in_one_call, attention.by_sample
 
 

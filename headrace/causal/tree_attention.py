@@ -96,12 +96,13 @@ class TreeAttention:
             return apply(q, k, v, self.tree.nodes, scale)
         if q.dtype == torch.float32 and not torch.is_grad_enabled():  # a probe, which needs no compiling
             return self.by_node(q, k, v, scale)
-        return FLEX.run(partial(self.flex, scale=scale), partial(self.by_node, scale=scale), q, k, v)
+        return FLEX.run(partial(self.flex, scale=scale), partial(self.by_node, scale=scale), q, k, v, scale)
 
     def flex(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None = None) -> Tensor:
         """Make one FlexAttention call, which skips the fully masked blocks."""
         tokens, is_grouped = q.shape[2], q.shape[1] != k.shape[1]
-        padded = (pad(each, (0, 0, 0, self.block_mask.shape[-1] - tokens)) for each in (q, k, v))
+        # Other strides would compile another kernel than the one that has had its trial.
+        padded = (pad(each, (0, 0, 0, self.block_mask.shape[-1] - tokens)).contiguous() for each in (q, k, v))
         attend = _load_flex_attention(q.is_cuda)
         return attend(*padded, block_mask=self.block_mask, scale=scale, enable_gqa=is_grouped)[:, :, :tokens]
 
@@ -148,12 +149,12 @@ class TreeAttention:
         return BlockMask.from_kv_blocks(*list_blocks(is_partial), *list_blocks(is_full), _BLOCK, mask_mod)
 
 
-def _trial(device: torch.device) -> tuple[Attend, Attend]:
+def _trial(device: torch.device, scale: float | None) -> tuple[Attend, Attend]:
     """Two samples that share more than a block, with `TRIAL_TOKENS` distinct tokens."""
     shared, own = 150, (TRIAL_TOKENS - 150) // 2
     samples = [np.array([0] * shared + [branch] * own) for branch in (1, 2)]
     attention = TreeAttention(PrefixTree.build(samples), device)
-    return attention.flex, attention.by_node
+    return partial(attention.flex, scale=scale), partial(attention.by_node, scale=scale)
 
 
 FLEX = Kernel("FlexAttention", _trial)

@@ -92,7 +92,7 @@ def _score(
     folder: StorePath,
     weights: str,
 ) -> Metrics:
-    from headrace.models.precision import release_memory  # imports torch
+    from headrace.models.lifetime import release_memory  # imports torch
     from headrace.training.builder import RunBuilder
     from headrace.training.step import explain_out_of_memory
 

@@ -12,6 +12,7 @@ import transformers
 from safetensors import SafetensorError, safe_open
 
 from headrace.errors import JobError
+from headrace.models.lifetime import track_model
 from headrace.models.placement import autocast_experts, place_all_but_layers, stream_layers
 from headrace.models.precision import DTYPES, choose_precision, device_memory, pick_device
 from headrace.models.quantization import is_stored_in_4_bits, keep_trainable, quantization_arguments
@@ -87,6 +88,7 @@ def load_model(
         if "trust_remote_code" in str(error) and trust_remote_code is False:
             cause = "it brings its own code. Read it, and then set `trust_remote_code: true`."
         raise JobError(f"model: cannot load {source.name}: {cause}") from None
+    track_model(model)
     if options.purpose == "infer":
         model.requires_grad_(False).eval()
     elif options.weight_dtype != options.dtype:
@@ -105,17 +107,22 @@ def _load_weights(
     load = partial(architecture.from_pretrained, source.location, revision=source.revision, **kwargs)
 
     if is_stored_in_4_bits(source) and options.purpose == "save":
-        return load(device_map={"": "cpu"}).dequantize()
+        model = load(device_map={"": "cpu"}).dequantize()
+        model._weight_conversions = (
+            None  # or transformers 5.17 tries to undo the loading of 4 bits as it saves
+        )
+        return model
     if is_stored_in_4_bits(source) or to_nf4:
         if options.is_sharded:
             raise JobError(f"train.parallel: fsdp cannot shard the 4-bit weights of {source.name}. Use ddp.")
         model = load(dtype=options.dtype, device_map={"": device})
         keep_trainable(model)
-        return model
+        return _detach_from_files(model, stored_dtype, options)
 
     is_streamed = options.purpose == "infer" and not options.is_sharded and _must_stream(count, options)
     if not (is_streamed or options.is_sharded or options.purpose == "save"):
-        return load(dtype=options.weight_dtype, device_map={"": device} if device.type != "cpu" else None)
+        model = load(dtype=options.weight_dtype, device_map={"": device} if device.type != "cpu" else None)
+        return _detach_from_files(model, stored_dtype, options)
 
     # In the precision of its files, a model is only mapped into memory.
     model = load(dtype=stored_dtype)
@@ -123,6 +130,14 @@ def _load_weights(
         place_all_but_layers(model, device, options.weight_dtype)
     if is_streamed:
         stream_layers(model, device, options.dtype)
+    return model
+
+
+def _detach_from_files(model: Any, stored_dtype: torch.dtype, options: LoadOptions) -> Any:
+    """Copy the weights that are still mapped. One of them would keep a whole file in memory for the run."""
+    for weight in model.parameters() if options.purpose == "train" else ():
+        if weight.is_cpu and weight.dtype == stored_dtype:
+            weight.data = weight.data.clone()
     return model
 
 

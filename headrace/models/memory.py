@@ -17,12 +17,12 @@ MAX_LOGITS_PER_CHUNK = {"cpu": 1 << 24, "cuda": 1 << 28}
 # Each is by device type.
 _RUNTIME_BYTES = {"cpu": int(0.55 * GIB), "cuda": int(1.0 * GIB)}
 """Python and its libraries, or the CUDA context and its workspaces."""
-_ALLOCATOR_FACTOR = {"cpu": 1.15, "cuda": 1.15}
+_ALLOCATOR_FACTOR = {"cpu": 1.3, "cuda": 1.15}
 """What the allocator holds for each byte of short-lived tensors."""
 _MIN_PASS_TOKENS = {"cpu": 512, "cuda": 2048}
 """Smaller passes are slower than larger ones with activation checkpointing."""
 
-_CPU_ACTIVATION_BYTES = int(0.95 * GIB)
+_CPU_ACTIVATION_BYTES = int(1.1 * GIB)
 """On the CPU, passes with more activations than this are no faster."""
 _USABLE_SHARE = 0.95
 _NF4_BYTES = 0.5 + 1 / 64 + 4 / 64 / 256
@@ -97,6 +97,8 @@ class MemoryPlan:
         sizes = largest, min(largest, self.passes.checkpoint_above or 0) * (not self.workload.holds_step)
         activations = max(size * self._token_bytes(self.passes.checkpoints(size)) for size in sizes)
         parts = {**self._fixed_parts, "activations": activations, "logits": self._logit_bytes(largest)}
+        if self.training.lora:  # without gradients and their state to come, the probe may be the peak
+            parts["working copies"] += max(self._probe_bytes - activations - parts["logits"], 0)
         return {name: round(size) for name, size in parts.items() if size}
 
     @cached_property
@@ -114,7 +116,7 @@ class MemoryPlan:
         ):
             weights = min(weights, by_layer)
         activations = tokens * self._layer_token_bytes + self._logit_bytes(tokens)
-        return round(_RUNTIME_BYTES[self.device_type] + weights + activations)
+        return round(_RUNTIME_BYTES[self.device_type] + weights + max(activations, self._probe_bytes))
 
     @property
     def peak_bytes(self) -> int:
@@ -138,8 +140,12 @@ class MemoryPlan:
             copies = gathered * (self._item_bytes if lora else 2 * self._item_bytes + 4)
         elif lora:  # a quantized matrix is expanded for its product
             copies = shape.layer_weights * self._item_bytes * self._is_quantized
-        else:  # the head's gradient before it is added, and the matrices that `autocast` has converted
-            copies = 4 * shape.embedding_weights + 2 * shape.weights * (self.precision != "fp32")
+        elif self.precision != "fp32":  # the head and its gradient in half precision, or a layer's matrices
+            copies = 4 * max(shape.embedding_weights, shape.layer_weights)
+        else:
+            copies = 0
+        if self.device_type == "cuda" and not lora and shards == 1:  # the embedding's dense gradient
+            copies += 4 * shape.embedding_weights
         return {
             "weights": weights / shards,
             "gradients": 4 * trained / shards,
@@ -147,6 +153,13 @@ class MemoryPlan:
             "working copies": copies,
             "runtime": _RUNTIME_BYTES[self.device_type],
         }
+
+    @property
+    def _probe_bytes(self) -> int:
+        """The largest module in fp32, to which the probe for packing widens one at a time."""
+        shape = self.workload.shape
+        is_widened = self.precision != "fp32" and shape.vocabulary > 0
+        return 4 * max(shape.vocabulary * shape.hidden, shape.layer_weights) * is_widened
 
     @property
     def _frozen_bytes(self) -> float:

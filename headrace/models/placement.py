@@ -31,7 +31,10 @@ def convert_on_use(module: nn.Module, convert: Callable[[Tensor], Tensor], *, re
             for name, weight in parameters.items():
                 if weight is not None and weight.is_floating_point():
                     originals.append((parameters, name, weight))
-                    parameters[name] = convert(weight)
+                    converted = convert(weight)
+                    # `peft` can adapt only a parameter, which no gradient would flow through.
+                    is_plain = torch.is_grad_enabled() or converted is weight
+                    parameters[name] = converted if is_plain else nn.Parameter(converted, requires_grad=False)
 
     def restore(*_: object) -> None:
         while originals:
@@ -55,10 +58,17 @@ def place_all_but_layers(model: nn.Module, device: torch.device, dtype: torch.dt
 
 
 def stream_layers(model: nn.Module, device: torch.device, dtype: torch.dtype) -> ExitStack:
-    """Copy each layer to `device` as `dtype` only while it runs, until the result is closed."""
+    """Copy each layer to `device` as `dtype` only while it runs, until the result is closed.
+
+    A layer that is on a GPU stays on that one.
+    """
+
+    def convert(weight: Tensor) -> Tensor:
+        return weight.to(device if weight.is_cpu else weight.device, dtype)
+
     hooks = ExitStack()
     for layer in list_layers(model):
-        hooks.enter_context(convert_on_use(layer, lambda weight: weight.to(device, dtype), recurse=True))
+        hooks.enter_context(convert_on_use(layer, convert, recurse=True))
     return hooks
 
 
@@ -77,6 +87,9 @@ def computing_in_fp32(model: Any) -> Iterator[None]:
             elif next(module.parameters(recurse=False), None) is not None:
                 hooks.enter_context(convert_on_use(module, Tensor.float, recurse=False))
                 hooks.enter_context(module.register_forward_pre_hook(_widen_inputs))
+        if (products := torch.backends.cuda.matmul).fp32_precision == "tf32":
+            hooks.callback(setattr, products, "fp32_precision", "tf32")
+            products.fp32_precision = "ieee"
         with torch.no_grad(), torch.autocast(device.type, enabled=False):
             yield
 

@@ -1,6 +1,5 @@
 """Chooses the device, and the precision to compute in."""
 
-import gc
 import os
 from contextlib import AbstractContextManager
 from typing import Any
@@ -52,13 +51,6 @@ def device_memory(device_type: str) -> int:
     if device_type == "cpu":
         return total_memory()
     return int(min(torch.cuda.get_device_properties(n).total_memory for n in range(count_devices("cuda"))))
-
-
-def release_memory() -> None:
-    """Free the models that are not in use, and hand the memory that torch has cached back to the GPU."""
-    if torch.cuda.is_initialized():
-        gc.collect()
-        torch.cuda.empty_cache()
 
 
 def has_fast_bf16(device_type: str) -> bool:

@@ -8,6 +8,7 @@ import torch
 import transformers
 from torch import nn
 
+from headrace.models.lora import apply_lora
 from headrace.models.placement import is_experts
 from headrace.models.resolve import Model
 from headrace.parallel.fsdp import list_layers
@@ -43,6 +44,8 @@ class ModelShape:
     """The outputs of a layer's matrices for one token, as a mean over the layers. Idle experts add none."""
     vocabulary: int
     """The width of the logits, or 0 if there are none."""
+    build_mixture: Callable[[], Any] | None
+    """Builds the model again, if it is a mixture of experts."""
 
     @classmethod
     def from_config(cls, architecture: Any, source: Model, *, trust_remote_code: bool = False) -> Self | None:
@@ -59,12 +62,13 @@ class ModelShape:
         """Count the model that `build` returns, without allocating it. Return None if that fails."""
         try:
             with torch.device("meta"):
-                return cls._of(build())
+                return cls._of(build)
         except (ValueError, OSError, KeyError, AttributeError, ImportError, RuntimeError):
             return None
 
     @classmethod
-    def _of(cls, model: Any) -> Self:
+    def _of(cls, build: Callable[[], Any]) -> Self:
+        model = build()
         head, config = model.get_output_embeddings(), model.config.get_text_config()
         all_layers = list(list_layers(model))
         stack = model.get_decoder() if hasattr(model.config, "vision_config") else model
@@ -90,6 +94,7 @@ class ModelShape:
             hidden=hidden,
             layer_outputs=outputs // len(layers),
             vocabulary=len(head.weight) if head is not None else 0,
+            build_mixture=build if any(map(is_experts, model.modules())) else None,
         )
 
     @property
@@ -98,6 +103,9 @@ class ModelShape:
 
     def count_adapter(self, lora: Lora) -> int:
         """Return the number of weights that LoRA adds."""
+        if self.build_mixture:  # `peft` adapts the experts and routers of some architectures only
+            with torch.device("meta"):
+                return _count(apply_lora(self.build_mixture(), lora), only_trained=True)
         suffixes = tuple(f".{name}" for name in lora.modules) if lora.modules else ("",)
         return sum(
             lora.rank * (m.inputs + m.outputs) for m in self.matrices if f".{m.name}".endswith(suffixes)

@@ -83,9 +83,11 @@ def run_on_main(layout: FsdpLayout, function: Callable[[], T]) -> T | None:
     if dist.get_rank() == 0:
         with ExitStack() as hooks:
             for number, layer in enumerate(layers if layout.dtype else ()):
-                hooks.enter_context(layer.register_forward_pre_hook(partial(_announce, number), prepend=True))
+                hooks.enter_context(layer.register_forward_pre_hook(partial(_ask_for, number), prepend=True))
             result = function()
         _announce(_DONE)
+        for layer in layers:
+            layer.reshard()
     else:
         while (number := _receive()) != _DONE:
             layers[number].unshard()
@@ -96,7 +98,12 @@ def run_on_main(layout: FsdpLayout, function: Callable[[], T]) -> T | None:
     return result
 
 
-def _announce(number: int, *_: object) -> None:
+def _ask_for(number: int, layer: Any, _: object) -> None:
+    layer.reshard()  # after an exception, as in a probe, it is still gathered here but not on the others
+    _announce(number)
+
+
+def _announce(number: int) -> None:
     dist.broadcast(torch.tensor(number), 0)
 
 

@@ -58,7 +58,7 @@ class RankConfig:
 
 def fit_run(workspace: Workspace, manifest: StorePath, run: Run, base: Model, build_round: BuildRound) -> int:
     """Train the run, save its model, and return the number of steps. After zero steps no model is saved."""
-    from headrace.models.precision import release_memory  # imports torch
+    from headrace.models.lifetime import release_memory  # imports torch
 
     job = workspace.job
     world_size = job.execution.world_size

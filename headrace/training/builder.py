@@ -1,6 +1,5 @@
 """Builds the learner and the loaders of a run from a job, a manifest and a model."""
 
-import gc
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -12,9 +11,10 @@ import torch
 from headrace.loader import load
 from headrace.manifest import Split, read_manifest
 from headrace.models import Model
+from headrace.models.lifetime import release_memory
 from headrace.models.loading import Purpose
 from headrace.models.passes import Passes
-from headrace.models.precision import choose_precision, pick_device, release_memory
+from headrace.models.precision import choose_precision, pick_device
 from headrace.parallel.fsdp import apply_fsdp, run_on_main
 from headrace.parallel.ranks import Ranks
 from headrace.plans.loader import Loader
@@ -153,7 +153,6 @@ class RunBuilder:
             return self.learner if setup.ranks.is_main else None
         weights = gather_to_main(trainable_state(self.learner.module), setup.ranks, setup.store.scratch)
         del self.learner
-        gc.collect()
         release_memory()
         if not setup.ranks.is_main:
             return None

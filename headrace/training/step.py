@@ -9,8 +9,9 @@ from contextlib import contextmanager, suppress
 import msgspec
 
 from headrace.errors import JobError, PassTooLargeError
+from headrace.models.lifetime import release_memory
 from headrace.models.passes import is_out_of_memory
-from headrace.models.precision import device_memory, release_memory
+from headrace.models.precision import device_memory
 from headrace.plans.batch import Batch
 from headrace.plugin.learner import Learner, Setup
 from headrace.store.paths import StorePath, write_file

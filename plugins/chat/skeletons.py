@@ -21,7 +21,7 @@ _MIN_SIGHTINGS = 4
 _MAX_MESSAGES = 24
 
 _get_content = attrgetter("content")
-_get_outline = attrgetter("role", "weight", "reasoning", "name", "call_id")
+_get_outline = attrgetter("role", "weight", "name", "call_id")
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,7 +73,8 @@ class Skeletons:
         if len(messages) > _MAX_MESSAGES:
             return None
         for message in messages:
-            if message.calls or message.images or not message.content or message.content.isspace():
+            text = message.content
+            if message.calls or message.images or message.reasoning or not text or text.isspace():
                 return None
         for markup in self._markup:
             if markup in all_text:

@@ -240,9 +240,10 @@ class LanguageLearner(Learner[BatchT]):
     @cached_property
     def _forward(self) -> Forward:
         """The model's forward pass. Creating it runs a few small passes."""
+        is_training = self._setup.purpose == "train"
         with torch.random.fork_rng([]):  # what the probe draws must not shift the step's own random numbers
-            forward = Forward(self._model, self._setup.manifest.capacity)
-        if self._setup.purpose == "train":
+            forward = Forward(self._model, self._setup.manifest.capacity, needs_trees=is_training)
+        if is_training:
             log.info("%s", forward)
         return forward
 

@@ -19,7 +19,7 @@ LLAMA = transformers.LlamaConfig(num_hidden_layers=4)
 SHAPE = ModelShape.count(lambda: transformers.LlamaForCausalLM(LLAMA))
 
 
-@pytest.mark.parametrize("architecture", ["llama", "gpt2", "phi3"])
+@pytest.mark.parametrize("architecture", ["llama", "gpt2", "mixtral"])
 @pytest.mark.parametrize("lora", [Lora(), Lora(rank=3, modules=["o_proj"])])
 def test_the_configuration_alone_gives_the_counts_of_the_real_model(tmp_path, architecture, lora):
     tiny.save_model(tmp_path, architecture, tiny.small_tokenizer())

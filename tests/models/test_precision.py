@@ -105,3 +105,9 @@ def test_a_merge_is_rounded_only_if_the_update_survives(fresh, lr, dtype):
     before = load_file(job.folder / "model/model.safetensors")[f"{name}.weight"].float()
     update = saved(report)[f"{name}.weight"].float() - before
     assert (update - 2 * up @ down).norm() < 0.1 * (2 * up @ down).norm()
+
+
+def test_the_default_lora_trains_a_mixture_in_bf16(fresh):
+    job = job_with(fresh, "mixtral", precision="bf16", lora={}, lr=0.01, steps=2, device="cpu")
+    base, trained = load_file(job.folder / "model/model.safetensors"), saved(job.report("run"))
+    assert any("experts" in name and not torch.equal(trained[name], base[name]) for name in base)

@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from headrace.orchestration.server import free_port
+from tests import tiny
 from tests.plugins.music.data import tunes
 from tests.plugins.retrieval.data import pairs
 from tests.plugins.rollouts.data import quiz, write
@@ -134,3 +135,19 @@ def test_a_fault_of_the_job_on_the_ranks_keeps_its_message_and_exit_code(fresh):
     job = fresh.job(sums(20), seq_len=96, train=TRAIN | {"lr": 1e30, "devices": 2, "clip": None})
     assert "Training diverged at step" in (message := job.refusal("run"))
     assert "data.jsonl:" in message
+
+
+def test_fsdp_scores_replies_of_a_model_whose_probe_fails_inside_a_layer(fresh):
+    tiny.save_model(fresh.folder / "model", "gemma2", tiny.small_tokenizer(), attn_logit_softcapping=1.0)
+    job = fresh.job(
+        sums(20),
+        model="model",
+        seq_len=96,
+        holdout=0.3,
+        scorers=["number"],
+        train={"device": "cpu", "max_new_tokens": 3},
+    )
+    sharded = job.report("evaluate", "--model", fresh.folder / "model", *TWO, "--set", "train.parallel=fsdp")
+    job.store = job.folder / "other"
+    alone = job.report("evaluate", "--model", fresh.folder / "model")
+    assert sharded["metrics"]["loss"] == pytest.approx(alone["metrics"]["loss"], rel=1e-5)
