@@ -21,6 +21,8 @@ from headrace.training.planning import plan_memory
 from headrace.workspace import Workspace
 
 _MIN_SEQ_LEN = 256
+_MIN_SAVING = 0.9
+"""Other settings are listed if they bring the peak below this share, or make the job fit."""
 _MAX_GROUPS_READ = 16
 
 
@@ -42,7 +44,6 @@ class PlanResult(TypedDict):
     parts: dict[str, int]
     scoring_bytes: int
     device: str
-    may_mean_gpu: bool
     ranks: int
     precision: Precision
     parameters: int
@@ -77,7 +78,7 @@ def plan_job(job_file: str, overrides: Sequence[str], store: str | None, memory:
     for settings in _list_savings(plan):
         with suppress(JobError):  # the job's other keys rule it out
             other = plan_with(settings)
-            if other.peak_bytes < plan.peak_bytes:
+            if other.peak_bytes < _MIN_SAVING * plan.peak_bytes or other.fits > plan.fits:
                 alternatives.append({"set": settings, "peak_bytes": other.peak_bytes, "fits": other.fits})
     thriftiest = min(alternatives, key=lambda each: each["peak_bytes"])["set"] if alternatives else []
     seq_len = plan.workload.sample_tokens // 2
@@ -93,7 +94,6 @@ def plan_job(job_file: str, overrides: Sequence[str], store: str | None, memory:
         "parts": plan.parts,
         "scoring_bytes": plan.scoring_bytes,
         "device": device_type,
-        "may_mean_gpu": bool(memory) and job.execution.device == "auto" and device_type == "cpu",
         "ranks": job.execution.world_size,
         "precision": plan.precision,
         "parameters": plan.workload.shape.weights,

@@ -98,7 +98,7 @@ class MemoryPlan:
         activations = max(size * self._token_bytes(self.passes.checkpoints(size)) for size in sizes)
         parts = {**self._fixed_parts, "activations": activations, "logits": self._logit_bytes(largest)}
         if self.training.lora:  # without gradients and their state to come, the probe may be the peak
-            parts["working copies"] += max(self._probe_bytes - activations - parts["logits"], 0)
+            parts["copies"] += max(self._probe_bytes - activations - parts["logits"], 0)
         return {name: round(size) for name, size in parts.items() if size}
 
     @cached_property
@@ -150,7 +150,7 @@ class MemoryPlan:
             "weights": weights / shards,
             "gradients": 4 * trained / shards,
             "optimizer": (_ADAMW_8BIT_BYTES * in_8_bits + 8 * (trained - in_8_bits)) / shards,
-            "working copies": copies,
+            "copies": copies,
             "runtime": _RUNTIME_BYTES[self.device_type],
         }
 

@@ -56,7 +56,7 @@ class Passes:
         return True
 
     def __str__(self) -> str:
-        size = f"passes of up to {self.tokens:,} tokens"
+        size = f"passes of up to {self.tokens:,} tokens" if self.tokens > 1 else "passes of one sample"
         if self.checkpoint_above is None:
             return size
         which = f" for those above {self.checkpoint_above:,}" if self.checkpoint_above > 1 else ""

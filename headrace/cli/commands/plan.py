@@ -37,6 +37,8 @@ def plan(
         print(json.dumps(result), file=stdout)
     else:
         print(*_format(result), sep="\n", file=stdout)
+        if memory and result["device"] == "cpu":
+            print("\nThis plan is for the CPU. To plan for a GPU, add --set train.device=cuda.", file=stdout)
 
 
 def _format(result: "PlanResult") -> list[str]:
@@ -66,8 +68,6 @@ def _format(result: "PlanResult") -> list[str]:
         )
     if result["device"] == "cuda":
         lines += ["", "These estimates have been checked only on the CPU."]
-    elif result["may_mean_gpu"]:
-        lines += ["", "This machine has no GPU. To plan for one, add --set train.device=cuda."]
     return lines
 
 
