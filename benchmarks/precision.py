@@ -33,7 +33,7 @@ def kill_halfway(job: Path) -> None:
 
 def compare(data: str, folder: Path) -> bool:
     records = gsm8k(Path(data))
-    for name, chosen in {"train": records[:500], "test": records[500:550]}.items():
+    for name, chosen in {"train": records[:500], "test": records[600:650]}.items():
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(each) + "\n" for each in chosen))
     sources, losses = ["train.jsonl", {"path": "test.jsonl", "role": "eval"}], []
     for name, keys in MODES.items():

@@ -1,7 +1,7 @@
 """Gives a model's commonest modules a forward pass with the same result, in less time and memory.
 
 - A linear layer adds its weight's gradient in place, and keeps no converted copy of the weight.
-- A LoRA layer adds its product in place.
+- A LoRA layer adds its product before the sum is rounded, which in bf16 would lose a small one.
 - An embedding adds to the rows of its tokens, and builds no dense gradient.
 - Llama's RMSNorm and gated MLP, and the copies of them in other models, keep only their inputs.
 
@@ -33,8 +33,10 @@ def fuse_modules(model: nn.Module, *, is_sharded: bool) -> None:
             continue
         elif type(module) is nn.Linear:
             forward = _project
-        elif _is_plain_lora(module):
+        elif _is_plain_lora(module) and type(module.base_layer) is nn.Linear:
             forward = _project_with_adapter
+        elif _is_plain_lora(module) and hasattr(module.base_layer, "correction_down"):
+            forward = _project_quantized
         elif type(module) is nn.Embedding and module.max_norm is None and not module.scale_grad_by_freq:
             forward = _embed
         if forward and "forward" not in vars(module):
@@ -49,9 +51,9 @@ def _has_code_of(module: nn.Module, original: type[nn.Module]) -> bool:
 
 
 def _is_plain_lora(module: Any) -> bool:
-    if (type(module).__module__, type(module).__name__) != ("peft.tuners.lora.layer", "Linear"):
-        return False
-    return type(module.base_layer) is nn.Linear and isinstance(module.lora_dropout["default"], nn.Identity)
+    is_lora = type(module).__module__ in ("peft.tuners.lora.layer", "peft.tuners.lora.bnb")
+    is_linear = type(module).__name__ in ("Linear", "Linear4bit")
+    return is_lora and is_linear and isinstance(module.lora_dropout["default"], nn.Identity)
 
 
 def _compute_dtype(inputs: Tensor) -> torch.dtype:
@@ -75,6 +77,18 @@ def _project_with_adapter(module: Any, inputs: Tensor) -> Tensor:
     return _project(module.base_layer, inputs, adapter)
 
 
+def _project_quantized(module: Any, inputs: Tensor) -> Tensor:
+    """Apply the adapter and the correction of `correction.py` as one product."""
+    if module.disable_adapters:
+        return module.base_layer(inputs)  # type: ignore[no-any-return]
+    base, dtype = module.base_layer, _compute_dtype(inputs)
+    down = torch.cat([module.lora_A["default"].weight, base.correction_down]).to(dtype)
+    up = torch.cat([module.lora_B["default"].weight * module.scaling["default"], base.correction_up], 1)
+    flat = inputs.reshape(-1, inputs.shape[-1]).to(dtype)
+    outputs = torch.addmm(base.forward(flat), linear(flat, down), up.to(dtype).T)
+    return outputs.view(*inputs.shape[:-1], outputs.shape[1])
+
+
 class _Projection(torch.autograd.Function):
     """inputs weight^T + bias + scale (inputs down^T) up^T, in the precision of `inputs`."""
 
@@ -82,11 +96,15 @@ class _Projection(torch.autograd.Function):
     def forward(
         ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, down: Any, up: Any, scale: float
     ) -> Tensor:
-        dtype, narrow = inputs.dtype, None
-        outputs = multiply(inputs, weight.to(dtype), None if bias is None else bias.to(dtype))
-        if down is not None:
-            narrow = linear(inputs, down.to(dtype)).mul_(scale)
-            outputs.addmm_(narrow, up.to(dtype).T)
+        dtype = inputs.dtype
+        narrow = None if down is None else linear(inputs, down.to(dtype)).mul_(scale)
+        if narrow is not None and dtype != torch.float32:
+            outputs = linear(narrow, up.to(dtype), None if bias is None else bias.to(dtype))
+            outputs.addmm_(inputs, weight.to(dtype).T)
+        else:
+            outputs = multiply(inputs, weight.to(dtype), None if bias is None else bias.to(dtype))
+            if narrow is not None:
+                outputs.addmm_(narrow, up.to(dtype).T)
         ctx.save_for_backward(inputs if weight.requires_grad or down is not None else None, narrow)
         ctx.weights, ctx.scale = (weight, down, up), scale
         return outputs

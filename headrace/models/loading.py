@@ -10,6 +10,7 @@ from typing import Any, Literal, Self
 import torch
 import transformers
 from safetensors import SafetensorError, safe_open
+from torch import Tensor
 
 from headrace.errors import JobError
 from headrace.models.lifetime import track_model
@@ -17,6 +18,7 @@ from headrace.models.placement import autocast_experts, place_all_but_layers, st
 from headrace.models.precision import DTYPES, choose_precision, device_memory, pick_device
 from headrace.models.quantization import is_stored_in_4_bits, keep_trainable, quantization_arguments
 from headrace.models.resolve import Model
+from headrace.models.rounding import choose_move
 from headrace.settings.job import PrecisionSetting
 
 log = logging.getLogger(__name__)
@@ -120,16 +122,21 @@ def _load_weights(
         return _detach_from_files(model, stored_dtype, options)
 
     is_streamed = options.purpose == "infer" and not options.is_sharded and _must_stream(count, options)
-    if not (is_streamed or options.is_sharded or options.purpose == "save"):
+    move = choose_move(source) if stored_dtype.itemsize > options.weight_dtype.itemsize else Tensor.to
+    if move is Tensor.to and not (is_streamed or options.is_sharded or options.purpose == "save"):
         model = load(dtype=options.weight_dtype, device_map={"": device} if device.type != "cpu" else None)
         return _detach_from_files(model, stored_dtype, options)
 
     # In the precision of its files, a model is only mapped into memory.
     model = load(dtype=stored_dtype)
-    if options.purpose != "save":
-        place_all_but_layers(model, device, options.weight_dtype)
+    if options.purpose == "save":
+        return model
+    place_all_but_layers(model, device, options.weight_dtype, move)
     if is_streamed:
-        stream_layers(model, device, options.dtype)
+        stream_layers(model, device, options.dtype, move)
+    elif not options.is_sharded:
+        for weight in model.parameters():
+            weight.data = move(weight.data, device, options.weight_dtype)
     return model
 
 

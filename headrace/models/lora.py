@@ -87,7 +87,7 @@ def merge_lora(peft_model: Any, folder: Path, *, may_round: bool) -> None:
         half = PRECISIONS[min(dtypes.values(), key=lambda dtype: dtype.itemsize)]
         log.warning(
             f"The model is saved in fp32, since rounding it to {half} loses {error:.0%} of what LoRA has "
-            f"changed. Loading it in {half} loses as much, which its scores include: serve it in fp32, "
+            f"changed. Loading it in {half} elsewhere loses as much: serve it in fp32, "
             "or as the base model with the adapter in its folder."
         )
     for weight in model.parameters():

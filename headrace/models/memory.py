@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
+from headrace.models.correction import RANK
 from headrace.models.loading import MAX_RESIDENT_SHARE
 from headrace.models.passes import Passes
 from headrace.models.precision import DTYPES, choose_precision
@@ -139,7 +140,8 @@ class MemoryPlan:
             gathered = shape.outer_weights + 2 * shape.layer_weights
             copies = gathered * (self._item_bytes if lora else 2 * self._item_bytes + 4)
         elif lora:  # a quantized matrix is expanded for its product
-            copies = shape.layer_weights * self._item_bytes * self._is_quantized
+            correction = 4 * RANK * sum(matrix.inputs + matrix.outputs for matrix in shape.matrices)
+            copies = (shape.layer_weights * self._item_bytes + correction) * self._is_quantized
         elif self.precision != "fp32":  # the head and its gradient in half precision, or a layer's matrices
             copies = 4 * max(shape.embedding_weights, shape.layer_weights)
         else:
@@ -164,7 +166,7 @@ class MemoryPlan:
     @property
     def _frozen_bytes(self) -> float:
         shape = self.workload.shape
-        quantized = shape.matrix_weights * self._is_quantized
+        quantized = shape.quantized_weights * self._is_quantized
         return quantized * _NF4_BYTES + (shape.weights - quantized) * self._item_bytes
 
     @property

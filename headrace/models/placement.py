@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from headrace.parallel.fsdp import list_layers
+from headrace.parallel.fsdp import Move, list_layers
 
 _MIN_SPILLED_BYTES = 1 << 20
 
@@ -47,24 +47,28 @@ def convert_on_use(module: nn.Module, convert: Callable[[Tensor], Tensor], *, re
     return hooks
 
 
-def place_all_but_layers(model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+def place_all_but_layers(
+    model: nn.Module, device: torch.device, dtype: torch.dtype, move: Move = Tensor.to
+) -> None:
     """Move the buffers to `device`, and also the weights outside the layers, which become `dtype`."""
     in_layers = {weight for layer in list_layers(model) for weight in layer.parameters()}
     for weight in set(model.parameters()) - in_layers:
-        weight.data = weight.data.to(device, dtype)
+        weight.data = move(weight.data, device, dtype)
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False):
             setattr(module, name, buffer.to(device))
 
 
-def stream_layers(model: nn.Module, device: torch.device, dtype: torch.dtype) -> ExitStack:
+def stream_layers(
+    model: nn.Module, device: torch.device, dtype: torch.dtype, move: Move = Tensor.to
+) -> ExitStack:
     """Copy each layer to `device` as `dtype` only while it runs, until the result is closed.
 
     A layer that is on a GPU stays on that one.
     """
 
     def convert(weight: Tensor) -> Tensor:
-        return weight.to(device if weight.is_cpu else weight.device, dtype)
+        return move(weight, device if weight.is_cpu else weight.device, dtype)
 
     hooks = ExitStack()
     for layer in list_layers(model):

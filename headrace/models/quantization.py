@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from collections.abc import Mapping
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
@@ -57,7 +58,20 @@ def quantization_arguments(model: Model, *, to_nf4: bool) -> dict[str, Any]:
         return {}
     import_bitsandbytes()
     options: dict[str, Any] = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
+    if kept := list_unquantized(model.config):
+        options["llm_int8_skip_modules"] = ["lm_head", *kept]
     return {"quantization_config": transformers.BitsAndBytesConfig(load_in_4bit=True, **options)}
+
+
+def list_unquantized(config: Mapping[str, Any]) -> tuple[str, ...]:
+    """Return the names of the layers' matrices that `train.quantize` leaves as they are.
+
+    Under grouped-query attention, those for keys and values are a few percent of the weights. In SmolLM2 they
+    cause a third of the error.
+    """
+    text = config.get("text_config") or config
+    heads = text.get("num_attention_heads") or 0
+    return ("k_proj", "v_proj") if (text.get("num_key_value_heads") or heads) < heads else ()
 
 
 def keep_trainable(model: Any) -> None:

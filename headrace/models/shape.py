@@ -10,6 +10,7 @@ from torch import nn
 
 from headrace.models.lora import apply_lora
 from headrace.models.placement import is_experts
+from headrace.models.quantization import list_unquantized
 from headrace.models.resolve import Model
 from headrace.parallel.fsdp import list_layers
 from headrace.settings.job import Lora
@@ -37,7 +38,9 @@ class ModelShape:
     """Those outside the layers: the embeddings, the final norm and the head."""
     embedding_weights: int
     matrices: list[Matrix]
-    """The linear layers other than the head, which LoRA adapts and `quantize` shrinks."""
+    """The linear layers other than the head, which LoRA adapts."""
+    quantized_weights: int
+    """Those that `quantize` shrinks."""
     layers: int
     hidden: int
     layer_outputs: int
@@ -83,6 +86,7 @@ class ModelShape:
             count: Any = experts.num_experts
             active = getattr(config, "num_experts_per_tok", None) or count
             outputs += active * (_count(experts) // count // hidden + hidden)
+        kept = list_unquantized(config.to_dict())
         return cls(
             weights=_count(model),
             frozen_weights=_count(model) - _count(model, only_trained=True),
@@ -90,16 +94,13 @@ class ModelShape:
             outer_weights=_count(model) - sum(map(_count, all_layers)),
             embedding_weights=max(_count(m) for m in model.modules() if isinstance(m, nn.Embedding)),
             matrices=matrices,
+            quantized_weights=sum(m.inputs * m.outputs for m in matrices if not m.name.endswith(kept)),
             layers=len(layers),
             hidden=hidden,
             layer_outputs=outputs // len(layers),
             vocabulary=len(head.weight) if head is not None else 0,
             build_mixture=build if any(map(is_experts, model.modules())) else None,
         )
-
-    @property
-    def matrix_weights(self) -> int:
-        return sum(matrix.inputs * matrix.outputs for matrix in self.matrices)
 
     def count_adapter(self, lora: Lora) -> int:
         """Return the number of weights that LoRA adds."""

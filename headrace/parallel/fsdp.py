@@ -11,6 +11,9 @@ import torch.distributed as dist
 
 T = TypeVar("T")
 
+Move = Callable[[torch.Tensor, torch.device, torch.dtype], torch.Tensor]
+"""Returns a weight on a device and in a precision, as `Tensor.to` does."""
+
 _DONE = -1
 
 
@@ -34,7 +37,7 @@ class FsdpLayout:
         return list(list_layers(self.stack or self.root, self.unsharded))
 
 
-def apply_fsdp(layout: FsdpLayout, device: torch.device) -> None:
+def apply_fsdp(layout: FsdpLayout, device: torch.device, move: Move = torch.Tensor.to) -> None:
     """Shard a model in place over all ranks, with one FSDP unit for each layer and one for the root.
 
     The layers may still be mapped from their files. Only one at a time is converted and moved as a whole.
@@ -48,7 +51,9 @@ def apply_fsdp(layout: FsdpLayout, device: torch.device) -> None:
     for module in (*layout.layers, layout.root):
         for weight in module.parameters():
             if layout.dtype and not (is_sharded(weight) or weight in ignored):
-                weight.data = weight.data.to(device, torch.float32 if weight.requires_grad else layout.dtype)
+                weight.data = move(
+                    weight.data, device, torch.float32 if weight.requires_grad else layout.dtype
+                )
         # The root stays gathered until its backward pass, since a loss may call the LM head outside it.
         is_layer = module is not layout.root
         sharded = fully_shard(

@@ -15,6 +15,7 @@ from headrace.models.lifetime import release_memory
 from headrace.models.loading import Purpose
 from headrace.models.passes import Passes
 from headrace.models.precision import choose_precision, pick_device
+from headrace.models.rounding import choose_move
 from headrace.parallel.fsdp import apply_fsdp, run_on_main
 from headrace.parallel.ranks import Ranks
 from headrace.plans.loader import Loader
@@ -78,7 +79,9 @@ class RunBuilder:
         """This rank's learner, with its model sharded if the job uses FSDP."""
         learner = self._create_learner(self.setup)
         if self.setup.is_sharded:
-            apply_fsdp(learner.layout(), self.setup.device)
+            is_loaded = self.setup.training.init == "pretrained"
+            move = choose_move(self.setup.model) if is_loaded else torch.Tensor.to
+            apply_fsdp(learner.layout(), self.setup.device, move)
         return learner
 
     @property

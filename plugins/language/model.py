@@ -2,13 +2,17 @@
 
 import copy
 import logging
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer, GenerationConfig
 
 from headrace.errors import JobError, TokenizerMismatchError
+from headrace.models.correction import CALIBRATION_TEXT, correct_quantization
+from headrace.models.lifetime import release_memory
 from headrace.models.loading import load_model
+from headrace.models.quantization import is_stored_in_4_bits
 from headrace.plugin.learner import Setup
 from headrace.plugins.images.processor import Processor
 from headrace.tokenizer.resolve import resolve_tokenizer
@@ -28,6 +32,13 @@ def load_language_model(setup: Setup) -> tuple[Any, Processor | None]:
     processor = _load_processor(setup, processor_recipe) if processor_recipe else None
     auto_class = AutoModelForImageTextToText if processor_recipe else AutoModelForCausalLM
     model = load_model(auto_class, setup.model, setup.load_options)
+    if setup.training.quantize and setup.purpose == "train" and not is_stored_in_4_bits(setup.model):
+        original = load_model(auto_class, setup.model, replace(setup.load_options, purpose="save"))
+        tokenizer: Any = AutoTokenizer.from_pretrained(setup.model.folder)
+        ids = tokenizer(CALIBRATION_TEXT, return_tensors="pt").input_ids[0, : setup.model.context_length]
+        correct_quantization(model, original, ids.to(setup.device))
+        del original
+        release_memory()
     _resize_embeddings(model, setup)
     _repair_generation_config(model)
     return model, processor

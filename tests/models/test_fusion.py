@@ -45,3 +45,16 @@ def test_fusing_changes_no_gradient(architecture, fused, lora, dtype, tolerance,
     assert actual.keys() == expected.keys()
     differences = torch.cat([(actual[name] - expected[name]).flatten() for name in expected])
     assert differences.norm() <= tolerance * torch.cat([each.flatten() for each in expected.values()]).norm()
+
+
+def test_an_update_below_the_rounding_of_bf16_reaches_the_output():
+    torch.manual_seed(0)
+    model = apply_lora(
+        torch.nn.Sequential(torch.nn.Linear(64, 512, False)).bfloat16(), Lora(rank=2, modules=["0"])
+    )
+    fuse_modules(model, is_sharded=False)
+    layer, inputs = model.base_model.model[0], torch.randn(512, 64).bfloat16()
+    torch.nn.init.normal_(layer.lora_B["default"].weight, std=2e-4)
+    update = inputs.float() @ layer.get_delta_weight("default").T
+    change = layer(inputs) - inputs.float() @ layer.base_layer.weight.float().T
+    assert ((change * update).sum() / update.square().sum()).item() == pytest.approx(1, abs=0.1)

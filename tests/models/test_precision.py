@@ -9,6 +9,9 @@ import transformers
 from safetensors.torch import load_file
 
 from headrace.models import precision
+from headrace.models.loading import LoadOptions, load_model
+from headrace.models.resolve import find_model
+from tests import tiny
 from tests.causal.test_gradients import check_against_reference, job_with
 from tests.training.ranks import make_builder
 from tests.training.runs import interrupt, job_for, logged, uninterrupted, weights
@@ -111,3 +114,28 @@ def test_the_default_lora_trains_a_mixture_in_bf16(fresh):
     job = job_with(fresh, "mixtral", precision="bf16", lora={}, lr=0.01, steps=2, device="cpu")
     base, trained = load_file(job.folder / "model/model.safetensors"), saved(job.report("run"))
     assert any("experts" in name and not torch.equal(trained[name], base[name]) for name in base)
+
+
+@pytest.mark.parametrize("is_streamed", [False, True])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_loading_a_merge_in_half_precision_keeps_its_update(tmp_path, dtype, is_streamed, monkeypatch):
+    monkeypatch.setattr("headrace.models.loading._must_stream", lambda *_: is_streamed)
+    tiny.save_model(tmp_path, tokenizer=tiny.small_tokenizer(), intermediate_size=4096)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).to(dtype).float()
+    weight = model.model.layers[0].mlp.up_proj.weight.data
+    base, update = weight.clone(), torch.finfo(dtype).eps / 8 * weight
+    weight += update
+    model.save_pretrained(tmp_path / "merged")
+
+    def surviving_share():
+        options = LoadOptions(torch.device("cpu"), dtype)
+        loaded = load_model(transformers.AutoModelForCausalLM, find_model("merged", tmp_path), options)
+        used, projection = [], loaded.model.layers[0].mlp.up_proj
+        with projection.register_forward_pre_hook(lambda *_: used.append(projection.weight)), torch.no_grad():
+            loaded(torch.tensor([[1]]))
+        assert used[0].dtype == dtype
+        return float(((used[0] - base) * update).sum() / update.square().sum())
+
+    assert surviving_share() == 0
+    (tmp_path / "merged/adapter").mkdir()
+    assert surviving_share() == pytest.approx(1, abs=0.05)

@@ -75,3 +75,18 @@ def test_what_cannot_work_is_refused_with_its_reason(fresh, monkeypatch):
     config = json.loads((file := job.folder / "model/config.json").read_text())
     file.write_text(json.dumps(config | {"quantization_config": {"quant_method": "awq", "bits": 4}}))
     assert "is quantized by awq" in job.refusal("run")
+
+
+@pytest.mark.parametrize("dropout", [0, 0.1], ids=["fused", "plain"])
+def test_the_correction_brings_the_quantized_model_nearer_to_the_original(fresh, monkeypatch, dropout):
+    job = job_with(fresh, quantize="nf4", lora={"rank": 2, "dropout": dropout})
+    ids = torch.tensor([tiny.small_tokenizer().encode("It is the user and the assistant.")])
+    expected = transformers.AutoModelForCausalLM.from_pretrained(job.folder / "model")(ids).logits
+
+    def error():
+        model = make_builder(job.file, job.store, job.manifest()).learner.module.eval()
+        return (model(ids).logits - expected).norm()
+
+    corrected = error()
+    monkeypatch.setattr("headrace.plugins.language.model.correct_quantization", lambda *_: None)
+    assert corrected < 0.8 * error()
