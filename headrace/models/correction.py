@@ -23,8 +23,8 @@ any that are late. If Maria returns 4 books 6 days late, how much does she owe?
 She owes 4 * 6 * 0.25 = 6 dollars. Would you like me to explain any of the steps?
 
 Rivers carry sand from the mountains to the sea. Where the current slows, the heavier grains settle first, \
-and over the centuries they build a delta. Farmers have always prized such land, although it floods. "We didn't \
-choose this place," one of them said in 1987. "It chose us!"
+and over the centuries they build a delta. Farmers have always prized such land, although it floods. "We \
+didn't choose this place," one of them said in 1987. "It chose us!"
 
 def count_words(path):
     with open(path) as file:
