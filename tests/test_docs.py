@@ -57,7 +57,7 @@ def models(small, bert, t5, request):
 
     def link(folder, text):
         tiny = {SMOL: small, "Qwen/Qwen2.5-0.5B-Instruct": small, "google-t5/t5-small": t5}
-        tiny["sentence-transformers/all-MiniLM-L6-v2"] = bert
+        tiny |= {"Qwen/Qwen3-8B": small, "sentence-transformers/all-MiniLM-L6-v2": bert}
         if "SmolVLM" in text:
             tiny["HuggingFaceTB/SmolVLM-256M-Instruct"] = request.getfixturevalue("vision")
         for model, path in tiny.items():
