@@ -21,8 +21,7 @@ from headrace.training.planning import plan_memory
 from headrace.workspace import Workspace
 
 _MIN_SEQ_LEN = 256
-_MIN_SAVING = 0.9
-"""Other settings are listed if they bring the peak below this share, or make the job fit."""
+_MIN_MEMORY = 1 << 20
 _MAX_GROUPS_READ = 16
 
 
@@ -32,6 +31,7 @@ class Alternative(TypedDict):
     set: list[str]
     """The values for `--set`."""
     peak_bytes: int
+    min_bytes: int
     fits: bool
 
 
@@ -41,8 +41,10 @@ class PlanResult(TypedDict):
     peak_bytes: int
     fits: bool
     memory_bytes: int
+    min_bytes: int
     parts: dict[str, int]
     scoring_bytes: int
+    scores_by_layer: bool
     device: str
     ranks: int
     precision: Precision
@@ -55,6 +57,8 @@ class PlanResult(TypedDict):
 
 def plan_job(job_file: str, overrides: Sequence[str], store: str | None, memory: int | None) -> PlanResult:
     """Plan the job for devices with `memory` bytes, or for this machine's. Nothing is written."""
+    if memory and memory < _MIN_MEMORY:
+        raise JobError(f"--memory: that is {memory:,} bytes. Give a unit, as in --memory 24GiB.")
     job = load_job(job_file, overrides)
     device_type, longest = find_device_type(job.execution.device), _find_longest_sample(job, store)
     if not (memory or count_devices(device_type)):
@@ -78,21 +82,25 @@ def plan_job(job_file: str, overrides: Sequence[str], store: str | None, memory:
     for settings in _list_savings(plan):
         with suppress(JobError):  # the job's other keys rule it out
             other = plan_with(settings)
-            if other.peak_bytes < _MIN_SAVING * plan.peak_bytes or other.fits > plan.fits:
-                alternatives.append({"set": settings, "peak_bytes": other.peak_bytes, "fits": other.fits})
-    thriftiest = min(alternatives, key=lambda each: each["peak_bytes"])["set"] if alternatives else []
+            # Each must save something beside the job, and beside the earlier ones that it adds to.
+            earlier = (each["min_bytes"] for each in alternatives if set(each["set"]) < set(settings))
+            if other.min_bytes < min([plan.min_bytes, *earlier]):
+                alternatives.append(_describe(settings, other))
+    thriftiest = min(alternatives, key=lambda each: each["min_bytes"])["set"] if alternatives else []
     seq_len = plan.workload.sample_tokens // 2
     while seq_len >= _MIN_SEQ_LEN and not (plan.fits or any(each["fits"] for each in alternatives)):
         other = plan_with(settings := [*thriftiest, f"seq_len={seq_len}"])
         if other.fits:
-            alternatives.append({"set": settings, "peak_bytes": other.peak_bytes, "fits": True})
+            alternatives.append(_describe(settings, other))
         seq_len //= 2
     return {
         "peak_bytes": plan.peak_bytes,
         "fits": plan.fits,
         "memory_bytes": plan.capacity,
+        "min_bytes": plan.min_bytes,
         "parts": plan.parts,
         "scoring_bytes": plan.scoring_bytes,
+        "scores_by_layer": plan.scores_by_layer,
         "device": device_type,
         "ranks": job.execution.world_size,
         "precision": plan.precision,
@@ -102,6 +110,10 @@ def plan_job(job_file: str, overrides: Sequence[str], store: str | None, memory:
         "is_prepared": longest is not None,
         "alternatives": alternatives,
     }
+
+
+def _describe(settings: list[str], plan: MemoryPlan) -> Alternative:
+    return {"set": settings, "peak_bytes": plan.peak_bytes, "min_bytes": plan.min_bytes, "fits": plan.fits}
 
 
 def _list_savings(plan: MemoryPlan) -> Iterator[list[str]]:
@@ -139,7 +151,10 @@ def _find_longest_sample(job: Job, store: str | None) -> int | None:
     with suppress(JobError, CorruptFileError):  # the preparation may have been freed
         manifest = read_manifest(manifest_path(workspace.store, preparation.manifest))[1]
         groups = [*manifest.groups("train"), *manifest.groups("held_out")]
-        is_same = preparation.settings.get("seq_len") == job.raw_values.get("seq_len")
-        if is_same and not manifest.bucketed and 0 < len(groups) <= _MAX_GROUPS_READ:
+        is_same = all(
+            preparation.settings.get(key) == job.raw_values.get(key) for key in ("seq_len", "model")
+        )
+        counts_tokens = manifest.capacity > 1  # a retrieval sample has the length 1
+        if is_same and counts_tokens and 0 < len(groups) <= _MAX_GROUPS_READ:
             return max(int(GroupReader(workspace.store, group).lengths.max()) for group in groups)
     return None

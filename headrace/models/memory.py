@@ -1,7 +1,7 @@
 """Estimates a run's memory by part, and chooses passes that fit. docs/reference/hardware.md says how."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from headrace.models.correction import RANK
@@ -105,19 +105,26 @@ class MemoryPlan:
     @cached_property
     def scoring_bytes(self) -> int:
         """The peak of scoring, which loads the model without an adapter and does not quantize it."""
-        shape, tokens = self.workload.shape, self.workload.sample_tokens
-        weights = (
-            self._frozen_bytes if self.workload.is_stored_in_4_bits else shape.weights * self._item_bytes
-        )
+        shape, tokens, weights = self.workload.shape, self.workload.sample_tokens, self._scored_bytes
         by_layer = (shape.outer_weights + shape.layer_weights) * self._item_bytes
         if self._shards > 1:
             weights = weights / self._shards + by_layer
-        elif weights > MAX_RESIDENT_SHARE * self.capacity or (
-            self._is_quantized and self.device_type == "cpu"
-        ):
+        elif self.scores_by_layer:
             weights = min(weights, by_layer)
         activations = tokens * self._layer_token_bytes + self._logit_bytes(tokens)
         return round(_RUNTIME_BYTES[self.device_type] + weights + max(activations, self._probe_bytes))
+
+    @property
+    def scores_by_layer(self) -> bool:
+        """Whether scoring leaves the weights in their files, and reads a layer at a time."""
+        is_large = self._scored_bytes > MAX_RESIDENT_SHARE * self.capacity
+        can_stream = self._shards == 1 and not self.workload.is_stored_in_4_bits
+        return can_stream and (is_large or (self._is_quantized and self.device_type == "cpu"))
+
+    @property
+    def min_bytes(self) -> int:
+        """The peak with the smallest passes, which is the least memory that the run can do with."""
+        return replace(self, capacity=1).peak_bytes
 
     @property
     def peak_bytes(self) -> int:
@@ -155,6 +162,13 @@ class MemoryPlan:
             "copies": copies,
             "runtime": _RUNTIME_BYTES[self.device_type],
         }
+
+    @property
+    def _scored_bytes(self) -> float:
+        workload = self.workload
+        return (
+            self._frozen_bytes if workload.is_stored_in_4_bits else workload.shape.weights * self._item_bytes
+        )
 
     @property
     def _probe_bytes(self) -> int:

@@ -86,7 +86,7 @@ class ModelShape:
             count: Any = experts.num_experts
             active = getattr(config, "num_experts_per_tok", None) or count
             outputs += active * (_count(experts) // count // hidden + hidden)
-        kept = list_unquantized(config.to_dict())
+        kept = list_unquantized(model.config.to_dict())
         return cls(
             weights=_count(model),
             frozen_weights=_count(model) - _count(model, only_trained=True),

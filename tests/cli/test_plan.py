@@ -9,6 +9,8 @@ import yaml
 
 from headrace.cli.main import main
 from tests.models.test_quantization import job_with
+from tests.plugins.music.data import tunes
+from tests.plugins.retrieval.data import pairs
 from tests.support import ROOT, sums
 
 PAGE = (ROOT / "docs/how-to/train-a-large-model.md").read_text()
@@ -52,7 +54,13 @@ def test_a_job_that_does_not_fit_gets_settings_that_do(plan):
     assert "train.quantize=nf4" in settings
     assert json.loads(plan(job, *flags, *(f"--set={each}" for each in settings)).out)["fits"]
     assert "None of them fits" in plan(job, "--memory", "2GiB").out
-    assert "--memory" in plan(job, "--memory", "much", code=2).err
+    assert "Give a unit" in plan(job, "--memory", "24", code=2).err
+
+
+def test_retrieval_and_music_are_planned_too(search, music):
+    assert music.job(tunes(3), seq_len=128).report("plan")["parts"]["activations"]
+    search.job(pairs(9, 1), seq_len=64).prepare()
+    assert search.report("plan")["sample_tokens"] == 64
 
 
 @pytest.mark.parametrize(("job", "changes"), list(zip(JOBS, [{}, {"devices": 2}], strict=True)))

@@ -52,16 +52,17 @@ def _format(result: "PlanResult") -> list[str]:
         "",
         *(f"{_gib(size):>11}  {name}" for name, size in result["parts"].items()),
         f"{_gib(sum(result['parts'].values())):>11}  in all, for training",
-        f"{_gib(result['scoring_bytes']):>11}  for scoring, before and after",
+        f"{_gib(result['scoring_bytes']):>11}  for scoring, before and after"
+        + ", a layer at a time" * result["scores_by_layer"],
         "",
         f"The peak of {_gib(result['peak_bytes'])} {'fits' if result['fits'] else 'does not fit'} in "
-        f"{_gib(result['memory_bytes'])}.",
+        f"{_gib(result['memory_bytes'])}. With the smallest passes it needs {_gib(result['min_bytes'])}.",
     ]
     if result["alternatives"]:
-        lines += ["", "With other settings:"]
+        lines += ["", "The least that other settings need:"]
     for each in result["alternatives"]:
         flags = " ".join(f"--set {setting}" for setting in each["set"])
-        lines.append(f"{_gib(each['peak_bytes']):>11}  {'fits' if each['fits'] else 'too much':8}  {flags}")
+        lines.append(f"{_gib(each['min_bytes']):>11}  {'fits' if each['fits'] else 'too much':8}  {flags}")
     if not any(each["fits"] for each in (result, *result["alternatives"])):
         lines.append(
             "None of them fits. Use a smaller model, a larger device, or more with `parallel: fsdp`."
