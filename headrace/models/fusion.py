@@ -159,7 +159,7 @@ class _Lookup(torch.autograd.Function):
 def _normalize(module: Any, inputs: Tensor) -> Tensor:
     weight, epsilon = module.weight, module.variance_epsilon
     if inputs.is_cuda:  # only there does torch have one kernel for it
-        normed = torch.rms_norm(inputs, inputs.shape[-1:], weight.to(inputs.dtype), epsilon)
+        normed: Tensor = torch.rms_norm(inputs, inputs.shape[-1:], weight.to(inputs.dtype), epsilon)
         return normed.to(_compute_dtype(inputs))
     outputs: Tensor = _RmsNorm.apply(inputs, weight, epsilon, _compute_dtype(inputs))  # type: ignore[no-untyped-call]
     return outputs
