@@ -159,7 +159,7 @@ class _Lookup(torch.autograd.Function):
 def _normalize(module: Any, inputs: Tensor) -> Tensor:
     weight, epsilon = module.weight, module.variance_epsilon
     if inputs.is_cuda:  # only there does torch have one kernel for it
-        normed: Tensor = torch.rms_norm(inputs, inputs.shape[-1:], weight.to(inputs.dtype), epsilon)
+        normed = torch.rms_norm(inputs, inputs.shape[-1:], weight.to(inputs.dtype), epsilon)
         return normed.to(_compute_dtype(inputs))
     outputs: Tensor = _RmsNorm.apply(inputs, weight, epsilon, _compute_dtype(inputs))  # type: ignore[no-untyped-call]
     return outputs
@@ -169,7 +169,7 @@ class _RmsNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, epsilon: float, dtype: torch.dtype) -> Tensor:
         wide = inputs.float()
-        scales = wide.norm(dim=-1, keepdim=True).square_().div_(len(weight)).add_(epsilon).rsqrt_()
+        scales: Tensor = wide.norm(dim=-1, keepdim=True).square_().div_(len(weight)).add_(epsilon).rsqrt_()
         ctx.save_for_backward(inputs, weight, scales)
         return (wide * scales).mul_(weight.float()).to(dtype)
 
