@@ -37,14 +37,18 @@ def cut(file: File, settings: FileSettings, notes: Notes) -> Iterator[tuple[Orig
 
 def _read_table(file: File, settings: FileSettings, notes: Notes) -> Iterator[tables.TableRow]:
     """Yield the rows of the selected sheet. A workbook that cannot be read raises `JobError`."""
-    import openpyxl
+    from openpyxl.reader.excel import ExcelReader
 
     try:
         with file.path.open("rb") as stream:
             _check_sizes(file, stream, settings)
             with warnings.catch_warnings(action="ignore"):  # openpyxl warns of styles that it drops
-                book = openpyxl.load_workbook(stream, read_only=True, data_only=True)
-            with closing(book):
+                reader: Any = ExcelReader(stream, read_only=True, data_only=True)
+                reader.read()
+            with closing(reader.wb) as book:
+                for sheet in reader.parser.sheets:  # openpyxl passes over one whose part it cannot find
+                    if sheet.id and sheet.name not in book.sheetnames:
+                        raise ValueError(f"its sheet '{sheet.name}' is missing")
                 yield from _iter_rows(_select_sheet(file, book, settings.sheet), notes)
     except HeadraceError:
         raise

@@ -192,3 +192,11 @@ def test_a_corrupt_workbook_gives_records_or_a_clear_error(tmp_path_factory, cha
     with suppress(JobError):
         pieces = formats.cut(File(path.name, path), FileSettings(), Notes())
         assert [raw for _, piece in pieces for _, raw in formats.read(piece)] == [{"text": "One"}]
+
+
+def test_a_workbook_that_has_lost_a_sheet_is_refused(tmp_path):
+    (path := tmp_path / "a.xlsx").write_bytes(
+        workbook([["text"], ["One"]]).replace(b"sheet2.xml", b"sheet9.xml")
+    )
+    with pytest.raises(JobError, match="its sheet 'Sheet1' is missing"):
+        list(formats.cut(File(path.name, path), FileSettings(), Notes()))
