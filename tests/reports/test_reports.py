@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from headrace.training import loop
+from headrace.training import step as training_step
 from tests.plugins.rollouts.data import quiz, write
 from tests.support import chat, jsonl, sums
 from tests.training.runs import interrupt
@@ -17,14 +17,14 @@ TRAIN = {"steps": 5, "rows_per_step": 2, "lr": 0.01, "checkpoint_every": 2}
 @pytest.fixture
 def seen(monkeypatch):
     """For each step, the samples that the model was given."""
-    steps, accumulate = [], loop.accumulate_gradients
+    steps, accumulate = [], training_step.accumulate_gradients
 
     def noting(learner, batch, *rest):
         rows = zip(batch["input_ids"], batch["lengths"], strict=True)
         steps.append({tuple(each.tolist()) for row, sizes in rows for each in row[: sum(sizes)].split(sizes)})
         return accumulate(learner, batch, *rest)
 
-    monkeypatch.setattr(loop, "accumulate_gradients", noting)
+    monkeypatch.setattr(training_step, "accumulate_gradients", noting)
     return steps
 
 

@@ -132,7 +132,7 @@ def test_a_resume_replays_its_rounds_to_the_same_weights(queued, database, monke
 
 
 COUNTING = """
-import os, signal, threading, torch
+import itertools, os, signal, threading, torch
 from headrace.plugins.mongo.queue import RecordQueue
 from headrace.plugins.objectives.policy import Grpo
 from headrace.runs.journal import Journal
@@ -141,14 +141,14 @@ from headrace.training.checkpoints import Checkpoints
 def die():
     os.kill(os.getpid(), signal.SIGKILL)
 
-def fatal(owner, name, before, left):
-    original = getattr(owner, name)
+def fatal(owner, name, before):
+    original, calls = getattr(owner, name), itertools.count(1)
     def wrapped(*args):
-        left[0] -= 1
-        if before and not left[0]:
+        is_fatal = next(calls) == 2  # another thread may call before this call ends
+        if before and is_fatal:
             die()
         result = original(*args)
-        return result if left[0] else die()
+        return die() if is_fatal else result
     setattr(owner, name, wrapped)
 
 class Counting(Grpo):
@@ -166,7 +166,7 @@ class Counting(Grpo):
         if len(moment) == 1:
             threading.Timer(float(moment[0]), die).start()
         elif moment:
-            fatal(globals()[moment[0]], moment[1], moment[2] == "before", [2])
+            fatal(globals()[moment[0]], moment[1], moment[2] == "before")
         return learner
 """
 

@@ -50,6 +50,7 @@ def test_an_unfinished_run_keeps_the_hub_commit_that_it_began_on(fresh, monkeypa
     }
     whole = uninterrupted(job)
     monkeypatch.setattr(Model, "location", property(lambda self: str(self.folder)))
+    monkeypatch.setattr(Model, "with_weights", lambda self: self.folder)
     for module in ("job.job", "runs.unfinished"):
         monkeypatch.setattr(
             f"headrace.{module}.find_model",

@@ -6,12 +6,17 @@ from typing import TYPE_CHECKING, Annotated
 from cyclopts import Parameter
 
 from headrace.cli.flags import NO_FLAGS, JobFile, JobFlags, Stdout, as_converter
-from headrace.settings.sizes import parse_size
 
 if TYPE_CHECKING:
     from headrace.cli.sizing import PlanResult
 
 _DEVICE_NAMES = {"cpu": "the CPU", "cuda": "a GPU"}
+
+
+def _parse_size(text: str) -> int:
+    from headrace.settings.sizes import parse_size  # `--help` imports no part of the engine
+
+    return parse_size(text)
 
 
 def plan(
@@ -21,7 +26,7 @@ def plan(
     memory: Annotated[
         int | None,
         Parameter(
-            converter=as_converter(parse_size),
+            converter=as_converter(_parse_size),
             metavar="SIZE",
             help="The memory of each device, such as 24GiB. Default: this machine's.",
         ),
