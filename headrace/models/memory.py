@@ -23,7 +23,7 @@ _ALLOCATOR_FACTOR = {"cpu": 1.3, "cuda": 1.15}
 _MIN_PASS_TOKENS = {"cpu": 512, "cuda": 2048}
 """Smaller passes are slower than larger ones with activation checkpointing."""
 
-_CPU_ACTIVATION_BYTES = int(1.1 * GIB)
+_CPU_ACTIVATION_BYTES = int(0.95 * GIB)
 """On the CPU, passes with more activations than this are no faster."""
 _USABLE_SHARE = 0.95
 _NF4_BYTES = 0.5 + 1 / 64 + 4 / 64 / 256
