@@ -30,9 +30,9 @@ class Workload(NamedTuple):
 
 
 WORKLOADS = {
-    "GSM8K": Workload(gsm8k, 8, 1, 2, 1.7),
-    "GSM8K with LoRA": Workload(gsm8k, 8, 1, 2, 1.7, "lora"),
-    "GSM8K in bf16": Workload(gsm8k, 8, 1, 2, 1.7, "bf16"),
+    "GSM8K": Workload(gsm8k, 17, 2, 2, 1.7),
+    "GSM8K with LoRA": Workload(gsm8k, 17, 2, 2, 1.7, "lora"),
+    "GSM8K in bf16": Workload(gsm8k, 17, 2, 2, 1.7, "bf16"),
     "drone": Workload(drone, 8, 8, 1, 6),
 }
 # How TRL may fill a pass: with a packed row, with one sample, or with two that are padded.
@@ -64,7 +64,7 @@ def trl_side(folder: Path, work: Workload, setting: str) -> Figures:
         assistant_only_loss=True,
         max_length=SEQ_LEN,
         per_device_train_batch_size=batch_size,
-        gradient_accumulation_steps=work.rows if packing else len(records) // batch_size,
+        gradient_accumulation_steps=work.rows if packing else -(-len(records) // batch_size),
         num_train_epochs=work.steps,
         learning_rate=RATE,
         lr_scheduler_type="constant",

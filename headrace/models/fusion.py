@@ -63,7 +63,7 @@ def _compute_dtype(inputs: Tensor) -> torch.dtype:
 
 def _project(module: nn.Linear, inputs: Tensor, adapter: tuple[Any, ...] = (None, None, 0.0)) -> Tensor:
     if not (torch.is_grad_enabled() or adapter[0] is not None):
-        return linear(inputs, module.weight, module.bias)
+        return multiply(inputs, module.weight, module.bias)
     flat = inputs.reshape(-1, inputs.shape[-1]).to(_compute_dtype(inputs))
     outputs: Tensor = _Projection.apply(flat, module.weight, module.bias, *adapter)  # type: ignore[no-untyped-call]
     return outputs.view(*inputs.shape[:-1], outputs.shape[1])

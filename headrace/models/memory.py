@@ -68,7 +68,7 @@ class MemoryPlan:
         workload, execution = self.workload, self.execution
         room = _USABLE_SHARE * self.capacity - sum(self._fixed_parts.values()) - self._logit_bytes(1 << 30)
         fitting = self._count_fitting(room, checkpoints=False)
-        tokens = workload.pass_tokens[self.device_type]
+        tokens = max_tokens = workload.pass_tokens[self.device_type]
         if self.device_type == "cpu" and not workload.holds_step:
             useful = self._count_fitting(_CPU_ACTIVATION_BYTES, checkpoints=False)
             tokens = min(tokens, max(useful, _MIN_PASS_TOKENS["cpu"]))
@@ -84,11 +84,13 @@ class MemoryPlan:
                 fitting = self._count_fitting(room, checkpoints=True)
         if not workload.holds_step:
             tokens = max(min(tokens, fitting), 1)
+        # The longest sample must fit in any case, and so does a tree of its size.
+        tree_tokens = max(min(max_tokens, fitting), workload.sample_tokens)
         if execution.micro_rows:
-            tokens = execution.micro_rows * workload.row_tokens
+            tokens = tree_tokens = execution.micro_rows * workload.row_tokens
         if checkpoint_above and checkpoint_above >= self._longest_possible(tokens):
             checkpoint_above = None
-        return Passes(tokens, checkpoint_above, execution.may_checkpoint)
+        return Passes(tokens, checkpoint_above, execution.may_checkpoint, tree_tokens)
 
     @cached_property
     def parts(self) -> dict[str, int]:

@@ -20,10 +20,17 @@ class Passes:
     checkpoint_above: int | None = None
     """A pass with more tokens than this uses activation checkpointing. With None, no pass does."""
     may_checkpoint: bool = True
+    planned_tree_tokens: int = 0
+    """What a prefix tree may grow to, where passes of `tokens` would each compute a long prefix again."""
     is_shrunk: bool = False
     """Whether the run has been out of memory, so that the limits are no longer the planned ones."""
     _latest: tuple[int, bool] | None = field(default=None, compare=False)
     _switches: list[Any] | None = field(default=None, compare=False)
+
+    @property
+    def tree_tokens(self) -> int:
+        """The most distinct tokens in a prefix tree."""
+        return self.tokens if self.is_shrunk else max(self.tokens, self.planned_tree_tokens)
 
     def begin(self, model: Any, tokens: int, *, is_divisible: bool) -> None:
         """Note the size of the next pass, and turn activation checkpointing on or off for it."""
@@ -46,7 +53,7 @@ class Passes:
         if self._latest is None:
             return False
         (tokens, is_divisible), self._latest = self._latest, None
-        if is_divisible and self.tokens > 1:
+        if is_divisible and self.tree_tokens > 1:
             self.tokens = max(min(tokens, self.tokens) // 2, 1)
         elif self.may_checkpoint and not self.checkpoints(tokens):
             self.checkpoint_above = max(tokens // 2, 1)

@@ -12,12 +12,16 @@ from torch.nn.functional import linear
 
 _MIN_MULTIPLICATIONS = 1 << 24
 """oneDNN compiles a kernel for each new shape, which a smaller product does not repay."""
+_MIN_COUNTED_ROWS = 64
+"""With fewer rows, the time goes into reading the weight, at which MKL is slower still."""
 
 
 def multiply(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Return `linear` of `[rows, inputs]` and `[outputs, inputs]`. It is not for autograd to follow."""
-    is_large = inputs.is_cpu and len(inputs) * weight.numel() >= _MIN_MULTIPLICATIONS
-    if is_large and inputs.dtype == torch.float32 and prefers_onednn():
+    """Return what `linear` does. It is not for autograd to follow."""
+    rows = max(inputs.shape[:-1].numel(), _MIN_COUNTED_ROWS)
+    is_large = inputs.is_cpu and rows * weight.numel() >= _MIN_MULTIPLICATIONS
+    is_fp32 = inputs.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    if is_large and is_fp32 and prefers_onednn():
         outputs: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
         return outputs
     return linear(inputs, weight, bias)

@@ -14,12 +14,15 @@ from headrace.causal.batch import PackedBatch
 from headrace.causal.forward import Forward
 from headrace.causal.kernels import is_close
 from headrace.causal.micro_batch import MicroBatch, make_micro_batch
+from headrace.models.passes import Passes
 from headrace.models.placement import computing_in_fp32
 
 log = logging.getLogger(__name__)
 
 _MIN_SAVED_FRACTION = {"cpu": 0.03, "cuda": 0.15}
 """By device type, the share of a step's tokens that prefix trees must save to be worth using."""
+_MAX_REPEATED_FRACTION = 0.1
+"""The extra tokens that small trees may compute, as a share of what the largest trees compute."""
 
 
 @dataclass
@@ -35,10 +38,11 @@ class StepCutter:
     is_image_sharing_safe: bool | None
     """None until the first tree with images is checked."""
 
-    def cut_step(self, batch: PackedBatch, max_tokens: int) -> list[MicroBatch]:
-        """Return passes of at most `max_tokens`, which are prefix trees where that saves enough work."""
-        if trees := self._make_prefix_trees(batch, max_tokens):
+    def cut_step(self, batch: PackedBatch, passes: Passes) -> list[MicroBatch]:
+        """Return passes within the limits, which are prefix trees where that saves enough work."""
+        if trees := self._make_prefix_trees(batch, passes):
             return trees
+        max_tokens = passes.tokens
         rows = range(len(batch["lengths"]))
         # A pass has whole rows if it has room for one.
         count = max_tokens // batch["input_ids"].shape[1] or len(rows)
@@ -54,13 +58,13 @@ class StepCutter:
         micro_batches = self.forward.split(samples, max_tokens) if samples else []
         return [micro_batch for micro_batch in micro_batches if len(micro_batch.target_indices)]
 
-    def _make_prefix_trees(self, batch: PackedBatch, max_tokens: int) -> list[MicroBatch]:
+    def _make_prefix_trees(self, batch: PackedBatch, passes: Passes) -> list[MicroBatch]:
         """Return all of a batch's samples as prefix trees, or [] if that is unsafe or saves too little."""
         samples = make_micro_batch(batch, range(len(batch["lengths"])), self.device, self.columns)
         if samples is None or not self.forward.can_share_prefixes(samples):
             return []
-        trees = samples.to_prefix_trees(min(max_tokens, self.forward.limits.pass_tokens), self.image_token_id)
-        saved_fraction = 1 - sum(len(tree.computed_ids) for tree in trees) / len(samples.input_ids)
+        trees = self._partition(samples, passes)
+        saved_fraction = 1 - _count_computed(trees) / len(samples.input_ids)
         if saved_fraction < _MIN_SAVED_FRACTION[self.device.type]:
             return []
         trees = [tree for tree in trees if len(tree.target_indices)]
@@ -71,6 +75,17 @@ class StepCutter:
             largest = max(image_trees, key=lambda tree: len(tree.lengths))
             self.is_image_sharing_safe = self._tree_matches_unbatched(largest)
         return trees if self.is_image_sharing_safe else []
+
+    def _partition(self, samples: MicroBatch, passes: Passes) -> list[MicroBatch]:
+        """Return trees of `passes.tokens`, or larger ones if those would compute long prefixes many times."""
+        size, max_size = passes.tokens, min(passes.tree_tokens, self.forward.limits.pass_tokens)
+        largest = samples.to_prefix_trees(max_size, self.image_token_id)
+        while size < max_size:
+            trees = samples.to_prefix_trees(size, self.image_token_id)
+            if _count_computed(trees) <= (1 + _MAX_REPEATED_FRACTION) * _count_computed(largest):
+                return trees
+            size *= 2
+        return largest
 
     def _tree_matches_unbatched(self, tree: MicroBatch) -> bool:
         """Return whether a prefix tree with images gives the output of its samples run one at a time.
@@ -89,3 +104,7 @@ class StepCutter:
                 return True
         log.info("This model cannot share the prefixes of samples with images.")
         return False
+
+
+def _count_computed(trees: list[MicroBatch]) -> int:
+    return sum(len(tree.computed_ids) for tree in trees)

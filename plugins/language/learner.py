@@ -86,7 +86,7 @@ class LanguageLearner(Learner[BatchT]):
     def terms(self, batch: BatchT) -> Iterator[Term]:
         """Yield the terms of each micro-batch, and then those of the dummy passes that FSDP needs."""
         passes = self._setup.passes
-        micro_batches = self._cutter.cut_step(batch, passes.tokens)
+        micro_batches = self._cutter.cut_step(batch, passes)
         dummy_passes = self._setup.ranks.lacking(len(micro_batches))
         for micro_batch in micro_batches:
             passes.begin(

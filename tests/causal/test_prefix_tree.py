@@ -1,6 +1,7 @@
 """Prefix trees give the loss and the gradient of their samples run one at a time."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 from headrace.causal.micro_batch import MicroBatch
 from headrace.causal.prefix_tree import PrefixTree, partition_into_trees
 from headrace.causal.tree_attention import TreeAttention
+from headrace.models.passes import Passes
 from headrace.parallel.ranks import Ranks
 from headrace.training.optimizer import accumulate_gradients
 from tests.causal.test_gradients import check_against_reference, job_with
@@ -97,6 +99,18 @@ def test_loss_and_gradient_with_sharing_equal_those_without(learner, sequences, 
     distinct = len({tuple(row[: n + 1].tolist()) for row in rows for n in range(len(row))})
     computed = both_ways(learner, batch)["computed_tokens"]
     assert computed == distinct if max(distinct, batch["denominator"]) <= 48 else computed >= distinct
+
+
+@pytest.mark.parametrize(
+    ("shared", "is_shrunk", "sizes"), [(36, False, [46]), (36, True, [38] * 5), (1, False, [9, 17, 17])]
+)
+def test_small_passes_grow_only_where_they_would_repeat_a_long_prefix(learner, shared, is_shrunk, sizes):
+    own = 2 if shared > 1 else 8
+    ids = torch.tensor([[1] * shared + [2 + n] * own for n in range(5)])
+    batch = {"input_ids": ids, "loss_weights": (ids > 1) * 1.0, "lengths": [[shared + own]] * 5}
+    cutter = replace(learner._cutter, columns=())
+    passes = cutter.cut_step(batch, Passes(20, planned_tree_tokens=48, is_shrunk=is_shrunk))
+    assert sorted(len(each.computed_ids) for each in passes) == sizes
 
 
 @settings(max_examples=10)

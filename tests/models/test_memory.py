@@ -49,6 +49,7 @@ def test_a_plan_fits_whenever_its_smallest_passes_would(train, precision, device
     if MemoryPlan(workload, training, smallest, device, int(0.9 * capacity)).fits:
         assert plan.fits
     assert plan.passes.tokens >= 1
+    assert plan.passes.tree_tokens >= seq_len  # so that samples with a long prefix can share it
     assert MemoryPlan(workload, training, Execution(), device, 2 * capacity).fits >= plan.fits
 
 
