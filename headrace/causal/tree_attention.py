@@ -24,6 +24,7 @@ change.
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -37,6 +38,8 @@ from headrace.causal.prefix_tree import Node, PrefixTree
 _BLOCK = 128
 _MIN_BLOCKS = 2
 """With fewer, FlexAttention would compile further kernels."""
+_CPU_NODE_TOKENS = 128
+"""The CPU's kernel skips masked keys only in blocks of 512, so shorter nodes waste less."""
 
 # The kernels behind `scaled_dot_product_attention`. Unlike it, they return and take each query's log-sum-exp.
 _flash_forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
@@ -93,7 +96,7 @@ class TreeAttention:
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, *, scale: float | None = None) -> Tensor:
         if not q.is_cuda:
             apply: Callable[..., Tensor] = _CpuTreeAttention.apply
-            return apply(q, k, v, self.tree.nodes, scale)
+            return apply(q, k, v, self._short_nodes, scale)
         if q.dtype == torch.float32 and not torch.is_grad_enabled():  # a probe, which needs no compiling
             return self.by_node(q, k, v, scale)
         return FLEX.run(partial(self.flex, scale=scale), partial(self.by_node, scale=scale), q, k, v, scale)
@@ -123,6 +126,16 @@ class TreeAttention:
                 scaled_dot_product_attention(queries, keys, values, causal_lower_right(*mask), scale=scale)
             )
         return torch.cat(outputs, 2)
+
+    @cached_property
+    def _short_nodes(self) -> list[Node]:
+        """The same tree, with each long node as a chain of equal parts."""
+        nodes = []
+        for start, end, subtree_end in self.tree.nodes:
+            count = -(-(end - start) // _CPU_NODE_TOKENS)
+            bounds = [start + (end - start) * part // count for part in range(count + 1)]
+            nodes += [Node(*span, subtree_end) for span in pairwise(bounds)]
+        return nodes
 
     @cached_property
     def block_mask(self) -> Any:

@@ -20,6 +20,9 @@ from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
 from headrace.models.products import multiply
 
+_CPU_BLOCK_VALUES = 1 << 21
+"""The CPU makes a converted copy for a sum of two precisions. One of this size stays in its cache."""
+
 
 def fuse_modules(model: nn.Module, *, is_sharded: bool) -> None:
     """Change the forward pass of the modules that allow it. Add any LoRA adapter first."""
@@ -125,12 +128,15 @@ class _Projection(torch.autograd.Function):
 
 
 def _add_product(weight: Tensor, left: Tensor, right: Tensor) -> None:
-    if weight.grad is None:
-        weight.grad = (left @ right).to(weight.dtype)
-    elif left.dtype == weight.dtype:
-        weight.grad.addmm_(left, right)
-    else:
-        weight.grad.add_(left @ right)
+    """Add the product to the weight's gradient, which may have a higher precision."""
+    is_first = weight.grad is None
+    grad = weight.grad = torch.empty_like(weight) if weight.grad is None else weight.grad
+    if left.dtype == grad.dtype:
+        grad.addmm_(left, right, beta=0 if is_first else 1)
+        return
+    rows = max(_CPU_BLOCK_VALUES // grad.shape[1], 1) if grad.is_cpu else len(grad)
+    for block, left_block in zip(grad.split(rows), left.split(rows), strict=True):
+        (block.copy_ if is_first else block.add_)(left_block @ right)
 
 
 def _embed(module: nn.Embedding, ids: Tensor) -> Tensor:

@@ -217,7 +217,8 @@ class LanguageLearner(Learner[BatchT]):
         with autocast(device, self._dtype):
             output = self._forward(self._add_images(micro_batch), return_hidden=self._forward.has_plain_head)
         vocab_size = self._model.get_input_embeddings().weight.shape[0]
-        chunks = output.values.split(max(MAX_LOGITS_PER_CHUNK[device.type] // vocab_size, 1))
+        max_logits = MAX_LOGITS_PER_CHUNK[device.type] * (2 if self._overwrites_logits else 1)
+        chunks = output.values.split(max(max_logits // vocab_size, 1))
         return output, [chunk.detach().requires_grad_(chunk.requires_grad) for chunk in chunks]
 
     def _cross_entropies(self, micro_batch: MicroBatch, chunks: list[Tensor]) -> Iterator[Tensor]:
@@ -226,9 +227,15 @@ class LanguageLearner(Learner[BatchT]):
         for chunk, chunk_labels in zip(chunks, labels, strict=True):
             with autocast(self._setup.device, self._dtype):
                 logits = self._forward.head(chunk) if self._forward.has_plain_head else chunk
-            losses = cross_entropy(logits, chunk_labels)
+            losses = cross_entropy(logits, chunk_labels, in_place=self._overwrites_logits)
             del logits  # or the suspended generator would keep them
             yield losses
+
+    @property
+    def _overwrites_logits(self) -> bool:
+        """Whether a chunk's logprobs take the place of its logits, so that twice as many fit."""
+        is_cpu = self._setup.device.type == "cpu"
+        return is_cpu and self._dtype == torch.float32 and self._forward.has_plain_head
 
     @torch.no_grad()
     def _logprobs(self, micro_batch: MicroBatch, chunks: list[Tensor]) -> Tensor:

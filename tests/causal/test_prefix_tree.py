@@ -117,8 +117,8 @@ def test_small_passes_grow_only_where_they_would_repeat_a_long_prefix(learner, s
 @given(SEQUENCES)
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 def test_the_mask_for_cuda_gives_what_the_calls_by_node_give(sequences):
-    ids = torch.tensor([token for each in sequences for token in each]).repeat_interleave(9)
-    (merged,) = MicroBatch(ids, ids * 0, [9 * len(each) for each in sequences]).to_prefix_trees(len(ids))
+    ids = torch.tensor([token for each in sequences for token in each]).repeat_interleave(23)
+    (merged,) = MicroBatch(ids, ids * 0, [23 * len(each) for each in sequences]).to_prefix_trees(len(ids))
     q, k, v = (torch.randn(1, heads, len(merged.tree.first_indices), 8) for heads in (4, 2, 2))
     attention = TreeAttention(merged.tree, q.device)
     expected = attention(q, k, v, scale=0.3)
@@ -178,3 +178,14 @@ def test_the_summary_reports_the_saving_and_the_wait_for_data(fresh):
     )
     assert 0 < step["data_wait"] == report["training"]["data_wait"] < 1
     assert f"Shared prefixes saved {1 - distinct / report['tokens']:.0%}" in job.cli("run").out
+
+
+def test_long_nodes_give_the_gradient_of_dense_attention():
+    tree = PrefixTree.build([np.array([0] * 300 + [branch] * (100 * branch)) for branch in (1, 2)])
+    inputs = [torch.randn(1, heads, 600, 8, requires_grad=True) for heads in (4, 2, 2)]
+    places = torch.arange(600)
+    mask = (places <= places[:, None]) & (places[:, None] < torch.from_numpy(tree.subtree_ends))
+    dense = torch.nn.functional.scaled_dot_product_attention(*inputs, mask, enable_gqa=True)
+    outputs = TreeAttention(tree, dense.device)(*inputs), dense
+    found, expected = ([each, *torch.autograd.grad(each.square().sum(), inputs)] for each in outputs)
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
