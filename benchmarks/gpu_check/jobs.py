@@ -66,11 +66,11 @@ def pairs(folder: Path, **train: Any) -> Job:
 
 
 def tunes(folder: Path, **train: Any) -> Job:
+    require("symusic")
     config = transformers.T5Config(
         vocab_size=272, d_model=64, d_ff=64, num_layers=1, num_heads=2, dropout_rate=0
     )
     model = _save(folder / "t5", transformers.T5ForConditionalGeneration, config)
-    require("symusic")
     train["decoder"] = {"layers": 2, "width": 128, "heads": 2, "dropout": 0}
     return {
         "kind": "music",
