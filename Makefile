@@ -26,10 +26,12 @@ lint: install
 	$(BIN)/mypy --strict headrace
 	$(BIN)/lint-imports
 
-# The tests use the mongod and weed (an S3 server) on PATH, else these. With neither, those that need them skip.
-SERVERS := $(if $(shell command -v mongod),,.venv/mongodb) $(if $(shell command -v weed),,.venv/seaweedfs)
+# The tests use the mongod, weed (an S3 server) and llama-server on PATH, else these. With neither, those that
+# need them skip.
+SERVERS := $(if $(shell command -v mongod),,.venv/mongodb) $(if $(shell command -v weed),,.venv/seaweedfs) \
+	$(if $(shell command -v llama-server),,.venv/llama.cpp)
 
-.venv/mongodb .venv/seaweedfs: | install
+.venv/mongodb .venv/seaweedfs .venv/llama.cpp: | install
 	$(CONDA) create --quiet --yes --prefix $(CURDIR)/$@ --override-channels --channel conda-forge $(@F)
 
 # The tests of the UI drive Chromium, and those of Ray need `ip`. Where this may install them, it does.
@@ -37,7 +39,12 @@ system:
 	{ command -v chromium && command -v ip; } || [ "$$(id -u)" != 0 ] || ! command -v apt-get || \
 		(apt-get update -qq && apt-get install -y -qq --no-install-recommends chromium iproute2)
 
-test: lint system $(if $(CONDA),$(SERVERS))
+# The versions that many servers still load models with, to go in front of the others.
+.venv/transformers4: | install
+	$(BIN)/pip install --quiet --no-compile --no-deps --target $@ \
+		transformers==4.57.6 tokenizers==0.22.2 huggingface-hub==0.36.2 sentence-transformers==5.1.2 datasets==4.4.1
+
+test: lint system .venv/transformers4 $(if $(CONDA),$(SERVERS))
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 
 # LitData is only a peer, and its own requirements would replace torch.

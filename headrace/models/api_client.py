@@ -14,7 +14,7 @@ import msgspec
 import tenacity
 
 from headrace.errors import HeadraceError, JobError
-from headrace.strings.http import MAX_RETRY_AFTER, parse_retry_after
+from headrace.strings.http import MAX_RETRY_AFTER, is_transient_status, parse_retry_after
 
 log = logging.getLogger(__name__)
 
@@ -107,7 +107,7 @@ class ApiClient:
                 raise _TransientError(f"answers with {error}", 2) from None
 
         answer = f"answers {response.status} {response.reason}: {self._quote(data)}"
-        if response.status in (408, 429) or response.status >= 500:
+        if is_transient_status(response.status):
             seconds = parse_retry_after(response.headers.get("Retry-After", ""))
             if seconds is None:
                 raise _TransientError(answer)

@@ -102,7 +102,7 @@ def _load_weights(
     architecture: Architecture, source: Model, options: LoadOptions, kwargs: dict[str, Any]
 ) -> Any:
     device = options.device
-    stored_dtype, count = _inspect_weights(source)
+    stored_dtype, count = inspect_weights(source)
     to_nf4 = options.quantize and options.purpose == "train"
     kwargs |= quantization_arguments(source, to_nf4=to_nf4)
     kwargs["use_kernels"] = False  # they are code from the hub, and some have no fp32 for the probes
@@ -161,7 +161,7 @@ def _must_stream(count: int, options: LoadOptions) -> bool:
     return needed > MAX_RESIDENT_SHARE * total
 
 
-def _inspect_weights(source: Model) -> tuple[torch.dtype, int]:
+def inspect_weights(source: Model) -> tuple[torch.dtype, int]:
     """Return the dtype of most of the stored weights, which `config.json` may misstate, and their number."""
     counts: Counter[str] = Counter()
     for path in source.with_weights().glob("model*.safetensors"):

@@ -1,7 +1,6 @@
 """Adds a LoRA adapter to a model, and merges it back in."""
 
-import logging
-import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,16 +9,9 @@ import transformers
 
 from headrace.errors import JobError
 from headrace.models.placement import spill
-from headrace.models.precision import PRECISIONS
 from headrace.models.quantization import import_bitsandbytes
 from headrace.settings.base import suggest
 from headrace.settings.job import Lora
-
-log = logging.getLogger(__name__)
-
-_MAX_ROUNDING_ERROR = 0.1
-"""The largest norm of the rounding error, over that of the update, for a model to be saved in half
-precision."""
 
 
 def apply_lora(model: Any, lora: Lora | None) -> Any:
@@ -56,41 +48,21 @@ def apply_lora(model: Any, lora: Lora | None) -> Any:
         raise JobError(f"train.lora: {str(error).splitlines()[0]}") from None
 
 
-def merge_lora(peft_model: Any, folder: Path, *, may_round: bool) -> None:
+def merge_lora(peft_model: Any, folder: Path, on_merge: Callable[[torch.Tensor, torch.Tensor], None]) -> None:
     """Save the adapter to `folder/adapter`, and then merge it into the base weights, in fp32.
 
-    `peft_model` is what `apply_lora` returned. Afterwards the base model saves like any other. With
-    `may_round`, its weights keep their precision unless that would lose a material share of the update. Only
-    one matrix is in memory at a time. A model without an adapter is left as it is.
+    `peft_model` is what `apply_lora` returned. Afterwards the base model saves like any other. `on_merge`
+    gets each matrix before and after. Only one is in memory at a time.
     """
-    if not hasattr(peft_model, "merge_and_unload"):
-        return
     from peft.tuners.lora import LoraLayer
 
     peft_model.save_pretrained(folder / "adapter", save_embedding_layers=False)
-    dtypes: dict[torch.nn.Parameter, torch.dtype] = {}  # those that the merged weights had
-    squared_update = squared_error = 0.0
     for layer in [module for module in peft_model.modules() if isinstance(module, LoraLayer)]:
         # An adapter on the experts of a mixture wraps a parameter, and not a module.
         weight: Any = layer.get_param() if hasattr(layer, "get_param") else layer.get_base_layer().weight
-        before, dtype = weight.data, dtypes.setdefault(weight, weight.dtype)
+        before = weight.data
         weight.data = before.to(torch.float32, copy=True)
         layer.merge()
-        squared_update += float((weight.data - before).square_().sum())
-        squared_error += float((weight.data - weight.data.to(dtype)).square_().sum())
+        on_merge(before, weight.data)
         weight.data = spill(weight.data, folder)
-    model = peft_model.unload()
-
-    error = math.sqrt(squared_error / squared_update) if squared_update else 0.0
-    is_rounded = may_round and error <= _MAX_ROUNDING_ERROR
-    if may_round and not is_rounded:
-        half = PRECISIONS[min(dtypes.values(), key=lambda dtype: dtype.itemsize)]
-        log.warning(
-            f"The model is saved in fp32, since rounding it to {half} loses {error:.0%} of what LoRA has "
-            f"changed. Loading it in {half} elsewhere loses as much: serve it in fp32, "
-            "or as the base model with the adapter in its folder."
-        )
-    for weight in model.parameters():
-        dtype = dtypes.get(weight, weight.dtype) if is_rounded else torch.float32
-        if weight.dtype != dtype:
-            weight.data = spill(weight.data.to(dtype), folder)
+    peft_model.unload()

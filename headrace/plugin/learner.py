@@ -73,6 +73,11 @@ class Setup:
         )
 
     @property
+    def base_model(self) -> Model:
+        """The job's `model`, from which `model` descends if the run continues from another."""
+        return self.find_base_model() if self.find_base_model else self.model
+
+    @property
     def has_narrow_weights(self) -> bool:
         """Whether training holds the frozen weights in less than fp32, which a merge must not use."""
         training = self.training

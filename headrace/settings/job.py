@@ -1,11 +1,11 @@
 """The engine's keys in a job file. Plugins bring their own."""
 
-from datetime import timedelta
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, WithJsonSchema, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from headrace.settings.base import Settings
+from headrace.settings.operation import Duration, Notify, Schedule
 from headrace.settings.plugin_spec import PluginSpec
 from headrace.settings.where import Condition
 
@@ -68,6 +68,9 @@ class Training(Settings):
     precision: PrecisionSetting | None = None
     """The [precision](hardware.md#precision) to train and score in: `fp32`, `bf16`, `fp16`, or `auto` for the
     fastest on the hardware. Default: `bf16` on a GPU that has it, and else `fp32`."""
+    save_precision: Precision | None = None
+    """The precision of the [saved model](hardware.md#the-saved-precision). Default: the base model's, or
+    `fp32` if rounding would lose over a tenth of the update."""
     quantize: Literal["nf4"] | None = None
     """`nf4` holds the frozen weights in 4 bits while `lora` trains ([QLoRA](hardware.md#quantization))."""
     optimizer: Literal["adamw", "adamw_8bit"] = "adamw"
@@ -216,35 +219,6 @@ class Expect(Settings):
     """The most days that may pass after a preparation last found a new record in it."""
 
 
-class Schedule(Settings):
-    """The keys under `schedule`."""
-
-    cron: str | None = None
-    """A cron expression, such as `0 2 * * *`. Give this or `every`."""
-    every: (
-        Annotated[timedelta, Field(gt=timedelta(0)), WithJsonSchema({"type": ["number", "string"]})] | None
-    ) = None
-    """The number of seconds between runs."""
-    timezone: str = "UTC"
-    """The time zone of the cron expression."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _expand_shorthand(cls, value: Any) -> Any:
-        return {"cron": value} if isinstance(value, str) else value
-
-    @model_validator(mode="after")
-    def _check_cron_or_every(self) -> Self:
-        if bool(self.cron) == bool(self.every):
-            raise ValueError("give `cron`, or `every` in seconds.")
-        if self.cron and len(self.cron.split()) not in (5, 6) and not self.cron.startswith("@"):
-            raise ValueError(f"'{self.cron}' is not a cron line, such as '0 2 * * *'.")
-        return self
-
-    def __str__(self) -> str:
-        return f"{self.cron} ({self.timezone})" if self.cron else f"every {self.every}"
-
-
 class SourceKeys(Settings):
     """The keys that every entry of `sources` has."""
 
@@ -297,6 +271,15 @@ class ScorerKeys(Settings):
     """The name of its metric. Default: the value of `use`."""
 
 
+class ExportKeys(Settings):
+    """The keys that every entry of `export` has."""
+
+    use: str
+    """The name of the exporter plugin."""
+    name: Annotated[str, Field(pattern=r"^[\w-]{1,60}$")] | None = None
+    """Its name in results and in the store. Default: the value of `use`, and for a second one `USE-2`."""
+
+
 class JobKeys(Settings):
     """The keys at the top of a job file."""
 
@@ -347,5 +330,12 @@ class JobKeys(Settings):
     schedule: Schedule | None = None
     """When [`serve` and `deploy`](../how-to/run-on-a-schedule.md) run the job: a cron expression, or a
     mapping."""
-    notify: Annotated[str, Field(pattern=r"^[\w-]+/[\w-]+$")] | None = None
-    """A Prefect notification block, as `TYPE/NAME`, that announces failures, refusals and data alarms."""
+    notify: Notify | None = None
+    """The Prefect notification block that [tells of a night](../how-to/operate-a-night.md#get-notified): its
+    `TYPE/NAME`, or a mapping."""
+    time_limit: Duration | None = None
+    """The [longest time](../how-to/operate-a-night.md#set-a-time-limit) that one run may take, such as
+    `6h` or `1h30m`, or in seconds."""
+    export: list[PluginSpec] = Field(default_factory=list)
+    """The [exporters](exporters.md) that deliver the current model, in order: names, or mappings with
+    `use`."""

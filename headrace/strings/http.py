@@ -28,3 +28,8 @@ def parse_retry_after(value: str) -> float | None:
     with suppress(ValueError, OverflowError):
         return max(parsedate_to_datetime(value).timestamp() - time.time(), 0)
     return None
+
+
+def is_transient_status(status: int) -> bool:
+    """Return whether a request that got this status may succeed if it is sent again."""
+    return status in (408, 429) or status >= 500

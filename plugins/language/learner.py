@@ -18,9 +18,10 @@ from headrace.causal.forward import Forward, ForwardOutput
 from headrace.causal.micro_batch import MicroBatch
 from headrace.errors import JobError
 from headrace.models.fusion import fuse_modules
-from headrace.models.lora import apply_lora, merge_lora
+from headrace.models.lora import apply_lora
 from headrace.models.memory import MAX_LOGITS_PER_CHUNK
 from headrace.models.precision import autocast
+from headrace.models.saving import restore_config
 from headrace.parallel.fsdp import FsdpLayout, allows_unused_weights
 from headrace.plans.plan import Row
 from headrace.plugin.examples import Completion, Prompt
@@ -30,7 +31,7 @@ from headrace.plugins.language.batch import LanguageBatch
 from headrace.plugins.language.cross_entropy import cross_entropy
 from headrace.plugins.language.cutting import StepCutter
 from headrace.plugins.language.generation import generate
-from headrace.plugins.language.model import load_language_model, save_tokenizer
+from headrace.plugins.language.model import load_language_model, save_language_model, save_tokenizer
 from headrace.tokenizer.encoder import load_encoder
 from headrace.tokenizer.vocabulary import load_vocabulary
 
@@ -139,9 +140,7 @@ class LanguageLearner(Learner[BatchT]):
 
     def save(self, folder: Path) -> None:
         """Write the model and its tokenizer for `from_pretrained`, with any LoRA adapter merged in."""
-        save_tokenizer(self._model, self._processor, self._setup, folder)
-        merge_lora(self.module, folder, may_round=self._setup.has_narrow_weights)
-        self._model.save_pretrained(folder)
+        save_language_model(self._model, self.module, self._processor, self._setup, folder)
 
     def publish(self, folder: Path) -> None:
         """Write the current weights. Under LoRA, write only the adapter: a merge cannot be undone exactly."""
@@ -151,6 +150,7 @@ class LanguageLearner(Learner[BatchT]):
             module.save_pretrained(folder, save_embedding_layers=False)
         else:
             module.save_pretrained(folder)
+            restore_config(self._setup.base_model, folder)
 
     # What a subclass overrides
 

@@ -3,6 +3,7 @@
 import copy
 import logging
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from headrace.models.correction import CALIBRATION_TEXT, correct_quantization
 from headrace.models.lifetime import release_memory
 from headrace.models.loading import load_model
 from headrace.models.quantization import is_stored_in_4_bits
+from headrace.models.saving import finish_weights, restore_config, restore_tokenizer_files
 from headrace.plugin.learner import Setup
 from headrace.plugins.images.processor import Processor
 from headrace.tokenizer.resolve import resolve_tokenizer
@@ -66,6 +68,17 @@ def check_tokenizer(setup: Setup, vocabulary: str) -> None:
         )
 
 
+def save_language_model(
+    model: Any, peft_model: Any, processor: Processor | None, setup: Setup, folder: Path
+) -> None:
+    """Write the trained model for `from_pretrained`. `peft_model` is what `apply_lora` returned."""
+    load = partial(load_model, type(model), options=replace(setup.load_options, purpose="save"))
+    save_tokenizer(model, processor, setup, folder)
+    finish_weights(model, peft_model, load, setup.training, setup.model, setup.base_model, folder)
+    model.save_pretrained(folder)
+    restore_config(setup.base_model, folder)
+
+
 def save_tokenizer(model: Any, processor: Processor | None, setup: Setup, folder: Path) -> None:
     """Save the tokenizer and any processor, with the chat template that was trained on.
 
@@ -82,6 +95,7 @@ def save_tokenizer(model: Any, processor: Processor | None, setup: Setup, folder
     if processor:
         processor.save(folder, tokenizer.chat_template)
     tokenizer.save_pretrained(folder)
+    restore_tokenizer_files(setup.base_model, folder)
 
 
 def _add_eos_ids(generation_config: Any, stop_ids: list[int]) -> None:

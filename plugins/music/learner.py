@@ -18,7 +18,7 @@ from headrace import progress
 from headrace.causal.micro_batch import MicroBatch, make_micro_batch
 from headrace.errors import JobError
 from headrace.models.loading import load_model
-from headrace.models.precision import autocast
+from headrace.models.precision import DTYPES, autocast
 from headrace.parallel.fsdp import FsdpLayout
 from headrace.plans.seeds import permutation
 from headrace.plugin.learner import Learner, Scoring, Setup, Term
@@ -129,6 +129,7 @@ class MusicLearner(Learner[MusicBatch]):
     def save(self, folder: Path) -> None:
         """Save the model, with its text encoder, and the tokenizer of the descriptions."""
         self.module.config.has_tempo_changes = True
+        self.module.to(DTYPES[self._setup.training.save_precision or "fp32"])  # most of its weights are new
         self.module.save_pretrained(folder)
         AutoTokenizer.from_pretrained(self._setup.model.folder).save_pretrained(folder)
 

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import cast
@@ -12,8 +13,9 @@ import torch
 from sentence_transformers.sentence_transformer.modules import Normalize
 
 from headrace.errors import JobError, TokenizerMismatchError
-from headrace.models.lora import apply_lora, merge_lora
+from headrace.models.lora import apply_lora
 from headrace.models.resolve import find_model
+from headrace.models.saving import finish_weights, restore_config, restore_tokenizer_files
 from headrace.parallel.fsdp import FsdpLayout
 from headrace.plans.seeds import derive_seed
 from headrace.plugin.learner import Learner, Scoring, Setup, Term
@@ -24,6 +26,7 @@ from headrace.plugins.retrieval.frozen import FrozenEmbedder
 from headrace.plugins.retrieval.losses import compute_losses
 from headrace.plugins.retrieval.records import Frame
 from headrace.plugins.retrieval.rows import read_rows
+from headrace.plugins.retrieval.saving import write_portable_modules
 from headrace.plugins.retrieval.settings import ContrastiveSettings
 from headrace.plugins.retrieval.tokenizer import Role, TokenizedText, Tokenizer
 
@@ -134,8 +137,10 @@ class EmbeddingLearner(Learner[RetrievalBatch]):
 
     def save(self, folder: Path) -> None:
         """Save a sentence-transformers model with the job's pooling, normalization, length and prompts."""
-        network = self.module.network
-        merge_lora(self._lora_model, folder, may_round=self._setup.has_narrow_weights)
+        network, setup, trusts_code = self.module.network, self._setup, self._recipe["trust_remote_code"]
+        options = replace(setup.load_options, purpose="save", device=torch.device("cpu"))
+        load = partial(load_network, options=options, trust_remote_code=trusts_code)
+        finish_weights(network, self._lora_model, load, setup.training, setup.model, setup.base_model, folder)
         if self.module.normalizes:
             network.append(Normalize())
         network.similarity_fn_name = "cosine" if self.module.normalizes else "dot"
@@ -147,6 +152,12 @@ class EmbeddingLearner(Learner[RetrievalBatch]):
                     "A saved model cannot put %r after a %s. Add that yourself when you encode.", after, name
                 )
         network.save(str(folder), create_model_card=False)
+        if (
+            folder / "config.json"
+        ).exists():  # else the transformer is in a subfolder, as in the oldest models
+            restore_config(setup.base_model, folder, trust_remote_code=trusts_code)
+            restore_tokenizer_files(setup.base_model, folder)
+        write_portable_modules(folder, self._recipe["seq_len"], needs_lower_case=self._recipe["lower_case"])
 
     def _mask_false_negatives(self, batch: RetrievalBatch, guide: FrozenEmbedder) -> torch.Tensor:
         """Return `allowed` without the negatives that the guide scores at least as high as the positive.

@@ -2,6 +2,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
+from huggingface_hub import ModelCard
 
 from headrace.errors import JobError
 from headrace.runs.history import History, RunRecord
@@ -24,8 +25,5 @@ def test_a_run_is_found_by_a_prefix_of_its_id_only_if_that_is_unique(tmp_path):
 
 def test_a_name_stays_text_in_the_model_card(fresh):
     report = fresh.job(sums(8), name="<img src=x>\n# [a](b)", seq_len=96, train=TRAIN).report("run")
-    assert (
-        Path(report["model"], "README.md")
-        .read_text()
-        .startswith("# \\<img src=x\\> \\# \\[a\\](b)\n\nTrained")
-    )
+    card = ModelCard.load(Path(report["model"], "README.md"))
+    assert card.text.lstrip().startswith("# \\<img src=x\\> \\# \\[a\\](b)\n\nTrained")
