@@ -1,10 +1,16 @@
 """Headrace's exceptions. A task that fails with any other exception is retried, since it may be transient."""
 
+import logging
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from headrace.strings.references import conceal
 from headrace.strings.urls import strip_passwords
 
 
 class HeadraceError(Exception):
-    """An expected failure, whose message is shown without a traceback and without the passwords in URLs."""
+    """An expected failure, whose message is shown without a traceback and without secrets."""
 
     retry = True
     """Whether a task that fails with this error is run again."""
@@ -12,7 +18,10 @@ class HeadraceError(Exception):
     """The exit status of a command that ends with this error."""
 
     def __str__(self) -> str:
-        return strip_passwords(super().__str__())
+        return strip_passwords(conceal(super().__str__()))
+
+    def __repr__(self) -> str:  # Prefect logs this
+        return f"{type(self).__name__}({str(self)!r})"
 
 
 class JobError(HeadraceError):
@@ -66,6 +75,25 @@ class BusyError(HeadraceError):
     """Another process holds the lock for this work."""
 
     retry = False
+
+
+class TimeLimitError(HeadraceError):
+    """A run has reached the job's `time_limit`."""
+
+    retry = False
+
+
+@contextmanager
+def conceal_errors() -> Iterator[None]:
+    """Replace an error whose traceback holds the value of a reference, before Prefect or Python shows it."""
+    try:
+        yield
+    except Exception as error:
+        trace = "".join(traceback.format_exception(error))
+        if isinstance(error, HeadraceError) or conceal(trace) == trace:
+            raise
+        logging.getLogger(__name__).warning("%s", conceal(trace))
+        raise HeadraceError(conceal(f"{type(error).__name__}: {error}")) from None
 
 
 class Drop(Exception):

@@ -6,6 +6,7 @@ from copy import copy
 from pathlib import Path
 from typing import Any
 
+from headrace.errors import JobError, conceal_errors
 from headrace.job.file import load_job
 from headrace.job.job import Job, JobSource
 from headrace.manifest import Manifest
@@ -18,6 +19,7 @@ from headrace.plugin.queue import Queue
 from headrace.settings.job import Precision
 from headrace.shards.parts import Listing, ListingRef
 from headrace.store.objects import Store, report_disk_full
+from headrace.strings.references import REFERENCE, conceal_values
 
 Recipes = dict[str, dict[str, Any]]
 """The result of `Kind.resolve` for each of a job's kinds, by name."""
@@ -56,10 +58,13 @@ class Workspace:
         Raises `JobError` if one of those is at fault. It does not touch the sources.
         """
         if self._recipes is None:
-            self._recipes = {
+            self.job.check_references()
+            recipes = {
                 name: kind.plugin.resolve(self.job, kind.settings, self.store)
                 for name, kind in self.job.kinds.items()
             }
+            _refuse_references(self.job, recipes)
+            self._recipes = recipes
         return self._recipes
 
     def resolve_model(self) -> Model:
@@ -74,6 +79,7 @@ class Workspace:
 
     def open_source(self, source: JobSource) -> tuple[Source, SourceContext]:
         """Create the source plugin for an entry of `sources`, and the context to call it with."""
+        self.job.check_references()
         reader = source.reader.plugin(source.reader.settings)
         return reader, SourceContext(source.path, self.job.folder, self.store, Notes())
 
@@ -97,6 +103,17 @@ class Workspace:
         return ListingRef(self.store.put_value(listing))
 
 
+def _refuse_references(job: Job, recipes: Recipes) -> None:
+    """Raise `JobError` if a recipe holds the value of a reference in a kind's keys. Manifests store it."""
+    stored = str(conceal_values(recipes))
+    for key in (key for kind in job.kinds.values() for key in ("model", *kind.plugin.Settings.model_fields)):
+        for match in REFERENCE.finditer(str(job.raw_values.get(key))):
+            if match[0] in stored:
+                raise JobError(
+                    f"{key}: the manifest would store the value of {match[0]}. Write it out instead."
+                )
+
+
 @contextmanager
 def open_workspace(
     job_file: str | Path,
@@ -117,6 +134,7 @@ def open_workspace(
     with (
         opened.protect_from_gc() if protect_from_gc else nullcontext(),
         closing(pool),
+        conceal_errors(),
         report_disk_full(opened),
     ):
         yield Workspace(job, opened, pool)

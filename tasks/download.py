@@ -2,9 +2,12 @@
 
 from concurrent.futures import Future, ThreadPoolExecutor
 
+from msgspec import structs
+
 from headrace import progress
 from headrace.orchestration.task import task
 from headrace.shards.parts import Listing, ListingRef, Origin, Part, bundle_pieces
+from headrace.strings.references import conceal
 from headrace.workspace import Workspace
 
 
@@ -33,6 +36,13 @@ def download(workspace: Workspace, number: int, max_parts: int | None = None) ->
                 stored[-1][1].result()
             stored.append((origins, thread.submit(workspace.store.put_value, pieces)))
             bar.update(sum(len(piece.data) for piece in pieces))
-    parts = [Part(origins, digest.result()) for origins, digest in stored]
-    notes, marks = dict(context.notes), sorted(context.marks)
-    return workspace.save_listing(Listing(number, parts, notes, is_complete, marks, folders=context.folders))
+    # A file's name may hold the value of a reference, and is saved in the manifest.
+    parts = [
+        Part([structs.replace(origin, file=conceal(origin.file)) for origin in origins], digest.result())
+        for origins, digest in stored
+    ]
+    notes = {conceal(note): count for note, count in context.notes.items()}
+    folders = {conceal(file): pair for file, pair in context.folders.items()}
+    return workspace.save_listing(
+        Listing(number, parts, notes, is_complete, sorted(context.marks), folders=folders)
+    )

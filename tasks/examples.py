@@ -1,4 +1,4 @@
-"""The `examples` task: from a manifest to the prompts and references that `scorers` need."""
+"""The `examples` task: from a manifest to the prompts and references that `scorers` and exports need."""
 
 from collections.abc import Sequence
 

@@ -2,6 +2,7 @@ import os
 import runpy
 import shutil
 import signal
+import sys
 import tempfile
 import uuid
 from pathlib import Path
@@ -11,6 +12,7 @@ _HOME = tempfile.mkdtemp(prefix="headrace-prefect-")
 for _name in [name for name in os.environ if name.startswith("PREFECT_")]:
     del os.environ[_name]
 os.environ |= {"PREFECT_HOME": _HOME, "HEADRACE_RETRY_DELAYS": "0.1,0.2"}
+os.environ["PATH"] += f"{os.pathsep}{sys.prefix}/llama.cpp/bin"
 
 _STARTUP = os.path.join(os.path.dirname(__file__), "startup")
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [_STARTUP, os.environ.get("PYTHONPATH")]))
@@ -22,6 +24,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 import pytest  # noqa: E402
 from hypothesis import HealthCheck, settings  # noqa: E402
 
+from headrace.strings import references  # noqa: E402
 from tests import tiny  # noqa: E402
 from tests.http_server import Site  # noqa: E402
 from tests.mongod import Mongod, find_mongod  # noqa: E402
@@ -117,6 +120,12 @@ def s3(tmp_path_factory):
 
 
 @pytest.fixture
+def llama_cpp():
+    if not shutil.which("llama-server"):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("no llama-server, and no conda to install it")
+
+
+@pytest.fixture
 def bucket(s3, tmp_path, monkeypatch):
     """The address of an empty folder, with an empty cache."""
     for name, value in (s3.environment | {"HEADRACE_CACHE": str(tmp_path / "cache")}).items():
@@ -195,3 +204,18 @@ def prefect():
     ) as url:
         yield url
         server.wait_until_recorded()
+
+
+@pytest.fixture
+def client(prefect):
+    from prefect.client.orchestration import get_client
+
+    with get_client(sync_client=True) as opened:
+        yield opened
+
+
+@pytest.fixture(autouse=True)
+def _forget_references():
+    """A process conceals the values that any job has read, and this one runs many."""
+    yield
+    references._references.clear()

@@ -43,12 +43,15 @@ class ExampleSet:
         ]
 
 
-def load_examples(workspace: Workspace, manifest: StorePath) -> ExampleSet:
-    """Return the examples of a job that has scorers. Those of one source that are alike count once."""
+def load_examples(workspace: Workspace, manifest: StorePath, *, from_records: bool = False) -> ExampleSet:
+    """Return the held-out examples. Those of one source that are alike count once.
+
+    They are those of the `examples` task if the job has `scorers`, or with `from_records`.
+    """
     job, (store, contents) = workspace.job, read_manifest(manifest)
     kind = workspace.create_kind(contents, contents.kind)
     assert isinstance(kind, HasExamples)
-    parts = read_examples(manifest).parts if job.scorers else None
+    parts = read_examples(manifest).parts if job.scorers or from_records else None
     by_source = {}
     for number, source in enumerate(contents.sources):
         distinct: dict[str, Example] = {}

@@ -19,6 +19,7 @@ from headrace.scores import Metrics, Scores
 from headrace.store.hashing import digest_value
 from headrace.store.paths import StorePath, touch, write_file
 from headrace.store.versions import check_format, read_versioned
+from headrace.strings.references import conceal
 from headrace.workspace import Workspace
 
 log = logging.getLogger(__name__)
@@ -101,7 +102,9 @@ def evaluation_folder(workspace: Workspace, *key: object) -> StorePath:
 
 def save_evaluation(folder: StorePath, model: str, manifest: StorePath, metrics: Metrics) -> None:
     """Write metrics.json, which completes an evaluation's folder."""
-    evaluation = EvaluationFile(format=FORMAT, model=model, manifest=manifest.stem, metrics=dict(metrics))
+    evaluation = EvaluationFile(
+        format=FORMAT, model=conceal(model), manifest=manifest.stem, metrics=dict(metrics)
+    )
     write_file(folder / _METRICS_FILE, json.dumps(evaluation, indent=2).encode(), durable=True)
 
 

@@ -6,7 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from headrace.job.carried import read_origin
+from headrace.job.exports import build_exports
 from headrace.job.gate import build_gate
+from headrace.job.interpolation import interpolate
 from headrace.job.job import Augmentation, Job, JobSource
 from headrace.job.scorers import build_scorers, list_metrics
 from headrace.plugin.registry import PluginRef, list_installed, load_installed
@@ -16,11 +19,33 @@ from headrace.settings.plugin_spec import PluginGroup
 from headrace.strings.urls import redact, redact_values, scheme
 
 # Release 0.1.0 did not have these keys, so a plugin may have one of the same name. It then keeps it.
-_LATER_KEYS = ("scorers", "keep", "patience", "max_new_tokens", "filters", "where", "ignore")
+_LATER_KEYS = (
+    "scorers",
+    "keep",
+    "patience",
+    "max_new_tokens",
+    "filters",
+    "where",
+    "ignore",
+    "export",
+    "time_limit",
+    "save_precision",
+)
 
 
-def build_job(values: Mapping[str, Any], file: Path, overrides: tuple[str, ...]) -> Job:
+def build_job(written: Mapping[str, Any], file: Path, overrides: tuple[str, ...]) -> Job:
     """Build a job from the values of its file, or raise `SettingError` for the first bad key."""
+    unresolved: list[SettingError] = []
+    values = interpolate(dict(written), unresolved)
+    try:
+        return replace(_build_job(values, written, file, overrides), unresolved=tuple(unresolved))
+    except SettingError as error:  # a reference that has stayed as text may be the cause
+        raise next((each for each in unresolved if each.key[:2] == error.key[:2]), error) from None
+
+
+def _build_job(
+    values: Mapping[str, Any], written: Mapping[str, Any], file: Path, overrides: tuple[str, ...]
+) -> Job:
     folder = file.parent
     kinds = _find_kinds(values, folder)
     plugins = [kind.plugin for kind in kinds.values()]
@@ -33,7 +58,8 @@ def build_job(values: Mapping[str, Any], file: Path, overrides: tuple[str, ...])
         parse_settings(plugin.Options, values, ())
 
     sources = [
-        _build_source(entry, ("sources", i), keys, values, kinds) for i, entry in enumerate(keys.sources)
+        _build_source(entry, written["sources"][i], ("sources", i), keys, values, kinds)
+        for i, entry in enumerate(keys.sources)
     ]
     main_kind = kinds[keys.kind]
     at = ("train", "objective")
@@ -85,7 +111,10 @@ def build_job(values: Mapping[str, Any], file: Path, overrides: tuple[str, ...])
         gate=build_gate(values.get("gate"), list_metrics(scorers, objective), named),
         schedule=keys.schedule,
         notify=keys.notify,
-        raw_values=redact_values(values),
+        time_limit=keys.time_limit,
+        exports=build_exports(keys.export, folder),
+        raw_values=redact_values(written),
+        origin=read_origin(folder),
     )
 
 
@@ -146,7 +175,12 @@ def _expand_shorthand(entry: object, shorthand: str, at: Key) -> dict[str, Any]:
 
 
 def _build_source(
-    entry: object, at: Key, job: JobKeys, defaults: Mapping[str, Any], kinds: Mapping[str, PluginRef[Any]]
+    entry: object,
+    written: Any,
+    at: Key,
+    job: JobKeys,
+    defaults: Mapping[str, Any],
+    kinds: Mapping[str, PluginRef[Any]],
 ) -> JobSource:
     """Validate one entry of `sources`. `defaults` are the job's top-level values, for the kind's options."""
     values = _expand_shorthand(entry, "path", at)
@@ -169,9 +203,11 @@ def _build_source(
         raise SettingError(
             (*at, "weight"), f"a source with `role: {keys.role}` is read whole, so has no weight."
         )
+    shown_path = redact(str(_expand_shorthand(written, "path", at)["path"]))
     return JobSource(
-        name=keys.name or redact(keys.path),
+        name=keys.name or shown_path,
         path=keys.path,
+        shown_path=shown_path,
         role=keys.role,
         weight=keys.weight,
         max_invalid=job.max_invalid if keys.max_invalid is None else keys.max_invalid,

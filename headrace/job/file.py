@@ -1,6 +1,6 @@
 """Reads a job file and applies the `--set` overrides. An error names the line of the key at fault."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import permutations
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,13 @@ from headrace.job.job import Job
 from headrace.settings.base import Key, SettingError
 from headrace.strings.encoding import decode_text
 
-_SHORTHANDS: dict[str | int, str] = {"sources": "path", "augment": "use", "scorers": "use", "filters": "use"}
+_SHORTHANDS: dict[str | int, str] = {
+    "sources": "path",
+    "augment": "use",
+    "scorers": "use",
+    "filters": "use",
+    "export": "use",
+}
 _PLUGIN_SPECS = ("converter", "scorer")
 _MAX_BYTES = 1 << 20
 _MAX_DEPTH = 50
@@ -23,29 +29,7 @@ _YAML_ERRORS = (yaml.YAMLError, ValueError, LookupError, AttributeError, TypeErr
 def load_job(path: str | Path, overrides: Sequence[str] = ()) -> Job:
     """Read and validate a job file, or raise `JobError`. Each override has the form `key.path=value`."""
     path = Path(path)
-    try:
-        with path.open("rb") as file:
-            data = file.read(_MAX_BYTES + 1)
-        if len(data) > _MAX_BYTES:
-            raise JobError(f"{path} is too large for a job file. Name the data under `sources` in one.")
-        text = decode_text(data)
-        root = yaml.compose(text, yaml.SafeLoader)
-        _check_size(path, root)
-        values = yaml.safe_load(text)
-    except OSError as error:
-        raise JobError(f"Cannot read the job file {path}: {error.strerror}.") from None
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise JobError(f"{path}:{line}: not valid YAML: {error.problem}.") from None
-    except RecursionError:
-        raise JobError(f"{path} is nested too deeply for a job file.") from None
-    except _YAML_ERRORS as error:
-        raise JobError(f"{path}: not valid YAML: {str(error).splitlines()[0]}.") from None
-    if not isinstance(values, dict):
-        raise JobError(f"{path}: a job file is a mapping with the keys kind, model and sources.")
-
-    assert root is not None
-    lines = _map_key_lines(path, root, ())
+    values, locate = read_yaml(path, "job file", "kind, model and sources")
     overridden = [_apply_override(values, override) for override in overrides]
     _replace_run_length(values, overridden)
     try:
@@ -53,9 +37,42 @@ def load_job(path: str | Path, overrides: Sequence[str] = ()) -> Job:
     except SettingError as error:
         if any(error.key[: len(key)] == key for key in overridden):
             raise JobError(f"--set {error}") from None
-        located_keys = [error.key[:size] for size in range(len(error.key) + 1) if error.key[:size] in lines]
-        location = f"{path}:{lines[located_keys[-1]]}" if located_keys else path
-        raise JobError(f"{location}: {error}") from None
+        raise JobError(f"{locate(error.key)}: {error}") from None
+
+
+def read_yaml(path: Path, noun: str, keys: str) -> tuple[dict[str, Any], Callable[[Key], str]]:
+    """Return a file's mapping, and a function that gives a key's `FILE:LINE`. The others word its errors."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(_MAX_BYTES + 1)
+        if len(data) > _MAX_BYTES:
+            raise JobError(f"{path} is too large for a {noun}. Name the data under `sources` in a job file.")
+        text = decode_text(data)
+        root = yaml.compose(text, yaml.SafeLoader)
+        _check_size(path, root)
+        values = yaml.safe_load(text)
+    except OSError as error:
+        raise JobError(f"Cannot read the {noun} {path}: {error.strerror}.") from None
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        is_reference = "${" in "".join(text.splitlines()[line - 1 : line])
+        hint = " Inside {} or [], put a value with ${...} in quotes." * is_reference
+        raise JobError(f"{path}:{line}: not valid YAML: {error.problem}.{hint}") from None
+    except RecursionError:
+        raise JobError(f"{path} is nested too deeply for a {noun}.") from None
+    except _YAML_ERRORS as error:
+        raise JobError(f"{path}: not valid YAML: {str(error).splitlines()[0]}.") from None
+    if not isinstance(values, dict):
+        raise JobError(f"{path}: a {noun} is a mapping with the keys {keys}.")
+
+    assert root is not None
+    lines = _map_key_lines(path, root, ())
+
+    def locate(key: Key) -> str:
+        located_keys = [key[:size] for size in range(len(key) + 1) if key[:size] in lines]
+        return f"{path}:{lines[located_keys[-1]]}" if located_keys else str(path)
+
+    return values, locate
 
 
 def _replace_run_length(values: dict[str, Any], overridden: list[Key]) -> None:
@@ -125,6 +142,8 @@ def _apply_override(values: dict[str, Any], override: str) -> Key:
         if len(key) < len(names):
             if len(key) == 2 and key[0] in _SHORTHANDS and isinstance(container[key[-1]], str):
                 container[key[-1]] = {_SHORTHANDS[key[0]]: container[key[-1]]}
+            elif key == ["notify"] and isinstance(container[name], str):
+                container[name] = {"block": container[name]}
             elif name in _PLUGIN_SPECS and isinstance(container[name], str):
                 container[name] = {"use": container[name]}
             container = container[key[-1]]

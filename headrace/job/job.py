@@ -1,15 +1,21 @@
 """The job after validation, with its defaults filled in and its plugins found."""
 
 from dataclasses import dataclass
+from datetime import timedelta
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from headrace.errors import JobError
+from headrace.job.exports import JobExport
 from headrace.job.scorers import Directions, JobScorer, list_metrics
 from headrace.models.resolve import Model, find_model
 from headrace.plugin import Augmenter, Converter, Filter, Kind, Objective, Scorer, Source
+from headrace.plugin.examples import HasExamples
 from headrace.plugin.registry import PluginRef
-from headrace.settings.job import Check, Dedup, Execution, Expect, HoldoutBy, Role, Schedule, Training
+from headrace.settings.base import SettingError
+from headrace.settings.job import Check, Dedup, Execution, Expect, HoldoutBy, Role, Training
+from headrace.settings.operation import Notify, Schedule
 
 
 @dataclass(frozen=True)
@@ -19,6 +25,8 @@ class JobSource:
     name: str
     """Unique within the job, and free of secrets."""
     path: str
+    shown_path: str
+    """`path` with its references as they were written, and without secrets."""
     role: Role
     weight: float | None
     max_invalid: float
@@ -94,9 +102,15 @@ class Job:
     gate: tuple[Check, ...] | None
     """The checks, each with its metric. Empty if the job has no `gate` key, and None for `gate: false`."""
     schedule: Schedule | None
-    notify: str | None
+    notify: Notify | None
+    time_limit: timedelta | None
+    exports: tuple[JobExport, ...]
     raw_values: dict[str, Any]
     """The keys as they were written, with the overrides applied and secrets redacted."""
+    origin: str | None
+    """For a copy that a deployment has carried here, the folder that it was made from."""
+    unresolved: tuple[SettingError, ...] = ()
+    """An error for each `${env:NAME}` or `${secret:NAME}` that has no value on this machine."""
     is_swept: bool = False
     """Whether it is a variant in `headrace sweep`, which ranks it on the validation split."""
 
@@ -104,6 +118,18 @@ class Job:
     def folder(self) -> Path:
         """The job file's folder, which relative paths start from."""
         return self.file.parent
+
+    def check_references(self, *, in_export: int | None = None) -> None:
+        """Raise `JobError` for a reference without a value: in that entry of `export`, or in no entry."""
+        for error in self.unresolved:
+            if (error.key[1] if error.key[0] == "export" else None) == in_export:
+                raise JobError(f"{self.file}: {error}")
+
+    @property
+    def needs_examples(self) -> bool:
+        """Whether the held-out prompts are needed: to score replies, or to check a converted model."""
+        has_prompts = issubclass(self.kinds[self.kind].plugin, HasExamples)
+        return bool(self.scorers) or (has_prompts and any(each.ref.plugin.converts for each in self.exports))
 
     @property
     def inputs(self) -> tuple[JobSource, ...]:

@@ -2,6 +2,7 @@
 
 from headrace.errors import Drop, Invalid
 from headrace.plugin.base import Notes
+from headrace.plugin.exporter import Exporter, Release
 from headrace.plugin.guess import Guess, Peek, Remedy
 from headrace.plugin.kind import Generation, Kind, Tokenized, View
 from headrace.plugin.objective import Objective
@@ -16,6 +17,7 @@ __all__ = [
     "Augmenter",
     "Converter",
     "Drop",
+    "Exporter",
     "Filter",
     "Generation",
     "Guess",
@@ -26,6 +28,7 @@ __all__ = [
     "Origin",
     "Peek",
     "Piece",
+    "Release",
     "Remedy",
     "Reply",
     "Scorer",

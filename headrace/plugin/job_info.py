@@ -21,7 +21,7 @@ class SourceInfo(Protocol):
 
 
 class JobInfo(Protocol):
-    """What `Kind.resolve` may read of a job. Only built-in kinds may use the last three members."""
+    """What `Kind.resolve` and `Exporter.check` may read of a job. From `model` on, built-in plugins only."""
 
     @property
     def name(self) -> str:
@@ -54,3 +54,11 @@ class JobInfo(Protocol):
     @property
     def sources(self) -> Sequence[SourceInfo]:
         """The sources that are trained on or scored."""
+
+    @property
+    def kind(self) -> str:
+        """The job's `kind`."""
+
+    @property
+    def origin(self) -> str | None:
+        """For a copy that a deployment has carried here, the folder that it was made from."""

@@ -16,6 +16,7 @@ from pydantic_core import to_jsonable_python
 
 from headrace.errors import JobError
 from headrace.plugin.base import Plugin
+from headrace.plugin.exporter import Exporter
 from headrace.plugin.kind import Kind
 from headrace.plugin.objective import Objective
 from headrace.plugin.scorer import Scorer
@@ -37,6 +38,7 @@ GROUPS: dict[str, type[Plugin]] = {
     "filter": Filter,
     "objective": Objective,
     "scorer": Scorer,
+    "exporter": Exporter,
 }
 
 

@@ -17,7 +17,7 @@ class SourceContext:
     """What a source is given for one entry of the job's `sources`, and where it reports what it found."""
 
     path: str
-    """The entry's `path`, as written."""
+    """The entry's `path`, with the values of any references."""
     folder: Path
     """The job file's folder, which relative paths start from."""
     store: Store

@@ -4,6 +4,7 @@ import jinja2
 
 from headrace.plugin.reply import format_parts
 from headrace.strings.escape import escape_control_chars
+from headrace.strings.references import conceal
 
 
 def render(template: str, **values: object) -> bytes:
@@ -21,11 +22,12 @@ def render(template: str, **values: object) -> bytes:
         "score": _format_score,
         "parts": format_parts,
     }
-    return environment.get_template(template).render(values).encode()
+    return conceal(environment.get_template(template).render(values)).encode()
 
 
 def shorten(text: str, max_chars: int = 700) -> str:
     """Keep `max_chars` characters of a text, from its two ends, and say how many are left out in between."""
+    text = conceal(text)  # a cut must not leave half of a secret
     if len(text) <= max_chars:
         return text
     return f"{text[: max_chars // 2]} [{len(text) - max_chars:,} more] {text[-max_chars // 2 :]}"

@@ -23,6 +23,7 @@ from pathlib import Path
 
 from headrace.errors import BusyError
 from headrace.manifest import drops_path, examples_path, topics_path
+from headrace.runs.exports import read_exports
 from headrace.runs.history import History
 from headrace.runs.run import RunFile, read_run_file
 from headrace.runs.seen import SEEN_FILE, find_seen
@@ -120,9 +121,9 @@ class _Collector:
     def _find_needed_runs(self, run_files: dict[StorePath, RunFile], keep: int) -> set[str | None]:
         """Return the ids of the runs to keep.
 
-        These are each job's current run, the one before that, their rivals, and its `keep` newest; each
-        unfinished run, unless its job has finished another since; and the runs that any of those started
-        from.
+        These are each job's current run, the one before that, their rivals, those of its last good
+        conversions, and its `keep` newest; each unfinished run, unless its job has finished another since;
+        and the runs that any of those started from.
         """
         needed: set[str | None] = set()
         finished: set[str] = set()
@@ -131,6 +132,7 @@ class _Collector:
             latest = {history.current, history.previous()}
             needed |= {*latest, *(record.run for record in records[-keep:])}
             needed |= {rival for record in records if record.run in latest for rival in record.rivals or ()}
+            needed |= {export.run for export in read_exports(history).values() if export.folder}
             finished |= {record.run for record in records}
         for run, run_file in run_files.items():
             records = History.for_job(self._store, run_file["job"]).runs()

@@ -9,6 +9,7 @@ from headrace.runs.run import Run, RunFile, read_run_file
 from headrace.runs.unfinished import UnfinishedRun
 from headrace.store.hashing import digest_value
 from headrace.store.paths import StorePath
+from headrace.strings.references import conceal
 from headrace.workspace import Workspace
 
 log = logging.getLogger(__name__)
@@ -65,7 +66,7 @@ def _find_start(history: History, base: Model) -> str | None:
     current_file = read_run_file(history.model(current).parent) if current else None
     if current_file and current_file["weights"] != base.identity:
         # A new commit of the same hub model is no reason to give up what has been learnt.
-        is_same_hub_model = base.revision and current_file["model"] == base.name
+        is_same_hub_model = base.revision and current_file["model"] == conceal(base.name)
         if not is_same_hub_model:
             log.warning(
                 "The current model comes from other weights than %s, so this run starts from that.", base.name

@@ -15,7 +15,8 @@ from headrace.settings.job import Precision
 from headrace.store.hashing import digest_value
 from headrace.store.paths import StorePath, resolve_link, to_store_path, write_file
 from headrace.store.versions import check_format
-from headrace.strings.urls import redact, scheme
+from headrace.strings.references import conceal, conceal_values
+from headrace.strings.urls import scheme
 from headrace.workspace import Workspace
 
 FORMAT = 1
@@ -107,11 +108,11 @@ class Run:
         description: RunDescription = {
             "format": FORMAT,
             "job": job.name,
-            "model": base.name,
+            "model": conceal(base.name),
             "manifest": manifest.stem,
             "data": data,
             "weights": base.identity,
-            **settings,  # type: ignore[typeddict-item]  # `keep_precision` adds `precision`
+            **conceal_values(settings),  # type: ignore[typeddict-item]  # `keep_precision` adds `precision`
             "base_run": base_folder.parent.name,
             "job_settings": snapshot_settings(workspace),
             "started_from": None,
@@ -217,7 +218,7 @@ def data_settings(workspace: Workspace) -> object:
     sources = [
         (
             source.name,
-            redact(source.path),
+            source.shown_path,
             source.role,
             source.weight,
             source.kind,

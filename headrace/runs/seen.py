@@ -61,6 +61,13 @@ def find_seen(store: Store, run: str) -> Seen:
     return seen
 
 
+def count_new_records(store: Store, manifest: StorePath, run: str | None) -> int:
+    """Return how many of a manifest's training records the model of a finished run has not seen."""
+    seen = find_seen(store, run) if run else NOTHING_SEEN
+    identities = concat_keys([records.identities for _, records in iter_records(manifest, "train")])
+    return int(np.isin(identities, seen.keys, invert=True).sum())
+
+
 def forget_seen(store: Store, run: str) -> None:
     """Remove a run's set, before the run is trained again."""
     (_folder(store, run) / SEEN_FILE).unlink(missing_ok=True)

@@ -8,7 +8,7 @@ from headrace.plugin.registry import PluginRef
 from headrace.store.hashing import digest_value
 from headrace.workspace import Workspace
 
-_IGNORED_KEYS = ("schedule", "notify", "gate", "ray")
+_IGNORED_KEYS = ("schedule", "notify", "gate", "ray", "export", "time_limit")
 """Job keys that change neither the data nor the trained model."""
 _IGNORED_SOURCE_KEY = re.compile(r"sources\.\d+\.(expect|ignore)\b")
 

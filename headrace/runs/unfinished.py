@@ -123,7 +123,9 @@ class UnfinishedRun:
         job, base = self._workspace.job, self._workspace.base_model
         # A hub model counts by its name, so that the marker is still found after a new commit.
         model_key = base.name if base.revision else base.identity
-        key = digest_value(str(job.folder), data_settings(self._workspace), model_key, run_settings(job))
+        key = digest_value(
+            job.origin or str(job.folder), data_settings(self._workspace), model_key, run_settings(job)
+        )
         return self._folder / f"{key}.json"
 
 

@@ -3,9 +3,9 @@
 import os
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
-from typing import Any, cast
 
 from headrace.errors import JobError
+from headrace.job.interpolation import reveal
 from headrace.manifest import manifest_path
 from headrace.models.resolve import find_model
 from headrace.runs.run import read_run_file
@@ -42,12 +42,12 @@ def export_checkpoint(workspace: Workspace, name: str) -> Path:
     with hold_lock(folder.with_suffix(".lock")):
         if folder.exists():
             return folder
-        training = Training.model_validate(run_file["train"])
+        training = Training.model_validate(reveal(run_file["train"]))
         if start := run_file["started_from"]:
             base = find_model(str(run_folder.with_name(start) / "model"), job.folder)
             training = training.model_copy(update={"init": "pretrained"})
         else:
-            base = find_model(run_file["model"], job.folder)
+            base = find_model(reveal(run_file["model"]), job.folder)
             base = find_model(base.name, job.folder, run_file["weights"]) if base.revision else base
             if base.identity != run_file["weights"]:
                 raise JobError(
@@ -56,7 +56,7 @@ def export_checkpoint(workspace: Workspace, name: str) -> Path:
         if digest_value(run_file["objective"][0]) != digest_value(job.objective.code):
             raise JobError(f"The run {run_folder.name} has another objective than {job.file}.")
         # The run's own settings decide the model's shape, whatever the job says today.
-        objective = replace(job.objective, values=cast(dict[str, Any], run_file["objective"][1]))
+        objective = replace(job.objective, values=reveal(run_file["objective"][1]))
         as_trained = Workspace(
             replace(job, objective=objective, seed=run_file["seed"]), workspace.store, workspace.pool
         )

@@ -27,6 +27,7 @@ from headrace.shards.accounting import (
 from headrace.shards.candidates import Candidates
 from headrace.shards.parts import Listing
 from headrace.shards.unread import limit_unread
+from headrace.strings.references import conceal
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +50,7 @@ class SourceTally:
     def add(self, part: Candidates) -> None:
         """Count the records of a part, and write its drops to the file."""
         drops = [
-            DropLine(self.source.name, part.origin(record), drop.reason, drop.detail, drop.invalid)
+            DropLine(self.source.name, part.origin(record), drop.reason, conceal(drop.detail), drop.invalid)
             for record, drop in sorted(part.dropped.items())
         ]
         self._drops_file.write(msgspec.json.Encoder().encode_lines(drops))

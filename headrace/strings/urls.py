@@ -10,6 +10,10 @@ _SECRET_PARAMETER = r"([\w-]*[_-])?(token|key|apikey|sig|signature|secret|passwo
 _SECRET_IN_URL = re.compile(
     rf"https?://[^\s/?]*@|://\S*[?&]({_SECRET_PARAMETER}|[\w-]*token)=", re.IGNORECASE
 )
+_REFERENCE_IN_URL = re.compile(
+    r"(?<=://)([^\s/:@]*:|\$\{[\w:-]+}:)?\$\{[\w:-]+}@|(?P<kept>[?&])[\w-]+=\$\{[\w:-]+}"
+)
+_REFERENCE = re.compile(r"\$\{[\w:-]+}|(env|secret)://[\w-]+")
 _SECRET_KEY = re.compile(r"(\w*_)?(password|secret|token|api_key)", re.IGNORECASE)
 
 
@@ -35,7 +39,17 @@ def strip_passwords(text: str) -> str:
 
 def has_secret(text: str) -> bool:
     """Return whether a text holds a URL with credentials, or with a query parameter such as `token`."""
+    text = _REFERENCE_IN_URL.sub(lambda match: match["kept"] or "", text)
     return strip_passwords(text) != text or bool(_SECRET_IN_URL.search(text))
+
+
+def holds_secret(value: Any) -> bool:
+    """Return whether a job's values spell out a secret, as opposed to referring to one."""
+    if isinstance(value, Mapping):
+        secrets = (item for key, item in value.items() if _SECRET_KEY.fullmatch(str(key)))
+        is_spelt = any(item and not _REFERENCE.fullmatch(str(item)) for item in secrets)
+        return is_spelt or holds_secret(list(value.values()))
+    return any(map(holds_secret, value)) if isinstance(value, list) else has_secret(str(value))
 
 
 def redact_values(value: Any) -> Any:
