@@ -60,7 +60,7 @@ def _build_manifest(workspace: Workspace, max_parts: int | None) -> PreparedData
         downloads = run_in_background(calls, _MAX_CONCURRENT_DOWNLOADS)
         shards = _build_sources(workspace, (raw.result() for raw in downloads))
         prepared = select(workspace, shards)
-        if workspace.job.scorers:
+        if workspace.job.needs_examples:
             examples(workspace, prepared.manifest, shards)
     if max_parts is None:
         save_defaults(workspace)

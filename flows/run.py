@@ -7,6 +7,7 @@ from headrace.errors import JobError
 from headrace.flows.prepare import prepare_job
 from headrace.flows.train import train_job
 from headrace.manifest import examples_path
+from headrace.parallel.time_limit import limit_time
 from headrace.reports.results import PrepareResult, RunResult, TrainResult, prepare_result
 from headrace.runs.expectations import check_expectations
 from headrace.runs.history import history_of
@@ -18,17 +19,22 @@ from headrace.workspace import Workspace
 
 log = logging.getLogger(__name__)
 
+Prepare = Callable[[Workspace], PrepareResult]
+Train = Callable[[Workspace, StorePath], TrainResult]
 
-def run_job(
-    workspace: Workspace,
-    prepare: Callable[[Workspace], PrepareResult] = prepare_job,
-    train: Callable[[Workspace, StorePath], TrainResult] = train_job,
-) -> RunResult:
+
+def run_job(workspace: Workspace, train: Train = train_job) -> RunResult:
+    """Call `run_phases` in this process, or raise `BusyError` if another run of the job is at work."""
+    with history_of(workspace).lock_job(workspace.job.name):
+        return run_phases(workspace, prepare_job, train)
+
+
+def run_phases(workspace: Workspace, prepare: Prepare, train: Train) -> RunResult:
     """Prepare the job's data and train on it. If the job has an unfinished run, finish that instead.
 
-    The Prefect pipeline passes functions that run the two phases as subflows.
+    The caller holds the job's lock. The Prefect pipeline passes functions that run the phases as subflows.
     """
-    with history_of(workspace).lock_job(workspace.job.name):
+    with limit_time(workspace.job.time_limit):
         if manifest := _find_unfinished(workspace):
             log.info("This job has an unfinished run. It is finished first, on the data that it began with.")
             recheck(workspace, manifest, needs_sources=True)

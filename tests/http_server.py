@@ -18,6 +18,7 @@ class Site:
         self.etags = self.ranges = True
         self.posted, self.log = [], []
         """(path, request headers, status)"""
+        self.post_headers, self.post_faults = [], []
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
         self._server.site = self
         self._server.handle_error = lambda *_: None  # a client that has timed out is gone
@@ -68,8 +69,12 @@ class _Handler(BaseHTTPRequestHandler):
         self.wfile.write(body[: len(body) // 2] if fault == "short" else body)
 
     def do_POST(self):
-        self.server.site.posted.append(self.rfile.read(int(self.headers["Content-Length"])).decode())
-        self.send_response(204)
+        site = self.server.site
+        status = site.post_faults.pop(0) if site.post_faults else 204
+        site.posted.append(self.rfile.read(int(self.headers["Content-Length"])).decode())
+        site.post_headers.append(dict(self.headers))
+        self.send_response(status)
+        self.send_header("Content-Length", "0")
         self.end_headers()
 
     def log_message(self, *_):

@@ -2,12 +2,12 @@
 
 import json
 from collections.abc import Sequence
-from typing import Any, NotRequired, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict, cast
 
 import msgspec
 
 from headrace.manifest import Manifest, SourceEntry, drops_path, read_manifest
-from headrace.runs.history import History, RunRecord
+from headrace.runs.history import History, Outcome, RunRecord
 from headrace.runs.metrics import TrainingTotals, sum_metrics
 from headrace.scores import Metrics, RunMetrics
 from headrace.shards.accounting import Account, sum_accounts
@@ -112,6 +112,27 @@ class RoundFigures(AccountFigures):
     count: int
 
 
+class ExportFigures(TypedDict):
+    """The state of one entry of `export`. It has a `path`, or else an `error`."""
+
+    name: str
+    use: str
+    run: str
+    """The run whose model is current."""
+    path: str | None
+    agreement: float | None
+    """For a converted model, how well it agrees with the gated one, up to 1."""
+    new: bool
+    """Whether it was exported just now."""
+    error: str | None
+
+
+class ExportResult(TypedDict):
+    """The result of `headrace export`."""
+
+    exports: list[ExportFigures]
+
+
 class TrainResult(TypedDict):
     """The result of the training flow."""
 
@@ -119,6 +140,8 @@ class TrainResult(TypedDict):
     steps: int
     training: TrainingTotals
     metrics: RunMetrics
+    outcome: Outcome | Literal["unchanged"]
+    """What this run has decided on the model. It is `unchanged` if an earlier decision stands."""
     promoted: bool
     """Whether this run's model is the current one now."""
     gate: GateFigures | None
@@ -132,6 +155,7 @@ class TrainResult(TypedDict):
     """The path of the HTML report, unless writing it failed."""
     history: str | None
     """The path of the job's history page, unless writing it failed."""
+    exports: list[ExportFigures]
 
 
 class RunResult(PrepareResult, TrainResult):
@@ -187,15 +211,16 @@ def prepare_result(prepared: PreparedData, warnings: Sequence[str] = ()) -> Prep
 
 
 def train_result(
-    history: History, trained: TrainedModel, metrics: RunMetrics, record: RunRecord
+    history: History, trained: TrainedModel, metrics: RunMetrics, record: RunRecord, *, is_news: bool
 ) -> TrainResult:
-    """Summarise a finished run. Its `report` and `history` are left for the caller to fill in."""
+    """Summarise a finished run. Its `report`, `history` and `exports` are left for the caller to fill in."""
     is_current = history.current == record.run
     result: TrainResult = {
         "model": str(trained.model),
         "steps": trained.steps,
         "training": sum_metrics(trained.model.parent),
         "metrics": metrics,
+        "outcome": record.decision.outcome if is_news else "unchanged",
         "promoted": is_current,
         "gate": to_json_values(record.gate_result),
         "comparison": to_json_values(record.comparison),
@@ -204,6 +229,7 @@ def train_result(
         "current": history.current and str(history.link),
         "report": None,
         "history": None,
+        "exports": [],
     }
     if trained.rounds:
         count, account = trained.rounds
@@ -218,8 +244,9 @@ def save_train_result(history: History, result: TrainResult) -> None:
 
 def load_train_result(history: History) -> TrainResult:
     """Read the result that the job's latest training flow saved."""
-    result: TrainResult = json.loads((history.folder / _LAST_RESULT).read_bytes())
-    return result
+    result = json.loads((history.folder / _LAST_RESULT).read_bytes())
+    # During an upgrade, the other worker may still run an earlier release.
+    return cast(TrainResult, {"outcome": "unchanged", "exports": []} | result)
 
 
 def to_json_values(value: object) -> Any:

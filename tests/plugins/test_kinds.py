@@ -97,4 +97,7 @@ def test_after_gc_nothing_is_built_or_trained_again(job):
     first = job.report("run", "--set", "train.steps=1")
     job.report("gc")
     assert not any(each["would_build"] for each in job.report("status")["sources"].values())
-    assert job.report("run", "--set", "train.steps=1") == first | {"parts": {"built": 0, "reused": 1}}
+    assert job.report("run", "--set", "train.steps=1") == first | {
+        "parts": {"built": 0, "reused": 1},
+        "outcome": "unchanged",
+    }

@@ -12,7 +12,7 @@ def test_a_run_that_has_finished_or_is_running_is_not_started_again(fresh, monke
     job = job_for(fresh)
     first = job.report("run")
     monkeypatch.setattr(Optimizer, "step", None)
-    assert job.report("run") == first | {"parts": {"built": 0, "reused": 1}}
+    assert job.report("run") == first | {"parts": {"built": 0, "reused": 1}, "outcome": "unchanged"}
     shutil.rmtree(first["model"])
     with hold_lock(Path(first["model"]).with_name("lock")):
         result = job.cli("run")

@@ -1,0 +1,1 @@
+"""The `onnx` exporter: an embedder with its pooling, checked in `onnxruntime`."""
