@@ -1,3 +1,4 @@
-# The work pools. One that exists already is left as it is, so it may be of another type.
-- {name: cpu, type: process, description: Downloads and prepares data for Headrace.}
-- {name: gpu, type: process, description: Trains and scores models for Headrace.}
+# The work pools of `headrace deploy`. Its --pools takes another file of this form, such as
+# kubernetes/pools.yaml. A pool that exists already is left as it is, so it may be of another type.
+cpu: {name: cpu}
+gpu: {name: gpu}

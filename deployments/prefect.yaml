@@ -7,6 +7,8 @@
 # The flows come from the installed package, so there is no code to pull.
 pull: []
 
+# There is no `concurrency_limit`. A server keeps its leases in memory by default, so a restart would end every
+# running flow at its next renewal. Locks in the store keep runs from overlapping instead.
 deployments:
   - name: "{{ $HEADRACE_NAME }}"
     entrypoint: headrace.flows.pipeline.pipeline
@@ -15,10 +17,13 @@ deployments:
       job: "{{ $HEADRACE_JOB }}"
       store: "{{ $HEADRACE_STORE }}"
       train_deployment: "headrace-train/{{ $HEADRACE_NAME }}"
-    concurrency_limit: {limit: 1, collision_strategy: CANCEL_NEW}
     work_pool:
       name: cpu
-      job_variables: &heartbeat {env: {PREFECT_FLOWS_HEARTBEAT_FREQUENCY: "30", DO_NOT_TRACK: "1"}}
+      job_variables: &variables
+        env:
+          DO_NOT_TRACK: "1"
+          PREFECT_CLIENT_MAX_RETRIES: "8" # a request waits about eight minutes for a server that is away
+          PREFECT_FLOWS_HEARTBEAT_FREQUENCY: "30"
 
   - name: "{{ $HEADRACE_NAME }}"
     entrypoint: headrace.flows.pipeline.train
@@ -26,6 +31,4 @@ deployments:
     parameters:
       job: "{{ $HEADRACE_JOB }}"
       store: "{{ $HEADRACE_STORE }}"
-    # Training can outlive a pipeline that has crashed. The next one then waits for it.
-    concurrency_limit: {limit: 1, collision_strategy: ENQUEUE}
-    work_pool: {name: gpu, job_variables: *heartbeat}
+    work_pool: {name: gpu, job_variables: *variables}

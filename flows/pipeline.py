@@ -1,62 +1,60 @@
 """The Prefect flows. Their parameters are plain values, so that a deployment or the UI can set them."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from datetime import datetime
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 from prefect import flow
-from prefect.runtime import flow_run
+from prefect.runtime import deployment, flow_run
 from prefect.states import Cancelled
 from pydantic import Field
 
-from headrace.errors import JobError
+from headrace.errors import BusyError, JobError
 from headrace.flows.evaluate import choose_model, evaluate_job
+from headrace.flows.export import export_job
+from headrace.flows.parameters import (
+    CarriedFiles,
+    FallbackBlock,
+    JobFile,
+    Overrides,
+    Promote,
+    StoreFolder,
+    Workers,
+)
 from headrace.flows.prepare import prepare_job
-from headrace.flows.run import run_job
+from headrace.flows.run import run_phases
 from headrace.flows.sweep import open_variant, sweep_job, try_variant
-from headrace.flows.train import train_job
+from headrace.flows.train import TrainingWatcher, train_job
+from headrace.job.carried import find_job_file
 from headrace.job.file import load_job
 from headrace.job.variants import expand_variants
-from headrace.orchestration.artifacts import publish_preparation, publish_sweep, publish_training
-from headrace.orchestration.crashes import check_crash_loop
+from headrace.orchestration.artifacts import publish_preparation, publish_sweep, publish_verdict
+from headrace.orchestration.crashes import check_crash_loop, succeed_crashed_run
+from headrace.orchestration.flow_runs import is_deployed
 from headrace.orchestration.logs import send_logs_to_prefect
-from headrace.orchestration.notifications import notify, notify_on_failure
+from headrace.orchestration.loss_curve import LossCurve
+from headrace.orchestration.night_log import NightLog
+from headrace.orchestration.notifications import Announcer
+from headrace.orchestration.outcomes import complete, end_exports, skip
 from headrace.orchestration.ray import PrefectRayCluster
-from headrace.orchestration.remote_training import TrainingCancelled, run_training_deployment
+from headrace.orchestration.remote_training import TrainingCancelled, train_remotely
 from headrace.reports.results import (
     EvaluateResult,
+    ExportResult,
     PrepareResult,
     SweepResult,
     TrainResult,
     TrialResult,
-    load_train_result,
 )
 from headrace.runs.history import history_of
-from headrace.store.paths import StorePath, to_store_path
+from headrace.runs.run import Run
+from headrace.settings.operation import Notify
+from headrace.store.paths import StorePath, hold_lock, to_store_path
 from headrace.workspace import Workspace, open_workspace
 
-__all__ = ["evaluate", "pipeline", "prepare", "sweep", "train"]
-
-JobFile = Annotated[
-    str, Field(title="Job file", description="The path of the job's YAML file, on the worker.")
-]
-StoreFolder = Annotated[
-    str | None, Field(title="Store", description="A folder or URL. Default: .headrace beside the job file.")
-]
-Overrides = Annotated[
-    Sequence[str],
-    Field(
-        title="Overrides", description="Keys to change for this run, such as train.lr=1e-4. Never a password."
-    ),
-]
-Workers = Annotated[
-    int | None, Field(title="Workers", description="Processes for preparation. Default: one a core.")
-]
-Promote = Annotated[
-    bool, Field(title="Promote", description="If off, the model is trained and scored, but not made current.")
-]
+__all__ = ["evaluate", "export", "pipeline", "prepare", "sweep", "train"]
 
 
 def _run_name(prefix: str) -> Callable[[], str]:
@@ -64,7 +62,7 @@ def _run_name(prefix: str) -> Callable[[], str]:
 
     def name() -> str:
         parameters = flow_run.parameters
-        job = Path(parameters["job"]).stem
+        job = deployment.name or Path(parameters["job"]).stem
         with suppress(JobError):  # the flow itself reports a bad job file
             job = load_job(parameters["job"], parameters.get("overrides") or ()).name
         return f"{prefix}{job} {datetime.now():%Y-%m-%d %H:%M}"
@@ -79,9 +77,29 @@ def prepare(
     """Build the job's shards and publish their manifest."""
     send_logs_to_prefect()
     with open_workspace(job, store, overrides, workers, PrefectRayCluster) as workspace:
+        last = history_of(workspace).preparation()
         result = prepare_job(workspace)
         publish_preparation(workspace, result)
+        if result["warnings"] and not (last and last.manifest == to_store_path(result["manifest"]).stem):
+            Announcer.for_job(workspace.job).emit("data-alarm", "\n".join(result["warnings"]))
         return result
+
+
+class _PrefectWatcher(TrainingWatcher):
+    """Shows the loss curve and the verdict, and announces the latter."""
+
+    def __init__(self, workspace: Workspace, *, sends: bool) -> None:
+        self._workspace = workspace
+        self._sends = sends
+        self._curve = LossCurve(workspace)
+
+    def watch(self, run: Run) -> AbstractContextManager[object]:
+        return self._curve.follow(run)
+
+    def announce(self, result: TrainResult) -> None:
+        self._curve.finish(result)
+        publish_verdict(self._workspace, result)
+        Announcer.for_job(self._workspace.job).announce_decision(result, sends=self._sends)
 
 
 @flow(name="headrace-train", flow_run_name=_run_name("train "), persist_result=False)
@@ -91,23 +109,17 @@ def train(
     store: StoreFolder = None,
     overrides: Overrides = (),
     promote: Promote = True,
+    files: CarriedFiles = None,
 ) -> TrainResult:
-    """Train on a manifest, score the model, and promote it if it passes the gate."""
+    """Train on a manifest, score the model, promote it if the gate passes it, and export what is current."""
     send_logs_to_prefect()
-    with open_workspace(job, store, overrides) as workspace:
-        history = history_of(workspace)
-        earlier = history.decisions()
-        result = train_job(workspace, to_store_path(manifest), may_promote=promote)
-        publish_training(workspace, result)
-        if promote and history.decisions() - earlier:  # each decision is announced only once
-            if not result["promoted"]:
-                message = "\n".join([result["verdict"], *result["warnings"]])
-                notify(workspace.job, "the new model is not promoted", message)
-            elif result["warnings"]:
-                notify(
-                    workspace.job, "the new model is promoted, on unusual data", "\n".join(result["warnings"])
-                )
-        return result
+    with open_workspace(find_job_file(job, store, files), store, overrides) as workspace:
+        # Training on another worker can outlive a pipeline that has crashed. The next one waits for it.
+        with hold_lock(history_of(workspace).folder / "training.lock") if is_deployed() else nullcontext():
+            watcher = _PrefectWatcher(workspace, sends=promote)
+            result = train_job(workspace, to_store_path(manifest), may_promote=promote, watcher=watcher)
+        Announcer.for_job(workspace.job).announce_exports(result["exports"])
+    return cast(TrainResult, complete(result))
 
 
 @flow(name="headrace-pipeline", flow_run_name=_run_name(""), persist_result=False)
@@ -121,32 +133,58 @@ def pipeline(
         Field(title="Training deployment", description="As FLOW/NAME. Without it, this run trains."),
     ] = None,
     promote: Promote = True,
+    files: CarriedFiles = None,
+    notify: FallbackBlock = None,
 ) -> Any:
     """Prepare the job's data, and then train on it."""
     send_logs_to_prefect()
-
-    def prepare_subflow(_: Workspace) -> PrepareResult:
-        return prepare(job, store, overrides, workers)
-
-    def train_subflow(workspace: Workspace, manifest: StorePath) -> TrainResult:
-        if train_deployment is None:
-            return train(job, str(manifest), store, overrides, promote)
-        parameters: dict[str, Any] = {
-            "job": job,
-            "manifest": str(manifest),
-            "store": store,
-            "overrides": list(overrides),
-        }
-        # A deployment that release 0.1.0 made refuses a parameter that it does not know.
-        run_training_deployment(train_deployment, parameters if promote else parameters | {"promote": False})
-        return load_train_result(history_of(workspace))
-
-    with open_workspace(job, store, overrides) as workspace, notify_on_failure(workspace.job):
-        check_crash_loop()
+    announcer = Announcer(deployment.name or Path(job).stem, Notify(block=notify) if notify else None)
+    with announcer.announce_failure(), ExitStack() as stack:
+        job_file = find_job_file(job, store, files)
+        announcer.follow(load_job(job_file, overrides))
+        workspace = stack.enter_context(open_workspace(job_file, store, overrides))
+        history, night = history_of(workspace), NightLog(workspace)
         try:
-            return run_job(workspace, prepare_subflow, train_subflow)
+            stack.enter_context(history.lock_job(workspace.job.name))
+        except BusyError:
+            if not is_deployed():
+                raise
+            return skip(announcer)
+        stack.enter_context(succeed_crashed_run(history))
+        check_crash_loop()
+
+        def prepare_subflow(_: Workspace) -> PrepareResult:
+            return prepare(job_file, store, overrides, workers)
+
+        def train_subflow(_: Workspace, manifest: StorePath) -> TrainResult:
+            night.tell_data(manifest)
+            if train_deployment is None:
+                return train(job_file, str(manifest), store, overrides, promote)
+            return train_remotely(workspace, train_deployment, job, manifest, promote=promote, files=files)
+
+        try:
+            result = run_phases(workspace, prepare_subflow, train_subflow)
         except TrainingCancelled as cancelled:
             return Cancelled(message=str(cancelled))
+        night.tell_result(result)
+    return complete(result)
+
+
+@flow(name="headrace-export", flow_run_name=_run_name("export "), persist_result=False)
+def export(
+    job: JobFile,
+    store: StoreFolder = None,
+    overrides: Overrides = (),
+    repeat: Annotated[
+        bool, Field(title="Repeat", description="If off, only the exports that are behind are run.")
+    ] = True,
+) -> ExportResult:
+    """Deliver the job's current model. An export that fails has an `error` in the result."""
+    send_logs_to_prefect()
+    with open_workspace(job, store, overrides) as workspace:
+        result: ExportResult = {"exports": export_job(workspace, repeat=repeat)}
+        Announcer.for_job(workspace.job).announce_exports(result["exports"])
+    return cast(ExportResult, end_exports(result))
 
 
 @flow(name="headrace-evaluate", flow_run_name=_run_name("evaluate "), persist_result=False)

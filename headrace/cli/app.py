@@ -30,6 +30,7 @@ COMMANDS = {
     "status": "Say what a run would rebuild and why, and list past runs.",
     "history": "List a job's nights and verdicts, and write them as a page.",
     "promote": "Make an earlier model the current one, or pin it.",
+    "export": "Deliver the current model to where it is served.",
     "abandon": "Discard a job's unfinished run.",
     "serve": "Run jobs on their schedules on this machine, with the UI.",
     "deploy": "Create the work pools, deployments and automations for jobs.",

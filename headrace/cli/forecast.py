@@ -11,6 +11,7 @@ from headrace.errors import CorruptFileError, JobError
 from headrace.flows.prepare import add_topics, build_shards, parse_source
 from headrace.reports.results import GateFigures, to_json_values
 from headrace.runs.defaults import find_holdout_by
+from headrace.runs.exports import find_behind
 from headrace.runs.history import History, Outcome, RunRecord, history_of
 from headrace.runs.identify import find_run
 from headrace.runs.metrics import read_metrics
@@ -101,6 +102,8 @@ class StatusResult(TypedDict):
     current: str | None
     """The path of the job's current model."""
     pinned: bool
+    exports_behind: list[str]
+    """The names of the exports that do not have the current model, or have failed since."""
     holdout_by: HoldoutBy
     leaks: dict[str, Leak]
     """Under `holdout_by: record`, for each source with held-out records that can leak."""
@@ -178,6 +181,7 @@ def find_status(workspace: Workspace) -> StatusResult:
         "settings_since_last_run": since_last_run,
         "current": history.current and str(history.link),
         "pinned": history.is_pinned,
+        "exports_behind": find_behind(history, [export.name for export in job.exports]),
         "holdout_by": holdout_by,
         "leaks": _measure_leaks(workspace, parsed) if holdout_by == "record" else {},
         "runs": [_describe_run(history, record, differences[record.run]) for record in reversed(runs)],

@@ -9,6 +9,7 @@ from typing import TextIO
 from rich.console import Console
 
 from headrace.cli.console import create_console, create_table
+from headrace.reports.night import describe_export, describe_outcome
 from headrace.reports.results import (
     AccountFigures,
     DataFigures,
@@ -76,11 +77,13 @@ def print_run_result(result: RunResult, stdout: TextIO) -> None:
     if result["gate"] or not result["promoted"]:
         outcome = f"{result['verdict']} {outcome}"
     lines = [
+        *[f"{describe_outcome(result)} That run's result follows."] * (result["outcome"] == "unchanged"),
         _format_training(result["training"]),
         f"Model after {steps:,} {pluralize('step', steps)}: {result['model']}",
         outcome,
     ]
     lines += [f"Data alarm: {warning}" for warning in result["warnings"]]
+    lines += map(describe_export, result["exports"])
     if result["report"]:
         lines.append(f"Report: {result['report']}")
     if result["history"]:

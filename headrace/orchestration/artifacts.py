@@ -1,23 +1,23 @@
 """The artifacts that a flow run shows in Prefect's UI. Users' text appears only as code."""
 
-import base64
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import islice
 from textwrap import fill
 
 from prefect import artifacts
 
 from headrace.manifest import read_manifest
-from headrace.reports.page import plot_run_curves
-from headrace.reports.results import PrepareResult, SweepResult, TrainResult
+from headrace.reports import night
+from headrace.reports.results import PrepareResult, RunResult, SweepResult, TrainResult
 from headrace.reports.samples import iter_samples
 from headrace.reports.templates import shorten
 from headrace.shards.unread import NOTE_PREFIX
-from headrace.store.paths import to_store_path
 from headrace.strings.escape import code_block, inline_code
+from headrace.strings.references import conceal
 from headrace.workspace import Workspace
 
 log = logging.getLogger(__name__)
@@ -29,42 +29,52 @@ _MAX_SEGMENTS = 40
 
 def publish_preparation(workspace: Workspace, result: PrepareResult) -> None:
     """Publish the account of records, and a few samples as the model sees them."""
-    with _warn_on_error():
-        records = _records_markdown(result)
-        artifacts.create_markdown_artifact(records, _key(workspace, "records"), "The account of records")
+    with warn_on_error():
+        _publish(workspace, "records", _records_markdown(result), "The account of records")
         samples = _samples_markdown(workspace, result["manifest"])
-        artifacts.create_markdown_artifact(
-            samples, _key(workspace, "samples"), "Samples, as the model sees them"
-        )
+        _publish(workspace, "samples", samples, "Samples, as the model sees them")
 
 
-def publish_training(workspace: Workspace, result: TrainResult) -> None:
-    """Publish the loss curve, and the gate's verdict with the held-out metrics."""
-    with _warn_on_error():
-        curve = plot_run_curves(to_store_path(result["model"]).parent, result["metrics"], result["steps"])[
-            "loss"
-        ]
-        data_url = f"data:image/svg+xml;base64,{base64.b64encode(curve.encode()).decode()}"
-        artifacts.create_image_artifact(data_url, _key(workspace, "loss"), "The training loss")
+def publish_verdict(workspace: Workspace, result: TrainResult) -> None:
+    """Publish a new decision of the gate, with the held-out metrics."""
+    with warn_on_error():
+        _publish(workspace, "gate", _outcome_markdown(result), "The gate's verdict")
 
-        artifacts.create_markdown_artifact(
-            _gate_markdown(result), _key(workspace, "gate"), "The gate's verdict"
-        )
+
+def publish_night(workspace: Workspace, result: RunResult, data: str) -> None:
+    """Publish all that a pipeline has done. `data` is the sentence about its records."""
+    with warn_on_error():
+        facts = [data, *[night.describe_training(result)] * (result["outcome"] != "unchanged")]
+        facts += [*map(night.describe_export, result["exports"]), f"Report: {result['report'] or 'none'}"]
+        markdown = f"{_outcome_markdown(result)}\n\n{_paragraphs(facts)}"
+        _publish(workspace, "night", markdown, f"{result['outcome'].capitalize()}: what this run has done")
 
 
 def publish_sweep(workspace: Workspace, result: SweepResult) -> None:
     """Publish the ranking of a sweep's variants."""
-    with _warn_on_error():
+    with warn_on_error():
         table = [f"| Variant | {inline_code(result['metric'])} on the validation split |", "|---|---|"]
         for variant in result["variants"]:
             score = "failed" if variant["error"] else f"{variant['metrics'][result['metric']]:.4f}"
             table.append(f"| {inline_code(' '.join(variant['settings']))} | {score} |")
-        artifacts.create_markdown_artifact(
-            "\n".join(table), _key(workspace, "sweep"), "The variants, best first"
-        )
+        _publish(workspace, "sweep", "\n".join(table), "The variants, best first")
 
 
-def _gate_markdown(result: TrainResult) -> str:
+def _publish(workspace: Workspace, topic: str, markdown: str, description: str) -> None:
+    artifacts.create_markdown_artifact(conceal(markdown), artifact_key(workspace, topic), description)
+
+
+def _paragraphs(texts: Iterable[str]) -> str:
+    """Return texts as a code block, which does not wrap by itself. A path stays whole."""
+    wrap = partial(fill, width=60, break_long_words=False, break_on_hyphens=False)
+    return code_block("\n\n".join(wrap(conceal(text)) for text in texts))
+
+
+def _outcome_markdown(result: TrainResult) -> str:
+    title = f"## {result['outcome'].capitalize()}"
+    text = f"{title}\n\n{_paragraphs([night.describe_outcome(result), *result['warnings']])}"
+    if result["outcome"] == "unchanged" or not result["comparison"]:
+        return text
     table = ["| Held out and unseen | Records | Base | Current | New |", "|---" * 5 + "|"]
     for row in result["comparison"]:
         # A scorer's name is the user's text.
@@ -74,10 +84,7 @@ def _gate_markdown(result: TrainResult) -> str:
             "none" if score is None else f"{score:.4f}" for score in (row["base"], row["current"], row["new"])
         )
         table.append(f"| {name} | {row['records']:,} | {' | '.join(scores)} |")
-    # A code block does not wrap, and a verdict is long.
-    verdict = code_block("\n\n".join(map(fill, [result["verdict"], *result["warnings"]])))
-    title = f"## {'Promoted' if result['promoted'] else 'Not promoted'}"
-    return "\n".join([title, "", verdict, *(table if result["comparison"] else [])])
+    return "\n".join([text, *table])
 
 
 def _records_markdown(result: PrepareResult) -> str:
@@ -108,7 +115,7 @@ def _samples_markdown(workspace: Workspace, manifest_path: str) -> str:
 
 
 @contextmanager
-def _warn_on_error() -> Iterator[None]:
+def warn_on_error() -> Iterator[None]:
     """Turn an error into a warning, since no run should fail for want of an artifact."""
     try:
         yield
@@ -116,6 +123,6 @@ def _warn_on_error() -> Iterator[None]:
         log.warning("An artifact was not saved, and the run goes on: %r", error)
 
 
-def _key(workspace: Workspace, topic: str) -> str:
+def artifact_key(workspace: Workspace, topic: str) -> str:
     """Return an artifact's key. The UI shows artifacts with the same key as one series."""
     return re.sub(r"[^a-z0-9]+", "-", f"{workspace.job.name} {topic}".lower()).strip("-")

@@ -8,6 +8,7 @@ from uuid import UUID
 from prefect import artifacts
 
 from headrace.strings.escape import inline_code
+from headrace.strings.references import conceal
 
 _MIN_UPDATE_SECONDS = 5
 
@@ -34,5 +35,5 @@ class ProgressArtifacts:
             if label in self._artifacts:
                 artifacts.update_progress_artifact(self._artifacts[label], percent)
             else:
-                created = artifacts.create_progress_artifact(percent, description=inline_code(label))
+                created = artifacts.create_progress_artifact(percent, description=inline_code(conceal(label)))
                 self._artifacts[label] = cast(UUID, created)

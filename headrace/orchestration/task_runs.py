@@ -12,15 +12,21 @@ from uuid import UUID
 from prefect import Task
 from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import State, TaskRun
-from prefect.context import FlowRunContext, TaskRunContext
+from prefect.context import FlowRunContext, TagsContext, TaskRunContext
 
+from headrace.errors import conceal_errors
 from headrace.orchestration.progress import ProgressArtifacts
+from headrace.parallel.time_limit import as_time_limit_error
 from headrace.progress import watch_progress
+from headrace.strings.references import conceal
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 log = logging.getLogger(__name__)
+
+WATCHED_TAG = "headrace"
+"""The tag of the flow runs whose heartbeats deployments/automations.yaml watches."""
 
 _RETRY_DELAYS = (2.0, 10.0, 60.0)
 
@@ -54,7 +60,7 @@ def create_task(function: Callable[P, T], name: str, subject: str) -> Callable[P
         context = TaskRunContext.get()
         assert context is not None
         try:
-            with watch_progress(ProgressArtifacts()):
+            with watch_progress(ProgressArtifacts()), conceal_errors(), as_time_limit_error():
                 return function(*args, **kwargs)
         finally:
             if (ids := _collected.get()) is not None:
@@ -68,12 +74,19 @@ def create_task(function: Callable[P, T], name: str, subject: str) -> Callable[P
         "retry_delay_seconds": delays,
         "retry_condition_fn": _is_transient,
     }
-    return Task(run, cache_policy=NO_CACHE, persist_result=False, **options)
+    prefect_task = Task(run, cache_policy=NO_CACHE, persist_result=False, **options)
+
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        # A task with a tag asks the server for a concurrency slot, and so could not start while that is away.
+        with TagsContext(current_tags=TagsContext.get().current_tags - {WATCHED_TAG}):
+            return prefect_task(*args, **kwargs)
+
+    return call
 
 
 def escape_run_name(name: str) -> str:
-    """Escape the braces in a task run's name, which Prefect treats as a format string."""
-    return name.replace("{", "{{").replace("}", "}}")
+    """Conceal secrets in a task run's name, and escape its braces: Prefect treats it as a format string."""
+    return conceal(name).replace("{", "{{").replace("}", "}}")
 
 
 def _retry_delays() -> list[float]:

@@ -68,7 +68,7 @@ VALID = [
     ("promote j 0123", {"run": "0123"}),
     ("serve", {"job_files": (), "port": None}),
     ("serve --port 65535 a b", {"job_files": ("a", "b"), "port": 65535}),
-    ("deploy a b --gpu-pool g", {"job_files": ("a", "b"), "cpu_pool": "cpu", "gpu_pool": "g"}),
+    ("deploy a b --gpu-pool g", {"job_files": ("a", "b"), "cpu_pool": None, "gpu_pool": "g"}),
     ("gc", {"job": None, "keep": 3, "dry_run": False}),
     ("gc --dry-run j --keep 1", {"job": "j", "keep": 1, "dry_run": True}),
     ("join j --node 1", {"node": 1}),

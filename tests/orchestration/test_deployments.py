@@ -3,62 +3,48 @@
 import contextvars
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import threading
-import time
+import traceback
 import urllib.request
 from pathlib import Path
 
 import psutil
 import pytest
 from prefect import states
-from prefect.client.orchestration import get_client
-from prefect.client.schemas.filters import ArtifactFilter, DeploymentFilter, FlowRunFilter, LogFilter
+from prefect.client.schemas.filters import ArtifactFilter, FlowRunFilter
 from prefect.events import emit_event
 from prefect.events.schemas.automations import AutomationCore
 
 from headrace.orchestration import server
-from tests.support import jsonl, sums
-
-TRAIN = {"steps": 3, "lr": 0.01}
-
-
-@pytest.fixture
-def client(prefect):
-    with get_client(sync_client=True) as opened:
-        yield opened
-
-
-def until(condition, seconds=200):
-    deadline = time.monotonic() + seconds
-    while not (found := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.3)
-    return found
-
-
-def runs_of(client, deployment):
-    chosen = DeploymentFilter(id={"any_": [client.read_deployment_by_name(deployment).id]})
-    return sorted(client.read_flow_runs(deployment_filter=chosen), key=lambda run: run.created)
-
-
-def ended(client, run):
-    return until(lambda: (state := client.read_flow_run(run.id).state).is_final() and state)
-
-
-def logs_of(client, run):
-    return "\n".join(log.message for log in client.read_logs(LogFilter(flow_run_id={"any_": [run.id]})))
+from tests import tiny
+from tests.orchestration.support import (
+    KEEP_ALL,
+    TRAIN,
+    artifacts_of,
+    ended,
+    events_of,
+    logs_of,
+    run_here,
+    runs_of,
+    start,
+    until,
+)
+from tests.support import Project, jsonl, sums
 
 
 @pytest.fixture(scope="module")
-def workers(prefect):
-    quick = {"PREFECT_API_URL": prefect, "PREFECT_WORKER_QUERY_SECONDS": "1"}
+def workers(prefect, s3, tmp_path_factory):
+    """Each starts in an empty folder, and has a cache of its own."""
+    quick = {"PREFECT_API_URL": prefect, "PREFECT_WORKER_QUERY_SECONDS": "1", **s3.environment}
     started = [
         subprocess.Popen(
             [sys.executable, "-m", "prefect", "worker", "start", "--pool", pool, "--type", "process"],
-            env=os.environ | quick,
+            cwd=tmp_path_factory.mktemp(pool),
+            env=os.environ | quick | {"HEADRACE_CACHE": str(tmp_path_factory.mktemp("cache"))},
             stdout=subprocess.DEVNULL,
             start_new_session=True,
         )
@@ -70,11 +56,22 @@ def workers(prefect):
         worker.wait()
 
 
-def test_a_deployment_run_prepares_on_the_cpu_pool_and_trains_on_the_gpu_pool(
-    fresh, client, prefect, workers
+def test_workers_that_see_only_prefect_and_s3_prepare_on_the_cpu_pool_and_train_on_the_gpu_pool(
+    fresh, client, prefect, workers, s3, bucket
 ):
-    fresh.job(sums(30), name="team", seq_len=96, holdout=0.3, gate={}, train=TRAIN, schedule="0 2 29 2 *")
-    assert fresh.report("deploy")["deployments"] == ["headrace-pipeline/team"]
+    from prefect.blocks.system import Secret
+
+    s3.files.pipe_file(f"{bucket}/Qz0data/a.jsonl", jsonl(sums(30)).encode())
+    Secret(value=f"{bucket}/Qz0data").save("data")
+    job = Project(fresh.folder / "laptop", f"{bucket}/store", "model")
+    shutil.copytree(fresh.model, job.folder / "model")
+    job.write("t.jinja", tiny.CHATML)
+    job.write("mine.py", KEEP_ALL)
+    keys = {"sources": ["${secret:data}"], "chat_template": "t.jinja", "filters": ["mine:KeepAll"]}
+    keys |= {"export": [{"use": "copy", "path": f"{bucket}/served"}], "time_limit": "1h"}
+    job.job(name="team", seq_len=96, holdout=0.3, gate={}, train=TRAIN, schedule="0 2 29 2 *", **keys)
+    assert job.report("deploy")["deployments"] == ["headrace-pipeline/team"]
+    shutil.rmtree(job.folder)
     deployment = client.read_deployment_by_name("headrace-pipeline/team")
     assert deployment.schedules[0].schedule.cron == "0 2 29 2 *"
     assert all(
@@ -100,53 +97,99 @@ def test_a_deployment_run_prepares_on_the_cpu_pool_and_trains_on_the_gpu_pool(
         ("cpu", "team"),
         ("gpu", "train team"),
     ]
-    assert "step 3/3" in logs_of(client, child)
-    assert (fresh.store / "jobs/team/current/README.md").exists()
+    assert (parent.state.name, parent.state.message[:18]) == ("Promoted", "The gate passed it")
+    assert s3.files.exists(f"{bucket}/served/current.json")
+    until(lambda: "Report: s3://" in logs_of(client, parent))
+    logs = logs_of(client, parent) + logs_of(client, child)
+    assert ("step 3/3" in logs, "this run has no limit" in logs) == (True, False)
+    tagged = {"id": ["prefect.tag.headrace"]}  # the automation of release 0.1.0 waits for this very event
+    until(
+        lambda: (
+            "prefect.flow-run.Completed" in events_of(client, f"prefect.flow-run.{parent.id}", related=tagged)
+        )
+    )
+    # A server that restarts forgets its leases, and a run that holds one ends at the next renewal.
+    held = [state.state_details for run in (parent, child) for state in client.read_flow_run_states(run.id)]
+    assert {details.deployment_concurrency_lease_id for details in held} == {None}
 
     shown = {
-        each.key: each.data
+        each.key: each
         for each in client.read_artifacts(artifact_filter=ArtifactFilter(key={"like_": "team-"}))
     }
-    assert ("| 30 |" in shown["team-records"], "⟦It is 0.<|im_end|>⟧" in shown["team-samples"]) == (
-        True,
-        True,
-    )
-    assert (shown["team-loss"][:18], "95% interval" in shown["team-gate"]) == ("data:image/svg+xml", True)
+    assert client.read_flow_run(shown["team-records"].flow_run_id).tags == ["headrace"]  # so it is watched
+    assert "| 30 |" in shown["team-records"].data
+    assert "⟦It is 0.<|im_end|>⟧" in shown["team-samples"].data
+    assert "95% interval" in shown["team-gate"].data
+    assert (shown["team-loss"].data[:18], shown["team-loss"].flow_run_id) == ("data:image/svg+xml", parent.id)
     own = client.read_artifacts(flow_run_filter=FlowRunFilter(id={"any_": [child.id]}))
     assert [each.data for each in own if each.description == "`train`"] == [100]
+    assert "Qz0" not in repr([shown, logs, deployment, client.read_flow_runs(), client.read_task_runs()])
 
 
-def test_the_ui_shows_why_a_run_failed_and_its_retry_keeps_the_finished_parts(
-    fresh, site, client, prefect, workers, request
+def test_the_top_runs_page_tells_the_nights_apart_and_its_retry_keeps_the_finished_parts(
+    fresh, site, client, prefect, request
 ):
     fresh.write("notes.jsonl", [{"text": f"Note {n}."} for n in range(30)])
     sources = [{"path": "notes.jsonl", "kind": "text"}, site.add("/more.jsonl", jsonl(sums(20, 50)))]
-    fresh.job(name="nightly", sources=sources, seq_len=96, holdout=0.2, train=TRAIN).report("deploy")
-    site.faults = [503] * 3
-    run = client.create_flow_run_from_deployment(
-        client.read_deployment_by_name("headrace-pipeline/nightly").id
-    )
-    assert ended(client, run).is_failed()
+    keys = {"name": "nightly", "sources": sources, "seq_len": 96, "holdout": 0.2, "train": TRAIN}
+    fresh.job(gate={}, **keys).report("deploy", "--cpu-pool", "idle")
+    deployment = client.read_deployment_by_name("headrace-pipeline/nightly")
+    page = request.getfixturevalue("page")
 
-    page, pictures = request.getfixturevalue("page"), Path(os.environ.get("SCREENSHOTS", fresh.folder))
-    page.goto(f"{prefect.removesuffix('/api')}/runs/flow-run/{run.id}")
-    page.get_by_text("more.jsonl: the server answered 503").last.wait_for()
-    page.screenshot(path=pictures / "failed.png")
-    page.get_by_role("button", name="Retry").first.click()
-    page.get_by_role("dialog").get_by_role("button", name="Retry").click()
-    until(lambda: client.read_flow_run(run.id).state.is_completed())
-    (account,) = client.read_artifacts(artifact_filter=ArtifactFilter(key={"any_": ["nightly-records"]}))
+    def take_picture(name):
+        """For the manual. The graph of the tasks is drawn last, on a canvas."""
+        if folder := os.environ.get("SCREENSHOTS"):
+            page.wait_for_timeout(5000)
+            page.screenshot(path=Path(folder, f"{name}.png"))
+
+    def show(run, state, *causes):
+        """Carries the run out, and looks at its page in the UI that Prefect 3.10 keeps."""
+        assert run_here(client, client.read_flow_run(run.id)).name == state
+        server.wait_until_recorded()
+        page.goto(f"{prefect.removesuffix('/api')}/v2/runs/flow-run/{run.id}")
+        page.get_by_text(state, exact=True).first.wait_for()
+        for cause in causes:
+            page.get_by_text(cause).first.wait_for(state="attached")
+        take_picture(state.lower())
+        return run
+
+    def new_run():
+        return client.create_flow_run_from_deployment(deployment.id, parameters={"train_deployment": None})
+
+    page.set_viewport_size({"width": 1280, "height": 1200})
+    site.faults = [503] * 3
+    run = show(new_run(), "Failed", "more.jsonl: the server answered 503")
+    page.get_by_role("button", name="Open menu").first.click()
+    page.get_by_role("menuitem", name="Retry").click()
+    page.get_by_role("alertdialog").get_by_role("button", name="Retry").click()
+    until(lambda: client.read_flow_run(run.id).state.is_scheduled())
+    show(
+        run,
+        "Promoted",
+        "The gate passed it",
+        "are new to the current model",
+        "Training: 3 steps",
+        "report.html",
+    )
+    (account,) = artifacts_of(client, "nightly-records")
     assert "Parts: 1 built, 1 reused" in account.data
-    (curve,) = client.read_artifacts(artifact_filter=ArtifactFilter(key={"any_": ["nightly-loss"]}))
-    pages = {
-        "prepared": (f"runs/flow-run/{account.flow_run_id}", page.get_by_text("Finished in state Completed")),
-        "records": (f"artifacts/artifact/{account.id}", page.get_by_role("columnheader", name="Held out")),
-        "loss": (f"artifacts/artifact/{curve.id}", page.locator("img[src^='data:image/svg+xml;base64']")),
-    }
-    for name, (path, expected) in pages.items():
-        page.goto(f"{prefect.removesuffix('/api')}/{path}")
-        expected.last.wait_for()
-        page.screenshot(path=pictures / f"{name}.png")
+    page.get_by_role("tab", name="Artifacts").click()
+    page.get_by_text("Promoted: what this run has done").wait_for()
+    take_picture("artifacts")
+
+    show(new_run(), "Unchanged", "Nothing has changed, so nothing was trained", "of which 0 are new")
+    assert [len(artifacts_of(client, f"nightly-{key}")) for key in ("gate", "loss")] == [1, 1]
+    assert sorted(each.data.split()[1] for each in artifacts_of(client, "nightly-night")) == [
+        "Promoted",
+        "Unchanged",
+    ]
+    site.add("/more.jsonl", jsonl(sums(26, 50)))
+    fresh.job(gate={"margin": 9}, **keys)
+    show(new_run(), "Refused", "The gate refused it: loss", "Score: loss on")
+
+    curve = artifacts_of(client, "nightly-loss")[0]
+    page.goto(f"{prefect.removesuffix('/api')}/v2/artifacts/artifact/{curve.id}")
+    page.locator("img[src^='data:image/svg+xml;base64']").wait_for()
 
 
 @pytest.fixture
@@ -208,53 +251,59 @@ def test_a_retry_after_the_training_failed_prepares_and_trains_again(
     assert run_flow(pipeline, flow_run=client.read_flow_run(run), parameters=options)["promoted"]
 
 
-def test_runs_never_overlap_and_one_that_falls_silent_is_marked_crashed_and_continued(client, unattended):
+def test_a_silent_run_and_its_subflow_are_marked_crashed_and_it_is_continued_or_revived(client, unattended):
+    from headrace.flows.pipeline import prepare
+
     (silence,) = client.read_automations_by_name("headrace: mark silent runs as crashed")
     usual = silence.model_dump(include={"name", "trigger", "actions"})
     brief = AutomationCore.model_validate(usual | {"trigger": usual["trigger"] | {"within": 10}})
     client.update_automation(silence.id, brief)
-    try:
-        name = f"headrace-pipeline/{unattended}"
-        first, second = (
-            client.create_flow_run_from_deployment(client.read_deployment_by_name(name).id) for _ in range(2)
-        )
-        assert [
-            client.set_flow_run_state(run.id, states.Pending()).state.name for run in (first, second)
-        ] == ["Pending", "Cancelled"]
-        client.set_flow_run_state(first.id, states.Running())
+
+    def beat(run):
         tag = {"prefect.resource.id": "prefect.tag.headrace", "prefect.resource.role": "tag"}
         emit_event(
-            "prefect.flow-run.heartbeat",
-            {"prefect.resource.id": f"prefect.flow-run.{first.id}"},
-            related=[tag],
+            "prefect.flow-run.heartbeat", {"prefect.resource.id": f"prefect.flow-run.{run.id}"}, related=[tag]
         )
-        assert ended(client, first).is_crashed()
-        (again,) = until(lambda: runs_of(client, name)[2:])
-        assert client.set_flow_run_state(again.id, states.Pending()).state.name == "Pending"
+
+    try:
+        silent, finished = (start(client, unattended) for _ in range(2))
+        subflow = client.create_flow_run(prepare, tags=["headrace"])
+        for run in (finished, silent, subflow):
+            client.set_flow_run_state(run.id, states.Running(), force=True)
+            beat(run)
+        client.set_flow_run_state(finished.id, states.Completed(name="Promoted"))
+        assert [ended(client, run).name for run in (silent, subflow, finished)] == [
+            "Crashed",
+            "Crashed",
+            "Promoted",
+        ]
+        until(lambda: runs_of(client, f"headrace-pipeline/{unattended}")[2:])
     finally:
         client.update_automation(silence.id, AutomationCore.model_validate(usual))
 
+    def is_revived():
+        beat(subflow)
+        return client.read_flow_run(subflow.id).state.is_running()
 
-def test_a_failure_and_a_refusal_are_each_sent_once(fresh, site, prefect):
-    from prefect.blocks.notifications import CustomWebhookNotificationBlock
+    until(is_revived)
+    client.set_flow_run_state(subflow.id, states.Completed())
 
-    CustomWebhookNotificationBlock(
-        name="team", url=site.url, json_data={"text": "{{subject}}. {{body}}"}
-    ).save("team")
-    fresh.job(
-        sums(30),
-        name="told",
-        holdout=0.3,
-        seq_len=96,
-        notify="custom-webhook/team",
-        gate={"margin": 9},
-        train=TRAIN,
-    )
-    assert [fresh.report("run", direct=False)["promoted"] for _ in range(2)] == [False, False]
-    assert fresh.cli("run", "--set", "train.lr=1e30", direct=False).code == 2
-    refusal, failure = (json.loads(each)["text"] for each in site.posted)
-    assert refusal.startswith("told: the new model is not promoted. The gate refused it: loss")
-    assert failure.startswith("told: the run failed. Training diverged")
+
+def test_the_time_limit_cancels_the_training_that_the_pipeline_waits_for(fresh, client, unattended):
+    fresh.report("prepare")
+    fresh.file.write_text(fresh.file.read_text() + "time_limit: 1h\n")
+    training = f"headrace-train/{unattended}"
+
+    def ring():
+        until(lambda: runs_of(client, training))
+        until(lambda: "_wait_for" in "".join(traceback.format_stack(sys._current_frames()[main])))
+        signal.pthread_kill(main, signal.SIGUSR2)
+
+    main = threading.main_thread().ident
+    threading.Thread(target=ring, daemon=True).start()
+    state = run_here(client, start(client, unattended))
+    assert (state.name, "has reached its `time_limit` of 1:00:00" in state.message) == ("Failed", True)
+    assert runs_of(client, training)[0].state.is_cancelled()
 
 
 def test_serve_fires_the_schedule_and_ctrl_c_leaves_nothing_running(fresh):

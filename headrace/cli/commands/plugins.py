@@ -16,6 +16,7 @@ class PluginsResult(TypedDict):
     filters: dict[str, str]
     objectives: dict[str, str]
     scorers: dict[str, str]
+    exporters: dict[str, str]
 
 
 def plugins(*, as_json: AsJson = False, stdout: Stdout) -> None:

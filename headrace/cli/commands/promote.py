@@ -9,6 +9,7 @@ from headrace.cli.flags import NO_FLAGS, JobFile, JobFlags, Stdout
 from headrace.errors import JobError
 
 if TYPE_CHECKING:
+    from headrace.reports.results import ExportFigures
     from headrace.runs.history import History
 
 
@@ -19,6 +20,7 @@ class PromoteResult(TypedDict):
     current: str
     """The path of the link to the job's current model, which is now that run's."""
     pinned: bool
+    exports: list["ExportFigures"]
 
 
 def promote(
@@ -37,7 +39,8 @@ def promote(
     flags: JobFlags = NO_FLAGS,
     stdout: Stdout,
 ) -> None:
-    """Make a finished run's model the current one, without asking the gate."""
+    """Make a finished run's model the current one, without asking the gate, and export it."""
+    from headrace.cli.delivery import deliver_choice, finish_exports
     from headrace.reports.history_page import refresh_history_page
     from headrace.runs.history import history_of
     from headrace.runs.model_files import verify_model
@@ -50,6 +53,7 @@ def promote(
         history = history_of(workspace)
         with history.lock_promotion():
             was_pinned = history.is_pinned  # read first, so that damage is found before the link moves
+            before, past = history.current, {promotion.run for promotion in history.promotions()}
             is_moving = bool(run) or not (pin or unpin)
             run_id = _move_link(history, run) if is_moving else history.current
             if run_id is None:
@@ -59,16 +63,20 @@ def promote(
             if pin or unpin:
                 history.set_pin(run_id, is_pinned=pin)
         is_pinned = pin or (was_pinned and not unpin)
-        result: PromoteResult = {"run": run_id, "current": str(history.link), "pinned": is_pinned}
         refresh_history_page(history, workspace.job.name)
+        exports = (
+            deliver_choice(job, workspace, flags, is_rollback=run_id in past) if run_id != before else []
+        )
+    result = PromoteResult(run=run_id, current=str(history.link), pinned=is_pinned, exports=exports)
     if flags.as_json:
         print(json.dumps(result), file=stdout)
-        return
-    print(f"{result['current']} is {'now ' * is_moving}the model of {run_id}.", file=stdout)
-    if result["pinned"]:
-        print("It is pinned: no run replaces it until `headrace promote JOB --unpin`.", file=stdout)
     else:
-        print("A later run may replace it. `headrace promote JOB --pin` prevents that.", file=stdout)
+        print(f"{result['current']} is {'now ' * is_moving}the model of {run_id}.", file=stdout)
+        if is_pinned:
+            print("It is pinned: no run replaces it until `headrace promote JOB --unpin`.", file=stdout)
+        else:
+            print("A later run may replace it. `headrace promote JOB --pin` prevents that.", file=stdout)
+    finish_exports(exports, None if flags.as_json else stdout)
 
 
 def _move_link(history: "History", name: str | None) -> str:

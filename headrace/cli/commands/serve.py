@@ -54,7 +54,7 @@ def serve(
     """
     from prefect.settings import get_current_settings
 
-    from headrace.cli.deployments import create_automations, load_deployments
+    from headrace.cli.deployments import load_deployments, register_for_serving
     from headrace.orchestration.server import prefect_server, private_server
 
     deployments = load_deployments(job_files, flags)
@@ -67,10 +67,9 @@ def serve(
         else:
             api_url = stack.enter_context(private_server(settings.home, port, with_services=True))
             ui_url = api_url.removesuffix("/api")
+        register_for_serving(deployments)
         for deployment in deployments:
             job = deployment.job
-            deployment_id = deployment.to_runner_deployment().apply(_sync=True)  # type: ignore[call-arg]
-            create_automations(job.name, deployment_id)  # type: ignore[arg-type]
             print(f"{job.name}: {job.schedule or 'no schedule'}. To run it now:", file=sys.stderr)
             command = f"PREFECT_API_URL={redact(api_url)} prefect deployment run '{deployment.name}'"
             print(f"  {command}", file=sys.stderr)
@@ -82,11 +81,12 @@ def serve(
 
 def _supervise_runner(deployments: list["JobDeployment"], api_url: str) -> NoReturn:
     """Run `headrace.cli.runner` until an interrupt, and then stop it with all the flow runs it started."""
+    from headrace.cli.deployments import read_flow_environment
     from headrace.parallel.watchdog import watched_command
 
     command = watched_command("headrace.cli.runner", grace_seconds=_STOP_GRACE_SECONDS, to_group=True)
     command.append(json.dumps([deployment.parameters for deployment in deployments]))
-    environment = os.environ | {"PREFECT_API_URL": api_url}
+    environment = {**read_flow_environment(), **os.environ, "PREFECT_API_URL": api_url}
     runner = subprocess.Popen(
         command, env=environment, stdin=subprocess.PIPE, stdout=2, start_new_session=True
     )

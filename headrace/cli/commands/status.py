@@ -79,6 +79,10 @@ def _print_result(result: "StatusResult", metric_names: list[str], stdout: TextI
         console.print(escape_control_chars("\n".join(lines)), soft_wrap=True)
     if result["current"]:
         console.print(f"Current model{', pinned' * result['pinned']}: {result['current']}", soft_wrap=True)
+    if behind := ", ".join(result["exports_behind"]):
+        console.print(
+            f"These exports have failed, or lack it: {behind}. Run `headrace export`.", soft_wrap=True
+        )
 
 
 def _format_unfinished(run: "UnfinishedStatus") -> list[str]:

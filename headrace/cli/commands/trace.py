@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Literal, NotRequired, TextIO, Typed
 from cyclopts import ArgumentCollection, Group, Parameter
 
 from headrace.cli.flags import NO_FLAGS, POSITIVE, JobFile, JobFlags, Stdout
+from headrace.strings.references import conceal
 
 if TYPE_CHECKING:
     from headrace.workspace import Workspace
@@ -97,7 +98,7 @@ def _trace(workspace: "Workspace", run_name: str | None, step: int | None, recor
             TracedRecord(source=source, record=origin) for source, origin in trace_step(segments, step)
         ]
         return {"run": run, "step": step, "records": records}
-    outcomes = trace_record(store, segments, str(record), job.folder)
+    outcomes = trace_record(store, segments, conceal(str(record)), job.folder)
     return {"run": run, "records": msgspec.to_builtins(outcomes)}
 
 

@@ -64,7 +64,10 @@ def build_job_schema() -> Schema:
     scorer = _build_section("scorer", "use", ["use"], merge_properties("scorer"))
     properties["scorers"]["items"] = {"anyOf": [_STRING, scorer]}
     properties["train"] |= _build_section("objective", "objective", [], merge_properties("train"))
-    properties["schedule"]["anyOf"].insert(0, _STRING)
+    exporter = _build_section("exporter", "use", ["use"], merge_properties("export"))
+    properties["export"]["items"] = {"anyOf": [_STRING, exporter]}
+    for key in ("schedule", "notify"):
+        properties[key]["anyOf"].insert(0, _STRING)
     return {"$schema": _SchemaGenerator.schema_dialect, "title": "Headrace job", **job, "$defs": definitions}
 
 

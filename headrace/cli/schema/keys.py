@@ -11,9 +11,17 @@ from typing import Literal, NamedTuple
 
 from headrace.plugin.registry import load_installed
 from headrace.settings.base import Settings
-from headrace.settings.job import AugmentKeys, Execution, JobKeys, ScorerKeys, SourceKeys, Training
+from headrace.settings.job import (
+    AugmentKeys,
+    Execution,
+    ExportKeys,
+    JobKeys,
+    ScorerKeys,
+    SourceKeys,
+    Training,
+)
 
-Section = Literal["job", "both", "source", "augment", "train", "scorer"]
+Section = Literal["job", "both", "source", "augment", "train", "scorer", "export"]
 """The part of a job file that a key belongs in. `both` means on a source, or at the top for all sources."""
 
 _SECTION_BY_PLUGIN_GROUP: dict[str, Section] = {
@@ -22,6 +30,7 @@ _SECTION_BY_PLUGIN_GROUP: dict[str, Section] = {
     "augmenter": "augment",
     "objective": "train",
     "scorer": "scorer",
+    "exporter": "export",
 }
 
 
@@ -50,6 +59,7 @@ def iter_key_groups() -> Iterator[KeyGroup]:
     yield KeyGroup("train", Training)
     yield KeyGroup("train", Execution)
     yield KeyGroup("scorer", ScorerKeys)
+    yield KeyGroup("export", ExportKeys)
     for group, section in _SECTION_BY_PLUGIN_GROUP.items():
         for name, plugin in load_installed(group):
             yield KeyGroup(section, plugin.Settings, PluginName(group, name))

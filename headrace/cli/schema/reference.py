@@ -23,6 +23,7 @@ _SECTION_TITLES: dict[Section, str] = {
     "augment": "On an augmenter",
     "train": "Under `train`",
     "scorer": "On a scorer",
+    "export": "On an export",
 }
 _INTRODUCTION = """# Settings
 
