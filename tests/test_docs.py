@@ -28,7 +28,7 @@ TOPICS = [page for page in PAGES if page != TUTORIAL]
 EXAMPLES = [path for path in sorted(ROOT.glob("examples/*/*.yaml")) if path.parent.name != "plugin"]
 SCHEMA = json.loads((ROOT / "docs/job.schema.json").read_text())
 QUICK = ["--direct", "--workers", "1", "--set", "train.steps=2", "--set", "seq_len=128"]
-NEED_A_SERVICE = ("scale-out", "train-from-mongodb")
+NEED_A_SERVICE = ("export-a-model", "scale-out", "train-from-mongodb")
 RUN_THEIR_FIRST_JOB = (
     "fine-tune-on-chats-and-text",
     "train-a-music-model",
