@@ -129,6 +129,7 @@ def test_the_commands_of_a_page_run(page, home, models, capsys):
         verb = parse(command).function.__name__
         if verb not in ("serve", "deploy", "join") and page.stem not in NEED_A_SERVICE:
             flags = {"init": ["--workers", "1"], "generate": ["--max-tokens", "40"]}.get(verb, QUICK)
+            flags = [*flags, "--set", "export=[{use: copy, path: served}]"] if verb == "export" else flags
             assert main([*command, *flags]) == 0, capsys.readouterr().err
             assert capsys.readouterr().out
 

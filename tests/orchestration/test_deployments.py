@@ -145,7 +145,7 @@ def test_the_top_runs_page_tells_the_nights_apart_and_its_retry_keeps_the_finish
     def show(run, state, *causes):
         """Carries the run out, and looks at its page in the UI that Prefect 3.10 keeps."""
         assert run_here(client, client.read_flow_run(run.id)).name == state
-        server.wait_until_recorded()
+        until(lambda: f"Finished in state {state}" in logs_of(client, run))
         page.goto(f"{prefect.removesuffix('/api')}/v2/runs/flow-run/{run.id}")
         page.get_by_text(state, exact=True).first.wait_for()
         for cause in causes:
