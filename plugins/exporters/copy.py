@@ -1,6 +1,5 @@
 """The `copy` exporter: versions of a model in a folder or an object store, and a pointer to the latest."""
 
-import hashlib
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
@@ -13,7 +12,7 @@ from headrace.errors import JobError
 from headrace.plugin import Release
 from headrace.plugin.job_info import JobInfo
 from headrace.plugins.exporters.publishing import PublishingExporter, PublishSettings
-from headrace.store.hashing import digest_value
+from headrace.store.hashing import digest_value, sha256_file
 from headrace.store.local import fsync
 from headrace.store.paths import StorePath, copy_file, remove_folder, to_store_path, write_file
 from headrace.store.versions import Versioned, read_versioned
@@ -108,8 +107,7 @@ class Copy(PublishingExporter):
 
 
 def _describe_file(file: Path) -> _FileEntry:
-    with file.open("rb") as opened:
-        return _FileEntry(file.stat().st_size, hashlib.file_digest(opened, "sha256").hexdigest())
+    return _FileEntry(file.stat().st_size, sha256_file(file))
 
 
 def _copy_unless_present(file: Path, entry: _FileEntry, target: StorePath) -> None:

@@ -48,9 +48,8 @@ def load_language_model(setup: Setup) -> tuple[Any, Processor | None]:
 
 def _load_processor(setup: Setup, recipe: dict[str, Any]) -> Processor:
     """Load the processor that the data was prepared with. A trained model's has its own job's options."""
-    if setup.find_base_model and setup.model.metadata_digest() != recipe["files"]:
-        return Processor(setup.find_base_model(), recipe)
-    return Processor(setup.model, recipe)
+    is_unchanged = setup.model.metadata_digest() == recipe["files"]
+    return Processor(setup.model if is_unchanged else setup.base_model, recipe)
 
 
 def check_tokenizer(setup: Setup, vocabulary: str) -> None:

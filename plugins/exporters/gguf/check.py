@@ -5,6 +5,7 @@ import math
 import operator
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from datetime import date
 from itertools import islice, takewhile
 from pathlib import Path
@@ -16,7 +17,6 @@ from headrace.errors import JobError
 from headrace.models import Model
 from headrace.models.lifetime import release_memory
 from headrace.models.loading import LoadOptions, load_model
-from headrace.models.precision import DTYPES, choose_precision, pick_device
 from headrace.plugin.examples import Prompt
 from headrace.plugin.exporter import HeldOut, HeldOutPrompt
 from headrace.plugins.exporters.gguf.llama_server import Post, run_llama_server
@@ -91,14 +91,13 @@ def _generate_replies(
     model: Model, held_out: HeldOut, prompts: Sequence[list[int]], stop_ids: list[int]
 ) -> list[list[int]]:
     """Return the start of the gated model's reply to each prompt, with `_STOP` if it ends."""
-    device = pick_device(held_out.device)
-    dtype = DTYPES[choose_precision(held_out.training.precision, device.type)]
-    options = LoadOptions(device, dtype, quantize=bool(held_out.training.quantize))
+    options = LoadOptions.for_inference(held_out.training.precision, held_out.device)
+    options = replace(options, quantize=bool(held_out.training.quantize))
     module = load_model(AutoModelForCausalLM, model, options)
     # llama-server needs a position beyond the last token that it generates.
     room = module.config.max_position_embeddings - 1
     requests = [Prompt(tuple(ids), max(min(MAX_REPLY_TOKENS, room - len(ids)), 1)) for ids in prompts]
-    continuations = sorted(generate(module, dtype, requests, stop_ids, lambda *_: {}))
+    continuations = sorted(generate(module, options.dtype, requests, stop_ids, lambda *_: {}))
     return [[*ids, *[_STOP] * (not is_truncated)] for _, ids, is_truncated in continuations]
 
 
