@@ -2,8 +2,10 @@
 
 import json
 import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 from typing import NamedTuple
+
+from tests.loopback import LoopbackServer
 
 
 class Raw(NamedTuple):
@@ -12,7 +14,7 @@ class Raw(NamedTuple):
     headers: tuple = ()
 
 
-class ChatServer:
+class ChatServer(LoopbackServer):
     def __init__(self):
         self.models = ["only"]
         self.answer = lambda request: "Verdict: pass"
@@ -20,22 +22,16 @@ class ChatServer:
         self.requests, self.keys = [], []
         self.open = self.most_open = 0
         self.lock, self.closing = threading.Lock(), threading.Event()
-        self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
-        self._server.owner = self
+        super().__init__(_Handler)
         self._server.handle_error = lambda *_: None  # a client that has timed out is gone
-        self.url = f"http://127.0.0.1:{self._server.server_port}/v1"
+        self.url += "/v1"
 
     def stall(self, request=None):
         self.closing.wait()
 
-    def __enter__(self):
-        threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
-        return self
-
     def __exit__(self, *_):
         self.closing.set()
-        self._server.shutdown()
-        self._server.server_close()
+        super().__exit__()
 
 
 class _Handler(BaseHTTPRequestHandler):

@@ -1,12 +1,13 @@
 """A real HTTP server on loopback, with ranges, validators and faults on demand."""
 
 import hashlib
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 from urllib.parse import urlsplit
 
+from tests.loopback import LoopbackServer
 
-class Site:
+
+class Site(LoopbackServer):
     def __init__(self):
         self.files = {}
         self.headers = {}
@@ -19,10 +20,8 @@ class Site:
         self.posted, self.log = [], []
         """(path, request headers, status)"""
         self.post_headers, self.post_faults = [], []
-        self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
-        self._server.site = self
+        super().__init__(_Handler)
         self._server.handle_error = lambda *_: None  # a client that has timed out is gone
-        self.url = f"http://127.0.0.1:{self._server.server_port}"
 
     def add(self, path, content):
         self.files[path] = content.encode() if isinstance(content, str) else content
@@ -32,18 +31,10 @@ class Site:
     def statuses(self):
         return [status for _, _, status in self.log]
 
-    def __enter__(self):
-        threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
-        return self
-
-    def __exit__(self, *_):
-        self._server.shutdown()
-        self._server.server_close()
-
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        site, path = self.server.site, urlsplit(self.path).path
+        site, path = self.server.owner, urlsplit(self.path).path
         fault = site.faults.pop(0) if site.faults else None
         if callable(fault):
             fault()
@@ -69,7 +60,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.wfile.write(body[: len(body) // 2] if fault == "short" else body)
 
     def do_POST(self):
-        site = self.server.site
+        site = self.server.owner
         status = site.post_faults.pop(0) if site.post_faults else 204
         site.posted.append(self.rfile.read(int(self.headers["Content-Length"])).decode())
         site.post_headers.append(dict(self.headers))

@@ -6,28 +6,19 @@ It takes every file inline, where the real hub has large ones sent by LFS or Xet
 import base64
 import json
 import re
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
+
+from tests.loopback import LoopbackServer
 
 TOKEN = "hf_the_right_token"
 
 
-class Hub:
+class Hub(LoopbackServer):
     """Holds one repository. A commit is a dictionary of files, and its id is its number."""
 
     def __init__(self):
         self.commits, self.tags, self.is_private = [{}], {}, None
-        self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
-        self._server.hub = self
-        self.url = f"http://127.0.0.1:{self._server.server_port}"
-
-    def __enter__(self):
-        threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
-        return self
-
-    def __exit__(self, *_):
-        self._server.shutdown()
-        self._server.server_close()
+        super().__init__(_Handler)
 
     def answer(self, path, body):
         if path == "/api/repos/create":
@@ -66,7 +57,7 @@ class _Handler(BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers["Content-Length"] or 0))
         status, answer = 401, {"error": "Invalid credentials"}
         if self.headers["Authorization"] == f"Bearer {TOKEN}":
-            status, answer = self.server.hub.answer(self.path.partition("?")[0], body)
+            status, answer = self.server.owner.answer(self.path.partition("?")[0], body)
         data = json.dumps(answer).encode()
         self.send_response(status)
         self.send_header("Content-Type", "application/json")
