@@ -106,7 +106,7 @@ def headrace_side(folder: Path, work: Workload) -> Figures:
         feed, _, run = builder.manifest_feed(), builder.learner, Path(tempfile.mkdtemp(dir=folder))
         rate, start = measure_rate("cpu", torch.float32), time.perf_counter()
         builder.fit(feed, run, lambda _: {})
-        seconds, totals = time.perf_counter() - start, sum_metrics(run)
+        seconds, totals = time.perf_counter() - start, sum_metrics(run, None)
         rate = (rate + measure_rate("cpu", torch.float32)) / 2
     targets = work.steps * builder.setup.manifest.sources[0].trained_tokens
     sizes = totals["computed_tokens"], targets, totals["tokens"] / work.steps / work.records

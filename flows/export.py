@@ -16,6 +16,7 @@ from headrace.manifest import examples_path, manifest_path, read_manifest
 from headrace.parallel.time_limit import as_time_limit_error
 from headrace.plugin.exporter import Exported, HeldOut, HeldOutPrompt, Release
 from headrace.reports.results import ExportFigures
+from headrace.runs.erasures import find_marked
 from headrace.runs.exports import ExportRecord, read_exports, save_exports
 from headrace.runs.history import History, history_of
 from headrace.runs.model_files import verify_model
@@ -72,6 +73,8 @@ def export_job(workspace: Workspace, *, repeat: bool = False) -> list[ExportFigu
             record, error = records.get(entry.name), None
             is_due = repeat or record is None or record.key != key
             try:
+                if is_due and run in find_marked(history):
+                    raise JobError("The current model has learnt from erased records, so it is sent nowhere.")
                 if record and is_due:  # after a kill, or a failure halfway, it must not count as done
                     records[entry.name] = structs.replace(record, key="")
                     save_exports(history, records)

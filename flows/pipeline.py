@@ -96,6 +96,9 @@ class _PrefectWatcher(TrainingWatcher):
     def watch(self, run: Run) -> AbstractContextManager[object]:
         return self._curve.follow(run)
 
+    def alarm(self, message: str) -> None:
+        Announcer.for_job(self._workspace.job).emit("data-alarm", message)
+
     def announce(self, result: TrainResult) -> None:
         self._curve.finish(result)
         publish_verdict(self._workspace, result)

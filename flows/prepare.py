@@ -1,21 +1,28 @@
 """Preparation: download -> qrels -> parse -> topics -> filter -> augment -> convert -> tokenize -> select."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
+from itertools import tee
+
+import msgspec
 
 from headrace.errors import CorruptFileError
+from headrace.manifest import ManifestRaw, RawSource, find_validation, raw_path
 from headrace.parallel.threads import run_in_background
+from headrace.plugin import Notes
 from headrace.reports.results import PrepareResult, prepare_result
 from headrace.runs.alarms import watch_sources
 from headrace.runs.defaults import save_defaults
 from headrace.runs.history import Preparation, history_of
 from headrace.runs.settings_diff import snapshot_settings
-from headrace.shards.parts import ListingRef
+from headrace.shards.parts import Listing, ListingRef
+from headrace.steps.intake import store_parts
+from headrace.steps.screen import Bundle, Screen
 from headrace.steps.select import PreparedData
 from headrace.steps.stage import Position, find_stages
 from headrace.store.downloads import record_downloads
-from headrace.store.paths import StorePath
+from headrace.store.paths import StorePath, write_file
 from headrace.tasks.augment import augment
 from headrace.tasks.convert import convert
 from headrace.tasks.download import download
@@ -53,27 +60,38 @@ def prepare_data(workspace: Workspace, max_parts: int | None = None) -> Prepared
 
 
 def _build_manifest(workspace: Workspace, max_parts: int | None) -> PreparedData:
-    """Download every source, build its shards, and select. Downloads overlap with the building."""
+    """Download every source, build its shards, and select."""
     sources = workspace.job.inputs
-    with workspace.store.protect_from_gc() as began, record_downloads() as used_downloads:
-        calls = [partial(download, workspace, number, max_parts) for number in range(len(sources))]
-        downloads = run_in_background(calls, _MAX_CONCURRENT_DOWNLOADS)
-        shards = _build_sources(workspace, (raw.result() for raw in downloads))
+    with workspace.store.protect_from_gc() as began, record_downloads() as downloads:
+        arriving, arrived = tee(_download_all(workspace, max_parts))
+        shards = build_sources(workspace, arriving)
         prepared = select(workspace, shards)
+        raws = list(arrived)
+        _save_raw(workspace, prepared.manifest, raws)
         if workspace.job.needs_examples:
             examples(workspace, prepared.manifest, shards)
     if max_parts is None:
         save_defaults(workspace)
     if max_parts is None and not workspace.job.is_swept:  # `headrace train` must not get a variant's data
-        listings = {source.name: raw.result() for source, raw in zip(sources, downloads, strict=True)}
+        listings = {source.name: raw for source, raw in zip(sources, raws, strict=True)}
         settings, objects = snapshot_settings(workspace), sorted(workspace.used_objects)
+        used = sorted({folder.name for folder in downloads.used})
         history_of(workspace).save_preparation(
-            Preparation(prepared.manifest.stem, began, settings, listings, objects, sorted(used_downloads))
+            Preparation(prepared.manifest.stem, began, settings, listings, objects, used)
         )
     return prepared
 
 
-def _build_sources(workspace: Workspace, raws: Iterable[ListingRef]) -> list[ListingRef]:
+def _download_all(workspace: Workspace, max_parts: int | None) -> Iterator[ListingRef]:
+    """Yield each source's raw parts. Downloads overlap with the building, unless they need the pool too."""
+    sources = workspace.job.inputs
+    calls = [partial(download, workspace, number, max_parts) for number in range(len(sources))]
+    if Screen.for_source(workspace, sources[0]).is_active:
+        return (call() for call in calls)
+    return (raw.result() for raw in run_in_background(calls, _MAX_CONCURRENT_DOWNLOADS))
+
+
+def build_sources(workspace: Workspace, raws: Iterable[ListingRef]) -> list[ListingRef]:
     """Build each source's shards as it arrives. Conversations wait, since their topics depend on them all."""
     parsed = (parse_source(workspace, raw) for raw in raws)
     begun = [each if has_conversations(workspace, each) else build_shards(workspace, each) for each in parsed]
@@ -105,7 +123,7 @@ def build_shards(workspace: Workspace, records: ListingRef) -> ListingRef:
     _, source = workspace.load_listing(records)
     if source.role == "exclude":
         return records
-    if workspace.job.filters:
+    if workspace.job.record_filters:
         records = filter_records(workspace, records)
     if workspace.job.needs_word_hashes:
         records = hash_words(workspace, records)
@@ -124,6 +142,18 @@ def run_stages(workspace: Workspace, parts: ListingRef, *, before: Position) -> 
     return parts
 
 
-def build_round(workspace: Workspace, raw: ListingRef) -> StorePath:
+def build_round(workspace: Workspace, bundles: Sequence[Bundle]) -> StorePath:
     """Prepare the records of one round from a queue, inside the `train` task, and return their manifest."""
-    return select(workspace, _build_sources(workspace, [raw])).manifest
+    notes = Notes()
+    parts = store_parts(workspace, workspace.job.sources[0], bundles, notes)
+    raw = workspace.save_listing(Listing(0, parts, dict(notes), complete=True))
+    manifest = select(workspace, build_sources(workspace, [raw])).manifest
+    _save_raw(workspace, manifest, [raw])
+    return manifest
+
+
+def _save_raw(workspace: Workspace, manifest: StorePath, raws: Sequence[ListingRef]) -> None:
+    pairs = zip(workspace.job.inputs, raws, strict=True)
+    raw = ManifestRaw([RawSource(source.name, source.reader.name, listing) for source, listing in pairs])
+    for path in filter(None, [manifest, find_validation(manifest)]):
+        write_file(raw_path(path), msgspec.json.encode(raw), durable=True)

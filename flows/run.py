@@ -6,9 +6,10 @@ from collections.abc import Callable
 from headrace.errors import JobError
 from headrace.flows.prepare import prepare_job
 from headrace.flows.train import train_job
-from headrace.manifest import examples_path
+from headrace.manifest import examples_path, find_prepared
 from headrace.parallel.time_limit import limit_time
 from headrace.reports.results import PrepareResult, RunResult, TrainResult, prepare_result
+from headrace.runs.erasures import is_erased
 from headrace.runs.expectations import check_expectations
 from headrace.runs.history import history_of
 from headrace.runs.unfinished import UnfinishedRun
@@ -38,7 +39,7 @@ def run_phases(workspace: Workspace, prepare: Prepare, train: Train) -> RunResul
         if manifest := _find_unfinished(workspace):
             log.info("This job has an unfinished run. It is finished first, on the data that it began with.")
             recheck(workspace, manifest, needs_sources=True)
-            prepared = prepare_result(PreparedData(manifest))
+            prepared = prepare_result(PreparedData(find_prepared(manifest)))
         else:
             prepared = prepare(workspace)
         workspace.pool.close()  # training needs the memory of the workers
@@ -49,6 +50,9 @@ def _find_unfinished(workspace: Workspace) -> StorePath | None:
     """Return the manifest of the job's unfinished run, unless it breaks an `expect` that was set since."""
     unfinished = UnfinishedRun(workspace)
     manifest = unfinished.manifest()
+    if manifest and is_erased(history_of(workspace), manifest, unfinished.run_id()):
+        unfinished.clear()  # an erasure was cut short before it got this far
+        return None
     if manifest and workspace.job.scorers and not examples_path(manifest).exists():
         log.info(
             "The job has new scorers, so it is prepared anew. Its run continues if its data is unchanged."

@@ -7,13 +7,13 @@ from dataclasses import replace
 from headrace.errors import HeadraceError, JobError
 from headrace.evaluation.scoring import load_scores
 from headrace.evaluation.validation import Validation
+from headrace.flows.night import SkippedNight, plan_night
 from headrace.flows.prepare import build_round, prepare_data
 from headrace.job.file import load_job
 from headrace.job.variants import Variant
 from headrace.manifest import find_validation, read_manifest
 from headrace.models.quantization import check_quantization
 from headrace.reports.results import SweepResult, TrialResult, VariantResult
-from headrace.runs.identify import find_run
 from headrace.runs.precision import keep_precision
 from headrace.runs.unfinished import UnfinishedRun
 from headrace.store.hashing import digest_value
@@ -41,10 +41,13 @@ def open_variant(workspace: Workspace, overrides: Sequence[str]) -> Workspace:
 def try_variant(workspace: Workspace, manifest: StorePath) -> TrialResult:
     """Train one variant, unless it has finished before, and score it on the validation split."""
     check_quantization(workspace.base_model, workspace.job.training)
-    workspace, run = keep_precision(workspace, find_run(workspace, manifest))
+    night = plan_night(workspace, manifest)
+    if isinstance(night, SkippedNight):
+        raise JobError(f"{night.reason}, so there is nothing to train the variants on.")
+    workspace, run = keep_precision(workspace, night.run)
     validation = Validation(workspace, manifest, run)
     validation.check_can_choose()
-    trained = train(workspace, manifest, run, build_round)
+    trained = train(workspace, night.manifest, run, build_round)
     UnfinishedRun(workspace).clear()
     metrics = evaluate(workspace, validation.manifest, str(trained.model))
     metrics = validation.without_seen(

@@ -12,7 +12,7 @@ from msgspec import Struct
 from headrace.errors import DamagedFileError, JobError
 from headrace.shards.accounting import Account, DropLine
 from headrace.shards.groups import Group
-from headrace.shards.parts import Origin
+from headrace.shards.parts import ListingRef, Origin
 from headrace.store import Store
 from headrace.store.hashing import digest, digest_value
 from headrace.store.paths import StorePath, copy_file, to_store_path, write_file
@@ -79,6 +79,17 @@ class SourceEntry(Struct):
             yield group, [next(n for n, entry in entries if entry.shard == name) for name in group.shards]
 
 
+class Choice(Struct):
+    """How a manifest came to have only some of a preparation's training records, under `train.replay`."""
+
+    prepared: str
+    """The digest of the manifest that has them all."""
+    start: str
+    """The run whose model they were chosen for."""
+    new_records: int
+    replayed_records: int
+
+
 class Manifest(Struct):
     """One preparation of a job: all that a loader needs, together with the objects that it names.
 
@@ -107,6 +118,8 @@ class Manifest(Struct):
     """By name, the number of records of each source that has `role: exclude`."""
     validation: str | msgspec.UnsetType = msgspec.UNSET
     """If the job has a validation split, the digest of a manifest that has it in place of `held_out`."""
+    choice: Choice | msgspec.UnsetType = msgspec.UNSET
+    """Set if `train` lists only the new and the replayed records. The accounts are those of all."""
 
     def groups(self, split: Split) -> list[Group]:
         """Return the groups of one split, from all sources."""
@@ -153,6 +166,21 @@ class ManifestExamples(Versioned):
     """For each shard of each source, the name in the store of its `Example`s, as a list of `Item`."""
 
 
+class RawSource(Struct):
+    """The raw parts of one source, as `download` stored them."""
+
+    name: str
+    reader: str
+    """The name of the source plugin that reads their pieces."""
+    listing: ListingRef
+
+
+class ManifestRaw(Versioned):
+    """The file beside a manifest by which `headrace erase` finds a record that has since left its source."""
+
+    sources: list[RawSource]
+
+
 def publish_manifest(store: Store, manifest: Manifest, drops: Path, topics: ManifestTopics) -> StorePath:
     """Store a manifest with its topics and its file of dropped records, and return its path.
 
@@ -165,6 +193,25 @@ def publish_manifest(store: Store, manifest: Manifest, drops: Path, topics: Mani
         write_file(topics_path(path), msgspec.json.encode(topics), durable=True)
     write_file(path, data, durable=True)
     return path
+
+
+def publish_variant(original: StorePath, manifest: Manifest, *, is_trained: bool = True) -> StorePath:
+    """Store a manifest that selects other samples of the same shards.
+
+    One that is to be trained on gets copies of the files beside the original.
+    """
+    data = msgspec.json.encode(manifest, order="deterministic")
+    path = original.with_name(f"{digest(data)}.json")
+    for source, copy in zip(list_companions(original), list_companions(path), strict=True):
+        if is_trained and source.exists():
+            write_file(copy, source.read_bytes(), durable=True)
+    write_file(path, data, durable=True)
+    return path
+
+
+def list_companions(manifest: StorePath) -> list[StorePath]:
+    """Return the paths of the files that may lie beside a manifest. All but the first name objects."""
+    return [drops_path(manifest), topics_path(manifest), examples_path(manifest), raw_path(manifest)]
 
 
 def manifest_path(store: Store, name: str) -> StorePath:
@@ -193,6 +240,17 @@ def topics_path(manifest: StorePath) -> StorePath:
 def examples_path(manifest: StorePath) -> StorePath:
     """Return the path of a manifest's `ManifestExamples`. It exists if a job with scorers has prepared it."""
     return manifest.with_suffix(".examples")
+
+
+def raw_path(manifest: StorePath) -> StorePath:
+    """Return the path of a manifest's `ManifestRaw`. Release 0.1.0 wrote none."""
+    return manifest.with_suffix(".raw")
+
+
+def find_prepared(manifest: StorePath) -> StorePath:
+    """Return the manifest that this one has chosen its records from, or else this one."""
+    store, contents = read_manifest(manifest)
+    return manifest_path(store, contents.choice.prepared) if isinstance(contents.choice, Choice) else manifest
 
 
 def read_examples(manifest: StorePath) -> ManifestExamples:

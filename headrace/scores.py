@@ -72,3 +72,12 @@ def list_confusions(metrics: Metrics) -> dict[str, list[dict[str, Any]]]:
         for name, rows in values.items()
         if name.endswith("/confusions") and rows
     }
+
+
+def strip_quotes(metrics: Metrics) -> Metrics:
+    """Return an evaluation's metrics without the confusions, which quote records and replies."""
+    return {
+        name: strip_quotes(value) if isinstance(value, dict) else value
+        for name, value in metrics.items()
+        if not name.endswith("/confusions")
+    }

@@ -11,5 +11,5 @@ from headrace.workspace import Workspace
 def filter(workspace: Workspace, records: ListingRef) -> ListingRef:
     """Apply the job's filters to one source's records, reusing the parts that are cached."""
     listing, source = workspace.load_listing(records)
-    step = ApplyFilters(workspace.job.kinds[source.kind], workspace.job.filters)
+    step = ApplyFilters(workspace.job.kinds[source.kind], workspace.job.record_filters)
     return workspace.save_listing(run_step(workspace, step, listing))

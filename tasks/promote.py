@@ -11,11 +11,16 @@ from headrace.evaluation.judging import judge
 from headrace.manifest import read_manifest
 from headrace.orchestration.task import job_name, task
 from headrace.runs.alarms import find_warnings
+from headrace.runs.ancestry import find_parent
+from headrace.runs.erasures import find_marked, read_erasures
 from headrace.runs.history import History, RunRecord, history_of
+from headrace.runs.metrics import sum_metrics
 from headrace.runs.model_card import write_model_card
 from headrace.runs.model_files import verify_model
 from headrace.runs.night_scores import save_night_scores
+from headrace.runs.seen import find_seen
 from headrace.runs.settings_diff import snapshot_settings
+from headrace.runs.suspects import load_suspects
 from headrace.runs.unfinished import UnfinishedRun
 from headrace.runs.verdict import Hold
 from headrace.scores import RunMetrics
@@ -42,11 +47,11 @@ def promote(
         past = history.record(run)
         # A model without a card has been trained again, so the old decision does not count.
         record = past if (trained.model / "README.md").exists() else None
-        if record and history.is_overruled(run):
+        if record and history.is_overruled(run) and history.current not in find_marked(history):
             return record
         hold = _find_hold(workspace, manifest, record, may_promote=may_promote)
         is_current = history.current == run
-        is_stale = record is not None and not is_current and _is_stale(record, hold)
+        is_stale = record is not None and not is_current and _is_stale(history, record, hold)
         if record is None or record.gate_digest not in gate_digests or is_stale:
             fresh = _decide(
                 workspace, manifest, trained, metrics, gate_digests[0], None if is_current else hold
@@ -63,11 +68,14 @@ def promote(
     return record
 
 
-def _is_stale(record: RunRecord, hold: Hold | None) -> bool:
+def _is_stale(history: History, record: RunRecord, hold: Hold | None) -> bool:
     """Return whether a model that is not current needs a new decision, though the gate is the same.
 
-    A decision to promote it was made against a model that may have been replaced since.
+    A decision to promote it was made against a model that may have been replaced since. One to refuse
+    it was made against a model that may have been marked since.
     """
+    if any(history.current in each.runs and each.time > record.time for each in read_erasures(history)):
+        return True
     return record.is_promoted or record.hold not in (None, hold)
 
 
@@ -135,6 +143,7 @@ def _decide(
     accounts = {source.name: source.account for source in read_manifest(manifest)[1].sources}
     if (queue := workspace.job.leased_source) and trained.rounds:
         accounts[queue.name] = trained.rounds.account
+    suspects = load_suspects(trained.model.parent)
     digests = {
         "the base model": workspace.base_model.identity,
         "the gate": digest_value(workspace.job.raw_values.get("gate")),
@@ -154,7 +163,10 @@ def _decide(
         comparison=judgement.comparison,
         rivals=judgement.rivals if has_passed else None,
         data=accounts,
-        warnings=find_warnings(history, manifest),
+        warnings=find_warnings(history, manifest) + ([suspects.alarm] if suspects and suspects.alarm else []),
+        surprise=suspects.surprise.loss if suspects and suspects.surprise else None,
+        started_from=find_parent(history, run),
+        training=sum_metrics(trained.model.parent, find_seen(workspace.store, run).novelty),
     )
 
 

@@ -6,14 +6,18 @@ import numpy as np
 
 from headrace.errors import CorruptFileError, HeadraceError
 from headrace.orchestration.task import job_name, task
-from headrace.runs.records import iter_records
+from headrace.runs.records import iter_records, read_identities
 from headrace.runs.unfinished import UnfinishedRun
-from headrace.shards.parts import RecordIndex
-from headrace.shards.topics import Keys, concat_keys, to_keys
+from headrace.shards.parts import ListingRef
+from headrace.shards.topics import Keys, concat_keys
+from headrace.steps.stage import find_stages
+from headrace.store.downloads import record_downloads
 from headrace.store.paths import StorePath
 from headrace.tasks.download import download
+from headrace.tasks.filter import filter as filter_records
 from headrace.tasks.parse import parse
 from headrace.tasks.qrels import needs_join, qrels
+from headrace.tasks.stage import stage
 from headrace.workspace import Workspace
 
 log = logging.getLogger(__name__)
@@ -34,9 +38,9 @@ def recheck(workspace: Workspace, manifest: StorePath, *, needs_sources: bool) -
         UnfinishedRun(workspace).clear()  # so that the next run builds the data again
         raise
     try:
-        present = concat_keys(
-            [_read_identities(workspace, number) for number in range(len(workspace.job.sources))]
-        )
+        with record_downloads():
+            raws = [download(workspace, number) for number in range(len(workspace.job.sources))]
+        present = concat_keys([list_present(workspace, raw) for raw in raws])
     except (HeadraceError, OSError) as error:
         if not needs_sources:
             return
@@ -51,11 +55,15 @@ def recheck(workspace: Workspace, manifest: StorePath, *, needs_sources: bool) -
     UnfinishedRun(workspace).set_withdrawn(reason)
 
 
-def _read_identities(workspace: Workspace, number: int) -> Keys:
-    raw = download(workspace, number)
+def list_present(workspace: Workspace, raw: ListingRef) -> Keys:
+    """Return the identities that a source's raw parts give. It takes only the steps that decide those."""
     if needs_join(workspace, raw):
         raw = qrels(workspace, raw)
-    parts = workspace.load_listing(parse(workspace, raw))[0].parts
-    return concat_keys(
-        [to_keys(workspace.store.get_value(part.record_index, RecordIndex).identities) for part in parts]
+    for which in find_stages(workspace, raw, "parse"):
+        raw = stage(workspace, raw, which)
+    records = parse(workspace, raw)
+    if workspace.job.record_filters:
+        records = filter_records(workspace, records)
+    return read_identities(
+        workspace.store, (part.record_index for part in workspace.load_listing(records)[0].parts)
     )

@@ -27,6 +27,8 @@ COMMANDS = {
     "sweep": "Train a variant for each value in --set KEY=A,B, and rank them.",
     "generate": "Try a job's current model, or any other, on a prompt or in a chat.",
     "trace": "List the records of a step, or say what became of a record.",
+    "suspects": "Rank the records that are probably wrong.",
+    "erase": "Take records out of the store, and out of the models that learnt them.",
     "status": "Say what a run would rebuild and why, and list past runs.",
     "history": "List a job's nights and verdicts, and write them as a page.",
     "promote": "Make an earlier model the current one, or pin it.",

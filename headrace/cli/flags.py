@@ -51,6 +51,9 @@ def _text_of(token: Token) -> str:
 POSITIVE = Parameter(converter=as_converter(parse_positive_int), metavar="N")
 """The annotation for a flag that takes a whole number from 1 up."""
 
+REPEATED = Parameter(converter=_convert_each)
+"""The annotation for a flag whose values all count, as a tuple of texts."""
+
 JobFile = Annotated[str, Parameter(help="The job's YAML file.")]
 AsJson = Annotated[bool, Parameter(name="--json", help="Print the result as JSON.")]
 StoreLocation = Annotated[

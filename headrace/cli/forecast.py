@@ -8,24 +8,29 @@ from typing import Any, Literal, TypedDict
 from msgspec import to_builtins
 
 from headrace.errors import CorruptFileError, JobError
-from headrace.flows.prepare import add_topics, build_shards, parse_source
+from headrace.flows.night import predict_night
+from headrace.flows.prepare import add_topics, build_shards, build_sources, parse_source
+from headrace.manifest import find_prepared
 from headrace.reports.results import GateFigures, to_json_values
 from headrace.runs.defaults import find_holdout_by
 from headrace.runs.exports import find_behind
 from headrace.runs.history import History, Outcome, RunRecord, history_of
-from headrace.runs.identify import find_run
 from headrace.runs.metrics import read_metrics
+from headrace.runs.notices import count_vanished, list_notices
 from headrace.runs.settings_diff import diff_settings, find_differences, snapshot_settings
 from headrace.runs.unfinished import UnfinishedRun, find_unfinished_runs
 from headrace.scores import RunMetrics
 from headrace.settings.job import HoldoutBy
 from headrace.shards.parts import Listing, ListingRef, Piece
-from headrace.steps.runner import dry_run
+from headrace.shards.topics import concat_keys
+from headrace.steps.runner import Rehearsal, dry_run
 from headrace.steps.topics import count_shared_topics
 from headrace.store import Store
+from headrace.store.downloads import record_downloads
 from headrace.store.hashing import digest
 from headrace.store.paths import StorePath, sorted_glob
 from headrace.tasks.download import download
+from headrace.tasks.recheck import list_present
 from headrace.tasks.select import select
 from headrace.workspace import Workspace
 
@@ -98,6 +103,16 @@ class StatusResult(TypedDict):
     unreadable: dict[str, str]
     """By source, why this machine cannot read it."""
     training: Forecast
+    new_records: int | None
+    """As in the `training` of the run that is due. Both are None unless the data is prepared, or the job has
+    `replay`, `min_new` or `full_every`, which makes `status` prepare it."""
+    replayed_records: int | None
+    starts_from: str | None
+    """The run whose model it would continue, or None for the base model."""
+    skipped: str | None
+    vanished_records: int | None
+    """As in a run's result, or None if a source cannot be read."""
+    notices: list[str]
     settings_since_last_run: list[str]
     current: str | None
     """The path of the job's current model."""
@@ -114,7 +129,6 @@ class StatusResult(TypedDict):
 
 def find_status(workspace: Workspace) -> StatusResult:
     """Download each source, dry-run its steps, and compare with the last preparation and the last run."""
-
     job, history = workspace.job, history_of(workspace)
     preparation = history.preparation()
     runs = history.runs()
@@ -124,13 +138,15 @@ def find_status(workspace: Workspace) -> StatusResult:
     holdout_by = find_holdout_by(workspace)
     cached_records = {}
     unreadable = {}
-    for number, source in enumerate(job.inputs):
-        try:
-            raw = download(workspace, number)
-        except JobError as error:  # a machine that only trains lacks the sources, and still has runs to list
-            unreadable[source.name] = str(error)
-            continue
-        listing, _ = workspace.load_listing(raw)
+    raws = []
+    with record_downloads():
+        for number, source in enumerate(job.inputs):
+            try:
+                raws.append(download(workspace, number))
+            except JobError as error:  # a machine that only trains lacks the sources, and has runs to list
+                unreadable[source.name] = str(error)
+    for raw in raws:
+        listing, source = workspace.load_listing(raw)
         records, would_build = dry_run(workspace, partial(parse_source, raw=raw))
         if records:
             cached_records[source.name] = records
@@ -149,15 +165,21 @@ def find_status(workspace: Workspace) -> StatusResult:
     changed_roles = {source.role for source in job.inputs if source.name in changed}
 
     forecast: Forecast = "start"
-    if UnfinishedRun(workspace).manifest():
+    unfinished_manifest = UnfinishedRun(workspace).manifest()
+    is_incremental = job.training.replay is not None or bool(job.cadence.model_fields_set)
+    night = None
+    if unfinished_manifest:
         forecast = "continue"
+        night = None if job.leased_source else predict_night(workspace, find_prepared(unfinished_manifest))
     elif unreadable:
         forecast = "fail"
+    elif not job.leased_source and (is_incremental or not changed_roles):
+        all_shards = build_sources(workspace, raws) if changed_roles else cached_shards
+        night = predict_night(workspace, select(workspace, all_shards).manifest)
+        forecast = "start" if night.trains else "nothing"
     elif runs and changed_roles and "train" not in changed_roles:
         forecast = "maybe"
-    elif not (job.leased_source or changed_roles):
-        run = find_run(workspace, select(workspace, cached_shards).manifest)
-        forecast = "nothing" if run.model.exists() else "start"
+    vanished = None if unreadable else _count_vanished(workspace, raws)
 
     if lost := history.lost_current:
         log.warning(
@@ -178,6 +200,12 @@ def find_status(workspace: Workspace) -> StatusResult:
         "sources": sources,
         "unreadable": unreadable,
         "training": forecast,
+        "new_records": night.novelty.new if night else None,
+        "replayed_records": night.novelty.replayed if night else None,
+        "starts_from": night.start if night else None,
+        "skipped": night.skipped if night else None,
+        "vanished_records": vanished,
+        "notices": list_notices(workspace, vanished or 0),
         "settings_since_last_run": since_last_run,
         "current": history.current and str(history.link),
         "pinned": history.is_pinned,
@@ -189,6 +217,18 @@ def find_status(workspace: Workspace) -> StatusResult:
             _describe_unfinished(workspace, folder, differences[folder.name]) for folder, _ in unfinished
         ],
     }
+
+
+def _count_vanished(workspace: Workspace, raws: list[ListingRef]) -> int | None:
+    if history_of(workspace).current is None or workspace.job.leased_source:
+        return 0
+    rehearsal = Rehearsal(workspace)
+    try:
+        present = [list_present(rehearsal, raw) for raw in raws[: len(workspace.job.sources)]]
+    except JobError as error:
+        log.warning("A run would fail: %s", error)
+        return None
+    return count_vanished(workspace, concat_keys(present))
 
 
 def _measure_leaks(workspace: Workspace, parsed: dict[str, ListingRef]) -> dict[str, Leak]:

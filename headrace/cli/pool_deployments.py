@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 from uuid import UUID
 
@@ -137,6 +138,10 @@ def _carry_files(deployment: JobDeployment) -> tuple[str | None, list[str]]:
             f"{job.name}: workers must see the job's folder, or have these at the same paths: "
             f"{', '.join(named.left_out)}. A deployment carries only paths within that folder, of up to "
             f"{MAX_BYTES >> 20} MiB each."
+        )
+    if job.raw_filters and find_named_files(replace(job, filters=())).sources:
+        log.warning(
+            f"{job.name}: its sources are redacted, so no copy of them is carried. Workers must see them."
         )
     if named.destinations:
         log.warning(

@@ -9,7 +9,7 @@ from typing import TextIO
 from rich.console import Console
 
 from headrace.cli.console import create_console, create_table
-from headrace.reports.night import describe_export, describe_outcome
+from headrace.reports.night import describe_export, describe_outcome, describe_replay
 from headrace.reports.results import (
     AccountFigures,
     DataFigures,
@@ -83,6 +83,7 @@ def print_run_result(result: RunResult, stdout: TextIO) -> None:
         outcome,
     ]
     lines += [f"Data alarm: {warning}" for warning in result["warnings"]]
+    lines += result["notices"]
     lines += map(describe_export, result["exports"])
     if result["report"]:
         lines.append(f"Report: {result['report']}")
@@ -159,7 +160,7 @@ def _format_training(totals: TrainingTotals) -> str:
     )
     if saved := totals["tokens"] - totals["computed_tokens"]:
         line += f" Shared prefixes saved {saved / totals['tokens']:.0%} of the tokens from being computed."
-    return line
+    return line + describe_replay(totals)
 
 
 def _name_row(row: ScoreFigures) -> str:

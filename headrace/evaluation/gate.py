@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from msgspec import structs
@@ -33,9 +33,13 @@ class Gate:
     """Earlier promoted models that may be better than the incumbent, oldest first."""
     base: ScoredModel | None = None
     """A model that cannot be compared with the incumbent must at least not be plainly worse than this."""
+    must_replace: bool = False
+    """Whether the incumbent has learnt from erased records. The candidate then need not beat it."""
 
     def decide(self) -> GateResult:
         """Apply each check, and then look for any score that is plainly worse."""
+        if self.must_replace and (usual := replace(self, must_replace=False).decide()).has_passed:
+            return usual
         results = [result for check in self.checks for result in self._apply(check)]
         guards = list(self._iter_guards())
         results += [guard for guard in guards if not guard.has_passed and guard not in results]
@@ -80,7 +84,8 @@ class Gate:
         return list(self.rivals)
 
     def _apply(self, check: Check) -> Iterator[CheckResult]:
-        if check.needs_gain:
+        needs_gain = check.needs_gain and not self.must_replace
+        if needs_gain:
             results = [self._check_gain(check, self.incumbent, self.against)]
             if check.margin < 0:
                 against_rivals = (
@@ -93,7 +98,7 @@ class Gate:
             yield self._check_bound(check, "at_most", check.at_most)
         if check.at_least is not None:
             yield self._check_bound(check, "at_least", check.at_least)
-        if not check.needs_gain and check.at_most is None and check.at_least is None:
+        if not needs_gain and (check.needs_gain or (check.at_most is None and check.at_least is None)):
             yield self._guard(str(check.metric), check.source)
 
     def _check_gain(self, check: Check, other: ScoredModel | str, against: str) -> CheckResult:
@@ -133,7 +138,9 @@ class Gate:
         """
         for metric in dict.fromkeys(str(check.metric) for check in self.checks) or list(self.directions)[:1]:
             with_margin = {
-                check.source for check in self.checks if check.has_margin and check.metric == metric
+                check.source
+                for check in self.checks
+                if check.has_margin and check.metric == metric and not self.must_replace
             }
             for source in self.units.scopes:
                 if not (source in with_margin if source else with_margin):

@@ -11,6 +11,7 @@ from headrace.evaluation.paired import ScoredModel, Units, select_units
 from headrace.evaluation.scoring import evaluate_cached, load_scores
 from headrace.manifest import read_manifest
 from headrace.runs.defaults import find_holdout_by
+from headrace.runs.erasures import find_marked
 from headrace.runs.history import history_of
 from headrace.runs.night_scores import NightScores, Series
 from headrace.runs.replies import find_changes, read_replies, save_changes
@@ -53,15 +54,18 @@ def judge(workspace: Workspace, manifest: StorePath, run: str) -> Judgement:
     scored_current = incumbent if current and isinstance(incumbent, ScoredModel) else None
     comparison = _tabulate(units, list(directions), base, scored_current, candidate)
     scores = scorer.collect_night(candidate, scored_current)
-    if job.all_scorers and history.current != run:
-        scorer.save_changed_replies(candidate, scored_current or base)
+    marked = find_marked(history)
+    if job.all_scorers and history.current != run:  # a marked model's replies may repeat what was erased
+        scorer.save_changed_replies(candidate, base if current in marked else scored_current or base)
     if job.gate is None or history.current == run:
         return Judgement(None, comparison, None, scores)
 
     needs_rivals = any(check.margin < 0 for check in job.gate)
     rivals = scorer.score_rivals(history.rivals(current), run) if needs_rivals and current else []
-    against = f"the current model ({current})" if current else "the base model"
-    gate = Gate(job.gate, directions, units, candidate, incumbent, against, rivals, base)
+    against = (
+        f"the {'marked ' * (current in marked)}current model ({current})" if current else "the base model"
+    )
+    gate = Gate(job.gate, directions, units, candidate, incumbent, against, rivals, base, current in marked)
     next_rivals = [str(model.run) for model in gate.find_next_rivals()] if needs_rivals else None
     result = gate.decide()
     if not (job.gate or current):

@@ -6,6 +6,7 @@ from typing import Any
 
 from headrace.errors import JobError
 from headrace.evaluation.evaluator import Evaluator
+from headrace.evaluation.suspects import Inquiry, SuspectFinder
 from headrace.models.resolve import Model, find_model
 from headrace.scores import Metrics
 from headrace.settings.job import Training
@@ -31,6 +32,7 @@ class ScoringConfig:
     """The `Training` to load the model with."""
     folder: str
     weights: str
+    inquiry: dict[str, Any] | None
 
 
 def score_model(
@@ -40,8 +42,11 @@ def score_model(
     training: Training,
     folder: StorePath,
     weights: str,
+    inquiry: Inquiry | None,
 ) -> Metrics:
     """Return the metrics of a model whose digest is `weights`, and save the details in `folder`.
+
+    With an `inquiry` there are no metrics, and the details are a ranking of suspects.
 
     A job with several ranks scores on them if they shard the model or share the prompts. On GPUs it always
     does, so that this process takes none of the memory that the ranks will need.
@@ -53,7 +58,7 @@ def score_model(
     devices = min(execution.devices, count_devices(device_type))
     can_share = devices > 1 and (execution.parallel == "fsdp" or bool(job.all_scorers))
     if not (can_share or (devices and execution.world_size > 1 and device_type == "cuda")):
-        return _score(workspace, manifest, model, training, folder, weights)
+        return _score(workspace, manifest, model, training, folder, weights, inquiry)
     config = ScoringConfig(
         store=str(workspace.store.root),
         overrides=list(job.overrides),
@@ -64,6 +69,7 @@ def score_model(
         training=training.model_dump(mode="json"),
         folder=str(folder),
         weights=weights,
+        inquiry=asdict(inquiry) if inquiry else None,
     )
     devices = devices if can_share else 1
     log.info("Scoring on %d rank%s.", devices, "s" * (devices > 1))
@@ -79,9 +85,11 @@ def run_scoring_rank(config: ScoringConfig, job_file: str) -> Metrics:
             raise JobError(f"{job_file} has changed since this command began. Run it again.")
         model = find_model(config.model, workspace.job.folder, config.revision)
         manifest, folder = to_store_path(config.manifest), to_store_path(config.folder)
-        return _score(
-            workspace, manifest, model, Training.model_validate(config.training), folder, config.weights
+        training, inquiry = (
+            Training.model_validate(config.training),
+            config.inquiry and Inquiry(**config.inquiry),
         )
+        return _score(workspace, manifest, model, training, folder, config.weights, inquiry or None)
 
 
 def _score(
@@ -91,6 +99,7 @@ def _score(
     training: Training,
     folder: StorePath,
     weights: str,
+    inquiry: Inquiry | None,
 ) -> Metrics:
     from headrace.models.lifetime import release_memory  # imports torch
     from headrace.training.builder import RunBuilder
@@ -99,7 +108,12 @@ def _score(
     release_memory()
     with explain_out_of_memory(f"Scoring {model.name}"):
         builder = RunBuilder(workspace, manifest, model, training, "infer")
-        metrics = Evaluator(workspace, builder, manifest).evaluate(folder, weights)
-    del builder
+        scorer = (
+            SuspectFinder(workspace, builder, manifest, inquiry)
+            if inquiry
+            else Evaluator(workspace, builder, manifest)
+        )
+        metrics = scorer.evaluate(folder, weights)
+    del builder, scorer
     release_memory()
     return metrics

@@ -10,6 +10,7 @@ from headrace import scores
 from headrace.errors import DamagedFileError
 from headrace.evaluation.examples import digest_scoring
 from headrace.evaluation.ranks import score_model
+from headrace.evaluation.suspects import Inquiry
 from headrace.manifest import read_manifest
 from headrace.models.resolve import find_model
 from headrace.runs.model_files import verify_if_trained
@@ -59,11 +60,13 @@ def load_scores(workspace: Workspace, manifest: StorePath, model_name: str | Non
     return read_versioned(evaluate_cached(workspace, manifest, model_name) / scores.SCORES_FILE, Scores)
 
 
-def evaluate_cached(workspace: Workspace, manifest: StorePath, model_name: str | None) -> StorePath:
+def evaluate_cached(
+    workspace: Workspace, manifest: StorePath, model_name: str | None, inquiry: Inquiry | None = None
+) -> StorePath:
     """Score a model unless the result is cached, and return the folder of the evaluation.
 
     `model_name` is a folder or a hub name. None means the job's base model as training would start from it,
-    which with `init: random` has seeded random weights.
+    which with `init: random` has seeded random weights. With an `inquiry`, the folder ranks suspects.
 
     The cache key covers the weights, their precision, the objective and the data of both splits.
     """
@@ -81,14 +84,14 @@ def evaluate_cached(workspace: Workspace, manifest: StorePath, model_name: str |
         [source.name for source in contents.sources],
     )
     objective = job.objective
-    scoring_inputs = digest_scoring(workspace, manifest)
+    scoring_inputs = (inquiry, job.max_new_tokens) if inquiry else digest_scoring(workspace, manifest)
     seed = None if model_name else job.seed
     folder = evaluation_folder(
         workspace, data_key, weights_key, objective.code, objective.values, scoring_inputs, seed
     )
     if not _is_complete(folder):
         training = job.training.model_copy(update={"init": init, "precision": find_precision(workspace)})
-        metrics = score_model(workspace, manifest, model, training, folder, weights_key)
+        metrics = score_model(workspace, manifest, model, training, folder, weights_key, inquiry)
         save_evaluation(folder, model.name, manifest, metrics)
     return folder
 

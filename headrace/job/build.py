@@ -7,6 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from headrace.job.carried import read_origin
+from headrace.job.combinations import (
+    check_cadence,
+    check_queue,
+    check_sharding,
+    check_text_comparison,
+    check_validation,
+)
 from headrace.job.exports import build_exports
 from headrace.job.gate import build_gate
 from headrace.job.interpolation import interpolate
@@ -14,7 +21,7 @@ from headrace.job.job import Augmentation, Job, JobSource
 from headrace.job.scorers import build_scorers, list_metrics
 from headrace.plugin.registry import PluginRef, list_installed, load_installed
 from headrace.settings.base import Key, SettingError, Settings, check_keys, parse_settings, suggest
-from headrace.settings.job import AugmentKeys, Execution, JobKeys, SourceKeys, Training
+from headrace.settings.job import AugmentKeys, Cadence, Execution, JobKeys, SourceKeys, Training
 from headrace.settings.plugin_spec import PluginGroup
 from headrace.strings.urls import redact, redact_values, scheme
 
@@ -30,6 +37,9 @@ _LATER_KEYS = (
     "export",
     "time_limit",
     "save_precision",
+    "replay",
+    "min_new",
+    "full_every",
 )
 
 
@@ -72,15 +82,17 @@ def _build_job(
     engine_keys = _without_keys_of([objective.plugin.Settings], keys.train)
     training = parse_settings(Training, engine_keys, ("train",))
     execution = parse_settings(Execution, engine_keys, ("train",))
-    _check_queue(sources, training, execution)
-    _check_sharding(training, execution)
-    check_keys(keys.train, [Training, Execution, objective.plugin.Settings], ("train",))
+    cadence = parse_settings(Cadence, engine_keys, ("train",))
+    check_cadence(sources, training, cadence)
+    check_queue(sources, training, execution)
+    check_sharding(training, execution)
+    check_keys(keys.train, [Training, Cadence, Execution, objective.plugin.Settings], ("train",))
     objective = _configure(objective, keys.train, ("train",))
     named = _check_and_name_sources(sources)
-    _check_text_comparison(keys, named, kinds)
+    check_text_comparison(keys, named, kinds)
     scorers = build_scorers(keys.scorers, main_kind, objective, folder)
     if training.validates:
-        _check_validation(training, keys, named)
+        check_validation(training, keys, named)
     return Job(
         name=keys.name or file.stem,
         file=file,
@@ -105,6 +117,7 @@ def _build_job(
         shuffle=keys.shuffle,
         objective=objective,
         training=training.model_copy(update={"lr": training.lr or objective.plugin.lr}),
+        cadence=cadence,
         execution=execution,
         ray=keys.ray,
         scorers=scorers,
@@ -122,17 +135,6 @@ def _without_keys_of(models: Sequence[type[Settings]], values: Mapping[str, Any]
     """Return `values` without those of `_LATER_KEYS` that one of the plugins' `models` has."""
     claimed = {key for key in _LATER_KEYS for model in models if key in model.model_fields}
     return {key: value for key, value in values.items() if key not in claimed}
-
-
-def _check_validation(training: Training, keys: JobKeys, sources: Sequence[JobSource]) -> None:
-    """Refuse `keep: best` and `patience` for a job that can have no validation split."""
-    at = ("train", "keep" if training.keep == "best" else "patience")
-    if any(source.is_leased for source in sources):
-        raise SettingError(at, "a queue is never split, so it has no records to choose a checkpoint on.")
-    if not keys.holdout:
-        raise SettingError(
-            at, "`holdout` also sizes the validation split that this needs, so it cannot be 0."
-        )
 
 
 def _configure(ref: PluginRef[Any], values: Mapping[str, Any], at: Key) -> PluginRef[Any]:
@@ -254,51 +256,6 @@ def _check_and_name_sources(sources: list[JobSource]) -> tuple[JobSource, ...]:
         is_name_taken = any(source.name == other.name for other in named)
         named.append(replace(source, name=f"{source.name} ({index + 1})") if is_name_taken else source)
     return tuple(named)
-
-
-def _check_sharding(training: Training, execution: Execution) -> None:
-    """Refuse FSDP with the tensors of `bitsandbytes`, which it cannot shard."""
-    if execution.parallel == "fsdp" and (training.quantize or training.optimizer != "adamw"):
-        key, what = ("quantize", "4-bit weights") if training.quantize else ("optimizer", "an 8-bit state")
-        raise SettingError(("train", key), f"`parallel: fsdp` cannot shard {what}. Use one or the other.")
-
-
-def _check_queue(sources: Sequence[JobSource], training: Training, execution: Execution) -> None:
-    """Refuse the training keys that do not work with a queue that has `follow`."""
-    if not any(source.is_leased and source.reader.values["follow"] for source in sources):
-        return
-    if execution.parallel == "fsdp":
-        raise SettingError(
-            ("train", "parallel"), "`follow` publishes whole weights each round, so it needs ddp."
-        )
-    if (training.epochs or 1) > 1:
-        raise SettingError(
-            ("train", "epochs"), "a queue that is followed has no epochs. Raise `max_trained_count`."
-        )
-
-
-def _check_text_comparison(
-    keys: JobKeys, sources: Sequence[JobSource], kinds: Mapping[str, PluginRef[Any]]
-) -> None:
-    """Refuse `role: exclude`, `dedup: near` and `decontaminate` where the job's data cannot support them."""
-    requests: list[Key] = [
-        ("sources", n, "role") for n, source in enumerate(sources) if source.role == "exclude"
-    ]
-    if len(requests) == len(sources):
-        raise SettingError(("sources",), "all have `role: exclude`, so there is nothing to prepare.")
-    if keys.dedup == "near":
-        requests.append(("dedup",))
-    if keys.decontaminate:
-        requests.append(("decontaminate",))
-    if not requests:
-        return
-    for name, kind in kinds.items():
-        if not kind.plugin.has_prose:
-            raise SettingError(
-                requests[0], f"this compares what records say, which the kind {name} does not offer."
-            )
-    if any(source.is_leased for source in sources):
-        raise SettingError(requests[0], "this needs all records at once, and a queue is trained in rounds.")
 
 
 def _build_augmentation(entry: object, at: Key, folder: Path) -> Augmentation:

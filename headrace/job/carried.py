@@ -5,8 +5,9 @@ size of parameters, and shows them to everyone.
 """
 
 import io
+import shutil
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import msgspec
@@ -14,7 +15,7 @@ import msgspec
 from headrace.errors import DamagedFileError, JobError
 from headrace.store.hashing import digest
 from headrace.store.local import atomic_folder, file_lock
-from headrace.store.paths import StorePath, to_store_path, write_file
+from headrace.store.paths import StorePath, sorted_glob, to_store_path, write_file
 from headrace.store.remote.cache import cache_folder
 from headrace.store.versions import Versioned, read_versioned
 
@@ -57,6 +58,21 @@ def find_job_file(job: str, store: str | None, copy: str | None) -> str:
             with atomic_folder(folder) as staging:
                 zipfile.ZipFile(io.BytesIO(data)).extractall(staging)
     return str(folder / Path(job).name)
+
+
+def iter_copies(store: StorePath, folder: Path) -> Iterator[tuple[str, dict[str, bytes]]]:
+    """Yield the name and the files of each copy that was made of a job's folder."""
+    for path in sorted_glob(store, "deployments/*.zip"):
+        with zipfile.ZipFile(io.BytesIO(path.read_bytes())) as archive:
+            files = {name: archive.read(name) for name in archive.namelist()}
+        if msgspec.json.decode(files.pop(_ORIGIN_FILE), type=_Origin).folder == str(folder):
+            yield path.stem, files
+
+
+def remove_copy(store: StorePath, name: str) -> None:
+    """Delete a copy, and what this machine has unpacked of it."""
+    shutil.rmtree(cache_folder() / "jobs" / name, ignore_errors=True)
+    _locate(store, name).unlink(missing_ok=True)
 
 
 def read_origin(folder: Path) -> str | None:

@@ -13,8 +13,9 @@ from headrace.models.resolve import Model, find_model
 from headrace.plugin import Augmenter, Converter, Filter, Kind, Objective, Scorer, Source
 from headrace.plugin.examples import HasExamples
 from headrace.plugin.registry import PluginRef
+from headrace.plugin.transform import RawFilter
 from headrace.settings.base import SettingError
-from headrace.settings.job import Check, Dedup, Execution, Expect, HoldoutBy, Role, Training
+from headrace.settings.job import Cadence, Check, Dedup, Execution, Expect, HoldoutBy, Role, Training
 from headrace.settings.operation import Notify, Schedule
 
 
@@ -95,6 +96,7 @@ class Job:
     shuffle: bool
     objective: PluginRef[Objective]
     training: Training
+    cadence: Cadence
     execution: Execution
     ray: str | None
     scorers: tuple[JobScorer, ...]
@@ -130,6 +132,17 @@ class Job:
         """Whether the held-out prompts are needed: to score replies, or to check a converted model."""
         has_prompts = issubclass(self.kinds[self.kind].plugin, HasExamples)
         return bool(self.scorers) or (has_prompts and any(each.ref.plugin.converts for each in self.exports))
+
+    @property
+    def raw_filters(self) -> tuple[PluginRef[RawFilter], ...]:
+        """Those of `filters` that run before a record is stored."""
+        filters: tuple[PluginRef[Any], ...] = self.filters
+        return tuple(ref for ref in filters if issubclass(ref.plugin, RawFilter))
+
+    @property
+    def record_filters(self) -> tuple[PluginRef[Filter[Any]], ...]:
+        """The other `filters`."""
+        return tuple(ref for ref in self.filters if not issubclass(ref.plugin, RawFilter))
 
     @property
     def inputs(self) -> tuple[JobSource, ...]:

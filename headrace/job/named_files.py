@@ -48,6 +48,7 @@ def find_named_files(job: Job, *, with_sources: bool = True) -> NamedFiles:
 
     Other files stay behind, since a job's folder may also hold keys, or be a home folder.
     """
+    with_sources = with_sources and not job.raw_filters  # the copy would put their personal data in the store
     found, sources = NamedFiles({job.file.name: job.file}), {source.shown_path for source in job.inputs}
     values = {key: value for key, value in job.raw_values.items() if key not in _KEYS_WITHOUT_FILES}
     values["export"] = [export.ref.name for export in job.exports]  # an export's `path` is a destination

@@ -2,13 +2,16 @@
 
 import logging
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import islice
 from textwrap import fill
 
 from prefect import artifacts
+from prefect.client.orchestration import get_client
+from prefect.client.schemas.filters import ArtifactFilter
+from prefect.client.schemas.sorting import ArtifactSort
 
 from headrace.manifest import read_manifest
 from headrace.reports import night
@@ -22,6 +25,7 @@ from headrace.workspace import Workspace
 
 log = logging.getLogger(__name__)
 
+_TOPICS = ("samples", "records", "gate", "night", "sweep")
 _SAMPLES_PER_SOURCE = 2
 _MAX_SOURCES = 20
 _MAX_SEGMENTS = 40
@@ -60,6 +64,27 @@ def publish_sweep(workspace: Workspace, result: SweepResult) -> None:
         _publish(workspace, "sweep", "\n".join(table), "The variants, best first")
 
 
+def remove_artifacts(workspace: Workspace, has_text: Callable[[str], object]) -> int:
+    """Delete the job's artifacts of samples, and its others that have an erased text. Return how many."""
+    removed = 0
+    with get_client(sync_client=True) as client:
+        for topic in _TOPICS:
+            of_topic, kept = (
+                ArtifactFilter.model_validate({"key": {"any_": [artifact_key(workspace, topic)]}}),
+                0,
+            )
+            while page := client.read_artifacts(
+                artifact_filter=of_topic, sort=ArtifactSort.ID_DESC, offset=kept
+            ):
+                for artifact in page:
+                    if topic == "samples" or has_text(str(artifact.data)):
+                        client.delete_artifact(artifact.id)
+                        removed += 1
+                    else:
+                        kept += 1
+    return removed
+
+
 def _publish(workspace: Workspace, topic: str, markdown: str, description: str) -> None:
     artifacts.create_markdown_artifact(conceal(markdown), artifact_key(workspace, topic), description)
 
@@ -72,7 +97,9 @@ def _paragraphs(texts: Iterable[str]) -> str:
 
 def _outcome_markdown(result: TrainResult) -> str:
     title = f"## {result['outcome'].capitalize()}"
-    text = f"{title}\n\n{_paragraphs([night.describe_outcome(result), *result['warnings']])}"
+    text = (
+        f"{title}\n\n{_paragraphs([night.describe_outcome(result), *result['warnings'], *result['notices']])}"
+    )
     if result["outcome"] == "unchanged" or not result["comparison"]:
         return text
     table = ["| Held out and unseen | Records | Base | Current | New |", "|---" * 5 + "|"]

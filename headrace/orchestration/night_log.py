@@ -44,6 +44,8 @@ class NightLog:
         is_kept_back = result["outcome"] in ("refused", "held")
         outcome = f"{result['outcome'].capitalize()}. {night.describe_outcome(result)}"
         (logger.warning if is_kept_back else logger.info)("%s", outcome)
+        for notice in result["notices"]:
+            logger.warning("%s", notice)
         for export in result["exports"]:
             (logger.error if export["error"] else logger.info)("%s", night.describe_export(export))
         if result["report"]:

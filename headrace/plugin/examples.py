@@ -5,10 +5,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from msgspec import Struct
+from numpy.typing import NDArray
 
 from headrace.manifest import SourceEntry
 from headrace.models import Model
 from headrace.plugin.reply import Reply
+from headrace.shards import Shard
 
 
 class Prompt(NamedTuple):
@@ -43,6 +45,14 @@ class Example(Struct):
     reference_tokens: int = 0
 
 
+class Exchange(NamedTuple):
+    """The last reply of a sample, and all that precedes it."""
+
+    prompt_ids: NDArray[Any]
+    reply_ids: NDArray[Any]
+    images: list[str]
+
+
 ParseReply = Callable[[Example, Completion], Reply]
 
 
@@ -56,6 +66,14 @@ class HasExamples(ABC):
     def read_shard_examples(self, source: SourceEntry) -> Iterator[Example]:
         """Yield the examples that a source's held-out shards hold themselves, for an objective's scorer."""
         return iter(())
+
+    def read_exchange(self, shard: Shard, index: int) -> Exchange | None:
+        """Return a sample's last reply, or None if it has none that is meant to be the right one."""
+        return None
+
+    @abstractmethod
+    def quote_turn(self, ids: NDArray[Any]) -> str:
+        """Return the text of the last turn in some tokens, without the template's special tokens."""
 
     @abstractmethod
     def build_record(self, example: Example) -> dict[str, Any]:

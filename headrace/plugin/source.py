@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from headrace.plugin.base import Notes, Plugin
+from headrace.plugin.pieces import Edit, encode_piece, read_piece
 from headrace.plugin.queue import Queue
 from headrace.shards.parts import Origin, Piece
 from headrace.store import Store
@@ -87,6 +88,18 @@ class Source(Plugin, ABC):
         For a record that cannot be parsed, yield an `Invalid` that says why, so that it is counted. The
         result may depend on the piece alone, so `cut` must put any setting that matters into the piece.
         """
+
+    @classmethod
+    def edit(cls, piece: Piece, edit: Edit) -> Piece:
+        """Return the piece with each record replaced by what `edit` returns. Built-in plugins only.
+
+        No byte of a record that was replaced may remain in it.
+        """
+        notes = Notes()
+        records = [(line, raw, edit(line, raw)) for line, raw in read_piece(cls.read, piece, notes)]
+        if all(raw is edited for _, raw, edited in records):
+            return piece
+        return encode_piece(((line, edited) for line, _, edited in records), notes)
 
     @classmethod
     def leases(cls, settings: Any) -> bool:

@@ -1,11 +1,12 @@
 """The contracts of converters, which reshape raw records, and of filters and augmenters, for parsed ones."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from pathlib import Path
 from random import Random
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
-from headrace.plugin.base import InlinePlugin, Plugin
+from headrace.plugin.base import InlinePlugin, Notes, Plugin
 
 RecordT = TypeVar("RecordT")
 
@@ -56,6 +57,40 @@ class Filter(InlinePlugin, ABC, Generic[RecordT]):
     @abstractmethod
     def filter(self, record: RecordT) -> RecordT:
         """Return the record, changed or not, or raise `Drop` to leave it out."""
+
+
+class RawFilter(Filter[Any]):
+    """A filter of raw records, which runs before they are first stored. Built-in plugins only.
+
+    What it takes out is in no file of the store. So it goes before the converter and all other filters.
+    """
+
+    def filter(self, record: Any) -> Any:
+        return record
+
+    @abstractmethod
+    def open(self, folder: Path | None, join_keys: Collection[str]) -> "RawFilterFunctions":
+        """Prepare to filter one source. `folder` is the job's. Values of `join_keys` must stay distinct."""
+
+    def identify_model(self, folder: Path | None) -> str | None:
+        """Return the identity of the model that it runs, if it has one."""
+        return None
+
+    @property
+    def keeps_downloads(self) -> bool:
+        """Whether the user has allowed the store to cache downloads that hold what it takes out."""
+        return False
+
+
+class RawFilterFunctions(Protocol):
+    def filter(self, raw: object, notes: Notes) -> object:
+        """Return `raw` itself or a changed copy, or raise `Drop`."""
+
+    def clean(self, text: str) -> str:
+        """Return a message without what the filter takes out."""
+
+    def would_change(self, raw: object) -> bool:
+        """Return whether a converter's output holds what the filter takes out."""
 
 
 class Augmenter(Plugin, ABC, Generic[RecordT]):

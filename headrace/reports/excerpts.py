@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from headrace.errors import CorruptFileError
 from headrace.plugin import Notes
+from headrace.plugin.pieces import read_piece
 from headrace.runs.history import history_of
 from headrace.shards.parts import Listing, Origin, Piece
 from headrace.strings.urls import redact_values
@@ -39,7 +40,7 @@ def find_excerpts(
             for origin, piece in zip(part.origins, store.get_value(part.data, list[Piece]), strict=True):
                 if origin not in needed_pieces:
                     continue
-                for line, raw in source.reader.plugin.read(piece, Notes()):
+                for line, raw in read_piece(source.reader.plugin.read, piece, Notes()):
                     if isinstance(raw, dict | list) and origin.at(line) in records:
                         excerpts[origin.at(line)] = json.dumps(redact_values(raw), ensure_ascii=False)
     return excerpts

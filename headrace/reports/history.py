@@ -11,7 +11,10 @@ from headrace.errors import JobError
 from headrace.manifest import manifest_path, read_manifest
 from headrace.reports.results import GateFigures, RecordCounts, ScoreFigures, count_records, to_json_values
 from headrace.reports.trends import Trend, find_trends
+from headrace.runs.ancestry import find_parent
+from headrace.runs.erasures import read_erasures
 from headrace.runs.history import History, Outcome, RunRecord
+from headrace.runs.metrics import TrainingTotals, sum_metrics
 from headrace.runs.night_scores import read_night_scores
 from headrace.runs.settings_diff import diff_settings
 from headrace.shards.accounting import Account
@@ -46,6 +49,10 @@ class Night(TypedDict):
     run: str
     time: str
     steps: int
+    started_from: str | None
+    """The run whose model it continued, or None for the base model."""
+    training: TrainingTotals | None
+    """Its cost. None for a run of release 0.1.0 that `gc` has freed."""
     outcome: Outcome
     verdict: str
     current: bool
@@ -99,6 +106,8 @@ def read_timeline(history: History) -> Timeline:
                 "run": record.run,
                 "time": to_builtins(record.finish_time),
                 "steps": record.steps,
+                "started_from": find_parent(history, record.run),
+                "training": record.training or (sum_metrics(model.parent, None) if model.exists() else None),
                 "outcome": decision.outcome,
                 "verdict": decision.verdict,
                 "current": record.run == current,
@@ -165,5 +174,10 @@ def _list_events(history: History, records: list[RunRecord]) -> list[tuple[datet
         replaced = promotion.run
     events += [
         (pin.time, pin.run, "Pinned." if pin.is_pinned else "Unpinned.") for pin in history.pin_changes()
+    ]
+    events += [
+        (erasure.time, run, "Marked: its model has learnt from records that are erased.")
+        for erasure in read_erasures(history)
+        for run in erasure.runs
     ]
     return sorted(events)

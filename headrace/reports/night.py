@@ -3,6 +3,7 @@
 from datetime import timedelta
 
 from headrace.reports.results import ExportFigures, PrepareResult, ScoreFigures, TrainResult
+from headrace.runs.metrics import TrainingTotals
 from headrace.store.paths import to_store_path
 
 
@@ -22,7 +23,14 @@ def describe_data(prepared: PrepareResult, new_records: int) -> str:
 def describe_training(result: TrainResult) -> str:
     totals = result["training"]
     time = timedelta(seconds=round(totals["seconds"]))
-    return f"Training: {result['steps']:,} steps on {totals['tokens']:,} tokens, in {time}."
+    cost = f"Training: {result['steps']:,} steps on {totals['tokens']:,} tokens, in {time}."
+    return cost + describe_replay(totals)
+
+
+def describe_replay(totals: TrainingTotals) -> str:
+    """Return a sentence to append, if the run has trained on records that its starting model had seen."""
+    new, replayed = totals["new_records"], totals["replayed_records"]
+    return f" Records: {new:,} new and {replayed:,} replayed." if replayed else ""
 
 
 def describe_score(row: ScoreFigures) -> str:
@@ -36,6 +44,8 @@ def describe_outcome(result: TrainResult) -> str:
     """Return why the night has ended as it has."""
     if result["outcome"] != "unchanged":
         return result["verdict"]
+    if result["skipped"]:
+        return f"{result['skipped']}, so nothing was trained. The model of {identify_run(result)} stands."
     standing = "is the current one" if result["promoted"] else "is not current"
     return (
         f"Nothing has changed, so nothing was trained. The data and the settings are those of the run "

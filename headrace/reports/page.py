@@ -9,7 +9,7 @@ import numpy as np
 import yaml
 from markupsafe import Markup
 
-from headrace.manifest import read_drops
+from headrace.manifest import find_prepared, read_drops
 from headrace.reports import charts
 from headrace.reports.excerpts import find_excerpts
 from headrace.reports.results import TrainResult
@@ -19,6 +19,7 @@ from headrace.runs.history import RunRecord, history_of
 from headrace.runs.lineage import RunSegment, iter_segments
 from headrace.runs.metrics import read_metrics
 from headrace.runs.replies import load_changes
+from headrace.runs.suspects import load_suspects
 from headrace.scores import RunMetrics, list_confusions
 from headrace.shards import accounting
 from headrace.shards.accounting import Account, DropLine
@@ -73,6 +74,7 @@ def write_page(workspace: Workspace, record: RunRecord, result: TrainResult) -> 
             name: Markup(svg) for name, svg in plot_run_curves(folder, record.metrics, record.steps).items()
         },
         changes=load_changes(folder),
+        suspects=load_suspects(folder),
         files=after.get("files"),
         confusions=list_confusions(after),
         sources=[_summarize_source(workspace, segments, number) for number in range(len(manifest.sources))],
@@ -143,7 +145,7 @@ def _find_drop_examples(
             if drop.source == source_name and len(by_reason[drop.reason]) < _MAX_DROPS_PER_REASON:
                 by_reason[drop.reason].append(drop)
     records = {drop.record for drops in by_reason.values() for drop in drops}
-    excerpts = find_excerpts(workspace, segments[0].manifest_path.stem, source_name, records)
+    excerpts = find_excerpts(workspace, find_prepared(segments[0].manifest_path).stem, source_name, records)
     return {
         reason: [(drop, excerpts.get(drop.record, "")) for drop in drops]
         for reason, drops in by_reason.items()

@@ -6,15 +6,19 @@ from typing import Any, Literal, NotRequired, TypedDict, cast
 
 import msgspec
 
-from headrace.manifest import Manifest, SourceEntry, drops_path, read_manifest
-from headrace.runs.history import History, Outcome, RunRecord
+from headrace.manifest import Manifest, SourceEntry, drops_path, find_prepared, read_manifest
+from headrace.runs.history import History, Outcome, RunRecord, history_of
 from headrace.runs.metrics import TrainingTotals, sum_metrics
+from headrace.runs.notices import count_vanished, list_notices
+from headrace.runs.records import list_identities
+from headrace.runs.seen import find_seen
 from headrace.scores import Metrics, RunMetrics
 from headrace.shards.accounting import Account, sum_accounts
 from headrace.shards.unread import split_notes
 from headrace.steps.fit import TrainedModel
 from headrace.steps.select import PreparedData
-from headrace.store.paths import write_file
+from headrace.store.paths import StorePath, write_file
+from headrace.workspace import Workspace
 
 _LAST_RESULT = "report.json"
 
@@ -136,12 +140,16 @@ class ExportResult(TypedDict):
 class TrainResult(TypedDict):
     """The result of the training flow."""
 
+    manifest: str
+    """What the run trains on. Under `replay` it lists the new and the replayed records."""
     model: str
     steps: int
     training: TrainingTotals
     metrics: RunMetrics
     outcome: Outcome | Literal["unchanged"]
     """What this run has decided on the model. It is `unchanged` if an earlier decision stands."""
+    skipped: str | None
+    """Why the night had too little to train on. The rest is then the result of the current model's run."""
     promoted: bool
     """Whether this run's model is the current one now."""
     gate: GateFigures | None
@@ -150,6 +158,10 @@ class TrainResult(TypedDict):
     verdict: str
     """A sentence that says why the model is current or not."""
     current: str | None
+    vanished_records: int
+    """How many records the current model has seen that the sources no longer hold."""
+    notices: list[str]
+    """Sentences on those, and on erased records."""
     rounds: NotRequired[RoundFigures]
     report: str | None
     """The path of the HTML report, unless writing it failed."""
@@ -211,22 +223,34 @@ def prepare_result(prepared: PreparedData, warnings: Sequence[str] = ()) -> Prep
 
 
 def train_result(
-    history: History, trained: TrainedModel, metrics: RunMetrics, record: RunRecord, *, is_news: bool
+    workspace: Workspace,
+    manifest: StorePath,
+    trained: TrainedModel,
+    metrics: RunMetrics,
+    record: RunRecord,
+    *,
+    is_news: bool,
 ) -> TrainResult:
     """Summarise a finished run. Its `report`, `history` and `exports` are left for the caller to fill in."""
+    history = history_of(workspace)
     is_current = history.current == record.run
+    vanished = count_vanished(workspace, list_identities(find_prepared(manifest)))
     result: TrainResult = {
+        "manifest": str(manifest),
         "model": str(trained.model),
         "steps": trained.steps,
-        "training": sum_metrics(trained.model.parent),
+        "training": sum_metrics(trained.model.parent, find_seen(workspace.store, record.run).novelty),
         "metrics": metrics,
         "outcome": record.decision.outcome if is_news else "unchanged",
+        "skipped": None,
         "promoted": is_current,
         "gate": to_json_values(record.gate_result),
         "comparison": to_json_values(record.comparison),
         "warnings": record.warnings,
         "verdict": _explain_promotion(record, is_current),
         "current": history.current and str(history.link),
+        "vanished_records": vanished,
+        "notices": list_notices(workspace, vanished),
         "report": None,
         "history": None,
         "exports": [],
@@ -246,7 +270,15 @@ def load_train_result(history: History) -> TrainResult:
     """Read the result that the job's latest training flow saved."""
     result = json.loads((history.folder / _LAST_RESULT).read_bytes())
     # During an upgrade, the other worker may still run an earlier release.
-    return cast(TrainResult, {"outcome": "unchanged", "exports": []} | result)
+    result["training"] = {"new_records": None, "replayed_records": None} | result["training"]
+    later_keys: dict[str, Any] = {
+        "outcome": "unchanged",
+        "skipped": None,
+        "vanished_records": 0,
+        "notices": [],
+        "exports": [],
+    }
+    return cast(TrainResult, later_keys | result)
 
 
 def to_json_values(value: object) -> Any:

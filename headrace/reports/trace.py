@@ -13,7 +13,7 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from headrace.errors import JobError
-from headrace.manifest import SourceEntry, Split, read_drops
+from headrace.manifest import SourceEntry, Split, find_prepared, read_drops, read_manifest
 from headrace.runs.lineage import RunSegment
 from headrace.shards.groups import GroupReader
 from headrace.shards.parts import RecordIndex
@@ -26,6 +26,8 @@ _OutcomeIndices = NDArray[np.int64]
 """For each record of a shard or each sample of a group, the index of its `RecordOutcome`, or `_UNTRACED`."""
 _UNTRACED = -1
 
+Fate = Literal["trained", "not reached", "not replayed", "held out", "dropped"]
+
 
 class RecordOutcome(Struct, omit_defaults=True):
     """What became of one record in one segment of a run."""
@@ -33,8 +35,9 @@ class RecordOutcome(Struct, omit_defaults=True):
     source: str
     record: str
     """The record's origin, such as `data.jsonl:12`."""
-    status: Literal["trained", "not reached", "held out", "dropped"] = msgspec.field(name="fate")
-    """`not reached` means that it is in the training split, but the steps ended before its turn."""
+    status: Fate = msgspec.field(name="fate")
+    """`not reached` means that it is in the training split, but the steps ended before its turn.
+    `not replayed` means that an earlier run trained on it, and `replay` did not choose it."""
     steps: list[int]
     """The steps that trained on it, counted from 1."""
     reason: str = ""
@@ -65,6 +68,15 @@ def trace_record(
         for entry in source.shards
         for origin in entry.origins
     }
+    file, suffix = resolve_origin(files, query, job_folder)
+    outcomes = [outcome for segment in segments for outcome in _trace_segment(store, segment, file, suffix)]
+    if not outcomes:
+        raise JobError(f"--record: no record starts at {file}{suffix}. The file's name alone lists them all.")
+    return outcomes
+
+
+def resolve_origin(files: set[str], query: str, job_folder: Path) -> tuple[str, str]:
+    """Return which of `files` the value of `--record` names, and its suffix, such as `:12`, if it has one."""
     name, suffix = query, ""
     # A file's own name may end like an origin, so the whole query is tried as a file first.
     if not _match_files(files, query, job_folder) and (match := re.fullmatch(r"(.+?)(:\d+|#.+)", query)):
@@ -78,11 +90,7 @@ def trace_record(
         if len(options) > _MAX_FILES_LISTED:
             listed += " and more"
         raise JobError(f"--record: '{name}' {cause}. There are {listed}.")
-    file = matches[0]
-    outcomes = [outcome for segment in segments for outcome in _trace_segment(store, segment, file, suffix)]
-    if not outcomes:
-        raise JobError(f"--record: no record starts at {file}{suffix}. The file's name alone lists them all.")
-    return outcomes
+    return matches[0], suffix
 
 
 def _match_files(files: set[str], name: str, job_folder: Path) -> list[str]:
@@ -97,16 +105,19 @@ def _trace_segment(store: Store, segment: RunSegment, file: str, suffix: str) ->
     """Return the outcomes, within one segment, of a file's records, or of those at a suffix such as `:12`.
 
     1. Find the records in the record indexes. Each starts as "dropped".
-    2. Mark those with a sample in a group as "not reached" or "held out", by the group's split.
+    2. Mark those with a sample in a group as "not replayed", "not reached" or "held out".
     3. Replay the plan, and mark those that a step has as "trained".
     4. Look up the reasons of those that are still "dropped".
     """
     outcomes: list[RecordOutcome] = []
     train_groups: dict[int, _OutcomeIndices] = {}
-    for source in segment.manifest.sources:
+    prepared = read_manifest(find_prepared(segment.manifest_path))[1]
+    for source, whole in zip(segment.manifest.sources, prepared.sources, strict=True):
         shards = _add_outcomes(store, source, file, suffix, outcomes)
-        train_groups |= _mark_split(store, source, "train", shards, outcomes)
-        _mark_split(store, source, "held_out", shards, outcomes)
+        if segment.manifest.choice:
+            _mark_split(store, whole, "train", "not replayed", shards, outcomes)
+        train_groups |= _mark_split(store, source, "train", "not reached", shards, outcomes)
+        _mark_split(store, source, "held_out", "held out", shards, outcomes)
     _mark_trained(segment, train_groups, outcomes)
     _add_drop_reasons(segment, outcomes)
     return outcomes
@@ -137,6 +148,7 @@ def _mark_split(
     store: Store,
     source: SourceEntry,
     split: Split,
+    status: Fate,
     shards: dict[int, _OutcomeIndices],
     outcomes: list[RecordOutcome],
 ) -> dict[int, _OutcomeIndices]:
@@ -153,7 +165,7 @@ def _mark_split(
                 records = open_group.shard(position).column("record")[open_group.row_of[is_in_shard]]
                 indices[is_in_shard] = shards[shard_number][records]
         for index in indices[indices != _UNTRACED].tolist():
-            outcomes[index].status = "not reached" if split == "train" else "held out"
+            outcomes[index].status = status
         groups[id(group)] = indices
     return groups
 

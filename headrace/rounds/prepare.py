@@ -1,6 +1,6 @@
 """Prepares the leased records of one round, with the same steps that prepare a file."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from headrace.errors import JobError
@@ -11,12 +11,12 @@ from headrace.plugin.queue import Lease, Queue
 from headrace.runs.journal import Round
 from headrace.shards import Shard
 from headrace.shards.accounting import MIN_INVALID_ALLOWED, Account, sum_accounts
-from headrace.shards.parts import Listing, ListingRef, Part, RecordIndex, bundle_pieces
+from headrace.shards.parts import Origin, Piece, RecordIndex, bundle_pieces
 from headrace.store.paths import StorePath
 from headrace.workspace import Workspace
 
-BuildRound = Callable[[Workspace, ListingRef], StorePath]
-"""A function that takes a listing of raw parts through the steps, and returns their manifest."""
+BuildRound = Callable[[Workspace, Sequence[tuple[list[Origin], list[Piece]]]], StorePath]
+"""A function that takes the pieces of some parts through the steps, and returns their manifest."""
 
 
 class RoundPreparer:
@@ -71,20 +71,16 @@ class RoundPreparer:
     def _build(self, number: int, lease: Lease) -> Round:
         """Run the steps on a lease's records. One that is dropped before it reaches a shard has failed."""
         store = self._workspace.store
-        parts = [
-            Part(origins, store.put_value(pieces))
-            for origins, pieces in bundle_pieces(self._queue.cut(lease.ids))
-        ]
-        listing = self._workspace.save_listing(Listing(0, parts, {}, complete=True))
-        manifest = self._build_round(self._workspace, listing)
+        bundles = list(bundle_pieces(self._queue.cut(lease.ids)))
+        manifest = self._build_round(self._workspace, bundles)
         (source,) = read_manifest(manifest)[1].sources
 
         # The ids of the records without a row in a shard, by origin. A record that has one was converted,
         # even if `select` then dropped it.
         unconverted = {
             origin.at(offset): record_id
-            for part in parts
-            for origin in part.origins
+            for origins, _ in bundles
+            for origin in origins
             for offset, record_id in enumerate(origin.ids)
         }
         for entry in source.shards:

@@ -12,8 +12,7 @@ from headrace.errors import CorruptFileError, DamagedFileError, JobError
 from headrace.manifest import SourceEntry, manifest_path, read_manifest
 from headrace.runs.expectations import check_expectations, check_freshness
 from headrace.runs.history import History, history_of
-from headrace.shards.parts import RecordIndex
-from headrace.shards.topics import Keys, concat_keys, to_keys
+from headrace.runs.records import read_identities
 from headrace.shards.unread import split_notes
 from headrace.store import Store
 from headrace.store.hashing import digest_value
@@ -192,13 +191,9 @@ def _find_alarms(night: _Night, earlier: list[_Night]) -> list[str]:
 
 def _has_new_records(store: Store, old_indexes: list[str], new_indexes: list[str]) -> bool:
     """Return whether the changed parts hold a record that those they replace did not."""
-
-    def load_identities(names: set[str]) -> Keys:
-        return concat_keys([to_keys(store.get_value(name, RecordIndex).identities) for name in names])
-
     old, new = set(old_indexes), set(new_indexes)
     try:
-        added = np.setdiff1d(load_identities(new - old), load_identities(old - new))
+        added = np.setdiff1d(read_identities(store, new - old), read_identities(store, old - new))
     except CorruptFileError:  # `gc` has freed the old parts
         return True
     return bool(added.any())  # a record that was not parsed has the identity 0

@@ -13,6 +13,7 @@ freed that has been touched since the oldest running command began. In an object
 import math
 import re
 import shutil
+import sys
 import time
 import uuid
 from collections import Counter
@@ -22,7 +23,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from headrace.errors import BusyError
-from headrace.manifest import drops_path, examples_path, topics_path
+from headrace.manifest import list_companions
 from headrace.runs.exports import read_exports
 from headrace.runs.history import History
 from headrace.runs.run import RunFile, read_run_file
@@ -54,8 +55,11 @@ class GcResult:
     """The ids of the runs."""
 
 
-def collect_garbage(store: Store, keep: int, *, dry_run: bool) -> GcResult:
-    """Free all that is unneeded in a store, keeping each job's `keep` newest runs, unless `dry_run`."""
+def collect_garbage(store: Store, keep: int | None, *, dry_run: bool) -> GcResult:
+    """Free all that is unneeded in a store, keeping each job's `keep` newest runs, unless `dry_run`.
+
+    With None it keeps every run, and frees only the caches that nothing refers to.
+    """
     with hold_lock(store.root / "gc.lock", if_busy="Another `headrace gc` is at work on this store."):
         return _Collector(store, is_dry_run=dry_run).collect(keep)
 
@@ -72,16 +76,17 @@ class _Collector:
         """Whatever was touched at or after this time may be in use. It is infinite in an object store."""
         self._histories = [History(store, folder) for folder in self._root.glob("jobs/*/")]
 
-    def collect(self, keep: int) -> GcResult:
+    def collect(self, keep: int | None) -> GcResult:
         local = self._store.local
         if not self._is_dry_run:
             for trash in list(local.rglob(".*.trash")):  # left by a collection that was killed
                 _delete(trash)
         roots = [history.folder / "prepared.json" for history in self._histories]
-        for run in self._sweep_runs(keep):
+        every_run = (path.parent for path in self._root.glob("runs/*/run.json"))
+        for run in self._sweep_runs(keep) if keep else every_run:
             roots += [run / "run.json", run / SEEN_FILE, *run.glob("rounds/*.json")]
         roots += self._sweep_unfinished_run_files()
-        roots += self._sweep_manifests_and_evaluations(roots, keep)
+        roots += self._sweep_manifests_and_evaluations(roots, keep or sys.maxsize)
 
         self._sweep_downloads()
         for folder in self._root.glob("replies/*"):
@@ -170,7 +175,7 @@ class _Collector:
         needed = {digest for path in roots for digest in _scan_digests(path)}
         needed |= {record.manifest for history in self._histories for record in history.runs()[-keep:]}
         manifests: list[StorePath] = list(self._root.glob("manifests/*.json"))
-        # A manifest names that of its validation split.
+        # A manifest names that of its validation split, and the one that it has chosen its records from.
         needed |= {digest for path in manifests if path.stem in needed for digest in _scan_digests(path)}
         remaining = []
         for manifest in manifests:
@@ -178,10 +183,10 @@ class _Collector:
             if manifest.stem not in needed:
                 is_freed = self._free("manifests", manifest)
             if is_freed:
-                for path in (drops_path(manifest), topics_path(manifest), examples_path(manifest)):
+                for path in list_companions(manifest):
                     self._free("manifests", path)
             else:
-                remaining += [manifest, topics_path(manifest), examples_path(manifest)]
+                remaining += [manifest, *list_companions(manifest)[1:]]
                 needed.add(manifest.stem)
         for folder in self._root.glob("evaluations/*"):
             if needed.isdisjoint(_scan_digests(folder / "metrics.json")):

@@ -11,6 +11,7 @@ import msgspec
 from msgspec import Struct
 
 from headrace.errors import JobError
+from headrace.runs.metrics import TrainingTotals
 from headrace.runs.verdict import GateResult, Hold, ScoreRow
 from headrace.scores import RunMetrics
 from headrace.shards.accounting import Account
@@ -75,6 +76,11 @@ class RunRecord(Versioned):
     warnings: list[str] = msgspec.field(default_factory=list)
     earlier: list[Decision] = msgspec.field(default_factory=list)
     """The decisions that this one has replaced, oldest first."""
+    started_from: str | None = None
+    """As in the run's folder. Release 0.1.0 did not copy this or `training`."""
+    training: TrainingTotals | None = None
+    surprise: float | None = None
+    """The mean loss of the run's new records under the model that was current, if they were scored."""
 
     @property
     def decision(self) -> Decision:

@@ -18,6 +18,10 @@ class TrainingTotals(TypedDict):
     seconds: float
     data_wait: float
     """The fraction of `seconds` that was spent waiting for batches."""
+    new_records: int | None
+    """The records that the run's starting model had not seen. Both counts are None if they are not known."""
+    replayed_records: int | None
+    """The records that it had seen."""
 
 
 def read_metrics(run_folder: StorePath) -> list[dict[str, Any]]:
@@ -32,8 +36,8 @@ def read_metrics(run_folder: StorePath) -> list[dict[str, Any]]:
     return lines
 
 
-def sum_metrics(run_folder: StorePath) -> TrainingTotals:
-    """Add up the tokens and the time of a run's training steps."""
+def sum_metrics(run_folder: StorePath, novelty: tuple[int, int] | None) -> TrainingTotals:
+    """Add up the tokens and the time of a run's training steps. `novelty` is that of its `Seen`."""
     steps = [line for line in read_metrics(run_folder) if "seconds" in line]
     tokens = sum(step.get("tokens", 0) for step in steps)
     computed_tokens = sum(step.get("computed_tokens", step.get("tokens", 0)) for step in steps)
@@ -44,4 +48,6 @@ def sum_metrics(run_folder: StorePath) -> TrainingTotals:
         "computed_tokens": round(computed_tokens),
         "seconds": total_seconds,
         "data_wait": wait_seconds / total_seconds if steps else 0.0,
+        "new_records": novelty[0] if novelty else None,
+        "replayed_records": novelty[1] if novelty else None,
     }

@@ -11,6 +11,7 @@ from headrace.models import Model
 from headrace.progress import SilentTqdm
 from headrace.runs.history import RunRecord, history_of
 from headrace.runs.run import read_run_file
+from headrace.scores import strip_quotes
 from headrace.store.hashing import digest_value
 from headrace.store.paths import StorePath, write_file
 from headrace.strings.escape import code_block, escape_markdown
@@ -45,7 +46,7 @@ def write_model_card(workspace: Workspace, manifest: StorePath, record: RunRecor
         "started_from": run_file.get("started_from") or job.model,
     }
     metrics = {
-        phase: {name: value for name, value in record.metrics[phase].items() if name != "files"}
+        phase: {name: value for name, value in strip_quotes(record.metrics[phase]).items() if name != "files"}
         for phase in ("before", "after")
     }
     sections = {

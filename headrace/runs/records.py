@@ -1,13 +1,13 @@
 """Reads the keys of the records in a split of a manifest."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 
 from headrace.manifest import Split, read_manifest, read_topics
 from headrace.shards.groups import GroupReader
 from headrace.shards.parts import RecordIndex
-from headrace.shards.topics import Mask, NearCopies, Topics
+from headrace.shards.topics import Keys, Mask, NearCopies, Topics, concat_keys, to_keys
 from headrace.store import Store
 from headrace.store.paths import StorePath
 
@@ -34,6 +34,19 @@ def iter_records(
                     store, topic_names[position][number] if topic_names else "", record_index
                 )
                 yield position, topics.take(np.unique(reader.shard(shard).column("record")[rows]))
+
+
+def list_identities(manifest: StorePath) -> Keys:
+    """Return the identity of every record that a manifest has read, in any split or dropped."""
+    store, contents = read_manifest(manifest)
+    return read_identities(
+        store, (shard.record_index for source in contents.sources for shard in source.shards)
+    )
+
+
+def read_identities(store: Store, record_indexes: Iterable[str]) -> Keys:
+    """Return the identities in the record indexes of these names. A record that was not parsed has 0."""
+    return concat_keys([to_keys(store.get_value(name, RecordIndex).identities) for name in record_indexes])
 
 
 def read_near_copies(store: Store, manifest: StorePath) -> NearCopies:

@@ -5,15 +5,18 @@ data. A run of release 0.1.0 gets its set when it is first needed.
 """
 
 import logging
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
 
 from headrace.errors import CorruptFileError, DamagedFileError, JobError
+from headrace.manifest import find_prepared
+from headrace.runs.journal import Journal
+from headrace.runs.learnt import ENTRY, NOTHING_LEARNT, Learnt
 from headrace.runs.lineage import RunSegment, iter_segments
-from headrace.runs.records import iter_records, read_near_copies
+from headrace.runs.records import iter_records, list_identities, read_near_copies
 from headrace.runs.run import read_run_file
 from headrace.shards.topics import Keys, Mask, concat_keys
 from headrace.store import Store
@@ -25,10 +28,20 @@ log = logging.getLogger(__name__)
 SEEN_FILE = "seen.json"
 
 
+class Novelty(NamedTuple):
+    """How many of a run's records its starting model had not seen, and how many it had."""
+
+    new: int
+    replayed: int
+
+
 class _SeenFile(Versioned):
     keys: str
     """The name in the store of `Seen.keys`, as little-endian bytes."""
     unknown: list[str]
+    learnt: str = ""
+    """The name in the store of `Learnt.entries`."""
+    novelty: Novelty | None = None
 
 
 @dataclass(frozen=True)
@@ -42,6 +55,24 @@ class Seen:
     """
     unknown: list[str]
     """The ancestors whose records are not among them, because those were freed or lost too early."""
+    learnt: Learnt = NOTHING_LEARNT
+    """It leaves out what the job's base model had learnt."""
+    novelty: Novelty | None = None
+    """Of the model's own run, if that is known."""
+
+    def is_new(self, identities: Keys) -> Mask:
+        """Return which records the model has not seen. One that was edited and then restored is new again."""
+        return np.asarray(
+            np.isin(identities, self.keys, invert=True) | self.learnt.look_up(identities)["has_left"]
+        )
+
+    def count_novelty(self, identities: Keys) -> Novelty:
+        new = int(self.is_new(identities).sum())
+        return Novelty(new, len(identities) - new)
+
+    def count_vanished(self, present: Keys) -> int:
+        """Return how many of the records that the model has learnt are not among `present`."""
+        return int(np.isin(self.learnt.entries["identity"], present, invert=True).sum())
 
 
 NOTHING_SEEN = Seen(concat_keys([]), [])
@@ -65,7 +96,13 @@ def count_new_records(store: Store, manifest: StorePath, run: str | None) -> int
     """Return how many of a manifest's training records the model of a finished run has not seen."""
     seen = find_seen(store, run) if run else NOTHING_SEEN
     identities = concat_keys([records.identities for _, records in iter_records(manifest, "train")])
-    return int(np.isin(identities, seen.keys, invert=True).sum())
+    return seen.count_novelty(identities).new
+
+
+def list_trained(segment: RunSegment) -> Keys:
+    """Return the identity of each record that a segment's steps take."""
+    parts = iter_records(segment.manifest_path, "train", _find_trained_samples(segment))
+    return concat_keys([records.identities for _, records in parts])
 
 
 def forget_seen(store: Store, run: str) -> None:
@@ -77,7 +114,8 @@ def _load(store: Store, run: str) -> Seen | None:
     path = _folder(store, run) / SEEN_FILE
     try:
         saved = read_versioned(path, _SeenFile)
-        return Seen(np.frombuffer(store.get(saved.keys), "<u8"), saved.unknown)
+        learnt = Learnt(np.frombuffer(store.get(saved.learnt), ENTRY)) if saved.learnt else NOTHING_LEARNT
+        return Seen(np.frombuffer(store.get(saved.keys), "<u8"), saved.unknown, learnt, saved.novelty)
     except FileNotFoundError:
         return None
     except (DamagedFileError, CorruptFileError):
@@ -87,23 +125,40 @@ def _load(store: Store, run: str) -> Seen | None:
 
 def _extend(store: Store, inherited: Seen, run: str) -> Seen:
     """Add a run's own records to those that its starting model has seen, and save the result."""
+    run_file = read_run_file(_folder(store, run))
+    start = inherited if run_file and run_file.get("started_from") else NOTHING_SEEN
     try:
-        own = [keys for segment in iter_segments(store, run) for keys in _iter_keys(store, segment)]
+        segments = list(iter_segments(store, run))
+        own = [_list_keys(store, segment) for segment in segments]
+        # A queue's rounds say nothing of the records that it holds.
+        is_whole = not Journal(_folder(store, run)).rounds()
+        present = list_identities(find_prepared(segments[0].manifest_path)) if is_whole else None
     except (JobError, CorruptFileError):  # not saved, since the next preparation may restore its data
-        return Seen(inherited.keys, [*inherited.unknown, run])
-    seen = Seen(np.unique(concat_keys([inherited.keys, *own])), inherited.unknown)
-    saved = _SeenFile(store.put(seen.keys.tobytes()), seen.unknown)
+        return replace(inherited, unknown=[*inherited.unknown, run], novelty=None)
+    trained = concat_keys([identities for identities, _ in own])
+    seen = Seen(
+        np.unique(concat_keys([inherited.keys, *(keys for _, keys in own)])),
+        inherited.unknown,
+        start.learnt.extend(trained, trained[start.is_new(trained)], present),
+        start.count_novelty(trained),
+    )
+    keys, learnt = store.put(seen.keys.tobytes()), store.put(seen.learnt.entries.tobytes())
+    saved = _SeenFile(keys, seen.unknown, learnt, seen.novelty)
     write_file(_folder(store, run) / SEEN_FILE, msgspec.json.encode(saved), durable=True)
     return seen
 
 
-def _iter_keys(store: Store, segment: RunSegment) -> Iterator[Keys]:
-    identities = []
+def _list_keys(store: Store, segment: RunSegment) -> tuple[Keys, Keys]:
+    """Return the identities of the records that a segment has trained on, and their `Seen.keys`."""
+    identities, keys = [], []
     for _, records in iter_records(segment.manifest_path, "train", _find_trained_samples(segment)):
         identities.append(records.identities)
         named_openings = ~records.openings[records.is_named]
-        yield np.unique(concat_keys([records.identities, records.keys, named_openings, records.contents]))
-    yield read_near_copies(store, segment.manifest_path).extend(concat_keys(identities))
+        keys.append(
+            np.unique(concat_keys([records.identities, records.keys, named_openings, records.contents]))
+        )
+    trained = concat_keys(identities)
+    return trained, concat_keys([*keys, read_near_copies(store, segment.manifest_path).extend(trained)])
 
 
 def _find_trained_samples(segment: RunSegment) -> dict[str, Mask]:

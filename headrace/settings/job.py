@@ -63,6 +63,9 @@ class Training(Settings):
     start_from: Literal["base", "current"] = "base"
     """`base` starts every run from the job's `model`. `current` continues from the job's [current
     model](../how-to/ship-only-better-models.md)."""
+    replay: Annotated[float, Field(ge=0, allow_inf_nan=False, strict=True)] | None = None
+    """With `start_from: current`, trains only on [the new records](replay.md), and this many old ones for
+    each. Default: every run trains on all records."""
     lora: Lora | None = None
     """Trains a LoRA adapter in place of the full weights. `{}` takes the defaults."""
     precision: PrecisionSetting | None = None
@@ -85,6 +88,10 @@ class Training(Settings):
     def _check_combinations(self) -> Self:
         if self.steps and self.epochs:
             raise ValueError("give `steps` or `epochs`, not both.")
+        if self.replay is not None and self.start_from != "current":
+            raise ValueError(
+                "`replay` adds to what the current model has learnt, so set `start_from: current`."
+            )
         if self.lora and self.init == "random":
             raise ValueError("`lora` freezes the base weights, so it cannot go with `init: random`.")
         if self.quantize and not self.lora:
@@ -110,6 +117,17 @@ class Training(Settings):
     @property
     def peak_lr(self) -> float:
         return self.lr or (2e-4 if self.lora or self.init == "random" else 2e-5)
+
+
+class Cadence(Settings):
+    """The keys under `train` that decide which run a night starts. Changing one retrains nothing."""
+
+    min_new: PositiveInt | None = None
+    """[Skips a night](replay.md#nights-with-too-little) with fewer records that are new to the current model.
+    Default: none is skipped."""
+    full_every: PositiveInt | None = None
+    """With `start_from: current`, every run of this number [starts from the base
+    model](replay.md#full-retraining) and trains on all records. Default: never."""
 
 
 class Execution(Settings):

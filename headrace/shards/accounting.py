@@ -17,7 +17,17 @@ OVERLAPS_EXCLUDED = "overlaps excluded data"
 OVERLAPS_HELD_OUT = "overlaps held-out data"
 
 NOT_CHOSEN = "left out by `where`"
-_UNPARSED_REASONS = ("invalid JSON", "malformed row", "not UTF-8", "not an object", NOT_CHOSEN)
+ERASED = "erased"
+PERSONAL_DATA = "personal data"
+_UNPARSED_REASONS = (
+    "invalid JSON",
+    "malformed row",
+    "not UTF-8",
+    "not an object",
+    NOT_CHOSEN,
+    ERASED,
+    PERSONAL_DATA,
+)
 """The drop reasons of records whose keys the kind never looked at."""
 
 HIDDEN = "hidden: "

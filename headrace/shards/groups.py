@@ -14,6 +14,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,7 @@ TARGET_GROUP_TOKENS = 1 << 25
 _MAX_GROUP_SHARDS = 1024
 _MAX_CONCURRENT_FETCHES = 8
 _CACHE_VERSION = 1
+_INDEX_COLUMNS = ("shard", "sample", "length", "targets", "slot_length", "slot_row")
 
 
 class Group(Struct, frozen=True):
@@ -176,6 +178,17 @@ class GroupReader:
         offsets = np.searchsorted(self.shard_of, np.arange(num_shards + 1))
         for number in range(num_shards):
             yield self.shard(number), self.row_of[offsets[number] : offsets[number + 1]]
+
+    def select(self, is_selected: NDArray[np.bool_]) -> Iterator[Selection]:
+        """Yield, for each shard, the samples that a mask selects, with the columns that the kind added."""
+        table = self._index.table
+        added = {name: table[name].chunk(0) for name in table.column_names if name not in _INDEX_COLUMNS}
+        offsets = np.searchsorted(self.shard_of, np.arange(len(self.group.shards) + 1)).tolist()
+        for shard, (start, end) in zip(self.group.shards, pairwise(offsets), strict=True):
+            samples = start + np.flatnonzero(is_selected[start:end])
+            columns = {name: values.take(samples) for name, values in added.items()}
+            rows, targets = self.row_of[samples].astype(np.intp), self.targets[samples].astype("<u4")
+            yield Selection(shard, rows, self.lengths[samples], targets, columns)
 
     def prefetch(self) -> None:
         """Start to download all shards in the background, if the store is remote and they are not under way.

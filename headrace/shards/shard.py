@@ -99,6 +99,11 @@ class Shard:
             self._flat_columns[name] = to_numpy(array.values), to_numpy(array.offsets).data
         return self._flat_columns[name]
 
+    def identities(self) -> NDArray[np.uint64]:
+        """Return the first 64 bits of each sample's `record_id`, shape `[samples]`."""
+        array = self._get_array("record_id")
+        return np.frombuffer(array.buffers()[1] or b"", "<u8", 2 * len(array), 16 * array.offset)[::2]
+
     def strings(self, name: str, index: int) -> list[str]:
         """Return one sample's values in a column of lists of strings, or none if there is no such column."""
         return self.value(name, index) if name in self._column_names else []

@@ -1,7 +1,8 @@
 """The `parse` step: turns the raw pieces of a part into validated records, and creates its `RecordIndex`."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from gc import get_referents
 from typing import Any, Self
 
@@ -10,10 +11,11 @@ from msgspec import Struct
 from headrace.errors import Drop, Invalid, JobError
 from headrace.job.job import Job, JobSource
 from headrace.plugin import Converter, Kind, Notes, Source
+from headrace.plugin.pieces import Records, read_piece
 from headrace.plugin.registry import PluginRef
 from headrace.settings.where import is_met
 from headrace.shards.accounting import NOT_CHOSEN, describe_missing_key
-from headrace.shards.parts import SPLITS, Item, Piece, RecordIndex
+from headrace.shards.parts import SPLITS, Item, Origin, Piece, RecordIndex
 from headrace.steps.runner import PartContext, Step
 from headrace.store import hashing
 from headrace.strings.keys import follow_path
@@ -106,16 +108,22 @@ class Parse(Step):
         self, context: PartContext, piece_number: int, piece: Piece
     ) -> Iterator[tuple[int, object]]:
         """Yield a piece's (line, raw record) pairs. A converter may make several records of one line."""
+        records = read_piece(self.reader.plugin.read, piece, context.notes)
+        # A copy gives each piece a converter of its own, whichever process has it.
+        return replace(self).expand(records, context.notes, context.part.origins[piece_number])
+
+    def expand(self, records: Records, notes: Notes, origin: Origin) -> Iterator[tuple[int, object]]:
+        """Yield the input of `Kind.parse` for what a source has read: after `where` and the converter."""
         limit_depth, unbundle = self._limit_depth, self.kind.plugin.unbundle
-        records = ((line, limit_depth(raw)) for line, raw in self.reader.plugin.read(piece, context.notes))
+        records = ((line, limit_depth(raw)) for line, raw in records)
         if self.converter is None:
             records = ((line, each) for line, raw in records for each in unbundle(raw) or (raw,))
         if self.where:
-            records = ((line, self._choose(raw, context.notes)) for line, raw in records)
+            records = ((line, self.choose(raw, notes)) for line, raw in records)
         if self.converter is None:
             yield from records
             return
-        converter = self.converter.create()
+        converter = self._converter
         outputs: list[object]
         for line, raw in records:
             try:
@@ -125,14 +133,19 @@ class Parse(Step):
             except _LAYOUT_ERRORS as error:
                 outputs = [Invalid("converter failed", f"{type(error).__name__}: {error}")]
             except Exception as error:
-                error.add_note(f"The record is {context.part.origins[piece_number].at(line)}.")
+                error.add_note(f"The record is {origin.at(line)}.")
                 raise
             if not outputs:
                 outputs = [Drop("removed by the converter")]
             for output in outputs:
                 yield line, output
 
-    def _choose(self, raw: object, notes: Notes) -> object:
+    @cached_property
+    def _converter(self) -> Converter:
+        assert self.converter is not None
+        return self.converter.create()
+
+    def choose(self, raw: object, notes: Notes) -> object:
         """Return `raw` if it meets the source's `where`, and else a `Drop` that says why not."""
         if isinstance(raw, Drop):
             return raw

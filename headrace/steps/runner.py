@@ -43,6 +43,13 @@ class DryRun(Workspace):
             self.would_build[step_name] = num_parts
 
 
+class Rehearsal(Workspace):
+    """A workspace in which steps cache what they build apart, so that a `DryRun` still misses it."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        super().__init__(workspace.job, workspace.store, workspace.pool, workspace.recipes)
+
+
 def dry_run(workspace: Workspace, tasks: Callable[[Workspace], T]) -> tuple[T | None, dict[str, int]]:
     """Call `tasks` without building anything. Return its result and `DryRun.would_build`.
 
@@ -178,7 +185,11 @@ def run_step(workspace: Workspace, step: Step, listing: Listing) -> Listing:
         )
 
     label = f"{step.name} {workspace.job.inputs[listing.source].name}"
-    calls = [(step, store, key, part) for key, part in missing.items()]
+    is_apart = isinstance(workspace, Rehearsal)
+    calls = [
+        (step, store, digest_value(key, "rehearsal") if is_apart else key, part)
+        for key, part in missing.items()
+    ]
     results = workspace.pool.map(_build_part, calls, label)
     with progress.open_bar(label, len(missing), "part") as bar:
         for result, key in zip(results, missing, strict=True):

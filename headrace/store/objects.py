@@ -186,6 +186,14 @@ class Store:
                     oldest = min(oldest, marker.stat().st_mtime)
         return oldest
 
+    def check_idle(self) -> None:
+        """Raise `BusyError` if a command is inside `protect_from_gc`."""
+        if any(map(local.is_locked, self.local.glob("active/*"))):
+            raise BusyError(f"Another command is at work on {self.root}.")
+
+    def drop_stale_copies(self) -> None:
+        """Delete this machine's copies of the objects that the store no longer has."""
+
     def _cache_path(self, key: str) -> StorePath:
         return self.root / "memo" / key[:2] / key
 
@@ -259,6 +267,16 @@ class RemoteStore(Store):
                     "seconds. In an object store, `gc` runs alone."
                 )
         return math.inf
+
+    def check_idle(self) -> None:
+        self.in_use_since()
+
+    def drop_stale_copies(self) -> None:
+        names = {name.rpartition("/")[2] for name in (self.root / "objects").list_files()}
+        ObjectCache.from_environment().keep_only(names)
+        for pinned in self.local.glob("files/*"):
+            if pinned.name not in names:
+                pinned.unlink()
 
     def _fetch(self, name: str) -> bytes:
         """Download and verify an object. A mismatch is retried, since the transfer may have caused it."""

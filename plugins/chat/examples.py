@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import msgspec
+import numpy as np
+from numpy.typing import NDArray
 
 from headrace.models import Model
 from headrace.plugin import Generation, Notes
@@ -20,6 +22,8 @@ from headrace.plugins.chat.truncation import locate_replies
 RecordT = TypeVar("RecordT")
 SampleT = TypeVar("SampleT")
 
+_ROLE_NAMES = ("user", "assistant", "model", "tool")
+
 
 class ReplyingKind(HasExamples, RenderingKind[RecordT, SampleT]):
     """A kind whose conversations can be scored. A subclass calls `iter_examples` in `make_examples`."""
@@ -31,6 +35,14 @@ class ReplyingKind(HasExamples, RenderingKind[RecordT, SampleT]):
 
         session = ChatSession(wanted, cls.Settings())
         return session.respond([Conversation([session.build_question(wanted.prompt)])])[0].describe()
+
+    def quote_turn(self, ids: NDArray[Any]) -> str:
+        is_special = np.isin(ids, list(self.encoder.vocabulary.added.values()))
+        runs = np.split(np.arange(len(ids)), np.flatnonzero(is_special))
+        texts = [self.encoder.decode(ids[run[~is_special[run]]].tolist()).strip() for run in runs]
+        turns = [text for text in texts if text and text.lower() not in _ROLE_NAMES]
+        heading, _, body = (turns[-1] if turns else "").partition("\n")
+        return (body if heading.lower() in _ROLE_NAMES else f"{heading}\n{body}").strip()
 
     def iter_examples(
         self, record_id: str, conversation: Conversation, values: Mapping[str, Any]

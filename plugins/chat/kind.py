@@ -11,7 +11,7 @@ from pydantic import field_validator
 
 from headrace.errors import JobError
 from headrace.plugin import Drop, Guess, Invalid, Notes, Peek, Tokenized
-from headrace.plugin.examples import Example
+from headrace.plugin.examples import Example, Exchange
 from headrace.plugin.kind import Dialogue
 from headrace.plugins.chat import batches, layouts, repeats
 from headrace.plugins.chat.conversation import (
@@ -34,6 +34,7 @@ from headrace.plugins.guessing import guess_fields, try_parse
 from headrace.plugins.language.documents import Document, documents_to_sequences
 from headrace.plugins.language.sequences import Sequences
 from headrace.plugins.sources.files import BATCH_MARK
+from headrace.shards import Shard
 from headrace.shards.parts import Listing
 from headrace.steps.stage import Stage
 from headrace.strings.keys import to_snake_case
@@ -210,6 +211,15 @@ class Chat(ReplyingKind[Conversation | Document, RenderedChat | Document]):
             }
             for conversation in self._expand(record, Notes()):
                 yield from self.iter_examples(record_id, conversation, small_values)
+
+    def read_exchange(self, shard: Shard, index: int) -> Exchange | None:
+        ids, trained = shard.tokens("input_ids", index), np.flatnonzero(shard.tokens("loss_weights", index))
+        if not len(trained):
+            return None
+        start = trained[np.flatnonzero(np.diff(trained, prepend=-2) > 1)[-1]]
+        if start <= 1:  # a document is trained from its second token
+            return None
+        return Exchange(ids[:start], ids[start : trained[-1] + 1], shard.strings("images", index))
 
     def tokenize(self, samples: list[RenderedChat | Document], notes: Notes, *, exact: bool) -> Tokenized:
         """Tokenize conversations and documents separately, and merge their rows in the order of `samples`."""

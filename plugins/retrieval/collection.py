@@ -14,8 +14,9 @@ import msgspec
 
 from headrace.errors import JobError
 from headrace.plugin import Drop, Invalid, Notes, Origin, Piece, SourceContext
+from headrace.plugin.pieces import Edit
 from headrace.plugins.retrieval.records import Group
-from headrace.plugins.retrieval.tables import has_header
+from headrace.plugins.retrieval.tables import edit_table, has_header
 from headrace.plugins.sources import formats, splits
 from headrace.plugins.sources.discovery import find_files, is_data_file
 from headrace.plugins.sources.files import Files
@@ -117,6 +118,11 @@ class Collection(Files):
                 yield line, (Invalid if row.is_invalid else Drop)(row.reason, row.detail)
             else:
                 yield line, row
+
+    @classmethod
+    def edit(cls, piece: Piece, edit: Edit) -> Piece:
+        has_role = " " in piece.format
+        return edit_table(piece, edit) if has_role else super().edit(piece, edit)
 
     def _find_role(self, name: str, shared_folder: str) -> str | None:
         """Return a file's role: `corpus`, `queries`, `qrels:SPLIT`, or None if it has none.

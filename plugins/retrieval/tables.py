@@ -10,10 +10,11 @@ from typing import Any
 
 import pyarrow as pa
 
-from headrace.plugin import Invalid, Notes, Piece
+from headrace.plugin import Drop, Invalid, Notes, Piece
+from headrace.plugin.pieces import Edit, edit_lines, encode_piece, read_piece
 from headrace.plugins.fields import require_object
 from headrace.plugins.retrieval.records import text_key
-from headrace.plugins.sources import formats
+from headrace.plugins.sources.files import Files
 from headrace.plugins.sources.streams import ENCODING_HINT
 from headrace.plugins.values import describe_keys, describe_value, parse_text
 from headrace.shards.shard import put_table
@@ -89,6 +90,38 @@ def _count_unread(role: str, raw: dict[str, Any], unread: dict[str, Any], notes:
         notes[NOTE_PREFIX + path] += 1
 
 
+def edit_table(piece: Piece, edit: Edit) -> Piece:
+    """Edit the texts of a collection's piece, as `Source.edit` does. A row that is left out is removed.
+
+    Ids stay as they are, since the judgments name them.
+    """
+    role, _, piece_format = piece.format.rpartition(" ")
+    if role.startswith("qrels"):
+        return piece
+
+    def edit_row(line: int, raw: Any) -> object:
+        if isinstance(raw, str):
+            text_id, tab, text = raw.partition("\t")
+            texts: Any = {"text": text if tab else raw}
+            edited: Any = edit(line, texts)
+            return edited if isinstance(edited, Drop) else f"{text_id}{tab}" * bool(tab) + edited["text"]
+        if not isinstance(raw, dict):
+            return edit(line, raw)
+        ids = {key: value for key, value in raw.items() if _normalize_name(key) in _ID_COLUMNS[role]}
+        edited = edit(line, {key: value for key, value in raw.items() if key not in ids})
+        return edited if isinstance(edited, Drop) else ids | edited
+
+    def encode_line(row: object) -> bytes:
+        return b"\xff" if isinstance(row, Invalid) else b"" if isinstance(row, Drop) else str(row).encode()
+
+    records = _read_records(piece_format, piece.data)
+    if piece_format.endswith("lines"):
+        return edit_lines(piece, records, edit_row, encode_line)  # an unreadable line stays one
+    rows = ((line, edit_row(line, raw)) for line, raw in records)
+    kept = encode_piece(((line, row) for line, row in rows if type(row) is not Drop), Notes())
+    return Piece(f"{role} {kept.format}", kept.data)
+
+
 def has_header(head: bytes) -> bool:
     """Return whether one of a file's first lines names an id column and a text or grade column."""
     for line in head[:2000].decode(errors="replace").splitlines()[:8]:
@@ -102,7 +135,7 @@ def has_header(head: bytes) -> bool:
 def _read_records(piece_format: str, data: bytes) -> Iterator[tuple[int, object]]:
     """Yield each raw record of a piece with its line. In the `lines` formats a record is a non-blank line."""
     if not piece_format.endswith("lines"):
-        yield from formats.read(Piece(piece_format, data))
+        yield from read_piece(Files.read, Piece(piece_format, data), Notes())
         return
     for number, line in enumerate(data.split(b"\n")):
         try:

@@ -8,6 +8,7 @@ from typing import ClassVar
 
 from headrace.errors import JobError
 from headrace.plugin import Drop, Notes, Origin, Piece, Source, SourceContext
+from headrace.plugin.pieces import Edit, edit_lines, encode_piece, encode_record, read_piece
 from headrace.plugins.sources import buckets, formats
 from headrace.plugins.sources.discovery import find_files, match_local_path
 from headrace.plugins.sources.settings import FileSettings
@@ -53,6 +54,15 @@ class Files(Source):
     @staticmethod
     def read(piece: Piece, notes: Notes) -> Iterator[tuple[int, object]]:
         return formats.read(piece)
+
+    @classmethod
+    def edit(cls, piece: Piece, edit: Edit) -> Piece:
+        """Keep JSON Lines as such, since stages read them. Arrow's dictionaries may hold other rows."""
+        if piece.format == "arrow":
+            return encode_piece(((line, edit(line, raw)) for line, raw in cls.read(piece, Notes())), Notes())
+        if piece.format != "jsonl":
+            return super().edit(piece, edit)
+        return edit_lines(piece, read_piece(cls.read, piece, Notes()), edit, encode_record)
 
 
 def read_file(path: Path) -> Iterator[tuple[str, object]]:

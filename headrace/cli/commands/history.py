@@ -34,9 +34,11 @@ def _print_result(result: "HistoryResult", stdout: TextIO) -> None:
     console, nights = create_console(stdout), result["runs"]
     metric = next((name for night in reversed(nights) for name in night["shared"]), "Score")
     table = create_table("Night", "Run", "Finished (UTC)", "Read", "Dropped", metric, "On records", "Outcome")
+    costs = create_table("Night", "Started from", "New", "Replayed", "Tokens", "Minutes")
     lines = []
     for night in nights:
         table.add_row(*_format_night(night, metric, is_pinned=result["pinned"]))
+        costs.add_row(*_format_cost(night))
         remarks = [] if night["outcome"] == "promoted" and not night["events"] else [night["verdict"]]
         remarks += [f"warning: {warning}" for warning in night["warnings"]]
         remarks += [f"changed: {line}" for line in night["settings"]]
@@ -46,7 +48,7 @@ def _print_result(result: "HistoryResult", stdout: TextIO) -> None:
             remarks.append("From here on, the scores are on other records than before.")
         if remarks:
             lines += [f"Night {night['night']}:", *(f"  {remark}" for remark in remarks)]
-    console.print(table if nights else "This job has no finished run in this store.")
+    console.print(*([table, costs] if nights else ["This job has no finished run in this store."]))
     console.print(escape_control_chars("\n".join([*lines, f"Page: {result['page']}"])), soft_wrap=True)
 
 
@@ -61,6 +63,14 @@ def _format_night(night: "Night", metric: str, *, is_pinned: bool) -> list[str]:
     score = [format_number(shared["new"]), f"{shared['records']:,}"] if shared else ["", ""]
     outcome = night["outcome"] + (", pinned" if is_pinned else ", current") * night["current"]
     return [str(night["night"]), night["run"], _format_time(night["time"]), *volume, *score, outcome]
+
+
+def _format_cost(night: "Night") -> list[str]:
+    cells = [str(night["night"]), night["started_from"] or "base"]
+    if cost := night["training"]:
+        counts = cost["new_records"], cost["replayed_records"], cost["tokens"]
+        cells += [*("" if count is None else f"{count:,}" for count in counts), f"{cost['seconds'] / 60:.1f}"]
+    return cells
 
 
 def _format_time(time: str) -> str:

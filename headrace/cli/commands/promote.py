@@ -41,6 +41,7 @@ def promote(
 ) -> None:
     """Make a finished run's model the current one, without asking the gate, and export it."""
     from headrace.cli.delivery import deliver_choice, finish_exports
+    from headrace.erasure.marked import remove_replaced
     from headrace.reports.history_page import refresh_history_page
     from headrace.runs.history import history_of
     from headrace.runs.model_files import verify_model
@@ -62,6 +63,7 @@ def promote(
                 verify_model(history.model(run_id))
             if pin or unpin:
                 history.set_pin(run_id, is_pinned=pin)
+        remove_replaced(history)
         is_pinned = pin or (was_pinned and not unpin)
         refresh_history_page(history, workspace.job.name)
         exports = (
@@ -81,6 +83,7 @@ def promote(
 
 def _move_link(history: "History", name: str | None) -> str:
     """Make the named run current, or else roll back, and return the run's id."""
+    from headrace.runs.erasures import find_marked
     from headrace.runs.model_files import verify_model
 
     if name in {str(night + 1) for night in range(len(history.runs()))}:
@@ -88,6 +91,8 @@ def _move_link(history: "History", name: str | None) -> str:
     run = history.find(name) if name else history.previous()
     if run is None:
         raise JobError("No model was current before this one. `headrace history` lists the runs to name.")
+    if run in find_marked(history):
+        raise JobError(f"The model of the run {run} has learnt from erased records, so it cannot be chosen.")
     if not history.model(run).exists():
         raise JobError(f"The model of the run {run} has been freed by `headrace gc`.")
     verify_model(history.model(run))

@@ -1,7 +1,6 @@
 """`headrace status JOB`: what a run would do now and why, and the past runs."""
 
 import json
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TextIO
 
 from headrace.cli.flags import NO_FLAGS, JobFile, JobFlags, Stdout
@@ -26,10 +25,13 @@ _MAX_METRICS_SHOWN = 2
 
 
 def status(job: JobFile, /, *, flags: JobFlags = NO_FLAGS, stdout: Stdout) -> None:
-    """Print what a run would rebuild and whether it would train. It reads the sources, but builds no part."""
+    """Print what a run would rebuild and whether it would train.
+
+    It reads the sources. It prepares them only for a job with `replay`, `min_new` or `full_every`.
+    """
     from headrace.cli.forecast import find_status
 
-    with replace(flags, workers=1).open_workspace(job) as workspace:
+    with flags.open_workspace(job) as workspace:
         result = find_status(workspace)
         metric_names = [name for name in workspace.job.metrics if "/" not in name][:_MAX_METRICS_SHOWN]
     if flags.as_json:
@@ -50,7 +52,7 @@ def _print_result(result: "StatusResult", metric_names: list[str], stdout: TextI
     for name, source in result["sources"].items():
         lines += _format_source(name, source)
     lines += [f"{name} cannot be read: {cause}" for name, cause in result["unreadable"].items()]
-    lines.append(_FORECASTS[result["training"]])
+    lines += [_FORECASTS[result["training"]], *_format_prediction(result), *result["notices"]]
     if changes := [line for line in result["settings_since_last_run"] if line not in result["settings"]]:
         lines += ["Changed since the last run:", *(f"  {line}" for line in changes)]
     if result["leaks"]:
@@ -83,6 +85,15 @@ def _print_result(result: "StatusResult", metric_names: list[str], stdout: TextI
         console.print(
             f"These exports have failed, or lack it: {behind}. Run `headrace export`.", soft_wrap=True
         )
+
+
+def _format_prediction(result: "StatusResult") -> list[str]:
+    if result["skipped"]:
+        return [f"  {result['skipped']}."]
+    new, replayed, start = result["new_records"], result["replayed_records"], result["starts_from"]
+    if start:
+        return [f"  From the model of {start}, on {new:,} new and {replayed:,} replayed records."]
+    return [f"  From the base model, on {new:,} records."] if new else []
 
 
 def _format_unfinished(run: "UnfinishedStatus") -> list[str]:

@@ -1,7 +1,7 @@
 """`headrace trace JOB`: from a training step to its records, or from a record to its steps."""
 
 import json
-from typing import TYPE_CHECKING, Annotated, Literal, NotRequired, TextIO, TypedDict
+from typing import TYPE_CHECKING, Annotated, NotRequired, TextIO, TypedDict
 
 from cyclopts import ArgumentCollection, Group, Parameter
 
@@ -9,9 +9,14 @@ from headrace.cli.flags import NO_FLAGS, POSITIVE, JobFile, JobFlags, Stdout
 from headrace.strings.references import conceal
 
 if TYPE_CHECKING:
+    from headrace.reports.trace import Fate
     from headrace.workspace import Workspace
 
 _MAX_STEPS_SHOWN = 20
+_FATES: dict[str | None, str] = {
+    "not reached": "kept, but no step reached it",
+    "not replayed": "learnt by an earlier run, and not replayed in this one",
+}
 
 
 class TracedRecord(TypedDict):
@@ -19,7 +24,7 @@ class TracedRecord(TypedDict):
 
     source: str
     record: str
-    fate: NotRequired[Literal["trained", "not reached", "held out", "dropped"]]
+    fate: NotRequired["Fate"]
     steps: NotRequired[list[int]]
     reason: NotRequired[str]
     detail: NotRequired[str]
@@ -120,4 +125,4 @@ def _describe_outcome(record: TracedRecord) -> str | None:
             numbers += f" and {len(steps) - _MAX_STEPS_SHOWN:,} more"
         return f"trained in steps {numbers}" if len(steps) > 1 else f"trained in step {numbers}"
     outcome = record.get("fate")
-    return "kept, but no step reached it" if outcome == "not reached" else outcome
+    return _FATES.get(outcome, outcome)

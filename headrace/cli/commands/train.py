@@ -23,6 +23,7 @@ def train(
     from headrace.cli.flow_setup import flow_parameters, set_up_flow
     from headrace.cli.summary import print_run_result
     from headrace.flows.train import train_job
+    from headrace.manifest import find_prepared
     from headrace.reports.results import RunResult, prepare_result
     from headrace.runs.unfinished import UnfinishedRun, find_last_manifest
     from headrace.steps.select import PreparedData
@@ -31,7 +32,7 @@ def train(
 
     with flags.open_workspace(job) as workspace:
         path = to_store_path(manifest) if manifest else find_last_manifest(workspace)
-        preparation = prepare_result(PreparedData(path))
+        preparation = prepare_result(PreparedData(find_prepared(path)))
         if path == UnfinishedRun(workspace).manifest():
             recheck(workspace, path, needs_sources=False)
             workspace.pool.close()  # training needs the memory of the workers

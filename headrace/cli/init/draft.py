@@ -26,7 +26,7 @@ from headrace.store import Store
 from headrace.strings.escape import one_line_yaml
 from headrace.workspace import Workspace
 
-_MAX_TRIAL_PARTS = 16
+MAX_TRIAL_PARTS = 16
 _UNLIMITED_SEQ_LEN = 1 << 18
 _WANTED_TOPICS = 50
 _HOLDOUTS = (0.05, 0.1, 0.2)
@@ -67,9 +67,9 @@ class JobDraft:
                 tuner.choose_scorers(scorers)
             self._choose_gate()
             self.seconds = tuner.choose_training(guess, self.longest_sample)
-        prepared = prepare_data(self.create_workspace(), _MAX_TRIAL_PARTS)
+        prepared = prepare_data(self.create_workspace(), MAX_TRIAL_PARTS)
         if prepared.first_incomplete_source is not None:
-            remark = f"Only the first {_MAX_TRIAL_PARTS} parts of each source were tried."
+            remark = f"Only the first {MAX_TRIAL_PARTS} parts of each source were tried."
             if self.seconds:
                 remark += f" They alone would take roughly {format_duration(self.seconds)} to train on here."
             self.remarks.append(remark)
@@ -87,7 +87,7 @@ class JobDraft:
 
     def _prepare(self) -> Trial:
         workspace = self.create_workspace()
-        prepared = prepare_data(workspace, _MAX_TRIAL_PARTS)
+        prepared = prepare_data(workspace, MAX_TRIAL_PARTS)
         return Trial(workspace, prepared.manifest, prepared.first_incomplete_source is None)
 
     def _choose_gate(self) -> None:
@@ -148,7 +148,7 @@ class JobDraft:
             name: recipe | {"seq_len": _UNLIMITED_SEQ_LEN} for name, recipe in workspace.recipes.items()
         }
         workspace = Workspace(workspace.job, self.store, self.pool, recipes)
-        manifest = read_manifest(prepare_data(workspace, _MAX_TRIAL_PARTS).manifest)[1]
+        manifest = read_manifest(prepare_data(workspace, MAX_TRIAL_PARTS).manifest)[1]
         kind = workspace.create_kind(manifest, manifest.kind)
         histograms = [kind.lengths(manifest.sources[number]) for number in source_numbers]
         longest = self.longest_sample = max(map(len, histograms)) - 1

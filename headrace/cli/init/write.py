@@ -5,15 +5,18 @@ from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from headrace.cli.init.detect import DetectedSource, Detector
-from headrace.cli.init.draft import JobDraft
+from headrace.cli.init.draft import MAX_TRIAL_PARTS, JobDraft
+from headrace.cli.init.personal_data import count_personal_data, suggest_redaction
 from headrace.errors import JobError
 from headrace.parallel.machine import available_cores
 from headrace.parallel.pool import Pool
 from headrace.reports.results import AccountFigures, prepare_result
 from headrace.store import Store
+from headrace.store.downloads import record_downloads
 from headrace.strings.urls import scheme
 
 _MAX_SKIPPED_SHOWN = 10
@@ -43,6 +46,8 @@ class InitResult(AccountFigures):
     """Why a key has its value, by its dotted name."""
     estimated_seconds: int | None
     """Roughly how long a run takes on this machine, or None if the model's or the data's size is unknown."""
+    personal_data: dict[str, int]
+    """By type, the values that `redact` would replace, and under `records` how many records have one."""
 
 
 def write_job(paths: Sequence[str], file: Path, options: InitOptions) -> InitResult:
@@ -59,12 +64,21 @@ def write_job(paths: Sequence[str], file: Path, options: InitOptions) -> InitRes
     except OSError as error:
         raise JobError(f"Cannot create {folder}: {error.strerror}.") from None
     store = Store.create(options.store or folder / ".headrace")
-    with store.protect_from_gc(), closing(Pool(options.workers or available_cores())) as pool:
+    with (
+        store.protect_from_gc(),
+        closing(Pool(options.workers or available_cores())) as pool,
+        TemporaryDirectory() as scratch,
+        record_downloads() as downloads,
+    ):
         detector = Detector(folder, store, options.kind)
         sources = detector.detect_sources([_relative_to(folder, path) for path in paths])
         keys = _choose_keys(sources, detector, options, folder)
         draft = JobDraft(file, store, pool, keys, _list_remarks(sources, detector.skipped))
         draft.create_workspace().resolve_model()  # with a wrong model name, no job is written
+        if personal_data := count_personal_data(draft.create_workspace(), MAX_TRIAL_PARTS):
+            draft.remarks.append(suggest_redaction(personal_data))
+            # The trial must not leave in the store what the filter is to keep out of it.
+            draft.store, downloads.must_go = Store.create(scratch), True
         try:
             trial = prepare_result(draft.try_on_data(sources))
         except JobError as error:
@@ -83,6 +97,7 @@ def write_job(paths: Sequence[str], file: Path, options: InitOptions) -> InitRes
         "records": trial["records"],
         "notes": trial["notes"],
         "unread_keys": trial["unread_keys"],
+        "personal_data": personal_data,
     }
 
 

@@ -13,6 +13,7 @@ from headrace.plugin.registry import load_installed
 from headrace.settings.base import Settings
 from headrace.settings.job import (
     AugmentKeys,
+    Cadence,
     Execution,
     ExportKeys,
     JobKeys,
@@ -57,6 +58,7 @@ def iter_key_groups() -> Iterator[KeyGroup]:
     yield KeyGroup("source", SourceKeys)
     yield KeyGroup("augment", AugmentKeys)
     yield KeyGroup("train", Training)
+    yield KeyGroup("train", Cadence)
     yield KeyGroup("train", Execution)
     yield KeyGroup("scorer", ScorerKeys)
     yield KeyGroup("export", ExportKeys)

@@ -2,7 +2,7 @@
 
 import os
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -89,6 +89,14 @@ class ObjectCache:
             temp_path = path.with_name(f".{uuid.uuid4().hex}")
             temp_path.write_bytes(data)
             return memory_map(temp_path.replace(path))
+
+    def keep_only(self, names: Container[str]) -> None:
+        """Delete the copies of all other objects."""
+        with file_lock(self.folder / "locks" / "size"):
+            for path in self.folder.glob("objects/*"):
+                if path.name not in names:
+                    path.unlink()
+            (self.folder / "size").unlink(missing_ok=True)
 
     def _read_verified(self, name: str) -> pa.Buffer | None:
         """Return an object's copy and mark it as used, or return None if it is missing or corrupt."""

@@ -8,7 +8,7 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import msgspec
@@ -79,7 +79,7 @@ def download_cached(folder: Url) -> Path:
     """
     folder = resolve_link(folder)
     digests = read_versioned(folder / MARKER_FILE, _Marker).digests
-    copy = cache_folder() / "folders" / digest(msgspec.json.encode(digests))
+    copy = _locate_copy(digests)
     with file_lock(cache_folder() / "locks" / "folders"):
         is_cached = touch(copy)
         if not is_cached:
@@ -91,6 +91,17 @@ def download_cached(folder: Url) -> Path:
                     lambda name: _download_file(folder, name, temp_folder, digests[name]), digests
                 )
     return copy
+
+
+def forget_cached(folder: Url) -> None:
+    """Delete this machine's copy of a folder, if it has one."""
+    with suppress(FileNotFoundError), file_lock(cache_folder() / "locks" / "folders"):
+        copy = _locate_copy(read_versioned(folder / MARKER_FILE, _Marker).digests)
+        shutil.rmtree(copy.rename(copy.with_name(".old")))
+
+
+def _locate_copy(digests: dict[str, str]) -> Path:
+    return cache_folder() / "folders" / digest(msgspec.json.encode(digests))
 
 
 def _download_file(folder: Url, name: str, destination: Path, expected_digest: str) -> None:

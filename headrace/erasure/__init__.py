@@ -1,0 +1,1 @@
+"""Erasure: finds records wherever the store has them, and takes them out."""

@@ -1,0 +1,116 @@
+"""Reads raw pieces for the records that `headrace erase` was asked about. It runs in pool workers."""
+
+import json
+import unicodedata
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from msgspec import Struct, structs
+
+from headrace.errors import Drop
+from headrace.plugin import Notes, Source
+from headrace.plugin.registry import PluginRef
+from headrace.shards.parts import Origin, Piece
+from headrace.steps.screen import Screen, hash_raw
+from headrace.store import Store
+
+_EXCERPT_CHARS = 100
+
+
+class Hit(NamedTuple):
+    """A record that matches."""
+
+    origin: Origin
+    offset: int
+    hashes: frozenset[str]
+    excerpt: str
+
+    @property
+    def record(self) -> str:
+        return self.origin.at(self.offset)
+
+
+@dataclass(frozen=True)
+class Query:
+    """A record matches if it has one of the texts, is at one of the places, or has one of the hashes."""
+
+    texts: tuple[str, ...] = ()
+    places: frozenset[str] = frozenset()
+    """Origins such as `data.jsonl:12`, or whole files."""
+    hashes: frozenset[str] = frozenset()
+
+    def find_text(self, text: str) -> str | None:
+        """Return an excerpt if a text has one of `texts`, in any case or spacing, or escaped as in JSON."""
+        folded = _fold(text)
+        for wanted in self.texts:
+            for spelling in {wanted, json.dumps(wanted)[1:-1]}:
+                if (start := folded.find(_fold(spelling))) >= 0:
+                    start = max(start - _EXCERPT_CHARS // 3, 0)
+                    return " ".join(text.split())[start : start + _EXCERPT_CHARS]
+        return None
+
+
+@dataclass(frozen=True)
+class Scanner:
+    """Applies a query to the pieces of one source."""
+
+    query: Query
+    reader: PluginRef[Source]
+    screen: Screen | None
+    """That of the source as the job has it now. Without it, records are not parsed."""
+
+    def scan(self, origins: list[Origin], pieces: list[Piece]) -> list[Hit]:
+        scanner = replace(self, screen=self.screen and replace(self.screen))  # see `screen._screen_part`
+        return [hit for pair in zip(origins, pieces, strict=True) for hit in scanner._scan_piece(*pair)]
+
+    def scan_stored(self, store: Store, origins: list[Origin], data: str) -> list[Hit]:
+        return self.scan(origins, store.get_value(data, list[Piece]))
+
+    def _scan_piece(self, origin: Origin, piece: Piece) -> list[Hit]:
+        query, hits = self.query, []
+        lines: list[bytes] = []
+
+        def visit(line: int, raw: object) -> object:
+            text = "\n".join(_iter_texts(raw))
+            if isinstance(raw, Drop) and origin.unit == "line":  # it is unreadable, but its bytes are stored
+                lines[:] = lines or piece.data.split(b"\n")
+                text = b"".join(lines[line : line + 1]).decode(errors="replace")
+            excerpt = query.find_text(text) if query.texts else None
+            is_named = not query.places.isdisjoint({origin.file, origin.at(line)})
+            if excerpt or is_named or (query.hashes and query.hashes & self._hash(raw, origin, line)):
+                filtered = (
+                    self.screen.filter(raw, Notes()) if self.screen and not isinstance(raw, Drop) else raw
+                )
+                hashes = self._hash(raw, origin, line) | self._hash(filtered, origin, line)
+                longest = " ".join(max(text.split("\n"), key=len).split())[:_EXCERPT_CHARS]
+                hits.append(Hit(origin, line, frozenset(hashes), excerpt or longest))
+            return raw
+
+        if query.texts or query.hashes or any(place.startswith(origin.file) for place in query.places):
+            self.reader.plugin.edit(piece, visit)
+        return hits
+
+    def _hash(self, raw: object, origin: Origin, line: int) -> set[str]:
+        return (
+            self.screen.hash_record(raw, origin, line) if self.screen else set(filter(None, [hash_raw(raw)]))
+        )
+
+
+def _fold(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+
+
+def _iter_texts(value: object) -> Iterator[str]:
+    """Yield the texts, numbers and keys of a raw record, at any depth."""
+    pending = [value]
+    while pending:
+        value = pending.pop()
+        if isinstance(value, str | int | float):
+            yield str(value)
+        elif isinstance(value, dict):
+            pending += reversed([each for pair in value.items() for each in pair])
+        elif isinstance(value, list | tuple):
+            pending += reversed(value)
+        elif isinstance(value, Struct):
+            pending += reversed(structs.astuple(value))

@@ -1,0 +1,86 @@
+"""Finds phone numbers. They have no checksum, so a number needs a telling form, or a telling word nearby."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from headrace.plugins.filters.detectors import Span, has_word_near, to_digits
+
+_GAP = "[ .\u00a0\u2010-\u2013-]"
+_CANDIDATE = re.compile(
+    r"(?<![A-Za-z0-9_$€£#])(?<![0-9][.,:/-])"
+    rf"(?P<number>\+?(?:\(\+?[0-9]{{1,5}}\){_GAP}?)?[0-9]{{1,15}}"
+    rf"(?:(?:{_GAP}|/(?=[0-9]{{5}})|{_GAP}?\([0-9]{{1,5}}\){_GAP}?)[0-9]{{1,10}}){{0,6}})"
+    r"(?: ?(?:x|ext\.? ?)[0-9]{1,6})?(?![A-Za-z0-9_%]|[.,:/-][0-9])"
+)
+_WORDS = re.compile(
+    r"phone|\b(?:tel|mob|cell|fax|call|dial|ring|sms|whatsapp|hotline|landline|contact|reach)"
+    r"(?:ile|ed|ing|s|efono?|éfono)?\b|\b(?:text|messag)(?:e|es|ing)? (?:me|us|to|on|at)\b"
+    r"|\bmy (?:new )?number|voicemail|\b(?:answer|answering|pick up|picking up) (?:at|on)\b",
+    re.IGNORECASE,
+)
+_LABEL_AFTER = re.compile(r"(?<=\d)[ (-]{1,2}(?:mobile|cell|office|home|work|fax|phone)\b", re.IGNORECASE)
+_OTHER_NUMBER = re.compile(
+    r"\b(?:order|invoice|account|isbn|ticket|tracking|serial|reference|id|license|licence|zip|code)"
+    r"(?:[ _]?(?:number|no|id))?(?: is)?\W{0,5}$",
+    re.IGNORECASE,
+)
+_NORTH_AMERICAN = re.compile(
+    rf"(?:(?:\+|00)?1{_GAP}?)?(?:\([0-9]{{3}}\){_GAP}?|[0-9]{{3}}[.\u2010-\u2013-])[0-9]{{3}}{_GAP}[0-9]{{4}}"
+)
+_WITH_AREA_CODE = re.compile(rf"(?:\([0-9]{{2,5}}\){_GAP}?|0[1-9][0-9]{{0,3}}(?:{_GAP}|/))[0-9]{{2}}.*")
+_DATE_OR_DECIMAL = re.compile(
+    r"(?:19|20)[0-9]{2}([./-])[01]?[0-9]\1[0-3]?[0-9](?: .*)?"
+    r"|[0-3]?[0-9]([./-])[0-3]?[0-9]\2(?:19|20)[0-9]{2}(?: .*)?"
+    r"|(?:19|20)[0-9]{2}[\u2013-](?:19|20)[0-9]{2}"
+    r"|(?:[0-9]+ )?[0-9]+\.[0-9]+(?: [0-9.]+)*|[1-9][0-9]{0,2}(?:[ .]?000)+"
+)
+_ARITHMETIC_BEFORE = re.compile(r"(?:[0-9)] ?[=*/x+]|[0-9] [\u2013-]|<<|>>|####|[$€£]) ?$")
+_ARITHMETIC_AFTER = re.compile(
+    r"\)? ?(?:[=*+]|[/x\u2013-] ?[$(]?[0-9]{1,4}\b(?![ .-][0-9]{2})) ?[$<(0-9 ]|>>"
+)
+
+
+def find_phones(text: str, regions: Sequence[str]) -> Iterator[Span]:
+    """Yield the phone numbers. `regions` are the countries whose national numbers need no word nearby."""
+    for match in _CANDIDATE.finditer(text):
+        number = match["number"]
+        if len(to_digits(number)) < 7 or _DATE_OR_DECIMAL.fullmatch(number):
+            continue
+        if has_word_near(_ARITHMETIC_BEFORE, text, match) or _ARITHMETIC_AFTER.match(text, match.end()):
+            continue
+        if len(to_digits(number)) <= 15 and _is_phone(number, text, match, regions):
+            yield match.span()
+        else:  # other numbers may stand beside it
+            yield from _find_within(text, match.span(), regions)
+
+
+def _is_phone(number: str, text: str, match: re.Match[str], regions: Sequence[str]) -> bool:
+    import phonenumbers
+
+    if number.lstrip("(").startswith("+"):
+        return phonenumbers.is_possible_number_string(number, "ZZ") or has_word_near(_WORDS, text, match)
+    if has_word_near(_OTHER_NUMBER, text, match):
+        return False
+    if _NORTH_AMERICAN.fullmatch(number) or has_word_near(_WORDS, text, match):
+        return True
+    if _LABEL_AFTER.match(text, match.end()):
+        return True
+    if _WITH_AREA_CODE.fullmatch(number) and 8 <= len(to_digits(number)) <= 12:
+        return True
+    return not number.isdecimal() and any(_find_valid(number, regions))
+
+
+def _find_within(text: str, span: Span, regions: Sequence[str]) -> Iterator[Span]:
+    start, end = span
+    if " " in text[start:end]:
+        spans = [match.span() for match in _NORTH_AMERICAN.finditer(text[start:end])]
+        yield from ((start + a, start + b) for a, b in spans or _find_valid(text[start:end], regions))
+
+
+def _find_valid(text: str, regions: Sequence[str]) -> Iterator[Span]:
+    """Yield the numbers that are assigned in one of the regions, and are grouped as is usual there."""
+    import phonenumbers
+
+    for region in regions:
+        matches = phonenumbers.PhoneNumberMatcher(text, region, phonenumbers.Leniency.EXACT_GROUPING)
+        yield from ((match.start, match.end) for match in matches if not match.raw_string.isdecimal())
