@@ -62,6 +62,7 @@ def prepare_data(workspace: Workspace, max_parts: int | None = None) -> Prepared
 def _build_manifest(workspace: Workspace, max_parts: int | None) -> PreparedData:
     """Download every source, build its shards, and select."""
     sources = workspace.job.inputs
+    _warn_of_unfiltered(workspace)
     with workspace.store.protect_from_gc() as began, record_downloads() as downloads:
         arriving, arrived = tee(_download_all(workspace, max_parts))
         shards = build_sources(workspace, arriving)
@@ -80,6 +81,16 @@ def _build_manifest(workspace: Workspace, max_parts: int | None) -> PreparedData
             Preparation(prepared.manifest.stem, began, settings, listings, objects, used)
         )
     return prepared
+
+
+def _warn_of_unfiltered(workspace: Workspace) -> None:
+    last = history_of(workspace).preparation() if workspace.job.raw_filters else None
+    for ref in workspace.job.raw_filters:
+        if last and f"the code of {ref.name}" not in last.settings:
+            log.warning(
+                f"This job was prepared without `{ref.name}` before. What that left in the store, and what "
+                "its models have learnt, stays. For a store without it, start a new one."
+            )
 
 
 def _download_all(workspace: Workspace, max_parts: int | None) -> Iterator[ListingRef]:

@@ -88,6 +88,8 @@ class Choice(Struct):
     """The run whose model they were chosen for."""
     new_records: int
     replayed_records: int
+    update_share: float
+    """How much of the run's change to the weights its model keeps."""
 
 
 class Manifest(Struct):

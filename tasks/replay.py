@@ -31,7 +31,10 @@ def replay(workspace: Workspace, prepared: StorePath, start: str) -> StorePath:
         entry.tokens, entry.trained_tokens = kind.token_counts(entry)
         entries.append(entry)
     new = sum(int(source.is_new.sum()) for source in sources)
-    choice = Choice(prepared.stem, start, new, sum(int(mask.sum()) for mask in chosen) - new)
+    replayed, old = sum(int(mask.sum()) for mask in chosen) - new, sum(map(len, chosen)) - new
+    # The fewer of the old records a night has, the more it overrates the new ones.
+    share = job.training.update_share or ((1 + replayed / old) / 2 if old else 1.0)
+    choice = Choice(prepared.stem, start, new, replayed, share)
     return publish_variant(prepared, structs.replace(contents, sources=entries, choice=choice))
 
 

@@ -68,7 +68,10 @@ def find_records(workspace: Workspace, texts: Sequence[str], places: Sequence[st
         downloads.must_go = bool(present or workspace.job.raw_filters or sources.is_screened)
 
     past = [each for name in own for each in stored[name]]
-    present = list({(each.source, each.hit.record): each for each in reversed(present)}.values())[::-1]
+    present = list({(each.source, each.hit.record): each for each in reversed(present)}.values())
+    present.sort(
+        key=lambda each: (each.source, each.hit.origin.file, each.hit.origin.first + each.hit.offset)
+    )
     return Findings(
         present,
         _drop_repeats(past, present),

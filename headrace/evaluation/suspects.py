@@ -1,4 +1,4 @@
-"""Ranks records by how wrong they look to a loaded model. docs/reference/suspects.md states the rules."""
+"""Ranks records by how wrong they look to a model. docs/how-to/find-wrong-records.md has the rules."""
 
 import math
 from collections.abc import Iterator

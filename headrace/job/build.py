@@ -38,6 +38,7 @@ _LATER_KEYS = (
     "time_limit",
     "save_precision",
     "replay",
+    "update_share",
     "min_new",
     "full_every",
 )

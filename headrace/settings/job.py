@@ -66,6 +66,9 @@ class Training(Settings):
     replay: Annotated[float, Field(ge=0, allow_inf_nan=False, strict=True)] | None = None
     """With `start_from: current`, trains only on [the new records](replay.md), and this many old ones for
     each. Default: every run trains on all records."""
+    update_share: Annotated[float, Field(gt=0, le=1)] | None = None
+    """With `replay`, how much of a night's change to the weights [is kept](replay.md#the-kept-update).
+    Default: from a half, to all of it if every old record is replayed."""
     lora: Lora | None = None
     """Trains a LoRA adapter in place of the full weights. `{}` takes the defaults."""
     precision: PrecisionSetting | None = None
@@ -92,6 +95,8 @@ class Training(Settings):
             raise ValueError(
                 "`replay` adds to what the current model has learnt, so set `start_from: current`."
             )
+        if self.update_share and self.replay is None:
+            raise ValueError("`update_share` applies to the nights that replay, so it needs `replay`.")
         if self.lora and self.init == "random":
             raise ValueError("`lora` freezes the base weights, so it cannot go with `init: random`.")
         if self.quantize and not self.lora:
@@ -271,6 +276,13 @@ class SourceKeys(Settings):
     """[Limits](../how-to/watch-your-data.md) that fail the job before training."""
 
 
+class FilterKeys(Settings):
+    """The keys that every entry of `filters` has."""
+
+    use: str
+    """The name of the filter plugin."""
+
+
 class AugmentKeys(Settings):
     """The keys that every entry of `augment` has."""
 
@@ -315,8 +327,8 @@ class JobKeys(Settings):
     sources: Annotated[list[Any], Field(min_length=1)]
     """The data: a list of paths, or of mappings with the keys of a source."""
     filters: list[PluginSpec] = Field(default_factory=list)
-    """The [filter plugins](../how-to/write-a-plugin.md#filter-or-clean-records) that drop or rewrite the
-    records of every split, in order: names, or mappings with `use`."""
+    """The filters that drop or rewrite the records of every split, such as [`redact`](personal-data.md) or
+    [your own](../how-to/write-a-plugin.md#filter-or-clean-records): names, or mappings with `use`."""
     augment: list[Any] = Field(default_factory=list)
     """The augmenters to apply, in order: names, or mappings with `use`."""
     holdout: Fraction = 0.02

@@ -25,6 +25,7 @@ from headrace.plugin.learner import Learner, Scoring, Setup
 from headrace.scores import Metrics, Scores
 from headrace.settings.job import MIN_STEPS, Training
 from headrace.store.paths import StorePath
+from headrace.training.averaging import keep_share_of_update
 from headrace.training.checkpoints import gather_to_main, replace_trainable, trainable_state
 from headrace.training.feed import Feed, ManifestFeed
 from headrace.training.loop import fit
@@ -127,7 +128,12 @@ class RunBuilder:
 
     def fit(self, feed: Feed, folder: StorePath, evaluate: Callable[[StorePath], Metrics]) -> int:
         """Train on `feed`, resuming from the run in `folder`, and return the steps that the model has had."""
-        return fit(self._job, self.setup, self.learner, feed, folder, evaluate)
+        choice = self.setup.manifest.choice
+        share = choice.update_share if choice else 1
+        if share < 1:
+            log.info("The model will keep %.0f%% of this run's update, so that it forgets less.", 100 * share)
+        with keep_share_of_update(self.learner.module, share, self.setup.store.scratch):
+            return fit(self._job, self.setup, self.learner, feed, folder, evaluate)
 
     def evaluate(self, manifest: StorePath, folder: StorePath, weights: str | None, units: Scores) -> Metrics:
         """Return the learner's metrics on a manifest's held-out split. `Scoring` describes the arguments.

@@ -218,7 +218,7 @@ def test_downloads_and_the_copy_of_a_deployment_go_too(fresh, site):
     nightly(fresh, None, sources=[url, "more.jsonl"]).report("run")
     copy = save_copy(fresh.store, fresh.folder, {"more.jsonl": fresh.folder / "more.jsonl"})
     result = fresh.report("erase", "--record", "more.jsonl:1", "--yes")
-    assert [each["record"] for each in result["records"]] == ["more.jsonl:1", f"{url}:1"]
+    assert [each["record"] for each in result["records"]] == [f"{url}:1", "more.jsonl:1"]
     assert (result["deployments"], holders(MARKER, fresh.store)) == ([copy], [])
     for command in ("status", "run"):
         fresh.report(command)

@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
 from tests.evaluation.nights import current
 from tests.plugins.music.data import tunes
@@ -191,6 +193,7 @@ def test_a_sweep_compares_its_variants_on_the_nights_choice(fresh):
     [
         ({"replay": 3}, "set `start_from: current`"),
         ({"full_every": 3}, "every run is a full one already"),
+        ({"update_share": 0.5}, "needs `replay`"),
         (TRAIN | {"replay": -1}, "train.replay"),
         (TRAIN | {"replay": True}, "train.replay"),
     ],
@@ -201,3 +204,17 @@ def test_keys_that_could_have_no_effect_are_refused(fresh, train, message):
 
 def test_a_queue_refuses_replay(queued):
     assert "a queue decides by itself" in queued(TRAIN).refusal()
+
+
+@pytest.mark.parametrize("train", [{}, {"lora": {}}, {"devices": 2, "parallel": "fsdp"}], ids=str)
+def test_the_model_keeps_a_share_of_the_update_that_grows_with_the_replayed_share(fresh, train):
+    def load(result):
+        return load_file(Path(result["model"]) / "model.safetensors")["model.layers.0.mlp.up_proj.weight"]
+
+    start = load(nightly(fresh, sums(24)).report("run"))
+    nightly(fresh, sums(26), train)
+    whole, kept = (
+        load(fresh.report("run", "--no-promote", *flags)) for flags in (["--set", "train.update_share=1"], [])
+    )
+    assert (whole - start).abs().max() > 1e-3
+    torch.testing.assert_close(kept - start, (1 + 6 / 24) / 2 * (whole - start), atol=1e-6, rtol=1e-3)

@@ -52,3 +52,25 @@ def test_a_music_model_still_writes_a_piece_with_one_tempo(tmp_path):
     flags = ["--out", tmp_path / "a.mid", "--max-tokens", 600, "--temperature", 5]
     assert job.report("generate", "A tune.", *flags)["notes"] > 0
     assert sum(message.type == "set_tempo" for message in mido.MidiFile(tmp_path / "a.mid")) == 1
+
+
+def test_its_model_is_continued_with_replay_and_a_record_that_has_left_is_found_by_its_tokens(job):
+    data = job.folder / "data.jsonl"
+    (old,) = (night["run"] for night in job.report("history")["runs"])
+    line = next(each for each in job.report("trace", "--record", "data.jsonl")["records"] if each["steps"])
+    lines = data.read_text().splitlines(keepends=True)
+    prompt = json.loads(lines.pop(int(line["record"].partition(":")[2]) - 1))["messages"][0]["content"]
+    data.write_text("".join(lines))
+    flags = ["--set", "train.start_from=current", "--set", "train.replay=1", "--set", "train.epochs=1"]
+    status = job.report("status", *flags)
+    assert (status["starts_from"], status["vanished_records"], status["replayed_records"] > 0) == (
+        old,
+        1,
+        True,
+    )
+
+    erased = job.report("erase", "--match", f"user\n{prompt}<", "--yes")
+    assert ([each["record"] for each in erased["records"]], erased["runs"]) == ([line["record"]], [old])
+    assert "<mark>" not in Path(job.report("history")["runs"][0]["report"]).read_text()
+    assert job.report("run", *flags, "--set", "gate=false")["promoted"]
+    assert not (job.store / "runs" / old).exists()

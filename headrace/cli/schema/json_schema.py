@@ -61,6 +61,8 @@ def build_job_schema() -> Schema:
     properties = job["properties"]
     properties["sources"]["items"] = {"anyOf": [_STRING, source]}
     properties["augment"]["items"] = {"anyOf": [_STRING, augmenter]}
+    filter_entry = _build_section("filter", "use", ["use"], merge_properties("filter"))
+    properties["filters"]["items"] = {"anyOf": [_STRING, filter_entry]}
     scorer = _build_section("scorer", "use", ["use"], merge_properties("scorer"))
     properties["scorers"]["items"] = {"anyOf": [_STRING, scorer]}
     properties["train"] |= _build_section("objective", "objective", [], merge_properties("train"))

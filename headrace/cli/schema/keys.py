@@ -16,18 +16,20 @@ from headrace.settings.job import (
     Cadence,
     Execution,
     ExportKeys,
+    FilterKeys,
     JobKeys,
     ScorerKeys,
     SourceKeys,
     Training,
 )
 
-Section = Literal["job", "both", "source", "augment", "train", "scorer", "export"]
+Section = Literal["job", "both", "source", "filter", "augment", "train", "scorer", "export"]
 """The part of a job file that a key belongs in. `both` means on a source, or at the top for all sources."""
 
 _SECTION_BY_PLUGIN_GROUP: dict[str, Section] = {
     "kind": "job",
     "source": "source",
+    "filter": "filter",
     "augmenter": "augment",
     "objective": "train",
     "scorer": "scorer",
@@ -56,6 +58,7 @@ def iter_key_groups() -> Iterator[KeyGroup]:
     """Yield the engine's keys, and then those of every installed plugin."""
     yield KeyGroup("job", JobKeys)
     yield KeyGroup("source", SourceKeys)
+    yield KeyGroup("filter", FilterKeys)
     yield KeyGroup("augment", AugmentKeys)
     yield KeyGroup("train", Training)
     yield KeyGroup("train", Cadence)

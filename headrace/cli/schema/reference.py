@@ -20,6 +20,7 @@ _SECTION_TITLES: dict[Section, str] = {
     "job": "At the top of a job",
     "both": "On a source, or at the top for all sources",
     "source": "On a source",
+    "filter": "On a filter",
     "augment": "On an augmenter",
     "train": "Under `train`",
     "scorer": "On a scorer",
