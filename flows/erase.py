@@ -2,23 +2,23 @@
 
 import logging
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from datetime import UTC, datetime
 
 from msgspec import structs
 
-from headrace.erasure.marked import find_learners
-from headrace.erasure.purge import find_traces, remove_carried, remove_holders
+from headrace.erasure.marked import find_descendants, find_learners
+from headrace.erasure.purge import remove_carried, remove_holders, remove_quotes
 from headrace.erasure.result import EraseResult, describe_findings
 from headrace.erasure.scanning import Query
-from headrace.erasure.search import Findings, find_records
-from headrace.errors import BusyError, HeadraceError
+from headrace.erasure.search import Findings, Request, find_records
+from headrace.erasure.traces import find_traces
+from headrace.errors import BusyError, HeadraceError, JobError
 from headrace.flows.prepare import prepare_data
 from headrace.reports.history_page import refresh_history_page
 from headrace.runs.defaults import save_defaults
 from headrace.runs.erasures import (
     Erasure,
-    find_blocked,
     find_marked,
     read_erasures,
     receipt_path,
@@ -26,6 +26,8 @@ from headrace.runs.erasures import (
 )
 from headrace.runs.gc import collect_garbage
 from headrace.runs.history import History, history_of
+from headrace.store import Store
+from headrace.store.hashing import digest_value
 from headrace.workspace import Workspace
 
 log = logging.getLogger(__name__)
@@ -33,71 +35,108 @@ log = logging.getLogger(__name__)
 RemoveArtifacts = Callable[[Query], int | None]
 
 
-def search_job(workspace: Workspace, texts: Sequence[str], places: Sequence[str]) -> EraseResult:
+def search_job(workspace: Workspace, request: Request) -> EraseResult:
     """Return what an erasure would take out, and change nothing."""
     with workspace.store.protect_from_gc():
-        findings, history = find_records(workspace, texts, places), history_of(workspace)
-        result = describe_findings(history, findings, find_learners(history, findings))
+        result = _search(workspace, request)[1]
         if not result["records"]:
-            result["remaining"] = find_traces(workspace.store, Query(tuple(texts)))
+            result["remaining"] = find_traces(workspace.store, Query(request.texts))
     return result
 
 
-def erase_job(
-    workspace: Workspace, texts: Sequence[str], places: Sequence[str], remove_artifacts: RemoveArtifacts
-) -> EraseResult:
+def erase_job(workspace: Workspace, request: Request, remove_artifacts: RemoveArtifacts) -> EraseResult:
     """Erase the matching records, and finish any erasure that was cut short.
 
-    The receipt comes first, and has all that the later steps need. Open `workspace`
-    without `protect_from_gc`.
+    The receipt comes first, and has all that the later steps need. Open `workspace` without
+    `protect_from_gc`.
     """
-    store, history, query = workspace.store, history_of(workspace), Query(tuple(texts))
+    store, history, query = workspace.store, history_of(workspace), Query(request.texts)
     with history.lock_job(workspace.job.name):
+        earlier = read_erasures(history)
+        if any(each.places == _digest_places(request) and not each.completed for each in earlier):
+            request = request._replace(places=())  # the lines may have been deleted since
         with store.protect_from_gc():
-            findings = find_records(workspace, texts, places)
-            result = describe_findings(history, findings, find_learners(history, findings))
+            findings, result = _search(workspace, request)
             save_defaults(workspace)
-            _save_receipt(history, findings, result)
-        pending = [erasure for erasure in read_erasures(history) if not erasure.completed]
-        if not (pending or result["records"] or find_traces(store, query)):
+            _save_receipt(history, request, findings, result)
+        erasures = read_erasures(history)
+        pending = [erasure for erasure in erasures if not erasure.completed]
+        traces = [] if pending else find_traces(store, query)
+        if not (pending or traces or result["records"] or (erasures and request == Request())):
             return result
-        try:
-            store.check_idle()
-        except BusyError as error:
-            raise BusyError(
-                f"The records are blocked and the models marked, but their text is not yet removed. {error} "
-                "Repeat this command when that has ended."
-            ) from None
-        files = {each.hit.origin.file for each in (*findings.present, *findings.past)}
-        result["deployments"] = remove_carried(workspace, files, query)
-        result["deleted_runs"] = remove_holders(
-            history, {name for each in pending for name in each.manifests}
-        )
-        _prepare_again(workspace)
-        collect_garbage(store, None, dry_run=False)
-        store.drop_stale_copies()
+
+        if pending or traces:
+            _check_idle(store, has_receipt=bool(pending))
+            holders = [*findings.present, *findings.past] if request.places else findings.present
+            result["deployments"] = remove_carried(
+                workspace, {each.hit.origin.file for each in holders}, query
+            )
+            if pending:
+                result["deleted_runs"] = remove_holders(
+                    history, {name for each in pending for name in each.manifests}
+                )
+                _prepare_again(workspace)
+            elif any(path.startswith(f"{history.folder}/") for path in traces):  # a report outlasts its data
+                remove_quotes(history)
+            collect_garbage(store, None, dry_run=False)
+            store.drop_stale_copies()
         result["artifacts"] = remove_artifacts(query)
         for erasure in pending:
             save_erasure(history, structs.replace(erasure, completed=datetime.now(UTC)))
         refresh_history_page(history, workspace.job.name)
-        result["erased"], result["remaining"] = True, find_traces(store, query)
-        if erasures := pending or [
-            each for each in read_erasures(history) if findings.hashes & {*each.blocked}
-        ]:
-            result["receipt"] = str(receipt_path(history, erasures[-1]))
+        result["remaining"] = find_traces(store, query) if pending or traces else []
+        result["erased"] = bool(pending or result["records"] or request == Request())
+        if receipts := pending or [each for each in erasures if findings.hashes & {*each.blocked}]:
+            result["receipt"] = str(receipt_path(history, receipts[-1]))
     return result
 
 
-def _save_receipt(history: History, findings: Findings, result: EraseResult) -> None:
+def _search(workspace: Workspace, request: Request) -> tuple[Findings, EraseResult]:
+    findings, history = find_records(workspace, request), history_of(workspace)
+    return findings, describe_findings(history, findings, find_learners(history, findings))
+
+
+def _save_receipt(history: History, request: Request, findings: Findings, result: EraseResult) -> None:
     """Block the records and mark the runs, in one write, unless earlier receipts have done all of that."""
+    earlier, places = read_erasures(history), _digest_places(request)
     manifests = {name for name, jobs in findings.holders.items() if history.folder.name in jobs}
-    listed = {name for erasure in read_erasures(history) for name in erasure.manifests}
-    is_known = findings.hashes <= find_blocked(history) and {*result["runs"]} <= find_marked(history)
-    if not (is_known and manifests <= listed):
-        now = datetime.now(UTC)
-        name = f"{now:%Y%m%dT%H%M%S}-{uuid.uuid4().hex[:6]}"
-        blocked, count = sorted(findings.hashes), len(result["records"])
-        save_erasure(history, Erasure(name, now, count, blocked, result["runs"], sorted(manifests)))
+    is_blocked = findings.hashes <= {key for erasure in earlier for key in erasure.blocked}
+    is_listed = manifests <= {name for erasure in earlier for name in erasure.manifests}
+    if not result["records"] or (
+        earlier and is_blocked and is_listed and {*result["runs"]} <= find_marked(history)
+    ):
+        return
+    if not is_blocked and any(erasure.places == places for erasure in earlier):
+        raise JobError(
+            f"--record {' '.join(request.places)} has been erased before, and now names another record. "
+            "If you mean that one too, name it with --match."
+        )
+    now = datetime.now(UTC)
+    erasure = Erasure(
+        id=f"{now:%Y%m%dT%H%M%S}-{uuid.uuid4().hex[:6]}",
+        time=now,
+        records=len(result["records"]),
+        blocked=sorted(findings.hashes),
+        runs=result["runs"],
+        manifests=sorted(manifests),
+        descendants=find_descendants(history.store, result["runs"]),
+        places=places or "",
+    )
+    save_erasure(history, erasure)
+
+
+def _digest_places(request: Request) -> str | None:
+    return digest_value(sorted(request.places)) if request.places else None
+
+
+def _check_idle(store: Store, *, has_receipt: bool) -> None:
+    try:
+        store.check_idle()
+    except BusyError as error:
+        done = (
+            "The records are blocked and the models marked, but their text is not yet removed. " * has_receipt
+        )
+        raise BusyError(f"{done}{error} Repeat this command when that has ended.") from None
 
 
 def _prepare_again(workspace: Workspace) -> None:

@@ -5,10 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import tee
 
-import msgspec
-
 from headrace.errors import CorruptFileError
-from headrace.manifest import ManifestRaw, RawSource, find_validation, raw_path
+from headrace.manifest import RawSource, add_raw_sources, find_validation
 from headrace.parallel.threads import run_in_background
 from headrace.plugin import Notes
 from headrace.reports.results import PrepareResult, prepare_result
@@ -16,13 +14,13 @@ from headrace.runs.alarms import watch_sources
 from headrace.runs.defaults import save_defaults
 from headrace.runs.history import Preparation, history_of
 from headrace.runs.settings_diff import snapshot_settings
-from headrace.shards.parts import Listing, ListingRef
+from headrace.shards.parts import Bundle, Listing, ListingRef
 from headrace.steps.intake import store_parts
-from headrace.steps.screen import Bundle, Screen
+from headrace.steps.screen import Screen
 from headrace.steps.select import PreparedData
 from headrace.steps.stage import Position, find_stages
 from headrace.store.downloads import record_downloads
-from headrace.store.paths import StorePath, write_file
+from headrace.store.paths import StorePath
 from headrace.tasks.augment import augment
 from headrace.tasks.convert import convert
 from headrace.tasks.download import download
@@ -165,6 +163,6 @@ def build_round(workspace: Workspace, bundles: Sequence[Bundle]) -> StorePath:
 
 def _save_raw(workspace: Workspace, manifest: StorePath, raws: Sequence[ListingRef]) -> None:
     pairs = zip(workspace.job.inputs, raws, strict=True)
-    raw = ManifestRaw([RawSource(source.name, source.reader.name, listing) for source, listing in pairs])
+    sources = [RawSource(source.name, source.reader.name, listing) for source, listing in pairs]
     for path in filter(None, [manifest, find_validation(manifest)]):
-        write_file(raw_path(path), msgspec.json.encode(raw), durable=True)
+        add_raw_sources(path, sources)

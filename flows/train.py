@@ -3,7 +3,7 @@
 import logging
 from contextlib import AbstractContextManager, nullcontext
 
-from headrace.erasure.marked import remove_replaced
+from headrace.erasure.replaced import remove_replaced
 from headrace.errors import DamagedFileError, JobError
 from headrace.evaluation.preflight import check_current_model, check_gate_can_decide
 from headrace.evaluation.validation import Validation
@@ -19,6 +19,7 @@ from headrace.reports.page import write_page
 from headrace.reports.results import TrainResult, save_train_result, train_result
 from headrace.runs.alarms import find_warnings
 from headrace.runs.defaults import save_defaults
+from headrace.runs.erasures import check_base_is_clean
 from headrace.runs.expectations import check_expectations
 from headrace.runs.history import RunRecord, history_of
 from headrace.runs.precision import keep_precision
@@ -80,6 +81,7 @@ def _train_and_judge(
     history, run = history_of(workspace), night.run
     check_current_model(workspace, manifest, run.id)
     if not run.model.exists():
+        check_base_is_clean(workspace.store, run.description.get("base_run"))
         check_quantization(UnfinishedRun(workspace).base_model(), workspace.job.training)
         check_exports(workspace, manifest)
     workspace, run = keep_precision(workspace, run)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from io import BytesIO
 from pathlib import Path
 from typing import Any, Literal
@@ -21,6 +22,7 @@ from headrace.store.versions import Versioned, check_format, read_versioned
 FORMAT = 1
 
 _DIGEST = re.compile("[0-9a-f]{32}")
+_MAX_RAW_VERSIONS = 8
 _REBUILD_HINT = "`headrace prepare` writes it again from the sources."
 
 Split = Literal["train", "held_out"]
@@ -168,7 +170,7 @@ class ManifestExamples(Versioned):
     """For each shard of each source, the name in the store of its `Example`s, as a list of `Item`."""
 
 
-class RawSource(Struct):
+class RawSource(Struct, frozen=True):
     """The raw parts of one source, as `download` stored them."""
 
     name: str
@@ -247,6 +249,20 @@ def examples_path(manifest: StorePath) -> StorePath:
 def raw_path(manifest: StorePath) -> StorePath:
     """Return the path of a manifest's `ManifestRaw`. Release 0.1.0 wrote none."""
     return manifest.with_suffix(".raw")
+
+
+def add_raw_sources(manifest: StorePath, sources: list[RawSource]) -> None:
+    """Note what a manifest was prepared from. Sources that differ only in unread keys give the same one."""
+    known: list[RawSource] = []
+    with suppress(FileNotFoundError, DamagedFileError):
+        known = read_versioned(raw_path(manifest), ManifestRaw).sources
+    if added := [source for source in sources if source not in known]:
+        first, later = (
+            known[: len(sources)],
+            [*known[len(sources) :], *added],
+        )  # a run has trained on the first
+        raw = ManifestRaw(first + later[-_MAX_RAW_VERSIONS * len(sources) :])
+        write_file(raw_path(manifest), msgspec.json.encode(raw), durable=True)
 
 
 def find_prepared(manifest: StorePath) -> StorePath:

@@ -6,9 +6,8 @@ from msgspec import structs
 
 from headrace import progress
 from headrace.orchestration.task import task
-from headrace.shards.parts import Listing, ListingRef, bundle_pieces
+from headrace.shards.parts import Bundle, Listing, ListingRef, bundle_pieces
 from headrace.steps.intake import store_parts
-from headrace.steps.screen import Bundle
 from headrace.strings.references import conceal
 from headrace.workspace import Workspace
 

@@ -1,9 +1,11 @@
 """The `replay` task: from a manifest of all records to one of the new records and some old ones."""
 
+import logging
+
 import numpy as np
 from msgspec import structs
 
-from headrace.manifest import Choice, publish_variant, read_manifest
+from headrace.manifest import Choice, SourceEntry, publish_variant, read_manifest
 from headrace.orchestration.task import job_name, task
 from headrace.plans.replay import ReplaySource, choose_records
 from headrace.plans.seeds import derive_seed
@@ -11,6 +13,10 @@ from headrace.runs.seen import Seen, find_seen
 from headrace.shards.subset import GroupRecords
 from headrace.store.paths import StorePath
 from headrace.workspace import Workspace
+
+log = logging.getLogger(__name__)
+
+_MAX_REPEATS = 4
 
 
 @task("replay", subject=job_name)
@@ -30,6 +36,7 @@ def replay(workspace: Workspace, prepared: StorePath, start: str) -> StorePath:
         entry = structs.replace(entry, train=each.regroup(is_chosen, contents.capacity))
         entry.tokens, entry.trained_tokens = kind.token_counts(entry)
         entries.append(entry)
+    _warn_of_repeats(entries)
     new = sum(int(source.is_new.sum()) for source in sources)
     replayed, old = sum(int(mask.sum()) for mask in chosen) - new, sum(map(len, chosen)) - new
     # The fewer of the old records a night has, the more it overrates the new ones.
@@ -43,3 +50,17 @@ def _describe(records: GroupRecords, weight: float | None, seen: Seen) -> Replay
     wait = seen.learnt.generation + 1 - entries["last"].astype(np.int64)
     cohort = entries["first"].astype(np.int64)
     return ReplaySource(weight, records.tokens, seen.is_new(records.identities), cohort, wait)
+
+
+def _warn_of_repeats(entries: list[SourceEntry]) -> None:
+    sizes = {
+        entry.name: sum(group.tokens for group in entry.train) / entry.weight
+        for entry in entries
+        if entry.weight and entry.train
+    }
+    for name, size in sizes.items():
+        if (repeats := max(sizes.values()) / size) > _MAX_REPEATS:
+            log.warning(
+                f"{name}: to keep its `weight`, its records of this night are each trained {repeats:.0f} "
+                "times in an epoch. A higher `train.replay` would give it more of them."
+            )

@@ -33,7 +33,7 @@ def suspects(
 ) -> Suspects:
     """Rank the records that are new to the model of the run `judge`, or with None all, by the base model.
 
-    Past `max_records`, a sample is scored.
+    With `max_records`, at most so many are scored, and conflicts count only if they involve one.
     """
     store, contents = read_manifest(prepared)
     records = [
@@ -61,7 +61,9 @@ def suspects(
     )
     model = judge and str(history_of(workspace).model(judge))
     found = load_suspects(
-        evaluate_cached(workspace, manifest, model, Inquiry(prepared.stem, judge, num_explained))
+        evaluate_cached(
+            workspace, manifest, model, Inquiry(prepared.stem, judge, num_explained, max_records is None)
+        )
     )
     assert found is not None
     return found

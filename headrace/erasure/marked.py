@@ -1,11 +1,7 @@
-"""Marked models, which have learnt from erased records: which they are, and their removal."""
+"""Finds the runs that have learnt from some records, and so are to be marked."""
 
-import json
-import logging
-import shutil
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from contextlib import suppress
-from pathlib import Path
 
 import numpy as np
 
@@ -14,15 +10,10 @@ from headrace.erasure.search import Findings
 from headrace.errors import JobError
 from headrace.manifest import manifest_path, read_manifest
 from headrace.runs.ancestry import iter_lineage
-from headrace.runs.erasures import find_marked
 from headrace.runs.history import History
 from headrace.runs.seen import find_seen
 from headrace.shards.topics import to_keys
 from headrace.store import Store
-from headrace.store.paths import StorePath, remove_folder, sorted_glob
-from headrace.store.remote.folders import forget_cached
-
-log = logging.getLogger(__name__)
 
 
 def find_learners(history: History, findings: Findings) -> dict[str, set[str]]:
@@ -68,57 +59,10 @@ def has_tables(store: Store, manifests: Collection[str]) -> bool:
     return True
 
 
-def remove_replaced(history: History) -> list[str]:
-    """Delete the marked runs that are not current, with what their models have generated. Return their ids.
-
-    One that another job has as its current or its base model stays.
-    """
-    store = history.store
-    runs = {run for run in find_marked(history) if (store.root / "runs" / run).is_dir()} - {history.current}
-    if runs:
-        runs -= _list_needed_elsewhere(history)
-    if not runs:
-        return []
-    remove_evaluations(store, lambda model, _: any(name in model for name in (*runs, str(history.link))))
-    remove_replies(store)
-    for run in sorted(runs):
-        _remove_run(history.model(run))
-        log.info("The run %s had learnt from erased records, and is deleted.", run)
-    for link in sorted_glob(history.folder, "exports/*"):
-        if isinstance(link, Path) and not link.exists():
-            link.unlink()
-    return sorted(runs)
-
-
-def remove_evaluations(store: Store, is_affected: Callable[[str, str], bool]) -> None:
-    """Delete the evaluations for whose model and manifest a function is true."""
-    for path in sorted_glob(store.root, "evaluations/*/metrics.json"):
-        with suppress(FileNotFoundError, ValueError, LookupError):
-            evaluation = json.loads(path.read_bytes())
-            if is_affected(evaluation["model"], evaluation["manifest"]):
-                remove_folder(path.parent)
-
-
-def remove_replies(store: Store) -> None:
-    """Empty the caches of replies and verdicts. Their names are digests, so it is not known whose each is."""
-    for path in sorted_glob(store.root, "replies/*/[!.]*"):
-        path.unlink(missing_ok=True)
-
-
-def _list_needed_elsewhere(history: History) -> set[str | None]:
-    store, own = history.store, history.folder.name
-    others = [History(store, folder) for folder in sorted_glob(store.root, "jobs/*/") if folder.name != own]
-    bases = {run_file.get("base_run") for _, jobs, run_file in iter_runs(store) if own not in jobs}
-    return bases | {other.current for other in others}
-
-
-def _remove_run(model: StorePath) -> None:
-    """Delete a run's folder in place, so that one whose deletion was cut short is found again."""
-    if isinstance(model, Path):
-        if model.exists():
-            remove_folder(model)
-        shutil.rmtree(model.parent)
-    else:
-        for folder in (model, *model.parent.glob("exports/*"), *model.parent.glob("checkpoints/*")):
-            forget_cached(folder)
-        remove_folder(model.parent)
+def find_descendants(store: Store, marked: Collection[str]) -> list[str]:
+    """Return the other runs whose base model is a marked one, or descends from one."""
+    bases = {run: run_file.get("base_run") for run, _, run_file in iter_runs(store)}
+    found = set(marked)
+    while more := {run for run, base in bases.items() if base in found} - found:
+        found |= more
+    return sorted(found.difference(marked))

@@ -6,11 +6,11 @@ every object that nothing else refers to. So it also reaches what a plugin has s
 
 import posixpath
 import re
-from collections.abc import Collection, Iterator
-from pathlib import Path
+from collections.abc import Collection
 
-from headrace.erasure.marked import has_tables, remove_evaluations, remove_replaced, remove_replies
+from headrace.erasure.marked import has_tables
 from headrace.erasure.owners import find_owners, iter_runs
+from headrace.erasure.replaced import remove_evaluations, remove_replaced, remove_replies
 from headrace.erasure.scanning import Query
 from headrace.job.carried import iter_copies, remove_copy
 from headrace.manifest import list_companions, manifest_path, raw_path
@@ -19,8 +19,7 @@ from headrace.runs.history import History
 from headrace.runs.suspects import SUSPECTS_FILE
 from headrace.runs.unfinished import iter_markers
 from headrace.scores import strip_quotes
-from headrace.store import Store
-from headrace.store.paths import StorePath, remove_folder, sorted_glob, write_file
+from headrace.store.paths import remove_folder, sorted_glob, write_file
 from headrace.workspace import Workspace
 
 _QUOTING_SECTION = re.compile(
@@ -32,7 +31,6 @@ _QUOTING_SECTION = re.compile(
 _IN_PLACE_OF_QUOTES = (
     b'<p class="faint">An erasure has removed the records and replies that stood here.</p>\n'
 )
-_WEIGHTS = (".safetensors", ".gguf", ".onnx", ".onnx.data", ".bin")
 
 
 def remove_carried(workspace: Workspace, files: Collection[str], query: Query) -> list[str]:
@@ -50,7 +48,8 @@ def remove_carried(workspace: Workspace, files: Collection[str], query: Query) -
 def remove_holders(history: History, holders: Collection[str]) -> list[str]:
     """Delete the marked runs, the manifests that held the records, and all quotes. Return the runs' ids.
 
-    The objects stay until the caller collects the garbage. What another job needs is left to it.
+    A manifest that names no raw parts goes too, since it cannot be shown to lack them. The objects stay until
+    the caller collects the garbage. What another job needs is left to it.
     """
     store, own = history.store, history.folder.name
     manifests = {
@@ -73,14 +72,14 @@ def remove_holders(history: History, holders: Collection[str]) -> list[str]:
         ),
     )
     remove_replies(store)
-    _remove_quotes(history)
+    remove_quotes(history)
     for name in manifests:
         for path in (*list_companions(manifest_path(store, name)), manifest_path(store, name)):
             path.unlink(missing_ok=True)
     return remove_replaced(history)
 
 
-def _remove_quotes(history: History) -> None:
+def remove_quotes(history: History) -> None:
     """Strip every run of the job, since even a clean one may have been compared with a marked model."""
     store = history.store
     folders = [history.model(run).parent for run, jobs, _ in iter_runs(store) if history.folder.name in jobs]
@@ -101,19 +100,3 @@ def _remove_quotes(history: History) -> None:
             record.metrics = {"before": before, "after": after}
             history.save_run(record)
     (history.folder / "report.json").unlink(missing_ok=True)
-
-
-def find_traces(store: Store, query: Query) -> list[str]:
-    """Return the files of the store whose bytes spell one of the query's texts, apart from weights."""
-    paths = (path for path in _iter_files(store) if not path.name.endswith(_WEIGHTS)) if query.texts else ()
-
-    def check(path: StorePath) -> str | None:
-        return str(path) if query.find_text(path.read_bytes().decode(errors="replace")) else None
-
-    return list(filter(None, store.map(check, paths)))
-
-
-def _iter_files(store: Store) -> Iterator[StorePath]:
-    yield from sorted(filter(Path.is_file, store.local.rglob("*")))
-    if not isinstance(store.root, Path):
-        yield from (store.root / name for name in store.root.list_files())

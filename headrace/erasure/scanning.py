@@ -3,6 +3,7 @@
 import json
 import unicodedata
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -10,9 +11,10 @@ from msgspec import Struct, structs
 
 from headrace.errors import Drop
 from headrace.plugin import Notes, Source
+from headrace.plugin.pieces import SCALAR_TYPES, hash_raw
 from headrace.plugin.registry import PluginRef
 from headrace.shards.parts import Origin, Piece
-from headrace.steps.screen import Screen, hash_raw
+from headrace.steps.screen import Screen
 from headrace.store import Store
 
 _EXCERPT_CHARS = 100
@@ -61,7 +63,8 @@ class Scanner:
     """That of the source as the job has it now. Without it, records are not parsed."""
 
     def scan(self, origins: list[Origin], pieces: list[Piece]) -> list[Hit]:
-        scanner = replace(self, screen=self.screen and replace(self.screen))  # see `screen._screen_part`
+        # A copy, so that what the screen opens is not sent on with it.
+        scanner = replace(self, screen=self.screen and replace(self.screen))
         return [hit for pair in zip(origins, pieces, strict=True) for hit in scanner._scan_piece(*pair)]
 
     def scan_stored(self, store: Store, origins: list[Origin], data: str) -> list[Hit]:
@@ -78,11 +81,8 @@ class Scanner:
                 text = b"".join(lines[line : line + 1]).decode(errors="replace")
             excerpt = query.find_text(text) if query.texts else None
             is_named = not query.places.isdisjoint({origin.file, origin.at(line)})
-            if excerpt or is_named or (query.hashes and query.hashes & self._hash(raw, origin, line)):
-                filtered = (
-                    self.screen.filter(raw, Notes()) if self.screen and not isinstance(raw, Drop) else raw
-                )
-                hashes = self._hash(raw, origin, line) | self._hash(filtered, origin, line)
+            hashes = self._hash(raw, origin, line) if excerpt or is_named or query.hashes else set()
+            if excerpt or is_named or hashes & query.hashes:
                 longest = " ".join(max(text.split("\n"), key=len).split())[:_EXCERPT_CHARS]
                 hits.append(Hit(origin, line, frozenset(hashes), excerpt or longest))
             return raw
@@ -92,9 +92,11 @@ class Scanner:
         return hits
 
     def _hash(self, raw: object, origin: Origin, line: int) -> set[str]:
-        return (
-            self.screen.hash_record(raw, origin, line) if self.screen else set(filter(None, [hash_raw(raw)]))
-        )
+        """Return the hashes by which screening would block a record: as it is, and once it is redacted."""
+        if self.screen is None or isinstance(raw, Drop):
+            return set(filter(None, [hash_raw(raw)]))
+        hashes, filtered = self.screen.hash_record(raw, origin, line), self.screen.filter(raw, Notes())
+        return hashes if filtered is raw else hashes | self.screen.hash_record(filtered, origin, line)
 
 
 def _fold(text: str) -> str:
@@ -106,7 +108,10 @@ def _iter_texts(value: object) -> Iterator[str]:
     pending = [value]
     while pending:
         value = pending.pop()
-        if isinstance(value, str | int | float):
+        if isinstance(value, bytes):
+            with suppress(UnicodeDecodeError):  # an image
+                yield value.decode()
+        elif isinstance(value, (str, int, float, *SCALAR_TYPES)):
             yield str(value)
         elif isinstance(value, dict):
             pending += reversed([each for pair in value.items() for each in pair])

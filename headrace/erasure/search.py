@@ -1,9 +1,10 @@
 """Finds the records that `headrace erase` was asked about, in the sources and in the store."""
 
-import logging
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
+from pathlib import Path
+from typing import NamedTuple
 
 from msgspec import structs
 
@@ -11,18 +12,26 @@ from headrace.erasure.owners import find_owners
 from headrace.erasure.scanning import Query, Scanner
 from headrace.erasure.stored import SourceHit, StoredSearch
 from headrace.errors import HeadraceError, JobError
-from headrace.job.job import JobSource
+from headrace.job.job import Job, JobSource
 from headrace.manifest import manifest_path
+from headrace.plugin import Source
+from headrace.plugin.registry import PluginRef
 from headrace.reports.trace import resolve_origin
 from headrace.runs.history import history_of
-from headrace.shards.parts import bundle_pieces
-from headrace.steps.screen import Bundle, Screen, iter_chunks
+from headrace.shards.parts import Bundle, bundle_pieces
+from headrace.steps.screen import Screen
 from headrace.store.downloads import record_downloads
 from headrace.store.paths import modified_time
 from headrace.strings.references import conceal
 from headrace.workspace import Workspace
 
-log = logging.getLogger(__name__)
+
+class Request(NamedTuple):
+    """The values of `--match`, `--record` and `--also`."""
+
+    texts: tuple[str, ...] = ()
+    places: tuple[str, ...] = ()
+    exports: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -42,16 +51,16 @@ class Findings:
     """By source, why it could not be read."""
 
 
-def find_records(workspace: Workspace, texts: Sequence[str], places: Sequence[str]) -> Findings:
+def find_records(workspace: Workspace, request: Request) -> Findings:
     """Find the records that have one of the texts or are at one of the places, and then their copies."""
     owners, job = find_owners(workspace.store), history_of(workspace).folder.name
     newest_first = sorted(owners, key=lambda name: -modified_time(manifest_path(workspace.store, name)))
     own = [name for name in newest_first if job in owners[name]]
-    sources = _PresentSearch(workspace)
+    texts, places, sources = request.texts, request.places, _PresentSearch(workspace, request.exports)
     with record_downloads() as downloads:
         present_places, past_places = _resolve_places(workspace, places, sources, own)
-        present = sources.search(Query(tuple(texts), frozenset(present_places)))
-        by_text = StoredSearch(workspace, Query(tuple(texts)))
+        present = sources.search(Query(texts, frozenset(present_places)))
+        by_text = StoredSearch(workspace, Query(texts))
         stored = {name: by_text.search(name) if texts else [] for name in newest_first}
         for name, wanted in past_places.items():
             stored[name] += StoredSearch(workspace, Query(places=frozenset(wanted))).search(name)
@@ -65,7 +74,7 @@ def find_records(workspace: Workspace, texts: Sequence[str], places: Sequence[st
             present += sources.search(Query(hashes=hashes))
             for name in newest_first:
                 stored[name] += by_hash.search(name)
-        downloads.must_go = bool(present or workspace.job.raw_filters or sources.is_screened)
+        downloads.must_go = bool(present or sources.is_screened)
 
     past = [each for name in own for each in stored[name]]
     present = list({(each.source, each.hit.record): each for each in reversed(present)}.values())
@@ -85,22 +94,23 @@ def find_records(workspace: Workspace, texts: Sequence[str], places: Sequence[st
 class _PresentSearch:
     """Reads the job's sources as they are now, and stores nothing of them."""
 
-    def __init__(self, workspace: Workspace) -> None:
+    def __init__(self, workspace: Workspace, exports: Sequence[str]) -> None:
         self._workspace = workspace
+        self._sources = [*workspace.job.inputs, *(_describe_export(workspace.job, path) for path in exports)]
         self.unreadable: dict[str, str] = {}
         self.is_screened = Screen.for_source(workspace, workspace.job.inputs[0]).is_active
 
     def search(self, query: Query) -> list[SourceHit]:
         workspace, hits = self._workspace, []
-        for source in workspace.job.inputs if query != Query() else ():
+        for source in self._sources if query != Query() else ():
             scanner = Scanner(query, source.reader, Screen.for_source(workspace, source))
-            for chunk in iter_chunks(workspace, self._iter_bundles(source)):
+            for chunk in workspace.pool.split(self._iter_bundles(source)):
                 found = workspace.pool.map(Scanner.scan, [(scanner, *bundle) for bundle in chunk], "search")
                 hits += [SourceHit(source.name, hit) for hit in chain(*found)]
         return hits
 
     def list_files(self) -> set[str]:
-        bundles = chain.from_iterable(map(self._iter_bundles, self._workspace.job.inputs))
+        bundles = chain.from_iterable(map(self._iter_bundles, self._sources))
         return {origin.file for origins, _ in bundles for origin in origins}
 
     def _iter_bundles(self, source: JobSource) -> Iterator[Bundle]:
@@ -112,6 +122,15 @@ class _PresentSearch:
                 yield [structs.replace(origin, file=conceal(origin.file)) for origin in origins], pieces
         except (HeadraceError, OSError) as error:
             self.unreadable[source.name] = conceal(str(error))
+
+
+def _describe_export(job: Job, path: str) -> JobSource:
+    """Return a source that reads an old export as the job's first training source is read."""
+    if not Path(path).exists():
+        raise JobError(f"--also: there is no file or folder {path}.")
+    first = min(job.sources, key=lambda source: source.role != "train")
+    reader = first.reader if "" in first.reader.plugin.schemes else PluginRef[Source]("source", "files")
+    return replace(first, name=path, path=str(Path(path).absolute()), reader=reader)
 
 
 def _resolve_places(

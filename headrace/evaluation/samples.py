@@ -65,17 +65,21 @@ def locate_last(store: Store, contents: Manifest, identities: Keys) -> list[Loca
     return list({(each.source.name, each.record, each.identity): each for each in samples}.values())
 
 
-def find_conflicts(manifest: StorePath, kind: object) -> list[list[list[Located]]]:
+def find_conflicts(manifest: StorePath, kind: object, among: Keys | None) -> list[list[list[Located]]]:
     """Return, for each prompt that has several different replies, the records of each reply, rarest first.
 
-    Only records that open alike are compared, token by token.
+    Only records that open alike are compared, token by token, and with `among` only those that open like one
+    of these.
     """
     if not isinstance(kind, HasExamples):
         return []
     records = Topics.concat(
         [each for split in ("train", "held_out") for _, each in iter_records(manifest, split)]
     )
-    candidates = records.identities[np.isin(records.openings, find_repeated(records.openings))]
+    openings = find_repeated(records.openings)
+    if among is not None:
+        openings = np.intersect1d(openings, records.openings[np.isin(records.identities, among)])
+    candidates = records.identities[np.isin(records.openings, openings)]
     by_prompt: dict[object, dict[bytes, list[Located]]] = defaultdict(lambda: defaultdict(list))
     for located in locate_last(*read_manifest(manifest), candidates):
         if exchange := located.read_exchange(kind):

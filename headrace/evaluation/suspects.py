@@ -37,6 +37,8 @@ class Inquiry:
     judge: str | None
     num_explained: int
     """How many of the first suspects get their texts and the model's answer."""
+    has_old_conflicts: bool
+    """Whether to seek conflicts among the records that are not scored."""
 
 
 class SuspectFinder:
@@ -104,7 +106,8 @@ class SuspectFinder:
         def find_rank(records: list[Located]) -> int:
             return min(ranks.get(each.identity, unscored)[0] for each in records)
 
-        conflicts = find_conflicts(self._prepared, self._kind)
+        among = None if self._inquiry.has_old_conflicts else np.array(list(ranks), np.uint64)
+        conflicts = find_conflicts(self._prepared, self._kind, among)
         for replies in sorted(conflicts, key=lambda replies: min(map(find_rank, replies))):
             for records in sorted(replies, key=lambda records: (len(records), find_rank(records))):
                 others = [each[0].record for each in replies[: _MAX_OTHERS_NAMED + 1] if each is not records]

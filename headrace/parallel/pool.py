@@ -11,8 +11,9 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import islice
 from queue import Empty, SimpleQueue
 from types import FrameType
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -31,6 +32,7 @@ Arguments = Sequence[tuple[Any, ...]]
 PRELOAD = [f"headrace.steps.{name}" for name in ("parse", "topics", "hash_words", "augment", "stage")]
 """The modules that the fork server imports for all workers. `stage` brings `convert` and `tokenize`."""
 
+_CALLS_PER_WORKER = 8
 _GRACE_SECONDS = 2.0
 _STOP_SIGNALS = (signal.SIGUSR1, signal.SIGTERM, signal.SIGHUP)
 
@@ -67,6 +69,12 @@ class Pool:
         except BaseException:
             self.close()
             raise
+
+    def split(self, items: Iterable[T]) -> Iterator[list[T]]:
+        """Yield as many items at a time as keep the workers busy, so that not all are in memory."""
+        remaining = iter(items)
+        while chunk := list(islice(remaining, _CALLS_PER_WORKER * self.workers)):
+            yield chunk
 
     def close(self) -> None:
         """Stop the workers. Those that mpire cannot stop within a grace period are killed."""

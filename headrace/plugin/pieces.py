@@ -2,15 +2,25 @@
 
 import json
 from collections.abc import Callable, Iterable, Iterator
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from typing import Any
+from uuid import UUID
+
+import msgspec
 
 from headrace.errors import Drop, Invalid, JobError
 from headrace.plugin.base import Notes
 from headrace.shards.parts import Piece
+from headrace.store.hashing import digest
 
 EDITED_FORMAT = "headrace.edited"
 """The format of a piece that the engine reads, and not its source: JSON with the notes and the records."""
 _DROPPED_KEY = "headrace.dropped"
 """The only key of the record that stands in for one that was left out."""
+_TYPE_KEY = "headrace.type"
+SCALAR_TYPES = (bytes, datetime, date, time, timedelta, Decimal, UUID)
+"""What a table's cell can hold besides the values of JSON."""
 
 Records = Iterable[tuple[int, object]]
 """What `Source.read` yields."""
@@ -22,7 +32,9 @@ def read_piece(read: Callable[[Piece, Notes], Records], piece: Piece, notes: Not
     """Return the records of a stored piece, edited or not. `read` is that of its source."""
     records: Records
     if piece.format == EDITED_FORMAT:
-        own_notes, records = json.loads(piece.data)
+        own_notes, records = json.loads(
+            piece.data, object_hook=_untag if _TYPE_KEY.encode() in piece.data else None
+        )
         notes.update(own_notes)
     else:
         records = read(piece, notes)
@@ -39,9 +51,28 @@ def encode_record(raw: object) -> bytes:
     return _to_json(_store_drop(raw))
 
 
+def tag_scalar(value: object) -> dict[str, object]:
+    """Return one of `SCALAR_TYPES` as JSON, or raise `TypeError`."""
+    for scalar_type in SCALAR_TYPES:
+        if isinstance(value, scalar_type):
+            plain = value if type(value) is scalar_type else _to_base_type(value)
+            return {_TYPE_KEY: scalar_type.__name__, "value": msgspec.to_builtins(plain)}
+    raise TypeError(f"one has a {type(value).__name__}")
+
+
+def _to_base_type(value: Any) -> object:
+    """Convert the times of pandas, which Arrow gives for nanoseconds."""
+    return value.to_pydatetime(warn=False) if hasattr(value, "tzinfo") else value.to_pytimedelta()
+
+
+def _untag(value: dict[str, Any]) -> object:
+    scalar_type = next((each for each in SCALAR_TYPES if each.__name__ == value.get(_TYPE_KEY)), None)
+    return msgspec.convert(value["value"], scalar_type) if scalar_type else value
+
+
 def _to_json(value: object) -> bytes:
     try:
-        return json.dumps(value, ensure_ascii=False).encode()
+        return json.dumps(value, ensure_ascii=False, default=tag_scalar).encode()
     except TypeError as error:
         raise JobError(
             f"A record must be redacted or erased, and its source gives records that are not JSON: {error}."
@@ -69,3 +100,11 @@ def edit_lines(piece: Piece, records: Records, edit: Edit, encode: Callable[[obj
         return piece
     lines = enumerate(piece.data.split(b"\n"))
     return Piece(piece.format, b"\n".join(changes.get(number, line) for number, line in lines))
+
+
+def hash_raw(raw: object) -> str | None:
+    """Return a hash of a raw record that the order of its keys does not change, or None unless it is JSON."""
+    try:
+        return digest(json.dumps(raw, sort_keys=True, default=tag_scalar).encode())
+    except (TypeError, RecursionError):
+        return None

@@ -11,11 +11,11 @@ from headrace.plugin.queue import Lease, Queue
 from headrace.runs.journal import Round
 from headrace.shards import Shard
 from headrace.shards.accounting import MIN_INVALID_ALLOWED, Account, sum_accounts
-from headrace.shards.parts import Origin, Piece, RecordIndex, bundle_pieces
+from headrace.shards.parts import Bundle, RecordIndex, bundle_pieces
 from headrace.store.paths import StorePath
 from headrace.workspace import Workspace
 
-BuildRound = Callable[[Workspace, Sequence[tuple[list[Origin], list[Piece]]]], StorePath]
+BuildRound = Callable[[Workspace, Sequence[Bundle]], StorePath]
 """A function that takes the pieces of some parts through the steps, and returns their manifest."""
 
 

@@ -4,7 +4,9 @@ from datetime import datetime
 
 import msgspec
 
+from headrace.errors import JobError
 from headrace.runs.history import History
+from headrace.store import Store
 from headrace.store.paths import StorePath, sorted_glob, write_file
 from headrace.store.versions import Versioned, read_versioned
 
@@ -23,6 +25,10 @@ class Erasure(Versioned):
     """The *marked* runs, whose models have learnt from the records, or descend from one that has."""
     manifests: list[str]
     """Those that held the records."""
+    descendants: list[str]
+    """The runs of other jobs whose base model is a marked one. They are marked too."""
+    places: str
+    """A digest of the values of `--record`, or empty. It tells a repeated command from a new one."""
     completed: datetime | None = None
     """When the store was rid of the records' text. Marked models go later, once they are replaced."""
 
@@ -41,17 +47,27 @@ def receipt_path(history: History, erasure: Erasure) -> StorePath:
     return history.folder / "erasures" / f"{erasure.id}.json"
 
 
-def find_blocked(history: History) -> frozenset[str]:
-    return frozenset(key for erasure in read_erasures(history) for key in erasure.blocked)
-
-
 def find_marked(history: History) -> set[str]:
-    return {run for erasure in read_erasures(history) for run in erasure.runs}
+    """Return the runs that this job must not use. Another job may share one, and keep it until it erases."""
+    own = {run for erasure in read_erasures(history) for run in erasure.runs}
+    return own | {run for erasure in _read_all(history.store) for run in erasure.descendants}
+
+
+def check_base_is_clean(store: Store, base_run: str | None) -> None:
+    """Raise `JobError` if a job's base model is that of a run which any job has marked."""
+    if base_run and any(base_run in (*each.runs, *each.descendants) for each in _read_all(store)):
+        raise JobError(
+            f"model: it is that of the run {base_run}, which has learnt from erased records. Run its job to "
+            "replace it, or name another."
+        )
+
+
+def _read_all(store: Store) -> list[Erasure]:
+    paths = sorted_glob(store.root, "jobs/*/erasures/[!.]*.json")
+    return [read_versioned(path, Erasure, cure=_CURE) for path in paths]
 
 
 def is_erased(history: History, manifest: StorePath, run: str | None = None) -> bool:
     """Return whether the run is marked, or an erasure that was cut short has still to remove the manifest."""
-    return any(
-        run in erasure.runs or (manifest.stem in erasure.manifests and not erasure.completed)
-        for erasure in read_erasures(history)
-    )
+    pending = (erasure for erasure in read_erasures(history) if not erasure.completed)
+    return run in find_marked(history) or any(manifest.stem in erasure.manifests for erasure in pending)

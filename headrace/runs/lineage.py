@@ -37,6 +37,8 @@ def iter_segments(store: Store, run: str) -> Iterator[RunSegment]:
     run_file = read_run_file(folder)
     if not run_file:
         raise JobError(f"The run {run} has been freed by `headrace gc`.")
+    if not manifest_path(store, run_file["manifest"]).exists():
+        raise JobError(f"The data of the run {run} is no longer in the store, as after `headrace erase`.")
     training = Training.model_validate(run_file["train"])
     seed = run_file["seed"]
     if (folder / "model").exists():

@@ -21,7 +21,7 @@ def list_notices(workspace: Workspace, vanished: int) -> list[str]:
     notices = []
     if any(not erasure.completed for erasure in read_erasures(history)):
         notices.append(
-            "An erasure was cut short, so the store may still hold its text. Repeat `headrace erase`."
+            "An erasure was cut short, so its text may remain. `headrace erase JOB --yes` ends it."
         )
     if history.current in find_marked(history):
         obstacle = " It is pinned, so no run replaces it." * history.is_pinned

@@ -61,10 +61,13 @@ class Seen:
     """Of the model's own run, if that is known."""
 
     def is_new(self, identities: Keys) -> Mask:
-        """Return which records the model has not seen. One that was edited and then restored is new again."""
-        return np.asarray(
-            np.isin(identities, self.keys, invert=True) | self.learnt.look_up(identities)["has_left"]
-        )
+        """Return which records the model has not been trained on.
+
+        Unlike `keys`, this leaves out near copies, since one may be the correction of the record that it had.
+        A record that was edited and then restored is new again.
+        """
+        entries = self.learnt.look_up(identities)
+        return np.asarray((entries["last"] == 0) | entries["has_left"])
 
     def count_novelty(self, identities: Keys) -> Novelty:
         new = int(self.is_new(identities).sum())
@@ -114,7 +117,9 @@ def _load(store: Store, run: str) -> Seen | None:
     path = _folder(store, run) / SEEN_FILE
     try:
         saved = read_versioned(path, _SeenFile)
-        learnt = Learnt(np.frombuffer(store.get(saved.learnt), ENTRY)) if saved.learnt else NOTHING_LEARNT
+        if not saved.learnt:  # `_extend` adds it
+            return None
+        learnt = Learnt(np.frombuffer(store.get(saved.learnt), ENTRY))
         return Seen(np.frombuffer(store.get(saved.keys), "<u8"), saved.unknown, learnt, saved.novelty)
     except FileNotFoundError:
         return None

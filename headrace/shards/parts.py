@@ -82,6 +82,10 @@ class Origin(Struct, frozen=True, array_like=True):
         return record == self.file or (record.startswith(self.file) and is_in_range)
 
 
+Bundle = tuple[list[Origin], list[Piece]]
+"""The pieces of one part, before it is stored."""
+
+
 class Item(Struct, Generic[T], array_like=True, gc=False):
     """A record or a sample, as it is stored between two steps."""
 
@@ -209,9 +213,7 @@ ListingRef = NewType("ListingRef", str)
 """The digest of a stored `Listing`. Tasks pass these to each other, since a listing can be large."""
 
 
-def bundle_pieces(
-    pieces: Iterable[tuple[Origin, Piece]], part_bytes: int | None = None
-) -> Iterator[tuple[list[Origin], list[Piece]]]:
+def bundle_pieces(pieces: Iterable[tuple[Origin, Piece]], part_bytes: int | None = None) -> Iterator[Bundle]:
     """Yield the origins and pieces of each part. A large piece is a part by itself, and small ones share.
 
     This is content-defined chunking: a piece's hash decides whether its part ends after it. So adding a file

@@ -6,8 +6,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from headrace.job.job import JobSource
 from headrace.plugin import Notes
-from headrace.shards.parts import Origin, Part
-from headrace.steps.screen import ERASED_NOTE, Bundle, Screen, screen_parts
+from headrace.shards.parts import Bundle, Origin, Part
+from headrace.steps.screen import ERASED_NOTE, Screen, screen_parts
 from headrace.store.downloads import record_downloads
 from headrace.workspace import Workspace
 

@@ -4,41 +4,33 @@ It is no `Step`, whose input would have to be in the store. The pieces go to the
 the result is cached, under their digest.
 """
 
-import json
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from itertools import islice
-from typing import Self, TypeVar
+from typing import Self
 
 from msgspec import Struct
 
 from headrace.errors import Drop, HeadraceError, Invalid, JobError
 from headrace.job.job import JobSource
 from headrace.plugin import Notes
+from headrace.plugin.pieces import hash_raw
 from headrace.plugin.registry import PluginRef
 from headrace.plugin.transform import RawFilter, RawFilterFunctions
-from headrace.runs.erasures import find_blocked
+from headrace.runs.erasures import read_erasures
 from headrace.runs.history import history_of
 from headrace.shards.accounting import ERASED, PERSONAL_DATA
-from headrace.shards.parts import Origin, Piece
+from headrace.shards.parts import Bundle, Origin, Piece
 from headrace.steps.parse import Parse
 from headrace.store import Store
 from headrace.store.hashing import digest, digest_value
 from headrace.workspace import Workspace
 
-T = TypeVar("T")
-
-Bundle = tuple[list[Origin], list[Piece]]
-"""The pieces of one part."""
-
 ERASED_NOTE = "erased records that the source still holds"
 
 _VERSION = 1
-_PARTS_PER_WORKER = 8
-"""How many parts are held in memory for each worker."""
 
 
 class Screened(Struct):
@@ -57,15 +49,18 @@ class Screen:
     filters: tuple[PluginRef[RawFilter], ...]
     blocked: frozenset[str]
     """The results of `hash_record` for the erased records."""
+    has_erasures: bool
+    """An unreadable line has no hash, so after any erasure the text of none is stored."""
 
     @classmethod
     def for_source(cls, workspace: Workspace, source: JobSource) -> Self:
-        job = workspace.job
-        return cls(Parse.for_source(job, source), job.raw_filters, find_blocked(history_of(workspace)))
+        job, erasures = workspace.job, read_erasures(history_of(workspace))
+        blocked = frozenset(key for erasure in erasures for key in erasure.blocked)
+        return cls(Parse.for_source(job, source), job.raw_filters, blocked, bool(erasures))
 
     @property
     def is_active(self) -> bool:
-        return bool(self.filters or self.blocked)
+        return bool(self.filters or self.has_erasures)
 
     def apply(self, origin: Origin, piece: Piece, notes: Notes) -> Piece:
         """Return a piece without its blocked records, and with the others filtered."""
@@ -154,14 +149,6 @@ class Screen:
         return [ref.create().open(ref.folder, join_keys) for ref in self.filters]
 
 
-def hash_raw(raw: object) -> str | None:
-    """Return a hash of a raw record that the order of its keys does not change, or None unless it is JSON."""
-    try:
-        return digest(json.dumps(raw, sort_keys=True).encode())
-    except (TypeError, RecursionError):
-        return None
-
-
 def screen_parts(
     workspace: Workspace, screen: Screen, bundles: Iterable[Bundle]
 ) -> Iterator[tuple[list[Origin], Screened]]:
@@ -172,7 +159,7 @@ def screen_parts(
     settings = digest_value(
         "screen", _VERSION, screen.parse.settings(), filters, models, sorted(screen.blocked)
     )
-    for chunk in iter_chunks(workspace, bundles):
+    for chunk in workspace.pool.split(bundles):
         keys = [
             digest_value(settings, [(each.format, digest(each.data)) for each in pieces])
             for _, pieces in chunk
@@ -187,13 +174,6 @@ def screen_parts(
             if isinstance(result, HeadraceError):  # returned, so that the pool does not add its traceback
                 raise result
             yield origins, result
-
-
-def iter_chunks(workspace: Workspace, bundles: Iterable[T]) -> Iterator[list[T]]:
-    """Yield as many parts at a time as keep the pool busy."""
-    remaining = iter(bundles)
-    while chunk := list(islice(remaining, _PARTS_PER_WORKER * workspace.pool.workers)):
-        yield chunk
 
 
 def _get_cached(store: Store, key: str) -> Screened | None:

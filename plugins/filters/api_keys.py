@@ -18,7 +18,8 @@ _FORMS = {
     "Slack": r"(?:xox[abeprs]|xapp)-[A-Za-z0-9-]{16,}",
     "SendGrid": r"SG\.[\w-]{20,}\.[\w-]{20,}",
     "JSON Web Token": r"eyJ[\w-]{8,}\.eyJ[\w-]{8,}\.[\w-]{8,}",
-    "PEM": r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----[^-]{16,}(?:-----END [A-Z ]{0,20}PRIVATE KEY-----)?",
+    "PEM": r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----(?:[^-]|-(?!----)){16,}+"
+    r"(?:-----END [A-Z ]{0,20}PRIVATE KEY-----)?",
 }
 _KNOWN = re.compile(rf"(?<![\w-])(?:{'|'.join(_FORMS.values())})", re.ASCII)
 _NAMED = re.compile(

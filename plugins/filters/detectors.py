@@ -25,12 +25,12 @@ _EMAIL = re.compile(
 )
 _NUMBER_START, _NUMBER_END = r"(?<![A-Za-z0-9_])(?<![0-9][.-])", r"(?![A-Za-z0-9_]|[.-][0-9])"
 _CARD = re.compile(
-    rf"{_NUMBER_START}(?:[0-9]{{12,19}}|[0-9]{{4}}([ .-])[0-9]{{4,6}}\1[0-9]{{4,5}}(?:\1[0-9]{{1,4}}){{0,2}})"
-    + _NUMBER_END
+    rf"{_NUMBER_START}(?:[0-9]{{12,19}}|[0-9]{{4}}([ .\u00a0\u2011-\u2013\u202f-])"
+    rf"[0-9]{{4,6}}\1[0-9]{{4,5}}(?:\1[0-9]{{1,4}}){{0,2}})" + _NUMBER_END
 )
 _CARD_WORDS = re.compile(r"card|credit|debit|visa|amex|maestro|\bcc\b|\bpan\b", re.IGNORECASE)
 _ISSUED_CARD = re.compile(r"(?:2[2-7]|[3-6][0-9])[0-9]{11,17}|(?:1800|2131)[0-9]{11}")
-_IBAN = re.compile(r"(?<![A-Za-z0-9])(?=([A-Za-z]{2}[0-9]{2}(?:[ -]?[A-Za-z0-9]){11,30})(?![A-Za-z0-9]))")
+_IBAN = re.compile(r"(?<![A-Za-z0-9])(?=([A-Za-z]{2}[0-9]{2}(?:[ \u00a0-]?[A-Za-z0-9]){11,30})(?![^\W_]))")
 _SSN = re.compile(rf"{_NUMBER_START}[0-9]{{3}}([ -]?)[0-9]{{2}}\1[0-9]{{4}}{_NUMBER_END}(?! ?[=*])")
 _SSN_WORDS = re.compile(r"ssn|social.?security|\bss ?#", re.IGNORECASE)
 _IPV4 = re.compile(r"(?<![A-Za-z0-9_])(?<![0-9]\.)[0-9]{1,3}(?:\.[0-9]{1,3}){3}(?![A-Za-z0-9_]|\.[0-9])")
@@ -73,6 +73,10 @@ def to_digits(text: str) -> str:
     return re.sub(r"[^0-9]", "", text)
 
 
+def to_compact(text: str) -> str:
+    return re.sub(r"\W", "", text).upper()
+
+
 def find_emails(text: str) -> Iterator[Span]:
     return (match.span() for match in _EMAIL.finditer(text))
 
@@ -95,7 +99,9 @@ def find_ibans(text: str) -> Iterator[Span]:
 
     for match in _IBAN.finditer(text):
         candidates = _shorten(match[1], min_length=15)  # the pattern runs on into the next words
-        if found := next((each for each in candidates if iban.is_valid(each, check_country=False)), None):
+        if found := next(
+            (each for each in candidates if iban.is_valid(to_compact(each), check_country=False)), None
+        ):
             yield match.start(), match.start() + len(found)
 
 
@@ -131,5 +137,5 @@ def _is_personal_address(text: str) -> bool:
 
 def _shorten(text: str, min_length: int) -> Iterator[str]:
     """Yield a text, and then each of its prefixes that ends before a separator, longest first."""
-    ends = [len(text), *reversed([match.start() for match in re.finditer("[ .-]", text)])]
+    ends = [len(text), *reversed([match.start() for match in re.finditer(r"\W", text)])]
     return (text[:end] for end in ends if end >= min_length)

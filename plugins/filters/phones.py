@@ -7,10 +7,10 @@ from headrace.plugins.filters.detectors import Span, has_word_near, to_digits
 
 _GAP = "[ .\u00a0\u2010-\u2013-]"
 _CANDIDATE = re.compile(
-    r"(?<![A-Za-z0-9_$€£#])(?<![0-9][.,:/-])"
+    r"(?<![A-Za-z0-9_$€£#])(?<![0-9][.:-])"
     rf"(?P<number>\+?(?:\(\+?[0-9]{{1,5}}\){_GAP}?)?[0-9]{{1,15}}"
     rf"(?:(?:{_GAP}|/(?=[0-9]{{5}})|{_GAP}?\([0-9]{{1,5}}\){_GAP}?)[0-9]{{1,10}}){{0,6}})"
-    r"(?: ?(?:x|ext\.? ?)[0-9]{1,6})?(?![A-Za-z0-9_%]|[.,:/-][0-9])"
+    r"(?: ?(?:x|ext\.? ?)[0-9]{1,6})?(?![A-Za-z0-9_%]|[.:-][0-9])"
 )
 _WORDS = re.compile(
     r"phone|\b(?:tel|mob|cell|fax|call|dial|ring|sms|whatsapp|hotline|landline|contact|reach)"
@@ -28,6 +28,7 @@ _NORTH_AMERICAN = re.compile(
     rf"(?:(?:\+|00)?1{_GAP}?)?(?:\([0-9]{{3}}\){_GAP}?|[0-9]{{3}}[.\u2010-\u2013-])[0-9]{{3}}{_GAP}[0-9]{{4}}"
 )
 _WITH_AREA_CODE = re.compile(rf"(?:\([0-9]{{2,5}}\){_GAP}?|0[1-9][0-9]{{0,3}}(?:{_GAP}|/))[0-9]{{2}}.*")
+_SINGLE_DIGITS = re.compile(r"(?:[0-9]\D)+[0-9]")
 _DATE_OR_DECIMAL = re.compile(
     r"(?:19|20)[0-9]{2}([./-])[01]?[0-9]\1[0-3]?[0-9](?: .*)?"
     r"|[0-3]?[0-9]([./-])[0-3]?[0-9]\2(?:19|20)[0-9]{2}(?: .*)?"
@@ -46,12 +47,18 @@ def find_phones(text: str, regions: Sequence[str]) -> Iterator[Span]:
         number = match["number"]
         if len(to_digits(number)) < 7 or _DATE_OR_DECIMAL.fullmatch(number):
             continue
-        if has_word_near(_ARITHMETIC_BEFORE, text, match) or _ARITHMETIC_AFTER.match(text, match.end()):
+        if _is_arithmetic(text, match):
             continue
         if len(to_digits(number)) <= 15 and _is_phone(number, text, match, regions):
             yield match.span()
         else:  # other numbers may stand beside it
             yield from _find_within(text, match.span(), regions)
+
+
+def _is_arithmetic(text: str, match: re.Match[str]) -> bool:
+    if match["number"].startswith("+") or _NORTH_AMERICAN.fullmatch(match["number"]):
+        return text[match.end() : match.end() + 2].strip().startswith("=")
+    return has_word_near(_ARITHMETIC_BEFORE, text, match) or bool(_ARITHMETIC_AFTER.match(text, match.end()))
 
 
 def _is_phone(number: str, text: str, match: re.Match[str], regions: Sequence[str]) -> bool:
@@ -67,12 +74,14 @@ def _is_phone(number: str, text: str, match: re.Match[str], regions: Sequence[st
         return True
     if _WITH_AREA_CODE.fullmatch(number) and 8 <= len(to_digits(number)) <= 12:
         return True
-    return not number.isdecimal() and any(_find_valid(number, regions))
+    return (
+        not number.isdecimal() and not _SINGLE_DIGITS.fullmatch(number) and any(_find_valid(number, regions))
+    )
 
 
 def _find_within(text: str, span: Span, regions: Sequence[str]) -> Iterator[Span]:
     start, end = span
-    if " " in text[start:end]:
+    if " " in text[start:end] and re.search("[0-9]{3}", text[start:end]):
         spans = [match.span() for match in _NORTH_AMERICAN.finditer(text[start:end])]
         yield from ((start + a, start + b) for a, b in spans or _find_valid(text[start:end], regions))
 

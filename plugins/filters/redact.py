@@ -92,7 +92,7 @@ class Redact(RawFilter):
         built_in = [
             DataType("api_key", find_api_keys, attrgetter("has_long_word"), str, reads_key=True),
             DataType("email", detectors.find_emails, attrgetter("has_at_sign")),
-            DataType("iban", detectors.find_ibans, has_number, lambda text: re.sub("[ -]", "", text).upper()),
+            DataType("iban", detectors.find_ibans, has_number, detectors.to_compact),
             DataType("card", detectors.find_cards, has_number, to_digits, reads_key=True),
             DataType("ssn", detectors.find_ssns, has_number, to_digits, reads_key=True),
             DataType("ip", detectors.find_ip_addresses, attrgetter("has_address"), reads_key=True),

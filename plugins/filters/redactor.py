@@ -19,6 +19,7 @@ CHANGED_NOTE = "records with personal data, redacted"
 VALUE_NOTE = "redacted: "
 """With a type's name after it, the note that counts that type's values."""
 
+_WORD = re.compile(r"[A-Za-z0-9]+|[^\W\x00-\x7f]")
 _ESCAPE = re.compile(r"\\[nrt]")
 """As in a cell that holds a Python literal. Its letter is no part of the word that follows."""
 
@@ -114,7 +115,8 @@ class Redactor:
             sketch = Sketch(msgspec.json.encode(raw))
         except TypeError:
             return True
-        return any(each.may_occur(sketch) for each in self._types)
+        # Bytes are encoded as base64, which is one long word.
+        return any(each.may_occur(sketch) for each in self._types) or sketch.has_long_word
 
 
 class _Replacer:
@@ -127,7 +129,13 @@ class _Replacer:
         join_keys: Collection[str],
     ) -> None:
         self._found = found
-        self._values = values
+        self._values = {
+            value: each for value, each in values.items() if each.reads_key or each.name == "name"
+        }
+        """Those that another place in the record may not give away."""
+        self._by_first_word: dict[str, list[str]] = {}
+        for value in self._values:
+            self._by_first_word.setdefault("".join(_WORD.findall(value)[:1]), []).append(value)
         self._join_keys = join_keys
         self._numbers: dict[str, dict[str, int]] = {}
 
@@ -142,8 +150,15 @@ class _Replacer:
 
     def _list_spans(self, text: str, key: str) -> list[_Found]:
         spans = list(self._found.get((text, key), ()))
+        if not self._values:
+            return spans
         rest = _blank(_ESCAPE.sub("  ", text), spans)
-        for value in sorted((value for value in self._values if value in rest), key=len, reverse=True):
+        candidates = {
+            value for word in set(_WORD.findall(rest)) for value in self._by_first_word.get(word, ())
+        }
+        for value in sorted(
+            (value for value in candidates if value in rest), key=lambda each: (-len(each), each)
+        ):
             pattern = rf"(?<![A-Za-z0-9]){re.escape(value)}(?![A-Za-z0-9])"
             more = [_Found(*match.span(), self._values[value]) for match in re.finditer(pattern, rest)]
             spans, rest = spans + more, _blank(rest, more)

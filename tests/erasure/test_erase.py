@@ -1,8 +1,13 @@
 import csv
 import io
 import json
+import signal
+from datetime import date, timedelta
+from decimal import Decimal
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from transformers import AutoTokenizer
 
@@ -110,8 +115,9 @@ def test_a_record_whose_text_gc_has_freed_is_reported_and_can_be_named_by_an_old
     fresh.report("gc", "--keep", 1)
     result = fresh.report("erase", "--match", MARKER)
     assert (result["records"], result["lost_records"]) == ([], 1)
-    fresh.write("old.jsonl", [PLANTED])
-    assert Path(current(fresh)).parent.name in erase(fresh, "--set", "sources.0.path=old.jsonl")["runs"]
+    fresh.write("old.jsonl", [PLANTED, chat("Long deleted", "Yes.")])
+    assert Path(current(fresh)).parent.name in erase(fresh, "--also", fresh.folder / "old.jsonl")["runs"]
+    assert holders("Long deleted", fresh.store) == []
     assert counts(fresh.report("run")) == (12, 0)
 
 
@@ -282,9 +288,76 @@ def test_the_artifacts_that_show_samples_are_deleted(fresh, client):
 def test_a_bad_request_is_refused_and_one_without_a_match_changes_nothing(fresh):
     report = Path(nightly(fresh, sums(4)).report("run")["report"])
     page = report.read_text()
-    assert "--match TEXT or --record" in fresh.refusal("erase", "--yes")
+    assert "--match TEXT or --record" in fresh.refusal("erase")
+    assert "no erasure to finish" in fresh.cli("erase", "--yes").out
+    assert not fresh.report("erase", "--match", "LlamaForCausalLM", "--yes")["erased"]  # it is in config.json
     assert "at least 3 characters" in fresh.refusal("erase", "--match", " ")
     assert "no record starts at data.jsonl:9" in fresh.refusal("erase", "--record", "data.jsonl:9")
     assert "is no file that was read" in fresh.refusal("erase", "--record", "other.jsonl:1")
     assert fresh.cli("erase", "--match", MARKER, "--yes").out == "No record matches.\n"
     assert (report.read_text(), list(fresh.store.glob("jobs/*/erasures"))) == (page, [])
+
+
+def test_a_repeated_command_does_not_erase_the_record_that_has_moved_to_the_line(fresh, monkeypatch):
+    nightly(fresh, [PLANTED, *sums(4)]).report("run")
+    with monkeypatch.context() as patch:
+        patch.setattr("headrace.flows.erase._prepare_again", lambda _: signal.raise_signal(signal.SIGINT))
+        assert fresh.cli("erase", "--record", "data.jsonl:1", "--yes").code == 130
+    fresh.write("data.jsonl", sums(4))
+    assert fresh.report("erase", "--record", "data.jsonl:1", "--yes")["erased"]
+    assert "now names another record" in fresh.refusal("erase", "--record", "data.jsonl:1", "--yes")
+    assert (counts(fresh.report("run")), holders(MARKER, fresh.store)) == ((4, 0), [])
+
+
+def test_an_unreadable_line_goes_even_if_it_is_the_only_match(fresh):
+    nightly(fresh, jsonl(sums(4)) + f'{{"{MARKER}\n').report("run")
+    assert erase(fresh)["remaining"] == holders(MARKER, fresh.store) == []
+
+
+def test_a_key_that_was_blanked_in_the_source_still_finds_its_record(fresh):
+    for user in (MARKER, "anonymous"):
+        first = nightly(fresh, [chat("Hello?", "Hi.", user=user), *sums(4)]).report("run")
+    assert (erase(fresh)["runs"], holders(MARKER, fresh.store)) == ([run_of(first)], [])
+
+
+def test_a_table_keeps_its_times_and_bytes(fresh):
+    cells = {"day": date(2026, 1, 2), "cost": Decimal("1.5"), "blob": b"\xff", "took": timedelta(seconds=3)}
+    rows = [{"text": text, **cells} for text in (MARKER, "ann@example.org", "Plain.")]
+    table = pa.Table.from_pylist(rows).append_column("at", pa.array([1, 2, 3], pa.timestamp("ns")))
+    pq.write_table(table, fresh.folder / "data.parquet")
+    fresh.write(
+        "own.py",
+        "from headrace.plugin import Converter\n"
+        "class Dated(Converter):\n    def convert(self, raw):\n"
+        "        yield {'text': f\"{raw['text']} {raw['day'].day} {raw['cost'] * 2} {raw['blob'][0]}\"}\n",
+    )
+    source = {"path": "data.parquet", "converter": "own:Dated"}
+    nightly(fresh, None, kind="text", sources=[source], filters=["redact"]).prepare()
+    assert [each["record"] for each in erase(fresh)["records"]] == ["data.parquet#1"]
+    assert [text.partition("<")[0] for text in fresh.texts()["train"]] == [
+        "[EMAIL_1] 2 3.0 255",
+        "Plain. 2 3.0 255",
+    ]
+
+
+def test_a_job_that_is_built_on_a_marked_model_is_marked_and_waits_for_a_clean_one(fresh):
+    nightly(fresh, [PLANTED, *sums(4)]).report("run")
+    other = Project(fresh.folder / "other", fresh.store, fresh.store / "jobs/job/current")
+    other.write("data.jsonl", sums(4, 50))
+    built = nightly(other, None, name="other").report("run")
+    assert erase(fresh)["jobs"] == ["other"]
+    assert "has learnt from erased records" in other.report("status")["notices"][0]
+    assert "Run its job to replace it" in other.refusal("run")
+    fresh.report("run")
+    assert (other.report("run")["promoted"], Path(built["model"]).exists()) == (True, False)
+
+
+def test_a_run_that_another_job_shares_is_left_to_it(fresh):
+    train = {"start_from": "base", "replay": None}
+    shared = nightly(fresh, [PLANTED, *sums(4)], train).report("run")
+    assert fresh.report("run", "--set", "name=other")["model"] == shared["model"]
+    fresh.report("run", "--set", "name=other", "--set", "seed=1")
+    erase(fresh)
+    fresh.report("run")
+    assert Path(shared["model"]).exists()
+    assert run_of(shared) in erase(fresh, "--set", "name=other")["deleted_runs"]

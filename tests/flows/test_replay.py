@@ -218,3 +218,11 @@ def test_the_model_keeps_a_share_of_the_update_that_grows_with_the_replayed_shar
     )
     assert (whole - start).abs().max() > 1e-3
     torch.testing.assert_close(kept - start, (1 + 6 / 24) / 2 * (whole - start), atol=1e-6, rtol=1e-3)
+
+
+def test_a_correction_that_was_dropped_as_a_near_duplicate_is_new_once_the_original_is_gone(fresh):
+    words = " ".join(f"w{n}" for n in range(80))
+    wrong, right, *rest = ({"text": text} for text in (f"{words} yes", f"{words} no", "One.", "Two."))
+    keys = {"kind": "text", "dedup": "near"}
+    assert counts(nightly(fresh, [wrong, right, *rest], **keys).report("run")) == (3, 0)
+    assert counts(nightly(fresh, [right, *rest], **keys).report("run")) == (1, 2)

@@ -41,7 +41,7 @@ def promote(
 ) -> None:
     """Make a finished run's model the current one, without asking the gate, and export it."""
     from headrace.cli.delivery import deliver_choice, finish_exports
-    from headrace.erasure.marked import remove_replaced
+    from headrace.erasure.replaced import remove_replaced
     from headrace.reports.history_page import refresh_history_page
     from headrace.runs.history import history_of
     from headrace.runs.model_files import verify_model

@@ -31,6 +31,12 @@ def redact(value, **settings):
         ("4111 1111 1111 1111 12/29 or 4111111111111111", "[CARD_1] 12/29 or [CARD_1]"),
         ("Amex 3782-822463-10005.", "Amex [CARD_1]."),
         ("To DE89 3704 0044 0532 0130 00 by noon", "To [IBAN_1] by noon"),
+        ("7,415-555-0123,415-555-0199/415-555-0100,9", "7,[PHONE_1],[PHONE_2]/[PHONE_3],9"),
+        ("4111\u00a01111\u00a01111\u00a01111", "[CARD_1]"),
+        (
+            "-----BEGIN RSA PRIVATE KEY-----\nProc-Type: 4\nMIIEowIBAAKCAQ\n-----END RSA PRIVATE KEY-----",
+            "[API_KEY_1]",
+        ),
         ("gb82west12345698765432", "[IBAN_1]"),
         ("from 203.0.113.9:8080 and [2001:db8::8a2e:370:7334]", "from [IP_1]:8080 and [[IP_2]]"),
         ("536-90-4399, SSN 536904398", "[SSN_1], SSN [SSN_2]"),
@@ -67,6 +73,24 @@ def test_json_within_a_string_stays_valid_and_keeps_its_spacing():
     arguments = json.dumps({"phone": 4155552671, "to": "\njosé@example.com", "count": 4155552670}, indent=1)
     expected = json.dumps({"phone": "[PHONE_1]", "to": "\n[EMAIL_1]", "count": 4155552670}, indent=1)
     assert redact({"arguments": arguments, "ann@example.com": 1}) == {"arguments": expected, "[EMAIL_2]": 1}
+
+
+def test_only_an_images_address_and_a_samplers_tokens_are_special():
+    url = "http://203.0.113.9/a.png"
+    parts = [{"type": "image_url", "image_url": {"url": url}}, {"type": "image", "source": {"url": url}}]
+    own = {"type": "image", "to": "bo@example.org", "image": "by bo@example.org", "tokens": ["BTC", KEY]}
+    assert redact({"parts": parts, "text": json.dumps(parts[0]), "own": own, "phone": 4155550123.0}) == {
+        "parts": parts,
+        "text": json.dumps(parts[0]),
+        "own": {
+            "type": "image",
+            "to": "[EMAIL_1]",
+            "image": "by [EMAIL_1]",
+            "tokens": ["BTC", "[API_KEY_1]"],
+        },
+        "phone": "[PHONE_1]",
+    }
+    assert redact({"role": "assistant", "content": KEY, "tokens": list(KEY)}).keys() == {"role", "content"}
 
 
 def test_the_options_choose_add_and_allow():
