@@ -72,7 +72,7 @@ def plan_night(workspace: Workspace, prepared: StorePath) -> Night | SkippedNigh
     start = find_start(history, UnfinishedRun(workspace).base_model())
     new = count_new_records(workspace.store, prepared, start)
     is_standing = start == current  # otherwise it is marked, or has another base, and must be replaced
-    if is_standing and min_new and new < min_new:
+    if is_standing and min_new and new < min_new and full_every != 1:
         count = "1 record is" if new == 1 else f"{new:,} records are"
         return SkippedNight(current, f"{count} new to the current model, and `train.min_new` is {min_new:,}")
     if full_every and (full_every == 1 or (new and count_runs_since_full(history) + 1 >= full_every)):

@@ -39,7 +39,7 @@ def remove_carried(workspace: Workspace, files: Collection[str], query: Query) -
     paths = [f"{posixpath.normpath(file)}/" for file in files]  # an archive's files are named under it
     for name, contents in iter_copies(root, workspace.job.folder):
         has_file = any(path.startswith(f"{member}/") for member in contents for path in paths)
-        if has_file or any(query.find_text(data.decode(errors="replace")) for data in contents.values()):
+        if has_file or any(query.find_texts(data.decode(errors="replace")) for data in contents.values()):
             remove_copy(root, name)
             removed.append(name)
     return removed

@@ -8,11 +8,13 @@ from headrace.erasure.search import Findings
 from headrace.erasure.stored import SourceHit
 from headrace.errors import CorruptFileError, JobError
 from headrace.manifest import manifest_path
+from headrace.runs.ancestry import iter_lineage
+from headrace.runs.erasures import read_erasures
 from headrace.runs.exports import read_exports
 from headrace.runs.history import History
 from headrace.runs.records import list_identities
 from headrace.runs.seen import find_seen
-from headrace.shards.topics import concat_keys
+from headrace.shards.topics import concat_keys, to_keys
 
 
 class ErasedRecord(TypedDict):
@@ -33,7 +35,11 @@ class EraseResult(TypedDict):
     current: str | None
     """The run whose model is current."""
     exports: dict[str, str]
-    """By name, the exports that have been given such a model, and where they put the last."""
+    """By name, the exports that may hold such a model, and where they put their last."""
+    exported_runs: list[str]
+    """The runs whose models have been current, and cannot be shown not to have learnt from the records."""
+    unmatched: list[str]
+    """The values of `--match` that no record has."""
     jobs: list[str]
     """The other jobs of the store that hold the records, or a model that has learnt from them."""
     unreadable: dict[str, str]
@@ -58,7 +64,7 @@ def describe_findings(history: History, findings: Findings, learners: dict[str, 
     runs = sorted(
         (run for run, jobs in learners.items() if own in jobs), key=lambda run: order.get(run, len(order))
     )
-    was_delivered = any(promotion.run in runs for promotion in history.promotions())
+    exported = _list_exported(history, runs) if findings.hashes else []
     return {
         "records": [
             *(_describe(each, is_present=True) for each in findings.present),
@@ -66,7 +72,9 @@ def describe_findings(history: History, findings: Findings, learners: dict[str, 
         ],
         "runs": runs,
         "current": history.current,
-        "exports": {name: each.path for name, each in read_exports(history).items() if was_delivered},
+        "exports": {name: each.path for name, each in read_exports(history).items() if exported},
+        "exported_runs": exported,
+        "unmatched": findings.unmatched,
         "jobs": sorted(set().union(*findings.holders.values(), *learners.values()) - {own}),
         "unreadable": findings.unreadable,
         "lost_records": 0 if history.current in runs else _count_lost(history),
@@ -88,9 +96,18 @@ def _describe(found: SourceHit, *, is_present: bool) -> ErasedRecord:
     }
 
 
+def _list_exported(history: History, learners: list[str]) -> list[str]:
+    """Return the promoted runs that have learnt, and those that are gone and have no clean descendant."""
+    promoted = list(dict.fromkeys(promotion.run for promotion in history.promotions()))
+    clean = [run for run in promoted if run not in learners and history.model(run).exists()]
+    cleared = {ancestor for run in clean for ancestor in iter_lineage(history, run)}
+    return [run for run in promoted if run not in cleared]
+
+
 def _count_lost(history: History) -> int:
     store, current = history.store, history.current
-    kept = []
+    blocked = "".join(key for erasure in read_erasures(history) for key in erasure.blocked)
+    kept = [to_keys(bytes.fromhex(blocked))]
     for name, jobs in find_owners(store).items():
         with suppress(JobError, CorruptFileError):
             kept += [list_identities(manifest_path(store, name))] if history.folder.name in jobs else []

@@ -1,10 +1,12 @@
 """Reads raw pieces for the records that `headrace erase` was asked about. It runs in pool workers."""
 
 import json
+import re
 import unicodedata
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import NamedTuple
 
 from msgspec import Struct, structs
@@ -17,7 +19,8 @@ from headrace.shards.parts import Origin, Piece
 from headrace.steps.screen import Screen
 from headrace.store import Store
 
-_EXCERPT_CHARS = 100
+_EXCERPT_CHARS = 160
+_LONG_NUMBER = re.compile(r"\+?(?:[ ().-]*+[0-9]){7,}")
 
 
 class Hit(NamedTuple):
@@ -27,6 +30,8 @@ class Hit(NamedTuple):
     offset: int
     hashes: frozenset[str]
     excerpt: str
+    texts: frozenset[str] = frozenset()
+    """Those of the query's texts that it has."""
 
     @property
     def record(self) -> str:
@@ -42,15 +47,18 @@ class Query:
     """Origins such as `data.jsonl:12`, or whole files."""
     hashes: frozenset[str] = frozenset()
 
-    def find_text(self, text: str) -> str | None:
-        """Return an excerpt if a text has one of `texts`, in any case or spacing, or escaped as in JSON."""
-        folded = _fold(text)
-        for wanted in self.texts:
-            for spelling in {wanted, json.dumps(wanted)[1:-1]}:
-                if (start := folded.find(_fold(spelling))) >= 0:
-                    start = max(start - _EXCERPT_CHARS // 3, 0)
-                    return " ".join(text.split())[start : start + _EXCERPT_CHARS]
-        return None
+    def find_texts(self, text: str) -> frozenset[str]:
+        """Return which of `texts` a text has."""
+        folded = _fold(text) if self.texts else ""
+        return frozenset(wanted for wanted in self.texts if _compile(wanted).search(folded))
+
+    def excerpt(self, text: str) -> str:
+        """Return the start of a text, or if a match lies further on, what is around that."""
+        folded, text = _fold(text), " ".join(text.split())
+        match = next(filter(None, (_compile(wanted).search(folded) for wanted in self.texts)), None)
+        start = match.start() - _EXCERPT_CHARS // 3 if match and match.end() > _EXCERPT_CHARS else 0
+        end = max(start, 0) + _EXCERPT_CHARS
+        return f"{'...' * (start > 0)}{text[max(start, 0) : end]}{'...' * (end < len(text))}"
 
 
 @dataclass(frozen=True)
@@ -79,12 +87,14 @@ class Scanner:
             if isinstance(raw, Drop) and origin.unit == "line":  # it is unreadable, but its bytes are stored
                 lines[:] = lines or piece.data.split(b"\n")
                 text = b"".join(lines[line : line + 1]).decode(errors="replace")
-            excerpt = query.find_text(text) if query.texts else None
-            is_named = not query.places.isdisjoint({origin.file, origin.at(line)})
-            hashes = self._hash(raw, origin, line) if excerpt or is_named or query.hashes else set()
-            if excerpt or is_named or hashes & query.hashes:
-                longest = " ".join(max(text.split("\n"), key=len).split())[:_EXCERPT_CHARS]
-                hits.append(Hit(origin, line, frozenset(hashes), excerpt or longest))
+            texts = query.find_texts(text)
+            is_wanted = texts or not query.places.isdisjoint({origin.file, origin.at(line)})
+            hashes = self._hash(raw, origin, line) if is_wanted or query.hashes else set()
+            if is_wanted or hashes & query.hashes:
+                shown = (
+                    json.dumps(raw, ensure_ascii=False, default=str) if isinstance(raw, dict | list) else text
+                )
+                hits.append(Hit(origin, line, frozenset(hashes), query.excerpt(shown), texts))
             return raw
 
         if query.texts or query.hashes or any(place.startswith(origin.file) for place in query.places):
@@ -97,6 +107,15 @@ class Scanner:
             return set(filter(None, [hash_raw(raw)]))
         hashes, filtered = self.screen.hash_record(raw, origin, line), self.screen.filter(raw, Notes())
         return hashes if filtered is raw else hashes | self.screen.hash_record(filtered, origin, line)
+
+
+@cache
+def _compile(wanted: str) -> re.Pattern[str]:
+    """Match a text as it is, or as JSON escapes it. A long number matches however it is grouped."""
+    spellings = {re.escape(_fold(each)) for each in (wanted, json.dumps(wanted)[1:-1])}
+    if _LONG_NUMBER.fullmatch(wanted):
+        spellings.add("[ ().-]{0,2}".join(re.findall("[0-9]", wanted)))
+    return re.compile("|".join(sorted(spellings)))
 
 
 def _fold(text: str) -> str:

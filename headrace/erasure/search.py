@@ -49,6 +49,8 @@ class Findings:
     """The job's manifests that could not be shown to lack them."""
     unreadable: dict[str, str]
     """By source, why it could not be read."""
+    unmatched: list[str]
+    """The texts that no record has."""
 
 
 def find_records(workspace: Workspace, request: Request) -> Findings:
@@ -88,6 +90,7 @@ def find_records(workspace: Workspace, request: Request) -> Findings:
         {name: owners[name] for name, hits in stored.items() if hits},
         (by_text.unsearchable | by_hash.unsearchable).intersection(own),
         sources.unreadable,
+        [text for text in texts if not any(text in each.hit.texts for each in (*present, *past))],
     )
 
 

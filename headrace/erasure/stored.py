@@ -134,10 +134,12 @@ class StoredSearch:
         indexes = (shard.record_index for source in contents.sources for shard in source.shards)
         for located in locate(self._store, contents, read_identities(self._store, indexes)):
             view = kinds[located.source.kind].show(located.source, located.row)
-            excerpt = query.find_text("".join(text for text, _ in view.segments))
-            if excerpt or not query.places.isdisjoint({located.origin.file, located.record}):
+            text = "".join(text for text, _ in view.segments)
+            texts = query.find_texts(text)
+            if texts or not query.places.isdisjoint({located.origin.file, located.record}):
                 shard, index = located.row.samples[0]
                 identity = frozenset({shard.value("record_id", index).hex()})
                 yield SourceHit(
-                    located.source.name, Hit(located.origin, located.offset, identity, excerpt or "")
+                    located.source.name,
+                    Hit(located.origin, located.offset, identity, query.excerpt(text), texts),
                 )

@@ -25,7 +25,7 @@ def find_traces(store: Store, query: Query) -> list[str]:
             data = b""
             while block := file.read(_BLOCK_BYTES):
                 data = data[-overlap:] + block
-                if query.find_text(data.decode(errors="replace")):
+                if query.find_texts(data.decode(errors="replace")):
                     return str(path)
         return None
 

@@ -32,6 +32,11 @@ class Located(NamedTuple):
     def record(self) -> str:
         return self.origin.at(self.offset)
 
+    @property
+    def key(self) -> tuple[str, str, int]:
+        """The same for all samples of its record."""
+        return self.source.name, self.record, self.identity
+
     def read_exchange(self, kind: object) -> Exchange | None:
         return kind.read_exchange(*self.row.samples[0]) if isinstance(kind, HasExamples) else None
 
@@ -62,7 +67,7 @@ def locate(store: Store, contents: Manifest, identities: Keys) -> Iterator[Locat
 def locate_last(store: Store, contents: Manifest, identities: Keys) -> list[Located]:
     """Return the last sample of each of those records."""
     samples = locate(store, contents, identities) if len(identities) else ()
-    return list({(each.source.name, each.record, each.identity): each for each in samples}.values())
+    return list({each.key: each for each in samples}.values())
 
 
 def find_conflicts(manifest: StorePath, kind: object, among: Keys | None) -> list[list[list[Located]]]:

@@ -71,10 +71,12 @@ class SuspectFinder:
             if _is_record_id(name) and weight
         }
         scored = self._rank_by_score(metric, units)
-        ranking: dict[tuple[str, str, int], _Ranked] = {}
+        conflicts = {located.key: (located, suspect) for located, suspect in self._rank_conflicts(scored)}
         # Taken in turns, so that data with many good answers to one prompt does not bury the rest.
-        for located, suspect in filter(None, chain(*zip_longest(self._rank_conflicts(scored), scored))):
-            ranking.setdefault((suspect.source, suspect.record, located.identity), (located, suspect))
+        rankings = [scored, list(conflicts.values())][:: 1 if self._inquiry.judge else -1]
+        ranking = {
+            each[0].key: conflicts.get(each[0].key, each) for each in chain(*zip_longest(*rankings)) if each
+        }
         self._explain(list(ranking.values())[: self._inquiry.num_explained])
         surprise = _measure_surprise(list(units.values())) if metric == "loss" else None
         suspects = [suspect for _, suspect in ranking.values()]
@@ -101,7 +103,7 @@ class SuspectFinder:
     def _rank_conflicts(self, scored: list[_Ranked]) -> Iterator[_Ranked]:
         """Yield the records of each conflict, beginning with the one whose record has the worst score."""
         ranks = {located.identity: (rank, suspect.loss) for rank, (located, suspect) in enumerate(scored)}
-        unscored = len(scored), None
+        unscored = len(scored) // 2, None  # so it goes before a reply that the model agrees with
 
         def find_rank(records: list[Located]) -> int:
             return min(ranks.get(each.identity, unscored)[0] for each in records)

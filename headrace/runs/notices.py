@@ -24,9 +24,11 @@ def list_notices(workspace: Workspace, vanished: int) -> list[str]:
             "An erasure was cut short, so its text may remain. `headrace erase JOB --yes` ends it."
         )
     if history.current in find_marked(history):
-        obstacle = " It is pinned, so no run replaces it." * history.is_pinned
+        advice = "If the gate refuses its successor, `headrace promote JOB RUN` overrules that."
+        if history.is_pinned:
+            advice = "It is pinned, until `headrace promote JOB --unpin`."
         notices.append(
-            f"The current model has learnt from erased records, and goes once it is replaced.{obstacle}"
+            f"The current model has learnt from erased records, and goes once it is replaced. {advice}"
         )
     elif vanished:
         records = "1 record that has" if vanished == 1 else f"{vanished:,} records that have"

@@ -25,7 +25,7 @@ _KNOWN = re.compile(rf"(?<![\w-])(?:{'|'.join(_FORMS.values())})", re.ASCII)
 _NAMED = re.compile(
     r"(?:(?:api|access|secret|private|auth)[ _-]?(?:key|token)|secret|\btoken|_token)"
     r"[\"']?(?: ?[:=]| is) ?[\"'`]?"
-    r"([\w+/-]{16,}={0,2})|\bbearer ([\w+/.~-]{16,}(?<!\.)={0,2})",
+    r"([\w+/-]{16,}={0,2})|(?:\bbearer|authorization: basic) ([\w+/.~-]{16,}(?<!\.)={0,2})",
     re.IGNORECASE | re.ASCII,
 )
 _CHANGE_OF_CLASS = re.compile(r"[0-9](?=[A-Za-z])|[A-Za-z](?=[0-9])")

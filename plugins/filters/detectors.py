@@ -12,7 +12,7 @@ from string import ascii_letters, digits
 Span = tuple[int, int]
 
 _DIGITS_TO_ZERO = bytes.maketrans(digits.encode(), b"0" * len(digits))
-_BETWEEN_DIGITS = b" .-()/" + bytes(range(128, 256))
+_BETWEEN_DIGITS = b" .-()/\n\r\t\\nrt" + bytes(range(128, 256))
 _TOKEN_CHARS = (ascii_letters + digits + "_-+/").encode()
 _TOKEN_CHARS_TO_A = bytes.maketrans(_TOKEN_CHARS, b"a" * len(_TOKEN_CHARS))
 _IP_HINT = re.compile(rb"\.\d{1,3}\.\d{1,3}\.\d"), re.compile(rb"::|:[0-9a-fA-F]{1,4}:[0-9a-fA-F]{1,4}:")
@@ -24,9 +24,10 @@ _EMAIL = re.compile(
     rf"(?:[{_LETTERS}0-9][{_LETTERS}0-9-]{{0,62}}\.){{1,8}}(?!(?:png|jpe?g|gif|svg|webp)\b)[{_LETTERS}]{{2,24}}"
 )
 _NUMBER_START, _NUMBER_END = r"(?<![A-Za-z0-9_])(?<![0-9][.-])", r"(?![A-Za-z0-9_]|[.-][0-9])"
+_CARD_GAP = r"(?:\.|[\s\u2011-\u2013-]{1,3})"
 _CARD = re.compile(
-    rf"{_NUMBER_START}(?:[0-9]{{12,19}}|[0-9]{{4}}([ .\u00a0\u2011-\u2013\u202f-])"
-    rf"[0-9]{{4,6}}\1[0-9]{{4,5}}(?:\1[0-9]{{1,4}}){{0,2}})" + _NUMBER_END
+    rf"{_NUMBER_START}(?:[0-9]{{12,19}}|[0-9]{{4}}{_CARD_GAP}[0-9]{{4,6}}{_CARD_GAP}[0-9]{{4,5}}"
+    rf"(?:{_CARD_GAP}[0-9]{{1,4}}){{0,2}}){_NUMBER_END}"
 )
 _CARD_WORDS = re.compile(r"card|credit|debit|visa|amex|maestro|\bcc\b|\bpan\b", re.IGNORECASE)
 _ISSUED_CARD = re.compile(r"(?:2[2-7]|[3-6][0-9])[0-9]{11,17}|(?:1800|2131)[0-9]{11}")
@@ -37,7 +38,9 @@ _IPV4 = re.compile(r"(?<![A-Za-z0-9_])(?<![0-9]\.)[0-9]{1,3}(?:\.[0-9]{1,3}){3}(
 _IPV6 = re.compile(
     r"(?<![A-Za-z0-9_])[0-9a-fA-F]{0,4}(?::[0-9a-fA-F]{0,4}){2,7}(?:(?:\.[0-9]{1,3}){3})?(?![A-Za-z0-9_])"
 )
-_VERSION_WORDS = re.compile(r"\b(?:version|ver|release|build|section|firmware)\W{0,4}$|==$", re.IGNORECASE)
+_VERSION_WORDS = re.compile(
+    r"\b(?:version|ver|release|build|section|firmware)\W{0,4}$|==$|[a-z]{2}/$", re.IGNORECASE
+)
 
 
 class Sketch:
@@ -78,7 +81,7 @@ def to_compact(text: str) -> str:
 
 
 def find_emails(text: str) -> Iterator[Span]:
-    return (match.span() for match in _EMAIL.finditer(text))
+    return (match.span() for match in _EMAIL.finditer(text) if not match[0].startswith("git@"))
 
 
 def find_cards(text: str) -> Iterator[Span]:
@@ -137,5 +140,5 @@ def _is_personal_address(text: str) -> bool:
 
 def _shorten(text: str, min_length: int) -> Iterator[str]:
     """Yield a text, and then each of its prefixes that ends before a separator, longest first."""
-    ends = [len(text), *reversed([match.start() for match in re.finditer(r"\W", text)])]
+    ends = [len(text), *reversed([match.start() for match in re.finditer(r"\W+", text)])]
     return (text[:end] for end in ends if end >= min_length)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
 from headrace.plugins.filters.detectors import Span, has_word_near, to_digits
 
@@ -18,7 +19,9 @@ _WORDS = re.compile(
     r"|\bmy (?:new )?number|voicemail|\b(?:answer|answering|pick up|picking up) (?:at|on)\b",
     re.IGNORECASE,
 )
-_LABEL_AFTER = re.compile(r"(?<=\d)[ (-]{1,2}(?:mobile|cell|office|home|work|fax|phone)\b", re.IGNORECASE)
+_LABEL_AFTER = re.compile(
+    r"(?<=\d)[ (-]{1,2}(?:mobile|cell|office|home|work|fax|phone|is my (?:\w+ )?number)\b", re.IGNORECASE
+)
 _OTHER_NUMBER = re.compile(
     r"\b(?:order|invoice|account|isbn|ticket|tracking|serial|reference|id|license|licence|zip|code)"
     r"(?:[ _]?(?:number|no|id))?(?: is)?\W{0,5}$",
@@ -28,6 +31,7 @@ _NORTH_AMERICAN = re.compile(
     rf"(?:(?:\+|00)?1{_GAP}?)?(?:\([0-9]{{3}}\){_GAP}?|[0-9]{{3}}[.\u2010-\u2013-])[0-9]{{3}}{_GAP}[0-9]{{4}}"
 )
 _WITH_AREA_CODE = re.compile(rf"(?:\([0-9]{{2,5}}\){_GAP}?|0[1-9][0-9]{{0,3}}(?:{_GAP}|/))[0-9]{{2}}.*")
+_TWO_GROUPS = re.compile(r"[0-9]+\D[0-9]+")  # such as the hours 0900-1700
 _SINGLE_DIGITS = re.compile(r"(?:[0-9]\D)+[0-9]")
 _DATE_OR_DECIMAL = re.compile(
     r"(?:19|20)[0-9]{2}([./-])[01]?[0-9]\1[0-3]?[0-9](?: .*)?"
@@ -72,11 +76,22 @@ def _is_phone(number: str, text: str, match: re.Match[str], regions: Sequence[st
         return True
     if _LABEL_AFTER.match(text, match.end()):
         return True
-    if _WITH_AREA_CODE.fullmatch(number) and 8 <= len(to_digits(number)) <= 12:
+    if (
+        _WITH_AREA_CODE.fullmatch(number)
+        and 8 + bool(_TWO_GROUPS.fullmatch(number)) <= len(to_digits(number)) <= 12
+    ):
         return True
-    return (
-        not number.isdecimal() and not _SINGLE_DIGITS.fullmatch(number) and any(_find_valid(number, regions))
-    )
+    if number.isdecimal():  # an amount has no zero in front
+        return number.startswith("0") and any(_is_assigned(number, region) for region in regions)
+    return not _SINGLE_DIGITS.fullmatch(number) and any(_find_valid(number, regions))
+
+
+def _is_assigned(digits: str, region: str) -> bool:
+    import phonenumbers
+
+    with suppress(phonenumbers.NumberParseException):
+        return phonenumbers.is_valid_number(phonenumbers.parse(digits, region))
+    return False
 
 
 def _find_within(text: str, span: Span, regions: Sequence[str]) -> Iterator[Span]:

@@ -19,6 +19,7 @@ CHANGED_NOTE = "records with personal data, redacted"
 VALUE_NOTE = "redacted: "
 """With a type's name after it, the note that counts that type's values."""
 
+_PLACEHOLDER = re.compile(r"\[\w+_[0-9]+\]")
 _WORD = re.compile(r"[A-Za-z0-9]+|[^\W\x00-\x7f]")
 _ESCAPE = re.compile(r"\\[nrt]")
 """As in a cell that holds a Python literal. Its letter is no part of the word that follows."""
@@ -66,7 +67,9 @@ class Redactor:
         if self._drops:
             notes["records with personal data, dropped"] += 1
             raise Drop(PERSONAL_DATA, ", ".join(sorted(counts)))
-        mapper = TextMapper(_Replacer(found, values, self._join_keys).replace)
+        mapper = TextMapper(
+            _Replacer(found, values, self._join_keys, set(_PLACEHOLDER.findall(str(raw)))).replace
+        )
         redacted = mapper.map(raw)
         notes.update(
             {CHANGED_NOTE: 1, **{VALUE_NOTE + name: count for name, count in sorted(counts.items())}}
@@ -127,7 +130,10 @@ class _Replacer:
         found: Mapping[tuple[str, str], list[_Found]],
         values: Mapping[str, DataType],
         join_keys: Collection[str],
+        taken: Collection[str],
     ) -> None:
+        self._taken = taken
+        """The placeholders that the record has already."""
         self._found = found
         self._values = {
             value: each for value, each in values.items() if each.reads_key or each.name == "name"
@@ -137,7 +143,8 @@ class _Replacer:
         for value in self._values:
             self._by_first_word.setdefault("".join(_WORD.findall(value)[:1]), []).append(value)
         self._join_keys = join_keys
-        self._numbers: dict[str, dict[str, int]] = {}
+        self._placeholders: dict[tuple[str, str], str] = {}
+        self._counts = Counter[str]()
 
     def replace(self, text: str, key: str) -> str:
         is_join_key = to_snake_case(key) in self._join_keys
@@ -165,10 +172,14 @@ class _Replacer:
         return spans
 
     def _name(self, data_type: DataType, text: str, *, is_join_key: bool) -> str:
-        value, numbers = data_type.normalize(text), self._numbers.setdefault(data_type.name, {})
-        # Numbers count within a record, so they would put all records in one group.
-        suffix = digest(value.encode())[:12] if is_join_key else numbers.setdefault(value, len(numbers) + 1)
-        return f"[{data_type.name.upper()}_{suffix}]"
+        label, value = data_type.name.upper(), data_type.normalize(text)
+        if is_join_key:  # numbers count within a record, so they would put all records in one group
+            return f"[{label}_{digest(value.encode())[:12]}]"
+        while (label, value) not in self._placeholders:
+            self._counts[label] += 1
+            if (placeholder := f"[{label}_{self._counts[label]}]") not in self._taken:
+                self._placeholders[label, value] = placeholder
+        return self._placeholders[label, value]
 
 
 def _blank(text: str, spans: Sequence[_Found]) -> str:

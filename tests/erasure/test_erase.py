@@ -78,7 +78,12 @@ def test_after_three_nights_an_erasure_and_a_run_nothing_is_left_of_a_record(fre
     assert (fresh.folder / "data.jsonl").read_bytes() == written
     if place == "s3":  # only the models that remain may be in this machine's cache
         assert len(list(roots[1].glob("folders/*"))) <= 2
-    assert erase(fresh)["receipt"] == erased["receipt"]
+    again = erase(fresh)
+    assert (again["receipt"], again["exported_runs"], list(again["exports"])) == (
+        erased["receipt"],
+        nights[1:],
+        ["copy"],
+    )
 
 
 def test_a_stale_export_in_another_layout_cannot_bring_a_record_back(fresh):
@@ -361,3 +366,12 @@ def test_a_run_that_another_job_shares_is_left_to_it(fresh):
     fresh.report("run")
     assert Path(shared["model"]).exists()
     assert run_of(shared) in erase(fresh, "--set", "name=other")["deleted_runs"]
+
+
+def test_a_number_matches_however_it_is_grouped_and_a_text_without_a_match_is_named(fresh):
+    nightly(fresh, [chat("Ring 415-555-2671", "Yes."), *sums(2)])
+    found = fresh.report("erase", "--match", "(415) 555 2671", "--match", "a typo")
+    assert ([each["record"] for each in found["records"]], found["unmatched"]) == (
+        ["data.jsonl:1"],
+        ["a typo"],
+    )

@@ -137,6 +137,7 @@ def test_min_new_skips_nights_until_enough_has_come(fresh):
     assert "`train.min_new` is 5, so nothing was trained" in fresh.cli("run").out
     assert (current(fresh), len(fresh.report("history")["runs"])) == (first["model"], 1)
     assert counts(nightly(fresh, sums(25), {"min_new": 5}).report("run")) == (5, 15)
+    assert counts(fresh.report("run", "--set", "train.full_every=1")) == (25, 0)
 
 
 def test_full_every_starts_from_the_base_and_faces_the_gate(fresh):

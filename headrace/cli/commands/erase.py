@@ -2,7 +2,7 @@
 
 import json
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, TextIO
+from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
 
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 _MIN_MATCH_CHARS = 3
 _MAX_LINES_SHOWN = 50
+_EDITED = "--record names a line as it is now. Only --match finds the earlier versions of an edited record."
 _REDACTED = "A redacted value finds no record that has left the sources. --also searches an old export."
 
 
@@ -52,6 +53,7 @@ def erase(
     """
     from headrace.erasure.search import Request
     from headrace.flows.erase import erase_job, search_job
+    from headrace.strings.escape import escape_control_chars
 
     if not (match or record or (yes and not also)):
         raise JobError("Name the records with --match TEXT or --record FILE:LINE.")
@@ -67,10 +69,16 @@ def erase(
         is_redacted = bool(workspace.job.raw_filters)
     if flags.as_json:
         print(json.dumps(result), file=stdout)
-    else:
-        _print_result(
-            result, stdout, has_query=bool(match or record), is_confirmed=yes, is_redacted=is_redacted
-        )
+        return
+    lines = _describe_findings(result) if match or record else []
+    lines += [_REDACTED] * bool(match and is_redacted) + [_EDITED] * bool(record)
+    if result["erased"]:
+        lines += _describe_erasure(result)
+    lines += _list(f"Files of the store that {'still ' * yes}spell the text:", result["remaining"])
+    if not yes and (result["records"] or result["remaining"]):
+        lines.append("Nothing has been changed. Add --yes to erase them.")
+    idle = "This job has no erasure to finish. Name the records with --match or --record."
+    print(escape_control_chars("\n".join(lines) or idle), file=stdout)
 
 
 def _remove_artifacts(workspace: "Workspace", flags: JobFlags, query: "Query") -> int | None:
@@ -80,46 +88,35 @@ def _remove_artifacts(workspace: "Workspace", flags: JobFlags, query: "Query") -
     from headrace.orchestration.server import prefect_server
 
     with prefect_server():
-        return remove_artifacts(workspace, query.find_text)
+        return remove_artifacts(workspace, query.find_texts)
 
 
-def _print_result(
-    result: "EraseResult", stdout: TextIO, *, has_query: bool, is_confirmed: bool, is_redacted: bool
-) -> None:
-    from headrace.strings.escape import escape_control_chars
-
-    records, is_done = result["records"], result["erased"]
-    present = [f"{each['record']}: {each['excerpt']}" for each in records if each["present"]]
-    past = [f"{each['record']}: {each['excerpt']}" for each in records if not each["present"]]
+def _describe_findings(result: "EraseResult") -> list[str]:
+    records = result["records"]
+    present, past = (
+        [f"{each['record']}: {each['excerpt']}" for each in records if each["present"] == is_present]
+        for is_present in (True, False)
+    )
     runs = [f"{run}{' (current)' * (run == result['current'])}" for run in result["runs"]]
+    exports = [f"{name}: its last is {path}" for name, path in result["exports"].items()]
+    unreadable = [f"{name}: {cause}" for name, cause in result["unreadable"].items()]
     lines = [
-        *["No record matches."] * (has_query and not records),
-        *[_REDACTED] * (has_query and is_redacted),
-        *_list("In your sources, where you must delete them yourself:", present),
+        f"Matching records, with their copies: {len(records):,}." if records else "No record matches.",
+        *_list("In your files, where you must delete them yourself:", present),
         *_list("No longer in the sources, but in the store:", past),
+        *_list("No record has these texts:", result["unmatched"] if records else []),
         *_list("Runs that have learnt from them:", runs),
         *["No model in the store has learnt from them."] * bool(records and not runs),
-        *_list(
-            "Exports that were given such a model:", [f"{n}: {path}" for n, path in result["exports"].items()]
-        ),
-        *_list("Other jobs of this store that hold them, each to be erased by itself:", result["jobs"]),
-        *_list(
-            "Sources that could not be searched:", [f"{n}: {why}" for n, why in result["unreadable"].items()]
-        ),
-        *_list(f"Files of the store that {'still ' * is_done}spell the text:", result["remaining"]),
+        *_list(f"Exports from which to remove the models of {', '.join(result['exported_runs'])}:", exports),
+        *_list("Other jobs of this store that hold them, or are built on such a model:", result["jobs"]),
+        *_list("Sources that could not be searched:", unreadable),
     ]
     if lost := result["lost_records"]:
         lines.append(
-            f"The current model has also seen {lost:,} records whose text is gone, so they were not "
-            "searched. To search an old export, name it with --also."
+            f"The store no longer has the text of {lost:,} of the records that the current model has seen. "
+            "To search an old export for them, name it with --also."
         )
-    if is_done:
-        lines += _describe_erasure(result)
-    elif not has_query:
-        lines.append("This job has no erasure to finish. Name the records with --match or --record.")
-    elif not is_confirmed and (records or result["remaining"]):
-        lines.append("Nothing has been changed. Add --yes to erase them.")
-    print(escape_control_chars("\n".join(lines)), file=stdout)
+    return lines
 
 
 def _describe_erasure(result: "EraseResult") -> list[str]:
@@ -127,7 +124,10 @@ def _describe_erasure(result: "EraseResult") -> list[str]:
     if result["deleted_runs"]:
         lines.append(f"Deleted runs: {', '.join(result['deleted_runs'])}.")
     if result["current"] in result["runs"]:
-        lines.append("The current model is marked. The next run replaces it, and then deletes it.")
+        lines.append(
+            "The current model is marked. The next run replaces and deletes it, unless the new one is "
+            "plainly worse."
+        )
     if result["deployments"]:
         lines.append(
             "The copy of the files that a deployment carried is deleted. Deploy again once they are clean."

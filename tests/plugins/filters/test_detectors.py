@@ -37,6 +37,9 @@ def redact(value, **settings):
             "-----BEGIN RSA PRIVATE KEY-----\nProc-Type: 4\nMIIEowIBAAKCAQ\n-----END RSA PRIVATE KEY-----",
             "[API_KEY_1]",
         ),
+        ("4111 - 1111 - 1111\n1111", "[CARD_1]"),
+        ("07911123456, and 4155552671 is my number", "[PHONE_1], and [PHONE_2] is my number"),
+        ("[EMAIL_1] and ann@example.com", "[EMAIL_1] and [EMAIL_2]"),
         ("gb82west12345698765432", "[IBAN_1]"),
         ("from 203.0.113.9:8080 and [2001:db8::8a2e:370:7334]", "from [IP_1]:8080 and [[IP_2]]"),
         ("536-90-4399, SSN 536904398", "[SSN_1], SSN [SSN_2]"),
@@ -61,6 +64,7 @@ def test_each_value_gets_the_placeholder_of_its_type(text, expected):
         "x[1::2], Add::Face, std::vector, 00:1a:2b:3c:4d:5e",
         "logo@2x.png, @someone, user@localhost",
         "api_key = YOUR_API_KEY_GOES_HERE, token: process_environment_name, risk-assessment-and-management",
+        "open 0900-1700, Chrome/120.0.0.0, git@example.com:a/b",
         "550e8400-e29b-41d4-a716-446655440000",
     ],
 )
