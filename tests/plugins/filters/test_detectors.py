@@ -34,7 +34,8 @@ def redact(value, **settings):
         ("7,415-555-0123,415-555-0199/415-555-0100,9", "7,[PHONE_1],[PHONE_2]/[PHONE_3],9"),
         ("4111\u00a01111\u00a01111\u00a01111", "[CARD_1]"),
         (
-            "-----BEGIN RSA PRIVATE KEY-----\nProc-Type: 4\nMIIEowIBAAKCAQ\n-----END RSA PRIVATE KEY-----",
+            "-----BEGIN RSA PRIVATE KEY-----\nProc-Type: 4\nMIIEowIBAAKCAQEA1234\n"
+            "-----END RSA PRIVATE KEY-----",
             "[API_KEY_1]",
         ),
         ("4111 - 1111 - 1111\n1111", "[CARD_1]"),
