@@ -7,6 +7,7 @@ The rules were tried on the templates whose id is divisible by 4, so the others 
 
 import argparse
 import json
+import shutil
 import sys
 import tempfile
 import time
@@ -89,17 +90,23 @@ def measure_time(data: Path, folder: Path) -> bool:
     met = True
     for name, records, count in (
         ("GSM8K", inputs.gsm8k(data), 7473),
-        ("GSM8K, repeated", inputs.gsm8k(data), 200_000),
-        ("tau-bench, repeated", inputs.tau_bench(data), 3000),
-        ("labelled texts, repeated", personal, 100_000),
+        ("GSM8K, repeated", inputs.gsm8k(data), 100_000),
+        ("tau-bench, repeated", inputs.tau_bench(data), 600),
+        ("labelled texts, repeated", personal, 50_000),
     ):
-        (folder / "data.jsonl").write_text("".join(inputs.distinct_lines(records, count)))
         job = {"kind": "chat", "model": inputs.MODEL, "sources": ["data.jsonl"], "seq_len": 8192}
         job |= {"chat_template": str(inputs.template("qwen3"))} if "tau" in name else {}
+        # Each store starts with the tokenizer in it, since resolving that would hide the difference.
+        (folder / "job.yaml").write_text(yaml.safe_dump(job))
+        (folder / "data.jsonl").write_text("".join(inputs.distinct_lines(records[::-1], 20)))
+        headrace("prepare", folder / "job.yaml", "--direct", "--store", folder / name)
+        shutil.rmtree(folder / name / "jobs")
+        (folder / "data.jsonl").write_text("".join(inputs.distinct_lines(records, count)))
         seconds: dict[bool, list[float]] = {False: [], True: []}
         for redacts in [False, True] * REPEATS:
             (folder / "job.yaml").write_text(yaml.safe_dump(job | {"filters": ["redact"] * redacts}))
             with tempfile.TemporaryDirectory() as store:
+                shutil.copytree(folder / name, store, dirs_exist_ok=True)
                 start = time.perf_counter()
                 result = headrace("prepare", folder / "job.yaml", "--direct", "--store", store)
                 seconds[redacts].append(time.perf_counter() - start)

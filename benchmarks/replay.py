@@ -2,7 +2,7 @@
 
 python -m benchmarks.replay DATA [--folder FOLDER] [--only full|first]
 
-The gate sees other questions of the training file. Only the three final models are scored on the test file.
+The gate sees other questions of the training file. Only the final models are scored on the test file.
 """
 
 import argparse
@@ -69,7 +69,7 @@ def write_job(folder: Path, banking: Banking, rows: Rows, **train: object) -> Pa
         "fields": {"prompt": "text", "completion": "category"},
         "scorers": ["exact_match"],
         "gate": False,  # it would refuse the nights that forget, which are to be measured
-        "train": TRAIN | {"start_from": "current"} | train,
+        "train": TRAIN | {"start_from": "current", "keep_checkpoints": 1} | train,
     }
     (folder / "job.yaml").write_text(yaml.safe_dump(job, sort_keys=False))
     return folder / "job.yaml"
@@ -125,7 +125,7 @@ def measure_replay(banking: Banking, folder: Path) -> bool:
             flush=True,
         )
         if replay:
-            met = fmean(gaps) >= -0.02 and max(shares) <= 0.3
+            met &= fmean(gaps) >= -0.02 and max(shares) <= 0.3
     return met
 
 

@@ -26,7 +26,6 @@ from headrace.runs.erasures import (
 )
 from headrace.runs.gc import collect_garbage
 from headrace.runs.history import History, history_of
-from headrace.store import Store
 from headrace.store.hashing import digest_value
 from headrace.workspace import Workspace
 
@@ -66,20 +65,9 @@ def erase_job(workspace: Workspace, request: Request, remove_artifacts: RemoveAr
             return result
 
         if pending or traces:
-            _check_idle(store, has_receipt=bool(pending))
-            holders = [*findings.present, *findings.past] if request.places else findings.present
-            result["deployments"] = remove_carried(
-                workspace, {each.hit.origin.file for each in holders}, query
-            )
-            if pending:
-                result["deleted_runs"] = remove_holders(
-                    history, {name for each in pending for name in each.manifests}
-                )
-                _prepare_again(workspace)
-            elif any(path.startswith(f"{history.folder}/") for path in traces):  # a report outlasts its data
-                remove_quotes(history)
-            collect_garbage(store, None, dry_run=False)
-            store.drop_stale_copies()
+            hits = [*findings.present, *findings.past] if request.places else findings.present
+            result["deployments"] = remove_carried(workspace, {each.hit.origin.file for each in hits}, query)
+            result["deleted_runs"] = _purge(workspace, pending, traces)
         result["artifacts"] = remove_artifacts(query)
         for erasure in pending:
             save_erasure(history, structs.replace(erasure, completed=datetime.now(UTC)))
@@ -129,14 +117,22 @@ def _digest_places(request: Request) -> str | None:
     return digest_value(sorted(request.places)) if request.places else None
 
 
-def _check_idle(store: Store, *, has_receipt: bool) -> None:
+def _purge(workspace: Workspace, pending: list[Erasure], traces: list[str]) -> list[str]:
+    """Do what the receipts ask, and return the deleted runs. Mere traces cost only caches and quotes."""
+    store, history, deleted = workspace.store, history_of(workspace), []
     try:
         store.check_idle()
     except BusyError as error:
-        done = (
-            "The records are blocked and the models marked, but their text is not yet removed. " * has_receipt
-        )
-        raise BusyError(f"{done}{error} Repeat this command when that has ended.") from None
+        done = "The records are blocked and the models marked, but their text is not yet removed. "
+        raise BusyError(f"{done * bool(pending)}{error} Repeat this command when that has ended.") from None
+    if pending:
+        deleted = remove_holders(history, {name for erasure in pending for name in erasure.manifests})
+        _prepare_again(workspace)
+    elif any(path.startswith(f"{history.folder}/") for path in traces):  # a report outlasts its data
+        remove_quotes(history)
+    collect_garbage(store, None, dry_run=False)
+    store.drop_stale_copies()
+    return deleted
 
 
 def _prepare_again(workspace: Workspace) -> None:

@@ -47,9 +47,8 @@ def replay(workspace: Workspace, prepared: StorePath, start: str) -> StorePath:
 
 def _describe(records: GroupRecords, weight: float | None, seen: Seen) -> ReplaySource:
     entries = seen.learnt.look_up(records.identities)
-    wait = seen.learnt.generation + 1 - entries["last"].astype(np.int64)
-    cohort = entries["first"].astype(np.int64)
-    return ReplaySource(weight, records.tokens, seen.is_new(records.identities), cohort, wait)
+    age, wait = (seen.learnt.generation + 1 - entries[key].astype(np.int64) for key in ("first", "last"))
+    return ReplaySource(weight, records.tokens, seen.is_new(records.identities), age, wait)
 
 
 def _warn_of_repeats(entries: list[SourceEntry]) -> None:

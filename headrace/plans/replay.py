@@ -10,6 +10,9 @@ from headrace.plans.seeds import derive_seed
 
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 """Its multiples, modulo 1, order some records so that any number of the first lie evenly among all."""
+_RECENT_NIGHTS = 3
+_RECENT_SHARE = 0.2
+"""The share of the replay that goes to what the last nights added, whatever its wait."""
 
 
 @dataclass(frozen=True)
@@ -19,8 +22,8 @@ class ReplaySource:
     weight: float | None
     tokens: NDArray[np.int64]
     is_new: NDArray[np.bool_]
-    cohort: NDArray[np.int64]
-    """The same number for all records that were first learnt together."""
+    age: NDArray[np.int64]
+    """The number of runs since the record was first learnt, from 1. Records of one age form a cohort."""
     wait: NDArray[np.int64]
     """The number of runs since the record was last trained on, from 1."""
 
@@ -38,23 +41,37 @@ def choose_records(sources: Sequence[ReplaySource], ratio: float, seed: int) -> 
 def _find_turns(source: ReplaySource, seed: int) -> NDArray[np.float64]:
     """Return when each old record's turn comes. Those of all sources are taken in that order.
 
-    A cohort takes turns at a rate that is the sum of its records' waits, and gives each to the one that has
-    waited longest. Going by the wait alone would leave what the last nights added without any replay until
-    all else has had its turn, and that is what a model forgets first.
+    A cohort gives each of its turns to the record that has waited longest.
     """
     old = np.flatnonzero(~source.is_new)
     turns = np.zeros(len(source.is_new))
     if not len(old):
         return turns
-    old = old[np.lexsort((-source.wait[old], source.cohort[old]))]
+    old = old[np.lexsort((-source.wait[old], source.age[old]))]
     waits = source.wait[old]
-    _, starts, cohorts = np.unique(source.cohort[old], return_index=True, return_inverse=True)
+    ages, starts, cohorts = np.unique(source.age[old], return_index=True, return_inverse=True)
     ranks = np.arange(len(old)) - starts[cohorts]
     phases = (derive_seed(seed, "phase") % 2**32 / 2**32 + np.arange(len(starts)) * _GOLDEN_RATIO) % 1
     old = old[np.lexsort(((phases[cohorts] + ranks * _GOLDEN_RATIO) % 1, -waits, cohorts))]
-    turns[old] = (ranks + phases[cohorts]) / np.add.reduceat(waits, starts)[cohorts]
+    turns[old] = (ranks + phases[cohorts]) / _find_rates(
+        ages, np.bincount(cohorts), np.add.reduceat(waits, starts)
+    )[cohorts]
     if source.weight:  # the source that is furthest below its share of the night's tokens goes next
         old = old[np.argsort(turns[old], kind="stable")]
         tokens = source.tokens[old]
         turns[old] = (source.tokens[source.is_new].sum() + np.cumsum(tokens) - tokens / 2) / source.weight
     return turns
+
+
+def _find_rates(
+    ages: NDArray[np.int64], sizes: NDArray[np.int64], waits: NDArray[np.int64]
+) -> NDArray[np.float64]:
+    """Return how often each cohort has a turn, given the sum of its records' waits.
+
+    Going by the waits alone would all but leave out what the last nights added. A model has met that only
+    once, and forgets it first.
+    """
+    recency = np.where((ages <= _RECENT_NIGHTS) & (ages < ages.max()), sizes / ages, 0)
+    if not recency.any():
+        return waits.astype(np.float64)
+    return np.asarray((1 - _RECENT_SHARE) * waits + _RECENT_SHARE * waits.sum() * recency / recency.sum())

@@ -6,17 +6,17 @@ A detector first asks a `Sketch` whether the text can hold its type at all, whic
 import ipaddress
 import re
 from collections.abc import Iterator
-from functools import cached_property
 from string import ascii_letters, digits
 
 Span = tuple[int, int]
 
 _DIGITS_TO_ZERO = bytes.maketrans(digits.encode(), b"0" * len(digits))
-_BETWEEN_DIGITS = b" .-()/\n\r\t\\nrt" + bytes(range(128, 256))
+_BETWEEN_DIGITS = b" .-()/\n\r\t" + bytes(range(128, 256))
 _TOKEN_CHARS = (ascii_letters + digits + "_-+/").encode()
 _TOKEN_CHARS_TO_A = bytes.maketrans(_TOKEN_CHARS, b"a" * len(_TOKEN_CHARS))
 _IP_HINT = re.compile(rb"\.\d{1,3}\.\d{1,3}\.\d"), re.compile(rb"::|:[0-9a-fA-F]{1,4}:[0-9a-fA-F]{1,4}:")
 
+_NON_DIGITS = re.compile("[^0-9]+")
 _CONTEXT_CHARS = 40
 _LETTERS = "A-Za-z\u00c0-\u024f\u0370-\u04ff"  # not `\w`, as in Chinese no space would end the address
 _EMAIL = re.compile(
@@ -46,24 +46,17 @@ _VERSION_WORDS = re.compile(
 class Sketch:
     """Quick tests on UTF-8 text, or on a whole record as JSON. None is false where its types occur."""
 
+    __slots__ = ("has_address", "has_at_sign", "has_long_number", "has_long_word")
+
     def __init__(self, data: bytes) -> None:
-        self._data = data
+        digits = data.replace(b"\\n", b"").translate(_DIGITS_TO_ZERO, _BETWEEN_DIGITS)
+        self.has_long_number = digits.find(b"0000000") >= 0
+        self.has_long_word = data.translate(_TOKEN_CHARS_TO_A).find(b"a" * 16) >= 0
+        self.has_at_sign = data.find(b"@") >= 0 or data.find(b"%40") >= 0 or data.find(b"u0040") >= 0
+        self.has_address = bool(_IP_HINT[0].search(data) or _IP_HINT[1].search(data))
 
-    @cached_property
-    def has_long_number(self) -> bool:
-        return b"0000000" in self._data.translate(_DIGITS_TO_ZERO, _BETWEEN_DIGITS)
-
-    @property
-    def has_long_word(self) -> bool:
-        return b"a" * 16 in self._data.translate(_TOKEN_CHARS_TO_A)
-
-    @property
-    def has_at_sign(self) -> bool:
-        return b"@" in self._data or b"%40" in self._data or b"u0040" in self._data
-
-    @property
-    def has_address(self) -> bool:
-        return bool(_IP_HINT[0].search(self._data) or _IP_HINT[1].search(self._data))
+    def __bool__(self) -> bool:
+        return self.has_long_number or self.has_long_word or self.has_at_sign or self.has_address
 
 
 def has_word_near(words: re.Pattern[str], text: str, match: re.Match[str], chars_after: int = 0) -> bool:
@@ -73,7 +66,7 @@ def has_word_near(words: re.Pattern[str], text: str, match: re.Match[str], chars
 
 
 def to_digits(text: str) -> str:
-    return re.sub(r"[^0-9]", "", text)
+    return _NON_DIGITS.sub("", text)
 
 
 def to_compact(text: str) -> str:

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import cache
+from typing import Any
 
 from headrace.plugins.filters.detectors import Span, has_word_near, to_digits
 
@@ -83,7 +85,22 @@ def _is_phone(number: str, text: str, match: re.Match[str], regions: Sequence[st
         return True
     if number.isdecimal():  # an amount has no zero in front
         return number.startswith("0") and any(_is_assigned(number, region) for region in regions)
-    return not _SINGLE_DIGITS.fullmatch(number) and any(_find_valid(number, regions))
+    fitting = [region for region in regions if len(to_digits(number)) in _list_lengths(region)]
+    return not _SINGLE_DIGITS.fullmatch(number) and any(_find_valid(number, fitting))
+
+
+@cache
+def _list_lengths(region: str) -> set[int]:
+    """Return how many digits a region's landline and mobile numbers have, with or without a prefix.
+
+    This spares most candidates the far slower check of whether they are assigned.
+    """
+    from phonenumbers import PhoneMetadata
+
+    metadata: Any = PhoneMetadata.metadata_for_region(region)
+    lengths = {*metadata.fixed_line.possible_length, *metadata.mobile.possible_length}
+    prefixes = "", metadata.national_prefix or "", str(metadata.country_code), f"00{metadata.country_code}"
+    return {length + len(prefix) for length in lengths for prefix in prefixes}
 
 
 def _is_assigned(digits: str, region: str) -> bool:

@@ -30,7 +30,8 @@ class DataType(NamedTuple):
 
     name: str
     find: Callable[[str], Iterable[Span]]
-    may_occur: Callable[[Sketch], bool] = lambda sketch: True
+    may_occur: Callable[[Sketch], bool] | None = None
+    """None if no test can rule it out."""
     normalize: Callable[[str], str] = str.casefold
     """Gives the same for all spellings of a value."""
     reads_key: bool = False
@@ -50,6 +51,7 @@ class Redactor:
         self, types: Sequence[DataType], allowed: Collection[str], join_keys: Collection[str], *, drops: bool
     ) -> None:
         self._types = types
+        self._can_rule_out = all(each.may_occur for each in types)
         self._allowed = {each.name: {each.normalize(value) for value in allowed} for each in types}
         self._join_keys = set(map(to_snake_case, join_keys))
         self._drops = drops
@@ -88,8 +90,10 @@ class Redactor:
         """Return the personal data in a text that stands under `key`, in order."""
         sketch = Sketch(text.encode(errors="replace"))
         found: list[_Found] = []
+        if self._can_rule_out and not sketch:
+            return found
         is_taken = bytearray(len(text))
-        for data_type in (each for each in self._types if each.may_occur(sketch)):
+        for data_type in (each for each in self._types if not each.may_occur or each.may_occur(sketch)):
             lead = f"{to_snake_case(key).replace('_', ' ')}: " if key and data_type.reads_key else ""
             for start, end in data_type.find(lead + _ESCAPE.sub("  ", text)):
                 start, end = start - len(lead), end - len(lead)
@@ -101,7 +105,7 @@ class Redactor:
 
     def _find_all(self, raw: object) -> dict[tuple[str, str], list[_Found]]:
         """Return what there is in each text of a record that has any, by the text and its key."""
-        if type(raw) is dict and not self._may_hold(raw):
+        if self._can_rule_out and type(raw) is dict and not _may_hold(raw):
             return {}
         found, find = {}, cache(self.find)
 
@@ -113,13 +117,12 @@ class Redactor:
         TextMapper(collect).map(raw)
         return found
 
-    def _may_hold(self, raw: object) -> bool:
-        try:
-            sketch = Sketch(msgspec.json.encode(raw))
-        except TypeError:
-            return True
-        # Bytes are encoded as base64, which is one long word.
-        return any(each.may_occur(sketch) for each in self._types) or sketch.has_long_word
+
+def _may_hold(raw: object) -> bool:
+    try:
+        return bool(Sketch(msgspec.json.encode(raw)))  # bytes are encoded as base64, which is one long word
+    except TypeError:
+        return True
 
 
 class _Replacer:

@@ -9,8 +9,8 @@ RECORD = st.tuples(st.integers(1, 50), st.booleans(), st.integers(1, 3), st.inte
 
 
 def source(records, weight=None):
-    tokens, is_new, cohort, wait = np.array(records, np.int64).reshape(-1, 4).T
-    return ReplaySource(weight, tokens, is_new.astype(bool), cohort, wait)
+    tokens, is_new, age, wait = np.array(records, np.int64).reshape(-1, 4).T
+    return ReplaySource(weight, tokens, is_new.astype(bool), age, wait)
 
 
 @given(
@@ -29,8 +29,8 @@ def test_all_new_records_are_taken_with_their_quota_of_those_that_waited_longest
     for each, mask, again in zip(sources, chosen, choose_records(sources, ratio, seed), strict=True):
         assert mask[each.is_new].all()
         assert (mask == again).all()
-        for cohort in set(each.cohort):
-            old = (each.cohort == cohort) & ~each.is_new
+        for age in set(each.age):
+            old = (each.age == age) & ~each.is_new
             assert each.wait[old & mask].min(initial=9) >= each.wait[old & ~mask].max(initial=0)
 
 
@@ -52,11 +52,11 @@ def test_over_many_nights_no_record_is_starved_and_the_last_nights_records_are_n
     for night in range(60):
         identities = np.arange(1, count + (21 if night else 301), dtype=np.uint64)
         entries, is_new = learnt.look_up(identities), identities > count
-        wait = learnt.generation + 1 - entries["last"].astype(np.int64)
-        records = ReplaySource(None, np.ones(len(wait), int), is_new, entries["first"].astype(int), wait)
+        age, wait = (learnt.generation + 1 - entries[key].astype(int) for key in ("first", "last"))
+        records = ReplaySource(None, np.ones(len(wait), int), is_new, age, wait)
         (mask,) = choose_records([records], 3, night)
         longest = max(longest, wait[~is_new].max(initial=0))
-        recent += (mask & ~is_new & (wait <= 3) & (entries["first"] == entries["last"])).sum() * (night > 5)
+        recent += (mask & ~is_new & (age <= 3)).sum() * (night >= 10)
         learnt, count = learnt.extend(identities[mask], identities[is_new], identities), len(identities)
-    assert longest < 1.75 * count / 60  # taking strict turns, it would be count / 60
-    assert recent > 10
+    assert longest < 2 * count / 60  # taking strict turns, it would be count / 60
+    assert 0.19 < recent / (50 * 60) < 0.22
