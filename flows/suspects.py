@@ -7,7 +7,7 @@ from headrace.flows.prepare import prepare_data
 from headrace.runs.history import history_of
 from headrace.runs.suspects import Suspects, find_surprise_alarm
 from headrace.store.paths import StorePath
-from headrace.tasks.suspects import iter_judges, suspects
+from headrace.tasks.suspects import can_judge, iter_judges, suspects
 from headrace.workspace import Workspace
 
 log = logging.getLogger(__name__)
@@ -37,8 +37,8 @@ def watch_new_records(workspace: Workspace, prepared: StorePath) -> Suspects | N
     """
     history = history_of(workspace)
     try:
-        judge = None if workspace.job.leased_source else next(iter_judges(workspace, prepared), None)
-        if judge is None or judge != history.current:
+        judge = history.current
+        if workspace.job.leased_source or not (judge and can_judge(workspace, prepared, judge)):
             return None
         found = suspects(workspace, prepared, judge, _NUM_REPORTED, _MAX_RECORDS_AT_NIGHT)
     except Exception as error:

@@ -2,11 +2,9 @@
 
 from collections.abc import Iterator
 
-from msgspec import structs
-
 from headrace import progress
 from headrace.orchestration.task import task
-from headrace.shards.parts import Bundle, Listing, ListingRef, bundle_pieces
+from headrace.shards.parts import Bundle, Listing, ListingRef, bundle_pieces, conceal_origins
 from headrace.steps.intake import store_parts
 from headrace.strings.references import conceal
 from headrace.workspace import Workspace
@@ -35,8 +33,7 @@ def download(workspace: Workspace, number: int, max_parts: int | None = None) ->
             if count == max_parts and not reader.whole and source.role != "exclude":
                 is_complete = False
                 return
-            # A file's name may hold the value of a reference, and is saved in the manifest.
-            yield [structs.replace(origin, file=conceal(origin.file)) for origin in origins], pieces
+            yield conceal_origins(origins), pieces
             bar.update(sum(len(piece.data) for piece in pieces))
 
     with progress.open_bar(f"read {source.name}", None, "B") as bar:

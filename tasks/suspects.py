@@ -70,16 +70,17 @@ def suspects(
 
 
 def iter_judges(workspace: Workspace, prepared: StorePath) -> Iterator[str]:
-    """Yield the runs whose models have been current and have some training record to learn, newest first."""
+    """Yield the runs whose models have been current and can judge, newest first."""
     history = history_of(workspace)
-    marked = find_marked(history)
-    for run in dict.fromkeys([*iter_lineage(history, history.current), *reversed(history.promoted())]):
-        if (
-            run not in marked
-            and history.model(run).exists()
-            and count_new_records(workspace.store, prepared, run)
-        ):
-            yield run
+    runs = dict.fromkeys([*iter_lineage(history, history.current), *reversed(history.promoted())])
+    return (run for run in runs if can_judge(workspace, prepared, run))
+
+
+def can_judge(workspace: Workspace, prepared: StorePath, run: str) -> bool:
+    """Return whether a run's model is at hand and not marked, and has some training record to learn."""
+    history = history_of(workspace)
+    is_usable = history.model(run).exists() and run not in find_marked(history)
+    return is_usable and count_new_records(workspace.store, prepared, run) > 0
 
 
 def _find_new(workspace: Workspace, judge: str | None, train: Keys, held_out: Keys) -> Keys:

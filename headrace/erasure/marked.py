@@ -12,7 +12,7 @@ from headrace.manifest import manifest_path, read_manifest
 from headrace.runs.ancestry import iter_lineage
 from headrace.runs.history import History
 from headrace.runs.seen import find_seen
-from headrace.shards.topics import to_keys
+from headrace.shards.topics import hex_to_keys
 from headrace.store import Store
 
 
@@ -25,7 +25,7 @@ def find_learners(history: History, findings: Findings) -> dict[str, set[str]]:
     store, own = history.store, history.folder.name
     if not (findings.hashes or findings.holders):
         return {}
-    keys = to_keys(bytes.fromhex("".join(findings.hashes)))
+    keys = hex_to_keys(findings.hashes)
     runs = {run: (jobs, run_file) for run, jobs, run_file in iter_runs(store)}
     shares_passages = has_tables(store, findings.holders)
 

@@ -14,7 +14,7 @@ from headrace.runs.exports import read_exports
 from headrace.runs.history import History
 from headrace.runs.records import list_identities
 from headrace.runs.seen import find_seen
-from headrace.shards.topics import concat_keys, to_keys
+from headrace.shards.topics import concat_keys, hex_to_keys
 
 
 class ErasedRecord(TypedDict):
@@ -106,8 +106,7 @@ def _list_exported(history: History, learners: list[str]) -> list[str]:
 
 def _count_lost(history: History) -> int:
     store, current = history.store, history.current
-    blocked = "".join(key for erasure in read_erasures(history) for key in erasure.blocked)
-    kept = [to_keys(bytes.fromhex(blocked))]
+    kept = [hex_to_keys(erasure.blocked) for erasure in read_erasures(history)]
     for name, jobs in find_owners(store).items():
         with suppress(JobError, CorruptFileError):
             kept += [list_identities(manifest_path(store, name))] if history.folder.name in jobs else []

@@ -6,8 +6,6 @@ from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
-from msgspec import structs
-
 from headrace.erasure.owners import find_owners
 from headrace.erasure.scanning import Query, Scanner
 from headrace.erasure.stored import SourceHit, StoredSearch
@@ -18,7 +16,7 @@ from headrace.plugin import Source
 from headrace.plugin.registry import PluginRef
 from headrace.reports.trace import resolve_origin
 from headrace.runs.history import history_of
-from headrace.shards.parts import Bundle, bundle_pieces
+from headrace.shards.parts import Bundle, bundle_pieces, conceal_origins
 from headrace.steps.screen import Screen
 from headrace.store.downloads import record_downloads
 from headrace.store.paths import modified_time
@@ -122,7 +120,7 @@ class _PresentSearch:
         try:
             reader, context = self._workspace.open_source(source)
             for origins, pieces in bundle_pieces(reader.cut(context), reader.part_bytes):
-                yield [structs.replace(origin, file=conceal(origin.file)) for origin in origins], pieces
+                yield conceal_origins(origins), pieces
         except (HeadraceError, OSError) as error:
             self.unreadable[source.name] = conceal(str(error))
 

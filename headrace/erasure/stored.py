@@ -23,7 +23,7 @@ from headrace.plugin import Source
 from headrace.plugin.registry import PluginRef
 from headrace.runs.records import read_identities
 from headrace.shards.parts import Listing, RecordIndex
-from headrace.shards.topics import to_keys
+from headrace.shards.topics import hex_to_keys, to_keys
 from headrace.steps.screen import Screen
 from headrace.store.hashing import digest_value
 from headrace.store.versions import read_versioned
@@ -111,7 +111,7 @@ class StoredSearch:
         return [hit._replace(hashes=hit.hashes | identities[hit.origin, hit.offset]) for hit in hits]
 
     def _iter_by_identity(self, contents: Manifest) -> Iterator[SourceHit]:
-        wanted = to_keys(bytes.fromhex("".join(self._query.hashes)))
+        wanted = hex_to_keys(self._query.hashes)
         for source in contents.sources if len(wanted) else ():
             for shard in source.shards:
                 if shard.record_index not in self._places_by_index:

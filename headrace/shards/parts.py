@@ -14,6 +14,7 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from headrace.store.hashing import DIGEST_SIZE, fingerprint
+from headrace.strings.references import conceal
 
 T = TypeVar("T")
 
@@ -236,6 +237,11 @@ def bundle_pieces(pieces: Iterable[tuple[Origin, Piece]], part_bytes: int | None
             origins, bundle, bundle_bytes = [], [], 0
     if bundle:
         yield origins, bundle
+
+
+def conceal_origins(origins: Iterable[Origin]) -> list[Origin]:
+    """Return origins as a manifest may save them, since a file's name can hold the value of a reference."""
+    return [msgspec.structs.replace(origin, file=conceal(origin.file)) for origin in origins]
 
 
 def _is_boundary(piece: Piece, part_bytes: int) -> bool:

@@ -4,7 +4,7 @@ A record's topic is its `Kind.split_key`, or the group that its source's `fields
 `headrace.dedup.openings` finds it. docs/reference/held-out.md has the rules.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -26,6 +26,11 @@ _SCRAMBLER = np.uint64(0x9E3779B97F4A7C15)
 def to_keys(hashes: bytes) -> Keys:
     """Return the first 64 bits of each of some concatenated 128-bit hashes."""
     return np.frombuffer(hashes, "<u8")[::2]
+
+
+def hex_to_keys(digests: Iterable[str]) -> Keys:
+    """Return the keys of some hashes that are written in hexadecimal."""
+    return to_keys(bytes.fromhex("".join(digests)))
 
 
 def concat_keys(arrays: list[NDArray[Any]]) -> Keys:
