@@ -1,6 +1,6 @@
 """Runs the comparisons with peers, and writes their lines into the table in docs/reference/performance.md.
 
-python -m benchmarks.table DATA [prepare|loading|training|contention|idle_night [WORK...]]
+python -m benchmarks.table DATA [prepare|loading|training|contention|idle_night|preferences|loop [WORK...]]
 """
 
 import sys
@@ -24,7 +24,15 @@ def write(lines: list[Line]) -> None:
 if __name__ == "__main__":
     data, *chosen = sys.argv[1:]
     met = True
-    for name in chosen[:1] or ("prepare", "loading", "training", "contention", "idle_night"):
+    for name in chosen[:1] or (
+        "prepare",
+        "loading",
+        "training",
+        "contention",
+        "idle_night",
+        "preferences",
+        "loop",
+    ):
         lines = import_module(f"benchmarks.{name}").compare(data, *chosen[1:])
         print(*lines, sep="\n", flush=True)
         write(lines)

@@ -38,7 +38,11 @@ def watch_new_records(workspace: Workspace, prepared: StorePath) -> Suspects | N
     history = history_of(workspace)
     try:
         judge = history.current
-        if workspace.job.leased_source or not (judge and can_judge(workspace, prepared, judge)):
+        if (
+            workspace.job.leased_source
+            or workspace.job.sampling
+            or not (judge and can_judge(workspace, prepared, judge))
+        ):
             return None
         found = suspects(workspace, prepared, judge, _NUM_REPORTED, _MAX_RECORDS_AT_NIGHT)
     except Exception as error:

@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 def open_variant(workspace: Workspace, overrides: Sequence[str]) -> Workspace:
     """Return a workspace for the job with these overrides and a validation split, on the same store."""
-    job = replace(load_job(workspace.job.file, overrides), is_swept=True)
+    job = replace(load_job(workspace.job.file, overrides), is_swept=True, store_root=workspace.store.root)
     if job.leased_source:
         raise JobError("A queue gives each record only once, so its variants could not be compared.")
     if not job.holdout:

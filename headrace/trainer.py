@@ -44,8 +44,8 @@ class Trainer(transformers.Trainer):
       long as the seed and the rows of a step stay the same. For this it sets `ignore_data_skip`.
     - Evaluation. The manifest's held-out split is not used. An `eval_dataset` goes to the base class.
 
-    `train` raises `ValueError` when it meets an image, or if one process sees several GPUs. Start one process
-    for each GPU with `torchrun`.
+    `train` raises `ValueError` when it meets an image or preferences, or if one process sees several GPUs.
+    Start one process for each GPU with `torchrun`.
     """
 
     def __init__(self, *args: Any, manifest: str | Path, **kwargs: Any) -> None:
@@ -78,6 +78,10 @@ class Trainer(transformers.Trainer):
         def split_steps() -> Iterator[PackedBatch]:
             loader.seek(self.state.global_step)  # by now a checkpoint's state has been loaded
             for batch in loader:
+                if "is_chosen" in batch:
+                    raise ValueError(
+                        "This Trainer would imitate the rejected replies too. Use `headrace run`."
+                    )
                 if any(map(any, batch["images"])):
                     raise ValueError("This Trainer takes no images. Train on them with `headrace run`.")
                 for start in range(0, len(batch["lengths"]), batch_size):

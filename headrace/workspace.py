@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
 from copy import copy
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -76,6 +77,7 @@ class Workspace:
         for reader, context in map(self.open_source, self.job.inputs):
             reader.check(context)
         self.resolve_model()
+        _ = self.job.reference_model
 
     def open_source(self, source: JobSource) -> tuple[Source, SourceContext]:
         """Create the source plugin for an entry of `sources`, and the context to call it with."""
@@ -130,6 +132,7 @@ def open_workspace(
     """
     job = load_job(job_file, overrides)
     opened = Store.create(store or job.folder / ".headrace")
+    job = replace(job, store_root=opened.root)
     pool = cluster(job.ray, workers, opened) if job.ray else Pool(workers or available_cores())
     with (
         opened.protect_from_gc() if protect_from_gc else nullcontext(),

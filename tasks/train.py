@@ -20,6 +20,7 @@ from headrace.runs.history import history_of
 from headrace.runs.journal import Journal
 from headrace.runs.model_files import verify_model
 from headrace.runs.run import Run
+from headrace.runs.sampled import SampledRounds
 from headrace.runs.seen import find_seen, forget_seen
 from headrace.runs.unfinished import UnfinishedRun
 from headrace.steps.fit import TrainedModel, fit_run
@@ -56,7 +57,7 @@ def train(workspace: Workspace, manifest: StorePath, run: Run, build_round: Buil
                     unfinished.clear()
                 raise
             find_seen(workspace.store, run.id)  # saved now, while the run's data and ancestors are at hand
-    rounds = Journal(run.folder).totals() if run.sequence_number else None
+    rounds = Journal(run.folder).totals() if run.sequence_number else SampledRounds(run.folder).totals()
     return TrainedModel(run.model, run.read_steps(), rounds)
 
 

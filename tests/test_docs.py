@@ -20,6 +20,7 @@ from headrace.cli.schema import reference
 from headrace.cli.schema.keys import iter_key_groups
 from headrace.job.file import load_job
 from tests.plugins.music.data import midi, track, tunes
+from tests.plugins.preference.data import pairs
 from tests.support import ROOT, SMOL, chat, sums
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md")), ROOT / "examples/README.md"]
@@ -33,6 +34,7 @@ RUN_THEIR_FIRST_JOB = (
     "fine-tune-on-chats-and-text",
     "train-a-music-model",
     "train-an-embedder",
+    "train-on-preferences",
     "train-on-rollouts",
 )
 EARLIER_RUNS = {"free-disk-space": 1, "read-the-history": 1, "ship-only-better-models": 2}
@@ -78,6 +80,8 @@ def home(fresh, monkeypatch):
     fresh.write("threads.jsonl", [each | {"customer": {"id": n // 2}} for n, each in enumerate(sums(20))])
     fresh.write("feedback.jsonl", [each | {"id": 1, "thumbs": "up", "rating": 5} for each in sums(20)])
     fresh.write("faq.csv", "question,answer\n" + "".join(f"Why {n}?,Because {n}.\n" for n in range(20)))
+    fresh.write("preferences.jsonl", pairs(40))
+    fresh.write("problems.jsonl", [{"prompt": f"What is {n} + {n}?", "answer": 2 * n} for n in range(20)])
     fresh.write("notes.txt", "".join(f"Note {n}.\n\n" for n in range(20)))
     fresh.write("pairs.txt", "".join(f"Why {n}?|Because.\n" for n in range(20)))
     scored = [

@@ -2,7 +2,7 @@
 
 export ROLLOUTS=mongodb://127.0.0.1/loop
 python examples/loop/sampler.py &
-headrace run examples/loop/job.yaml
+headrace run examples/loop/queue.yaml
 """
 
 import argparse

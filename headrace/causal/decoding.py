@@ -1,4 +1,4 @@
-"""Batched greedy decoding that computes and stores a shared prompt once.
+"""Batched decoding that computes and stores a shared prompt once.
 
 1. Sort the prompts, so that those with a common beginning are neighbours, and cut them into batches.
 2. Run a batch's prompts as prefix trees, without padding, and keep each layer's keys and values.
@@ -6,7 +6,7 @@
 """
 
 import logging
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -49,6 +49,14 @@ class Continuation(NamedTuple):
     is_truncated: bool
 
 
+ChooseTokens = Callable[[Tensor, list[int]], list[int]]
+"""Takes the logits of some rows, `[rows, vocabulary]`, and each one's request. Returns their next tokens."""
+
+
+def choose_greedily(logits: Tensor, _: list[int]) -> list[int]:
+    return logits.argmax(-1).tolist()
+
+
 class Decoder:
     """Decodes with a `transformers` causal language model, in eval mode and without gradients.
 
@@ -72,7 +80,9 @@ class Decoder:
         limit = min([self._limits.sample_tokens, *self._limits.windows.values()])
         return bool(self._bytes_per_token) and len(request.ids) + request.max_new_tokens <= limit
 
-    def decode(self, requests: Sequence[Request], stop_ids: Collection[int]) -> Iterator[Continuation]:
+    def decode(
+        self, requests: Sequence[Request], stop_ids: Collection[int], choose: ChooseTokens = choose_greedily
+    ) -> Iterator[Continuation]:
         """Yield each request's continuation, as soon as it is complete."""
         groups = _separate_longest(requests)
         for batch in (batch for indices in groups for batch in self._cut_batches(requests, indices)):
@@ -81,7 +91,7 @@ class Decoder:
             rows = [Continuation(index, [], False) for index in batch]
             while True:
                 is_finished = []
-                for row, token in zip(rows, logits.argmax(-1).tolist(), strict=True):
+                for row, token in zip(rows, choose(logits, [row.request for row in rows]), strict=True):
                     if token not in stop_ids:
                         row.ids.append(token)
                     is_truncated = len(row.ids) == requests[row.request].max_new_tokens

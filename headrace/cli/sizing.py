@@ -59,7 +59,7 @@ def plan_job(job_file: str, overrides: Sequence[str], store: str | None, memory:
     """Plan the job for devices with `memory` bytes, or for this machine's. Nothing is written."""
     if memory and memory < _MIN_MEMORY:
         raise JobError(f"--memory: that is {memory:,} bytes. Give a unit, as in --memory 24GiB.")
-    job = load_job(job_file, overrides)
+    job = replace(load_job(job_file, overrides), store_root=to_store_path(store) if store else None)
     device_type, longest = find_device_type(job.execution.device), _find_longest_sample(job, store)
     if not (memory or count_devices(device_type)):
         raise JobError(

@@ -148,7 +148,7 @@ def _format_figures(figures: DataFigures) -> list[str]:
 
 def _format_rounds(rounds: RoundFigures) -> str:
     records = rounds["records"]
-    heading = f"In {rounds['count']:,} rounds, {records['kept']:,} of {records['read']:,} records were kept"
+    heading = f"In {rounds['count']:,} rounds, {records['kept']:,} of {records['read']:,} rollouts were kept"
     counts = format_drops_and_notes(rounds)
     return "\n".join([f"{heading}:", *counts]) if counts else f"{heading}."
 

@@ -16,6 +16,7 @@ from headrace.job.carried import iter_copies, remove_copy
 from headrace.manifest import list_companions, manifest_path, raw_path
 from headrace.runs.erasures import find_marked
 from headrace.runs.history import History
+from headrace.runs.sampled import SampledRounds
 from headrace.runs.suspects import SUSPECTS_FILE
 from headrace.runs.unfinished import iter_markers
 from headrace.scores import strip_quotes
@@ -23,7 +24,8 @@ from headrace.store.paths import remove_folder, sorted_glob, write_file
 from headrace.workspace import Workspace
 
 _QUOTING_SECTION = re.compile(
-    rb"(?:<h2>(?:Replies|Suspect records)</h2>|<h3>(?:Commonest confusions|Dropped: |Samples, with))"
+    rb"(?:<h2>(?:Replies|Sampled replies|Suspect records)</h2>"
+    rb"|<h3>(?:Commonest confusions|Dropped: |Samples, with))"
     rb".*?(?=<h2>)",
     re.DOTALL,
 )
@@ -86,6 +88,7 @@ def remove_quotes(history: History) -> None:
     for folder in folders:
         for name in ("changes.json", SUSPECTS_FILE):
             (folder / name).unlink(missing_ok=True)
+        SampledRounds(folder).forget_texts()
         if (folder / "evaluations").is_dir():
             remove_folder(folder / "evaluations")
     for report in (

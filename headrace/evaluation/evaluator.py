@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from headrace.evaluation.examples import ExampleSet, load_examples
 from headrace.evaluation.generation import complete_cached, complete_in_training
+from headrace.evaluation.lengths import choose_for_length, measure_lengths
 from headrace.evaluation.rating import Rater, merge_metrics
 from headrace.evaluation.validation import Validation
 from headrace.plugin.examples import Completion, ParseReply
@@ -43,15 +44,21 @@ class Evaluator:
         builder = self._builder
 
         def evaluate_replica() -> Metrics:
-            completions = None
-            if self._workspace.job.all_scorers and weights:
+            job, completions = self._workspace.job, None
+            if job.all_scorers and weights:
                 self.check_ready()
-                completions = complete_cached(
-                    self._workspace, builder, self._manifest, weights, self._examples.prompts
-                )
-            elif self._workspace.job.all_scorers:
+                completions = self._complete_cached(weights, self._examples)
+            elif job.all_scorers:
                 completions = complete_in_training(builder, self._examples.prompts)
-            return self._score(folder, weights, completions) if builder.replicas.is_main else {}
+            units, lengths = Scores(), None
+            if job.objective.plugin.measures_reply_length and weights:
+                measured = choose_for_length(self._examples, is_generated=bool(job.all_scorers))
+                lengths = measure_lengths(
+                    measured, completions or self._complete_cached(weights, measured), units
+                )
+            return (
+                self._score(folder, weights, completions, units, lengths) if builder.replicas.is_main else {}
+            )
 
         return builder.setup.ranks.broadcast(builder.run_on_replicas(evaluate_replica) or {})
 
@@ -71,13 +78,29 @@ class Evaluator:
     def _parse(self) -> ParseReply:
         return self._examples.kind.create_parser(self._builder.setup.model, self._examples.examples)
 
-    def _score(self, folder: StorePath, weights: str | None, completions: list[Completion] | None) -> Metrics:
-        units, rated = Scores(), None
+    def _complete_cached(self, weights: str, examples: ExampleSet) -> list[Completion]:
+        return complete_cached(self._workspace, self._builder, self._manifest, weights, examples.prompts)
+
+    def _score(
+        self,
+        folder: StorePath,
+        weights: str | None,
+        completions: list[Completion] | None,
+        units: Scores,
+        lengths: Metrics | None,
+    ) -> Metrics:
+        rated = None
         if completions is not None:
             rated = self._rater.rate(
                 list(map(self._parse, self._examples.examples, completions)), folder, units
             )
-        metrics = self._builder.evaluate(self._manifest, folder, weights, units)
+        # Prompts that are only sampled from have no replies for the learner to score.
+        metrics = (
+            {}
+            if self._workspace.job.sampling
+            else self._builder.evaluate(self._manifest, folder, weights, units)
+        )
+        metrics = merge_metrics(metrics, lengths) if lengths else metrics
         units.save(folder)
         metrics = merge_metrics(rated, metrics) if rated else metrics
         return self._validation.without_seen(metrics, units) if self._validation else metrics

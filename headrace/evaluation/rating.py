@@ -11,7 +11,7 @@ from typing import Any
 
 from headrace.errors import HeadraceError, JobError
 from headrace.evaluation.examples import ExampleSet, identify
-from headrace.job.scorers import JobScorer
+from headrace.job.scorers import JobScorer, compute_reward
 from headrace.plugin import Reply
 from headrace.plugin.reply import describe_reply
 from headrace.plugin.scorer import Answer, ScorerContext
@@ -33,6 +33,7 @@ class Rater:
         self._examples = examples
         self._context = ScorerContext(workspace.job.folder, workspace.store)
         self._scorers = [(scorer, scorer.ref.create()) for scorer in workspace.job.all_scorers]
+        self._is_sampled = bool(workspace.job.sampling)
         self._has_warned = False
         self._is_rated: dict[str, list[bool]] = {}
         """By scorer, whether it applies to each example."""
@@ -73,6 +74,10 @@ class Rater:
                     lines[index]["scores"] |= {scorer.name: score} | _prefix(scorer, subscores)
                     lines[index]["reasons"] |= {scorer.name: reason} if reason else {}
                 summaries[source] |= _prefix(scorer, plugin.summarize_answers(answers))
+            for index in indices if self._is_sampled else ():
+                reward = compute_reward([scorer for scorer, _ in self._scorers], lines[index]["scores"])
+                if reward is not None:
+                    lines[index]["scores"] = {"reward": reward, **lines[index]["scores"]}
             by_source[source] = self._average(lines[indices[0] :]) | summaries[source]
 
         for line in lines:
@@ -116,9 +121,10 @@ class Rater:
     def _average(self, lines: Sequence[ReplyLine]) -> dict[str, Any]:
         """Return each metric's mean. A scorer that rates no line gives None, and no submetrics."""
         means: dict[str, Any] = {}
-        for scorer, _ in self._scorers:
-            means[scorer.name] = None
-            for metric in scorer.metrics:
+        names = [["reward"]] * self._is_sampled + [scorer.metrics for scorer, _ in self._scorers]
+        for metrics in names:
+            means[metrics[0]] = None
+            for metric in metrics:
                 if scores := [line["scores"][metric] for line in lines if metric in line["scores"]]:
                     means[metric] = fmean(scores)
         return means | {

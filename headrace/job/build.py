@@ -10,6 +10,7 @@ from headrace.job.carried import read_origin
 from headrace.job.combinations import (
     check_cadence,
     check_queue,
+    check_sampling,
     check_sharding,
     check_text_comparison,
     check_validation,
@@ -20,6 +21,7 @@ from headrace.job.interpolation import interpolate
 from headrace.job.job import Augmentation, Job, JobSource
 from headrace.job.scorers import build_scorers, list_metrics
 from headrace.plugin.registry import PluginRef, list_installed, load_installed
+from headrace.plugin.sampling import HasPrompts
 from headrace.settings.base import Key, SettingError, Settings, check_keys, parse_settings, suggest
 from headrace.settings.job import AugmentKeys, Cadence, Execution, JobKeys, SourceKeys, Training
 from headrace.settings.plugin_spec import PluginGroup
@@ -58,6 +60,7 @@ def _build_job(
     values: Mapping[str, Any], written: Mapping[str, Any], file: Path, overrides: tuple[str, ...]
 ) -> Job:
     folder = file.parent
+    values = _apply_variant(values, folder)
     kinds = _find_kinds(values, folder)
     plugins = [kind.plugin for kind in kinds.values()]
     check_keys(values, [JobKeys, *(p.Settings for p in plugins), *(p.Options for p in plugins)], ())
@@ -94,7 +97,9 @@ def _build_job(
     scorers = build_scorers(keys.scorers, main_kind, objective, folder)
     if training.validates:
         check_validation(training, keys, named)
-    return Job(
+    default_lr = (training.lora and objective.plugin.lora_lr) or objective.plugin.lr
+    is_sampled = issubclass(main_kind.plugin, HasPrompts)
+    job = Job(
         name=keys.name or file.stem,
         file=file,
         overrides=overrides,
@@ -117,12 +122,12 @@ def _build_job(
         decontaminate=keys.decontaminate,
         shuffle=keys.shuffle,
         objective=objective,
-        training=training.model_copy(update={"lr": training.lr or objective.plugin.lr}),
+        training=training.model_copy(update={"lr": training.lr or default_lr}),
         cadence=cadence,
         execution=execution,
         ray=keys.ray,
         scorers=scorers,
-        gate=build_gate(values.get("gate"), list_metrics(scorers, objective), named),
+        gate=build_gate(values.get("gate"), list_metrics(scorers, objective, is_sampled=is_sampled), named),
         schedule=keys.schedule,
         notify=keys.notify,
         time_limit=keys.time_limit,
@@ -130,6 +135,8 @@ def _build_job(
         raw_values=redact_values(written),
         origin=read_origin(folder),
     )
+    check_sampling(job)
+    return job
 
 
 def _without_keys_of(models: Sequence[type[Settings]], values: Mapping[str, Any]) -> dict[str, Any]:
@@ -147,6 +154,13 @@ def _configure(ref: PluginRef[Any], values: Mapping[str, Any], at: Key) -> Plugi
             if isinstance(parsed[key], dict):
                 parsed[key] = PluginRef.from_spec(group, parsed[key], ref.folder, (*at, key)).spec
     return replace(ref, values=parsed)
+
+
+def _apply_variant(values: Mapping[str, Any], folder: Path) -> Mapping[str, Any]:
+    """Return the values with the kind that the job's other keys select, as `sample` does for rollouts."""
+    kind = values.get("kind")
+    variant = kind and PluginRef[Any].find("kind", str(kind), folder, ("kind",)).plugin.find_variant(values)
+    return {**values, "kind": variant} if variant else values
 
 
 def _find_kinds(values: Mapping[str, Any], folder: Path) -> dict[str, PluginRef[Any]]:

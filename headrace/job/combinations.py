@@ -3,8 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from headrace.job.job import JobSource
+from headrace.job.job import Job, JobSource
 from headrace.plugin.registry import PluginRef
+from headrace.plugin.sampling import HasPrompts
 from headrace.settings.base import Key, SettingError
 from headrace.settings.job import Cadence, Execution, JobKeys, Training
 
@@ -79,3 +80,38 @@ def check_text_comparison(
             )
     if any(source.is_leased for source in sources):
         raise SettingError(requests[0], "this needs all records at once, and a queue is trained in rounds.")
+
+
+def check_sampling(job: Job) -> None:
+    """Refuse what a job with `sample` cannot have, and prompts among the sources of any other."""
+    sampling, training = job.sampling, job.training
+    for index, source in enumerate(job.sources):
+        if issubclass(job.kinds[source.kind].plugin, HasPrompts) != bool(sampling):
+            raise SettingError(
+                ("sources", index, "kind"),
+                "either all sources are prompts to sample from, or none. Remove it.",
+            )
+    if not sampling:
+        return
+    if job.leased_source:
+        raise SettingError(
+            ("sample",), "a queue's replies are sampled already. To read prompts, name a `collection`."
+        )
+    if job.objective.plugin.reward_scorer(job.objective.settings):
+        raise SettingError(
+            ("train", "scorer"), "with `sample`, the reward comes from `scorers`. List it there."
+        )
+    if not any(scorer.weight for scorer in job.scorers):
+        raise SettingError(
+            ("sample",), "its replies need a reward. List a scorer with a weight under `scorers`."
+        )
+    obstacles = {
+        "add `train.lora: {}`": not training.lora,
+        "it cannot go with `train.start_from: current`": training.start_from == "current",
+        "it cannot go with `train.parallel: fsdp`": job.execution.parallel == "fsdp",
+    }
+    for advice, is_met in obstacles.items() if sampling.url else ():
+        if is_met:
+            raise SettingError(
+                ("sample", "url"), f"the server gets each round's adapter for the job's `model`, so {advice}."
+            )

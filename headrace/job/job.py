@@ -9,14 +9,18 @@ from typing import Any
 from headrace.errors import JobError
 from headrace.job.exports import JobExport
 from headrace.job.scorers import Directions, JobScorer, list_metrics
-from headrace.models.resolve import Model, find_model
+from headrace.models.resolve import Model, find_current_model, find_model
 from headrace.plugin import Augmenter, Converter, Filter, Kind, Objective, Scorer, Source
 from headrace.plugin.examples import HasExamples
 from headrace.plugin.registry import PluginRef
+from headrace.plugin.sampling import HasPrompts, Sampling
 from headrace.plugin.transform import RawFilter
 from headrace.settings.base import SettingError
 from headrace.settings.job import Cadence, Check, Dedup, Execution, Expect, HoldoutBy, Role, Training
 from headrace.settings.operation import Notify, Schedule
+from headrace.store.paths import StorePath
+
+_JOB_PREFIX = "job:"
 
 
 @dataclass(frozen=True)
@@ -115,6 +119,8 @@ class Job:
     """An error for each `${env:NAME}` or `${secret:NAME}` that has no value on this machine."""
     is_swept: bool = False
     """Whether it is a variant in `headrace sweep`, which ranks it on the validation split."""
+    store_root: StorePath | None = None
+    """The store in which `job:NAME` is looked up, if it is not the default one."""
 
     @property
     def folder(self) -> Path:
@@ -171,7 +177,7 @@ class Job:
     @property
     def metrics(self) -> Directions:
         """The metrics that a gate can compare."""
-        return list_metrics(self.scorers, self.objective)
+        return list_metrics(self.scorers, self.objective, is_sampled=bool(self.sampling))
 
     @property
     def main_metric(self) -> str | None:
@@ -182,14 +188,43 @@ class Job:
     def scoring_inputs(self) -> object:
         """What decides an evaluation besides the model, the data and the objective's keys."""
         inputs = self.objective.plugin.scoring_inputs(self.objective.settings, self.folder)
-        if not self.scorers:
+        if self.objective.plugin.scores_against_reference:
+            inputs = inputs, (self.reference_model or self.base_model).identity
+        if not (self.scorers or self.objective.plugin.measures_reply_length):
             return inputs
-        return inputs, [scorer.cache_key for scorer in self.scorers], self.max_new_tokens
+        keys = inputs, [scorer.cache_key for scorer in self.scorers], self.max_new_tokens
+        return (keys, [scorer.weight for scorer in self.scorers]) if self.sampling else keys
 
     @cached_property
     def base_model(self) -> Model:
         """The job's model. The hub is asked only once, so that all tasks see the same commit."""
-        return find_model(self.model, self.folder)
+        return self.find_model(self.model)
+
+    @cached_property
+    def reference_model(self) -> Model | None:
+        """The model that `train.reference` names, if any."""
+        name = self.objective.plugin.reference(self.objective.settings)
+        try:
+            return self.find_model(name) if name else None
+        except JobError as error:
+            raise JobError(f"train.reference: {str(error).removeprefix('model: ')}") from None
+
+    def find_model(self, name: str, revision: str | None = None) -> Model:
+        """Find a model that the job names. `job:NAME` is the current model of another job in its store."""
+        if not name.startswith(_JOB_PREFIX):
+            return find_model(name, self.folder, revision)
+        other = name.removeprefix(_JOB_PREFIX)
+        if other == self.name:
+            raise JobError(
+                f"model: {name} is this job. To continue its model, set `train.start_from: current`."
+            )
+        return find_current_model(other, self.store_root or self.folder / ".headrace")
+
+    @property
+    def sampling(self) -> Sampling | None:
+        """The job's `sample`, if it trains on replies that it draws itself."""
+        kind = self.kinds[self.kind]
+        return kind.plugin.sampling(kind.settings) if issubclass(kind.plugin, HasPrompts) else None
 
     @property
     def leased_source(self) -> JobSource | None:

@@ -9,7 +9,9 @@ from headrace.errors import JobError
 from headrace.plugin import Scorer
 from headrace.plugin.examples import HasExamples
 from headrace.plugin.registry import PluginRef
-from headrace.settings.base import Key, SettingError
+from headrace.plugin.sampling import HasPrompts
+from headrace.settings.base import Key, SettingError, parse_settings
+from headrace.settings.job import ScorerKeys
 from headrace.settings.plugin_spec import PluginSpec
 
 Directions = dict[str, Literal["higher", "lower"]]
@@ -26,6 +28,8 @@ class JobScorer:
     ref: PluginRef[Scorer]
     key: str = "scorers"
     """The job key that names it, for messages."""
+    weight: float = 1.0
+    """Under `sample`, the factor on its score in the reward."""
 
     @property
     def metrics(self) -> list[str]:
@@ -43,10 +47,13 @@ def build_scorers(
     """Return `Job.scorers` for the value of that key, or raise `SettingError`."""
     if specs and not issubclass(kind.plugin, HasExamples):
         raise SettingError(("scorers",), f"they rate replies to prompts, and the kind {kind.name} has none.")
-    taken = {*_RESERVED_NAMES, *objective.plugin.metrics(objective.settings)}
+    is_sampled = issubclass(kind.plugin, HasPrompts)
+    taken = {*_RESERVED_NAMES, *list_metrics((), objective, is_sampled=is_sampled)}
     scorers = []
     for index, spec in enumerate(specs):
         scorer = _build_scorer(spec if isinstance(spec, dict) else {"use": spec}, folder, ("scorers", index))
+        if scorer.weight != 1 and not is_sampled:
+            raise SettingError(("scorers", index, "weight"), "it weighs a reward, so it needs `sample`.")
         if not taken.isdisjoint(scorer.metrics):
             raise SettingError(
                 ("scorers", index),
@@ -57,18 +64,29 @@ def build_scorers(
     return tuple(scorers)
 
 
-def list_metrics(scorers: Sequence[JobScorer], objective: PluginRef[Any]) -> Directions:
-    """Return the metrics that a gate can compare: those of the scorers, and then those of the objective."""
+def list_metrics(scorers: Sequence[JobScorer], objective: PluginRef[Any], *, is_sampled: bool) -> Directions:
+    """Return the metrics that a gate can compare: those of the scorers, and then those of the objective.
+
+    A job that samples has its reward first. It has no held-out replies for the objective to score.
+    """
     directions: Directions = {metric: "higher" for scorer in scorers for metric in scorer.metrics}
+    if is_sampled:
+        return {"reward": "higher", **directions}
     return directions | dict(objective.plugin.metrics(objective.settings))
+
+
+def compute_reward(scorers: Sequence[JobScorer], scores: Mapping[str, float]) -> float | None:
+    """Return the weighted sum of a reply's scores, or None if no scorer with a weight has given it one."""
+    terms = [each.weight * scores[each.name] for each in scorers if each.weight and each.name in scores]
+    return sum(terms) if terms else None
 
 
 def _build_scorer(spec: Mapping[str, Any], folder: Path, at: Key) -> JobScorer:
     keys = dict(spec)
-    has_own_name_key = (
-        "name" in PluginRef[Scorer].find("scorer", keys["use"], folder, at).plugin.Settings.model_fields
-    )
-    name = keys["use"] if has_own_name_key else keys.pop("name", keys["use"])
+    own_keys = PluginRef[Scorer].find("scorer", keys["use"], folder, at).plugin.Settings.model_fields
+    name = keys["use"] if "name" in own_keys else keys.pop("name", keys["use"])
+    weight = 1.0 if "weight" in own_keys else keys.pop("weight", 1.0)
+    weight = parse_settings(ScorerKeys, {"use": keys["use"], "weight": weight}, at).weight
     if not (isinstance(name, str) and name.strip() and "/" not in name):
         raise SettingError((*at, "name"), f"expected a name without a slash, not {name!r}.")
     ref = PluginRef[Scorer].from_spec("scorer", keys, folder, at)
@@ -76,4 +94,4 @@ def _build_scorer(spec: Mapping[str, Any], folder: Path, at: Key) -> JobScorer:
         ref.plugin.read_inputs(ref.settings, folder)
     except JobError as error:
         raise SettingError(at, str(error)) from None
-    return JobScorer(name, ref)
+    return JobScorer(name, ref, weight=weight)

@@ -74,8 +74,7 @@ def _project(module: nn.Linear, inputs: Tensor, adapter: tuple[Any, ...] = (None
 
 def _project_with_adapter(module: Any, inputs: Tensor) -> Tensor:
     if module.disable_adapters or module.merged:
-        outputs: Tensor = type(module).forward(module, inputs)
-        return outputs
+        return _project(module.base_layer, inputs)
     adapter = module.lora_A["default"].weight, module.lora_B["default"].weight, module.scaling["default"]
     return _project(module.base_layer, inputs, adapter)
 

@@ -11,7 +11,7 @@ from typing import Any
 from headrace import progress
 from headrace.errors import HeadraceError, JobError
 from headrace.store.hashing import digest_file, digest_value
-from headrace.store.paths import ensure_local_folder, to_store_path
+from headrace.store.paths import StorePath, ensure_local_folder, job_folder, resolve_link, to_store_path
 from headrace.strings.urls import scheme
 
 # The metadata is the configuration, vocabulary and templates: small enough to fetch and hash on every run.
@@ -124,6 +124,20 @@ class Model:
                 and not any(fnmatch(name, pattern) for pattern in [*_IGNORED_PATTERNS, ".*"])
             }
         )
+
+
+def find_current_model(job_name: str, store_root: StorePath) -> Model:
+    """Return the model that is current for a job. The result stays the same if another is promoted."""
+    link = job_folder(store_root, job_name) / "current"
+    if not link.exists():
+        others = sorted(path.parent.name for path in store_root.glob("jobs/*/current"))
+        raise JobError(
+            f"model: the job '{job_name}' has no current model in {store_root}. "
+            "Run it first, with the same store."
+            + f" These jobs have one: {', '.join(others)}."
+            * bool(others)
+        )
+    return find_model(str(resolve_link(link)), Path.cwd())
 
 
 def find_model(name: str, folder: Path, revision: str | None = None) -> Model:

@@ -64,6 +64,12 @@ def is_server_url(name: str) -> bool:
     return scheme(name) in ("http", "https")
 
 
+async def list_models(client: "ApiClient") -> list[str]:
+    """Return the names of the models that a server lists. vLLM lists its adapters too."""
+    models = await client.request("models", None, lambda data: msgspec.json.decode(data, type=_ModelList))
+    return [model.id for model in models.data]
+
+
 def check_url(url: str) -> str:
     """Return an API's base URL without a final slash, or raise `ValueError`."""
     parts = urlsplit(url)
@@ -131,10 +137,7 @@ class Server:
 
     async def _find_only_model(self, client: "ApiClient") -> str:
         async with client:
-            models = await client.request(
-                "models", None, lambda data: msgspec.json.decode(data, type=_ModelList)
-            )
-        names = [model.id for model in models.data]
+            names = await list_models(client)
         if len(names) != 1:
             listed = ", ".join(names[:_MAX_NAMES_SHOWN]) + ", and more" * (len(names) > _MAX_NAMES_SHOWN)
             raise JobError(

@@ -238,6 +238,11 @@ class Kind(Plugin, ABC, Generic[RecordT, SampleT]):
     # The remaining members are for built-in kinds only, and may change.
 
     @classmethod
+    def find_variant(cls, values: Mapping[str, Any]) -> str | None:
+        """Return the name of the kind that takes this one's place in a job with these top-level keys."""
+        return None
+
+    @classmethod
     def load_options(cls, options: Any, folder: Path) -> Any:
         """Return a source's options with the content of the files that they name, for the cache keys."""
         return options

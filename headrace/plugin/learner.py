@@ -1,7 +1,7 @@
 """The contract of a learner, which holds a model and computes its losses for the training loop."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic
@@ -20,6 +20,7 @@ from headrace.parallel.fsdp import FsdpLayout
 from headrace.parallel.ranks import Ranks
 from headrace.plans.loader import Loader
 from headrace.plugin.examples import Completion, Prompt
+from headrace.plugin.sampling import Draw
 from headrace.scores import Metrics, Scores
 from headrace.settings.job import Execution, Training
 from headrace.store import Store
@@ -57,6 +58,8 @@ class Setup:
     """Whether FSDP will shard the model."""
     passes: Passes = field(default_factory=Passes)
     """The limits to cut each step by. They shrink if memory runs out."""
+    find_named_reference: Callable[[], Model | None] = lambda: None
+    """Returns the model that `train.reference` names, if any."""
 
     @property
     def load_options(self) -> LoadOptions:
@@ -157,6 +160,23 @@ class Learner(ABC, Generic[BatchT]):
     def complete_prompts(self, prompts: Sequence[Prompt]) -> Iterator[tuple[int, Completion]]:
         """Yield each prompt's index and greedy completion, in any order. Built-in learners only."""
         raise JobError("scorers: this objective's model cannot generate replies.")
+
+    def sample_replies(
+        self, prompts: Sequence[Prompt], seeds: Sequence[int], temperature: float
+    ) -> list[Draw]:
+        """Draw one reply to each prompt, which depends only on its own seed. Built-in learners only."""
+        raise JobError("sample: this objective's model cannot draw replies.")
+
+    def prepare_run(self, batches: Iterable[BatchT]) -> None:
+        """Look ahead at the batches of all ranks, if they are known. Built-in learners only.
+
+        All ranks call this while the model has its starting weights, also if the run then resumes.
+        """
+        return
+
+    def prepare_round(self, batches: Iterable[BatchT]) -> None:
+        """Look ahead at this rank's batches of the round that begins. Built-in learners only."""
+        return
 
     def layout(self) -> FsdpLayout:
         """Return how FSDP may shard the model. Built-in learners only."""

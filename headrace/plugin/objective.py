@@ -56,6 +56,18 @@ class Objective(Plugin, ABC):
 
     # The remaining members are for built-in objectives only, and may change.
 
+    lora_lr: ClassVar[float | None] = None
+    """What takes the place of `lr` under LoRA."""
+    scores_against_reference: ClassVar[bool] = False
+    """Whether its metrics compare a model with the job's reference, or else with the job's `model`."""
+    measures_reply_length: ClassVar[bool] = False
+    """Whether the engine is to report `reply_length`, from replies that it generates."""
+
+    @classmethod
+    def reference(cls, settings: Any) -> str | None:
+        """Return the model that `train.reference` names."""
+        return None
+
     @classmethod
     def workload(cls, settings: Any, job: JobInfo, model: Model) -> Workload | None:
         """Return what training `model` asks of the hardware, from its configuration, or None if unknown."""

@@ -47,7 +47,8 @@ class Scorer(InlinePlugin, ABC):
 
     A job lists it under `scorers`, as `NAME`, or as `{use: NAME, key: value}` to set the keys of its
     `Settings`. A rollouts job may also name one as `train.scorer`, whose metric is `reward`. Changing a
-    scorer or its keys scores the saved replies again. It retrains nothing, unless it chooses the checkpoint.
+    scorer or its keys scores the saved replies again. It retrains nothing, unless it chooses the checkpoint
+    or gives the reward of a job with `sample`.
 
         class Close(Scorer):
             class Settings(Settings):
@@ -65,6 +66,7 @@ class Scorer(InlinePlugin, ABC):
         `record` has the held-out record's own keys, such as an answer, and the prompt as `messages`. Under
         `scorers` it also has `tools`, and for a chat the reply in the data as `reference`, which is a `Reply`
         too. An exception or a value that is not finite fails the evaluation. It never counts as a score of 0.
+        Under `sample`, a training reply that it fails on is counted and left out.
         """
 
     def applies_to(self, record: dict[str, Any]) -> bool:
@@ -75,6 +77,8 @@ class Scorer(InlinePlugin, ABC):
 
     submetrics: ClassVar[tuple[str, ...]] = ()
     """The further metrics that `rate_answers` may give. A job has each as `SCORER/NAME`."""
+    is_batched: ClassVar[bool] = False
+    """Whether `rate_answers` is faster for many replies at once, and caches what it has rated."""
 
     @classmethod
     def read_inputs(cls, settings: Any, folder: Path) -> object:

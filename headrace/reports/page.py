@@ -19,6 +19,7 @@ from headrace.runs.history import RunRecord, history_of
 from headrace.runs.lineage import RunSegment, iter_segments
 from headrace.runs.metrics import read_metrics
 from headrace.runs.replies import load_changes
+from headrace.runs.sampled import SampledRound, SampledRounds
 from headrace.runs.suspects import load_suspects
 from headrace.scores import RunMetrics, list_confusions
 from headrace.shards import accounting
@@ -29,6 +30,7 @@ from headrace.workspace import Workspace
 _MAX_DROPS_PER_REASON = 3
 _MAX_SAMPLES_PER_SOURCE = 2
 _MAX_SPANS_PER_SAMPLE = 60
+_POLICY_METRICS = ("kl", "entropy", "length", "clipped")
 
 _DropExamples = dict[str, list[tuple[DropLine, str]]]
 """The first few drops for each reason, each with the record's raw text, or "" if that is not available."""
@@ -74,6 +76,7 @@ def write_page(workspace: Workspace, record: RunRecord, result: TrainResult) -> 
             name: Markup(svg) for name, svg in plot_run_curves(folder, record.metrics, record.steps).items()
         },
         changes=load_changes(folder),
+        sampled=_choose_early_and_late(SampledRounds(folder).read_all()),
         suspects=load_suspects(folder),
         files=after.get("files"),
         confusions=list_confusions(after),
@@ -87,12 +90,19 @@ def write_page(workspace: Workspace, record: RunRecord, result: TrainResult) -> 
     return path
 
 
+def _choose_early_and_late(rounds: list[SampledRound]) -> list[SampledRound]:
+    quoted = [entry for entry in rounds if entry.quotes]
+    return quoted[:1] + quoted[1:][-1:]
+
+
 def plot_run_curves(run_folder: StorePath, metrics: RunMetrics, steps: int) -> dict[str, str]:
-    """Return SVG charts by metric name: the loss, and the first held-out score if that is another."""
+    """Return SVG charts by metric name: the loss, the first held-out score, and a policy's own metrics."""
     lines = read_metrics(run_folder)
     first_score = next((name for name, value in metrics["after"].items() if isinstance(value, float)), "loss")
     curves = {}
-    for name in dict.fromkeys(["loss", first_score]):
+    for name in dict.fromkeys(
+        ["loss", first_score, *(name for name in _POLICY_METRICS if any(name in line for line in lines))]
+    ):
         train = [(line["step"], line[name]) for line in lines if name in line]
         held_out = [
             (line["step"], line.get(f"{split}/{name}"))

@@ -111,7 +111,7 @@ class ScoreFigures(TypedDict):
 
 
 class RoundFigures(AccountFigures):
-    """The rounds that a run took from a queue, and the account of their records."""
+    """The rounds that a run took from a queue or sampled, and the account of their rollouts."""
 
     count: int
 

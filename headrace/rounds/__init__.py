@@ -1,1 +1,1 @@
-"""Training from a queue, in rounds: lease records, prepare them, train, checkpoint, and then acknowledge."""
+"""Training in rounds: on records that are leased from a queue, or on replies that the run samples itself."""

@@ -4,7 +4,7 @@ Only rank 0 talks to the queue. It broadcasts a `RoundMessage` for each round, `
 `END` after the last round.
 """
 
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,7 +49,8 @@ class RoundMessage:
 class FollowerFeed(Feed):
     """A feed that does what rank 0's `LeaderFeed` broadcasts. It has no state, since rank 0 keeps it all."""
 
-    def __init__(self, job: Job, ranks: Ranks) -> None:
+    def __init__(self, job: Job, ranks: Ranks, prepare_round: Callable[[Iterable[Batch]], None]) -> None:
+        self._prepare_round = prepare_round
         self._job = job
         self._ranks = ranks
         self.steps = job.training.steps
@@ -63,6 +64,7 @@ class FollowerFeed(Feed):
             if message == SAVE:
                 save()
                 continue
+            self._prepare_round(message.create_loader(self._job, self._ranks))
             loader = message.create_loader(self._job, self._ranks)
             for batch in message.number_batches(loader, done):
                 yield batch

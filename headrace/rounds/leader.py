@@ -14,7 +14,6 @@ and the queue counts only what the model has learnt from.
 
 import logging
 from collections.abc import Callable, Generator, Mapping
-from pathlib import Path
 from typing import Any, TypedDict, cast
 
 from headrace.errors import LeaseLostError
@@ -23,6 +22,7 @@ from headrace.manifest import manifest_path
 from headrace.parallel.ranks import Ranks
 from headrace.plans.batch import Batch
 from headrace.plans.loader import Loader
+from headrace.plugin.learner import Learner
 from headrace.plugin.queue import Queue
 from headrace.rounds.claims import LeaseScheduler
 from headrace.rounds.follower import END, SAVE, RoundMessage
@@ -54,8 +54,7 @@ class RoundsState(TypedDict):
 class LeaderFeed(Feed):
     """The feed of the one rank that talks to the queue. It broadcasts each round to the `FollowerFeed`s.
 
-    `save_weights` writes the model's present weights into a folder. With `follow`, it is called after each
-    round, so that samplers can load them.
+    With `follow`, the `learner` publishes its weights after each round, so that samplers can load them.
     """
 
     _loader: Loader
@@ -68,7 +67,7 @@ class LeaderFeed(Feed):
         queue: Queue,
         run_folder: StorePath,
         build_round: BuildRound,
-        save_weights: Callable[[Path], None],
+        learner: Learner,
         ranks: Ranks,
     ) -> None:
         self.steps = workspace.job.training.steps
@@ -76,7 +75,7 @@ class LeaderFeed(Feed):
         self._store = workspace.store
         self._queue = queue
         self._run_folder = run_folder
-        self._save_weights = save_weights
+        self._learner = learner
         self._ranks = ranks
         self._journal = Journal(run_folder)
         preparer = RoundPreparer(workspace, source, queue, build_round)
@@ -178,6 +177,7 @@ class LeaderFeed(Feed):
             manifest = manifest_path(self._store, entry.manifest)
             message = RoundMessage(str(manifest), entry.seed(self._job.seed), self._start.first_step)
             self._ranks.broadcast(message)
+            self._learner.prepare_round(message.create_loader(self._job, self._ranks))
             self._loader = message.create_loader(self._job, self._ranks)
             yield from message.number_batches(self._loader, steps_done)
 
@@ -235,7 +235,7 @@ class LeaderFeed(Feed):
             weights = self._run_folder / "weights" / f"step-{steps_done:08d}-round-{self._next_round}"
             if not weights.exists():
                 with write_folder(weights) as temp_folder:
-                    self._save_weights(temp_folder)
+                    self._learner.publish(temp_folder)
         self._queue.publish(self._start.first_step + steps_done, weights)
         old_weights = set(sorted_glob(self._run_folder, "weights/step-*")) - {weights}
         for folder in sorted(old_weights, key=modified_time)[:-_MAX_OLD_WEIGHTS]:

@@ -1,6 +1,5 @@
 """A job's history in the store: its last preparation, its finished runs, and which model is current."""
 
-import re
 from contextlib import AbstractContextManager, suppress
 from datetime import UTC, datetime
 from itertools import takewhile
@@ -17,8 +16,15 @@ from headrace.scores import RunMetrics
 from headrace.shards.accounting import Account
 from headrace.shards.parts import ListingRef
 from headrace.store import Store
-from headrace.store.hashing import digest
-from headrace.store.paths import StorePath, hold_lock, resolve_link, to_store_path, write_file, write_link
+from headrace.store.paths import (
+    StorePath,
+    hold_lock,
+    job_folder,
+    resolve_link,
+    to_store_path,
+    write_file,
+    write_link,
+)
 from headrace.store.versions import Versioned, read_versioned
 from headrace.workspace import Workspace
 
@@ -167,11 +173,7 @@ class History:
 
     @classmethod
     def for_job(cls, store: Store, job_name: str) -> "History":
-        """Return a job's history. A name that is unsafe for a folder is simplified, and gets a hash."""
-        folder_name = re.sub(r"[^\w-]+", "-", job_name)[:80]
-        if folder_name != job_name:
-            folder_name += f"-{digest(job_name.encode())[:6]}"
-        return cls(store, store.root / "jobs" / folder_name)
+        return cls(store, job_folder(store.root, job_name))
 
     def lock_job(self, job_name: str) -> AbstractContextManager[object]:
         """Return the lock that a run of the job holds. It raises `BusyError` if another has it."""

@@ -12,7 +12,17 @@ from headrace.store.hashing import digest_value
 from headrace.store.paths import StorePath
 from headrace.workspace import Workspace
 
-_IDENTITY_KEYS = ("job", "data", "weights", "seed", "train", "objective", "selection")
+_IDENTITY_KEYS = (
+    "job",
+    "data",
+    "weights",
+    "seed",
+    "train",
+    "objective",
+    "selection",
+    "reference",
+    "sampling",
+)
 
 
 def find_run(workspace: Workspace, manifest: StorePath) -> Run:

@@ -32,6 +32,10 @@ class RunSettings(TypedDict):
     """A pair: the objective's `PluginRef.code`, and its settings that differ from their defaults."""
     selection: NotRequired[str]
     """With `keep: best` or `patience`, a digest of the metric that decides, and how often it is taken."""
+    reference: NotRequired[str]
+    """The `Model.identity` of the model that `train.reference` names."""
+    sampling: NotRequired[str]
+    """With `sample`, a digest of how replies are drawn, rewarded and chosen."""
 
 
 class RunDescription(RunSettings):
@@ -198,6 +202,14 @@ def run_settings(job: Job) -> RunSettings:
         settings["selection"] = digest_value(
             job.main_metric, job.execution.eval_every, scorers, scorers and job.max_new_tokens
         )
+    if job.reference_model:
+        settings["reference"] = job.reference_model.identity
+    if sampling := job.sampling:
+        kind_keys = _plugin_key(job.kinds[job.kind])[1] | {
+            "sample": sampling.model_dump(exclude_defaults=True, exclude=set(sampling.passing))
+        }
+        rewards = [(scorer.cache_key, scorer.weight) for scorer in job.scorers if scorer.weight]
+        settings["sampling"] = digest_value(kind_keys, rewards, job.max_new_tokens)
     return settings
 
 

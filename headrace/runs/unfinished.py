@@ -10,7 +10,7 @@ import msgspec
 
 from headrace.errors import DamagedFileError, JobError
 from headrace.manifest import manifest_path, read_manifest
-from headrace.models.resolve import Model, find_model
+from headrace.models.resolve import Model
 from headrace.runs.history import history_of
 from headrace.runs.run import FORMAT, Run, RunFile, data_settings, read_job_name, read_run_file, run_settings
 from headrace.store import Store
@@ -76,7 +76,7 @@ class UnfinishedRun:
         marker = self._read()
         revision = marker["revision"] if marker else None
         newest = self._workspace.base_model
-        return newest if revision in (None, newest.revision) else find_model(job.model, job.folder, revision)
+        return newest if revision in (None, newest.revision) else job.find_model(job.model, revision)
 
     def sequence_number(self) -> int | None:
         """Return the unfinished run's `Run.sequence_number`, if there is such a run."""

@@ -44,9 +44,10 @@ class Training(Settings):
     """The number of passes over every source. Default: 1."""
     rows_per_step: PositiveInt = 8
     """The global batch size, in packed rows of `seq_len` tokens on all ranks together. For retrieval it
-    counts queries."""
+    counts queries, and with `sample` prompts. A row of preferences has twice `seq_len` tokens."""
     lr: PositiveFloat | None = None
-    """AdamW's peak learning rate. Default: 2e-5; 2e-4 with LoRA or random weights; 1e-3 for music."""
+    """AdamW's peak learning rate. Default: 2e-5; 2e-4 with LoRA or random weights; 1e-3 for music; for
+    preferences 5e-6, or 5e-5 with LoRA."""
     warmup: Fraction = 0.05
     """The fraction of the steps over which the learning rate rises to its peak."""
     decay: Literal["cosine", "linear", "none"] = "cosine"
@@ -193,7 +194,8 @@ class Check(Settings):
     """The keys under `gate`, or in each entry if that is a list."""
 
     metric: str | None = None
-    """The metric to compare: that of one of the `scorers`; `reward` with `train.scorer`; `loss`; for
+    """The metric to compare: that of one of the `scorers`; `reward` with `sample` or `train.scorer`;
+    `loss`; for preferences `preference_accuracy`, `margin` or `reply_length`; for
     retrieval `ndcg@10`, `map`, `mrr@10` or `recall@100`. Default: the first of them that the job has."""
     source: str | None = None
     """The name of the source whose held-out records are checked. Default: all together."""
@@ -299,6 +301,8 @@ class ScorerKeys(Settings):
     """The name of the scorer plugin."""
     name: str | None = None
     """The name of its metric. Default: the value of `use`."""
+    weight: float = 1.0
+    """With `sample`, the factor on its score in the reward. With 0, the scorer is only evaluated."""
 
 
 class ExportKeys(Settings):
@@ -316,9 +320,11 @@ class JobKeys(Settings):
     name: Annotated[str, Field(min_length=1)] | None = None
     """The job's name, which its current model and its deployments take. Default: the file's name."""
     kind: str
-    """The kind of data: `chat`, `text`, `retrieval`, `rollouts`, `music`, or a [plugin](plugins.md)."""
+    """The kind of data: `chat`, `text`, `preference`, `rollouts`, `retrieval`, `music`, or a
+    [plugin](plugins.md)."""
     model: Annotated[str, Field(min_length=1)]
-    """The base model: a folder, a name on the Hugging Face hub, or a model in an object store."""
+    """The base model: a folder, a name on the Hugging Face hub, a model in an object store, or `job:NAME` for
+    the [current model of another job](../how-to/train-on-preferences.md#follow-another-job)."""
     seq_len: Annotated[int, Field(ge=2)] | None = None
     """The number of tokens in a packed row, or for retrieval in a passage. Default: 2,048, for music 1,024,
     for retrieval 512; or the model's limit."""

@@ -38,7 +38,7 @@ class TrainedModel:
     steps: int
     """The steps that the model has had. With `keep: best`, the run may have taken more."""
     rounds: RoundTotals | None
-    """None unless the run trained from a queue."""
+    """None unless the run trained from a queue, or on replies that it sampled."""
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ def run_rank(config: RankConfig, job_file: str, build_round: BuildRound) -> int:
     """
     with open_workspace(job_file, config.store, config.overrides, 1, protect_from_gc=False) as workspace:
         job = workspace.job
-        base = find_model(job.model, job.folder, config.revision)
+        base = job.find_model(job.model, config.revision)
         if (_digest_settings(job), base.identity) != (config.settings_digest, config.description["weights"]):
             raise JobError(f"{job_file} has other settings or another model than the job that began the run.")
         run = Run(workspace.store.root / "runs" / config.run_id, config.description)
@@ -106,6 +106,7 @@ def _digest_settings(job: Job) -> str:
 def _fit(workspace: Workspace, manifest: StorePath, run: Run, base: Model, build_round: BuildRound) -> int:
     """Run the training loop in this process, and return the number of steps. Rank 0 saves the model."""
     # Imported late, so that importing this module, as preparation does, does not load torch.
+    from headrace.rounds.sampling import SamplingFeed
     from headrace.training.builder import RunBuilder
     from headrace.training.step import explain_out_of_memory
 
@@ -127,7 +128,9 @@ def _fit(workspace: Workspace, manifest: StorePath, run: Run, base: Model, build
         if source := job.leased_source:
             steps = _fit_from_queue(workspace, builder, run, source, build_round, fit)
         else:
-            steps = fit(builder.manifest_feed())
+            steps = fit(
+                SamplingFeed(workspace, builder, run.folder) if job.sampling else builder.manifest_feed()
+            )
     if not steps:
         return 0
     learner = builder.learner_to_save()  # a collective under FSDP, so every rank calls it
@@ -153,7 +156,7 @@ def _fit_from_queue(
 
     ranks = builder.setup.ranks
     if not ranks.is_main:
-        return fit(FollowerFeed(workspace.job, ranks))
+        return fit(FollowerFeed(workspace.job, ranks, builder.learner.prepare_round))
     for abandoned in run.find_abandoned():
         if consumed := Journal(abandoned).totals().account.kept:
             log.warning(
@@ -162,5 +165,5 @@ def _fit_from_queue(
                 "there."
             )
     with closing(workspace.open_queue(source)) as queue:
-        feed = LeaderFeed(workspace, source, queue, run.folder, build_round, builder.learner.publish, ranks)
+        feed = LeaderFeed(workspace, source, queue, run.folder, build_round, builder.learner, ranks)
         return fit(feed)

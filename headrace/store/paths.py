@@ -10,6 +10,7 @@ from pathlib import Path
 
 from headrace.errors import JobError
 from headrace.store import local
+from headrace.store.hashing import digest
 from headrace.store.remote import folders
 from headrace.store.remote.lease import check_leases, hold_lease
 from headrace.store.remote.url import Url
@@ -115,3 +116,9 @@ def write_link(path: StorePath, relative_target: str) -> None:
 def resolve_link(folder: StorePath) -> StorePath:
     """Return the folder that a link points to. A folder that is not a link resolves to itself."""
     return folders.resolve_link(folder) if isinstance(folder, Url) else folder.resolve()
+
+
+def job_folder(store_root: StorePath, job_name: str) -> StorePath:
+    """Return a job's folder in a store. A name that is unsafe for a folder is simplified, and gets a hash."""
+    name = re.sub(r"[^\w-]+", "-", job_name)[:80]
+    return store_root / "jobs" / (name if name == job_name else f"{name}-{digest(job_name.encode())[:6]}")

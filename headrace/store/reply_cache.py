@@ -1,4 +1,4 @@
-"""The cache of one model's replies, in the store's `replies` folder."""
+"""The cache of one model's replies or logprobs, in the store's `replies` folder."""
 
 import time
 import uuid
@@ -56,6 +56,10 @@ class ReplyCache(Generic[T]):
         self._replies[key] = self._unsaved[key] = reply
         if time.monotonic() - self._saved_at > _FLUSH_SECONDS:
             self._flush()
+
+    def update(self, replies: dict[str, T]) -> None:
+        """Take over replies that another process saves."""
+        self._replies |= replies
 
     def __enter__(self) -> Self:
         return self

@@ -69,6 +69,7 @@ class RunBuilder:
             device=device,
             ranks=ranks,
             find_base_model=lambda: workspace.base_model,
+            find_named_reference=lambda: workspace.job.reference_model,
             purpose=purpose,
             is_sharded=execution.parallel == "fsdp" and ranks.size > 1,
         )
@@ -94,9 +95,15 @@ class RunBuilder:
         """Call `function`, which may evaluate the model, on each of `replicas`. This is a collective."""
         return run_on_main(self.learner.layout(), function) if self.setup.is_sharded else function()
 
-    def loader(self, split: Split, epochs: int | None = None, manifest: StorePath | None = None) -> Loader:
+    def loader(
+        self,
+        split: Split,
+        epochs: int | None = None,
+        manifest: StorePath | None = None,
+        ranks: Ranks | None = None,
+    ) -> Loader:
         """Return a loader of this rank's training rows, or of all held-out rows, which one rank evaluates."""
-        ranks = self.setup.ranks if split == "train" else Ranks()
+        ranks = ranks or (self.setup.ranks if split == "train" else Ranks())
         return load(
             manifest or self._manifest_path,
             rows_per_step=self._job.training.rows_per_step,
@@ -109,7 +116,12 @@ class RunBuilder:
         )
 
     def manifest_feed(self) -> ManifestFeed:
-        """Return the feed of the manifest's training steps, and log each source's tokens and epochs."""
+        """Return the feed of the manifest's training steps."""
+        first_epoch = self.loader("train", 1, ranks=Ranks())
+        return ManifestFeed(*self.plan_steps(), self._job.execution.checkpoint_every, first_epoch)
+
+    def plan_steps(self) -> tuple[Loader, int]:
+        """Return this rank's loader and the run's steps, and log each source's tokens and epochs."""
         training = self._job.training
         loader = self.loader("train", training.max_epochs)
         steps = training.steps or loader.steps
@@ -124,7 +136,7 @@ class RunBuilder:
         if steps < MIN_STEPS and not training.steps:
             samples = sum(group.samples for group in self.setup.manifest.groups("train"))
             log.warning(_describe_few_steps(steps, samples, training))
-        return ManifestFeed(loader, steps, self._job.execution.checkpoint_every)
+        return loader, steps
 
     def fit(self, feed: Feed, folder: StorePath, evaluate: Callable[[StorePath], Metrics]) -> int:
         """Train on `feed`, resuming from the run in `folder`, and return the steps that the model has had."""

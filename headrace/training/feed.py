@@ -1,7 +1,7 @@
 """Feeds, which supply the training loop with batches and decide when it saves a checkpoint."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping
 from itertools import islice
 from typing import Any
 
@@ -23,6 +23,10 @@ class Feed(ABC):
         which checkpoints all steps so far. That is a collective, so all ranks must call it together.
         """
 
+    def preview(self) -> Iterable[Batch]:
+        """Return batches of all ranks that together have every sample of the run, if those are known."""
+        return ()
+
     @abstractmethod
     def origins(self) -> list[str]:
         """Return where each record of the latest step came from, to report if training diverges."""
@@ -37,12 +41,18 @@ class Feed(ABC):
 
 
 class ManifestFeed(Feed):
-    """A fixed number of steps from one manifest, with a checkpoint every `checkpoint_every` steps."""
+    """A fixed number of steps from one manifest, with a checkpoint every `checkpoint_every` steps.
+
+    `first_epoch` gives the batches of all ranks in the plan's first epoch.
+    """
 
     steps: int
 
-    def __init__(self, loader: Loader, steps: int, checkpoint_every: int) -> None:
+    def __init__(
+        self, loader: Loader, steps: int, checkpoint_every: int, first_epoch: Iterable[Batch] = ()
+    ) -> None:
         self.steps = steps
+        self._first_epoch = first_epoch
         self._loader = loader
         self._checkpoint_every = checkpoint_every
 
@@ -51,6 +61,9 @@ class ManifestFeed(Feed):
             yield batch
             if step % self._checkpoint_every == 0:
                 save()
+
+    def preview(self) -> Iterable[Batch]:
+        return islice(self._first_epoch, self.steps)
 
     def origins(self) -> list[str]:
         return last_step_origins(self._loader)

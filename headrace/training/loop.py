@@ -50,6 +50,7 @@ def fit(
     checkpoints = Checkpoints(
         folder / "checkpoints", learner.module, optimizer, feed, ranks, selection, setup.store.scratch
     )
+    learner.prepare_run(feed.preview())
     step = checkpoints.restore()  # the number of steps taken so far
     if step:
         log.info("Continuing after step %d%s.", step, f" of {total_steps}" if total_steps else "")

@@ -59,7 +59,7 @@ class ReplyingKind(HasExamples, RenderingKind[RecordT, SampleT]):
         for number, index in enumerate(indices or [len(messages)]):
             offset = encoded.offsets[spans.sequence_indices[number]]
             start, end = int(spans.starts[number]), int(spans.ends[number])
-            if end - offset > self.capacity:
+            if end - offset > self.seq_len:
                 continue
             prompt = {"messages": list(map(to_openai_message, messages[:index])), "tools": tools}
             yield Example(

@@ -37,7 +37,6 @@ from headrace.plugins.sources.files import BATCH_MARK
 from headrace.shards import Shard
 from headrace.shards.parts import Listing
 from headrace.steps.stage import Stage
-from headrace.strings.keys import to_snake_case
 
 _MIN_MESSAGES_TO_MEASURE = 100
 """A shorter conversation is rendered whole, without a look at how much of it can fit."""
@@ -202,15 +201,10 @@ class Chat(ReplyingKind[Conversation | Document, RenderedChat | Document]):
     def make_examples(
         self, record_id: str, record: Conversation | Document, raw: object
     ) -> Iterator[Example]:
-        """Give a scorer the raw record's keys, both as they are written and as `fields` names them."""
         if isinstance(record, Conversation):
-            raw = raw if isinstance(raw, dict) else {}
-            values = raw | RawRecord(raw, self.options.fields, Notes())
-            small_values = {
-                key: values[key] for key in values if to_snake_case(key) not in layouts.BULKY_KEYS
-            }
+            values = layouts.collect_scorer_values(raw, self.options.fields)
             for conversation in self._expand(record, Notes()):
-                yield from self.iter_examples(record_id, conversation, small_values)
+                yield from self.iter_examples(record_id, conversation, values)
 
     def read_exchange(self, shard: Shard, index: int) -> Exchange | None:
         ids, trained = shard.tokens("input_ids", index), np.flatnonzero(shard.tokens("loss_weights", index))

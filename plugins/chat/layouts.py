@@ -1,6 +1,7 @@
 """Detects a raw record's layout, such as OpenAI, ShareGPT or Alpaca, and parses it into a conversation."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from headrace.plugin import Drop, Invalid, Notes
 from headrace.plugins.chat import logs, trees
@@ -23,10 +24,10 @@ from headrace.plugins.chat.vendors import chatgpt, opentelemetry
 from headrace.plugins.fields import RawRecord
 from headrace.plugins.language.documents import TEXT_KEYS, Document, parse_document
 from headrace.plugins.values import describe_value, parse_text
-from headrace.strings.keys import follow_path
+from headrace.strings.keys import follow_path, to_snake_case
 from headrace.strings.literals import decode_cell
 
-_MESSAGE_KEYS = ("messages", "interactions", "conversations")
+MESSAGE_KEYS = ("messages", "interactions", "conversations")
 _OTHER_MESSAGE_KEYS = ("contents", "conversation", "chat_messages")  # only if they hold a list
 _PREFERRED_KEYS = ("chosen", "preferred_output")
 _ANSWER_KEYS = ("completion", *_PREFERRED_KEYS, "output")
@@ -34,13 +35,20 @@ _ALPACA_ANSWER_KEYS = ("output", "completion", *_PREFERRED_KEYS)
 _RARE_KEYS = frozenset(
     {"videos", "audios", "history", "label", "kto_tag", "weight", *REASONING_KEYS, *STOP_KEYS}
 )
-BULKY_KEYS = {*_MESSAGE_KEYS, *_OTHER_MESSAGE_KEYS, *TOOL_KEYS, "mapping", "image", "images"}
+_BULKY_KEYS = {*MESSAGE_KEYS, *_OTHER_MESSAGE_KEYS, *TOOL_KEYS, "mapping", "image", "images"}
 """The keys that a scorer does not get as they are."""
 FIELDS = (
     *("messages", "instruction", "input", "output", "history", "prompt", "completion", "reasoning"),
     *("system", "tools", "chosen", "label", "weight", "images", "text"),
 )
 """The names that a chat source's `fields` may map."""
+
+
+def collect_scorer_values(raw: object, fields: Mapping[str, str]) -> dict[str, Any]:
+    """Return a raw record's keys for a scorer, both as they are written and as `fields` names them."""
+    raw = raw if isinstance(raw, dict) else {}
+    values = raw | RawRecord(raw, fields, Notes())
+    return {key: value for key, value in values.items() if to_snake_case(key) not in _BULKY_KEYS}
 
 
 def parse_record(record: RawRecord, notes: Notes) -> Conversation | Document:
@@ -104,7 +112,7 @@ def _parse_conversation(record: RawRecord, parse_layout: _LayoutParser, notes: N
         check_verdict(record, notes)
     conversation = parse_layout(record, notes)
     messages = conversation.messages
-    if "history" in record and (pairs := _read_history(record, parse_layout is _parse_alpaca, notes)):
+    if "history" in record and (pairs := read_history(record, parse_layout is _parse_alpaca, notes)):
         start = int(bool(messages) and messages[0].role == "system")
         messages[start:start] = pairs
     if "images" in record or "image" in record or conversation.has_images():
@@ -139,7 +147,7 @@ def _apply_weight(record: RawRecord, messages: list[Message], notes: Notes) -> N
         message.weight *= weight
 
 
-def _read_history(record: RawRecord, is_trained: bool, notes: Notes) -> list[Message]:
+def read_history(record: RawRecord, is_trained: bool, notes: Notes) -> list[Message]:
     """Pop the earlier turns, which are [prompt, reply] pairs or messages."""
     history = decode_cell(record["history"])
     if isinstance(history, list) and all(isinstance(item, dict) for item in history):
@@ -162,7 +170,7 @@ def _read_history(record: RawRecord, is_trained: bool, notes: Notes) -> list[Mes
 def _parse_message_list(record: RawRecord, notes: Notes) -> Conversation:
     """Parse a list of messages. If it ends on no reply, an answer or a response beside it supplies one."""
     messages = parse_messages(
-        record, record.find_mapped_first(_MESSAGE_KEYS + _OTHER_MESSAGE_KEYS) or "messages", notes
+        record, record.find_mapped_first(MESSAGE_KEYS + _OTHER_MESSAGE_KEYS) or "messages", notes
     )
     if messages and messages[-1].role == "assistant":
         return Conversation(messages)
@@ -179,7 +187,7 @@ def _parse_message_list(record: RawRecord, notes: Notes) -> Conversation:
     return Conversation(messages)
 
 
-def _join_input(record: RawRecord, key: str) -> str:
+def join_input(record: RawRecord, key: str) -> str:
     """Pop the text under `key` and the record's `input`, and separate them by a blank line."""
     first, second = record.pop_text(key), record.pop_text("input")
     return f"{first}\n\n{second}" if first and second else first or second
@@ -187,7 +195,7 @@ def _join_input(record: RawRecord, key: str) -> str:
 
 def _parse_alpaca(record: RawRecord, notes: Notes) -> Conversation:
     """Parse `instruction`, `input` and `output`."""
-    prompt = _join_input(record, "instruction")
+    prompt = join_input(record, "instruction")
     key = _find_answer(record, _ALPACA_ANSWER_KEYS) or _name_answer(record, "output")
     return Conversation(_append_answer([Message("user", prompt)], record, key, notes))
 
@@ -200,7 +208,7 @@ def _parse_prompt_and_answer(record: RawRecord, notes: Notes) -> Conversation:
     if holds_messages(prompt):
         messages = as_context(parse_messages(record, "prompt", notes))
     else:
-        text = _join_input(record, "prompt") if "input" in record.fields else record.pop_text("prompt")
+        text = join_input(record, "prompt") if "input" in record.fields else record.pop_text("prompt")
         messages = [Message("user", text)] if text or prompt is not None else []
         if record.get("input"):
             notes["records whose `input` is not used; `fields: {input: input}` joins it to the prompt"] += 1
@@ -265,7 +273,7 @@ def _parse_open_webui(record: RawRecord, notes: Notes) -> Conversation:
 
 
 _LAYOUT_PARSERS: dict[str, _LayoutParser | None] = {
-    **dict.fromkeys(_MESSAGE_KEYS, _parse_message_list),
+    **dict.fromkeys(MESSAGE_KEYS, _parse_message_list),
     "instruction": _parse_alpaca,
     "prompt": _parse_prompt_and_answer,
     "chosen": _parse_prompt_and_answer,

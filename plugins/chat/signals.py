@@ -1,5 +1,6 @@
 """Reads what says whether a reply is to be learnt: masks, weights, verdicts, and why generation stopped."""
 
+import re
 from contextlib import suppress
 from math import prod
 
@@ -47,7 +48,7 @@ _VERDICTS = {
         ("up", "thumbs_up", "good", "yes", "like", "positive", "desirable", "\N{THUMBS UP SIGN}"), True
     ),
     **dict.fromkeys(("down", "thumbs_down", "bad", "no", "dislike", "negative", "undesirable"), False),
-    **dict.fromkeys(("-1", "\N{THUMBS DOWN SIGN}"), False),
+    **dict.fromkeys(("-1", "-1.0", "\N{THUMBS DOWN SIGN}"), False),
 }
 
 
@@ -98,6 +99,13 @@ def read_cut_off(raw: RawObject) -> str:
     return cause
 
 
+def parse_thumb(value: object) -> bool | None:
+    """Return whether a value calls a reply desirable, or None if it is no known verdict."""
+    return _VERDICTS.get(
+        re.sub(r"(?<=s)[ -]?(?=up|down)", "_", str(value).strip().lower()), parse_flag(value)
+    )
+
+
 def check_verdict(record: RawRecord, notes: Notes) -> None:
     """Drop a record whose answer is marked as undesirable.
 
@@ -109,7 +117,7 @@ def check_verdict(record: RawRecord, notes: Notes) -> None:
         value = record[key]
         verdict = parse_bool(value)
         if verdict is None and (key == "kto_tag" or key in record.fields) and value != "":
-            verdict = _VERDICTS.get(str(value).strip().lower(), parse_flag(value))
+            verdict = parse_thumb(value)
             if verdict is None:
                 cause = f"its `{record.spell(key)}` is {value!r:.40}, and not true or false"
                 raise Invalid("unknown verdict", f"{cause}. `where` keeps records by other values")

@@ -31,37 +31,46 @@ class StepCutter:
 
     forward: Forward
     device: torch.device
-    columns: Sequence[str]
-    """The further per-token keys of a batch to take along."""
     add_images: Callable[[MicroBatch], MicroBatch]
     image_token_id: int | None
     is_image_sharing_safe: bool | None
     """None until the first tree with images is checked."""
 
-    def cut_step(self, batch: PackedBatch, passes: Passes) -> list[MicroBatch]:
-        """Return passes within the limits, which are prefix trees where that saves enough work."""
-        if trees := self._make_prefix_trees(batch, passes):
+    def cut_step(self, batch: PackedBatch, passes: Passes, columns: Sequence[str] = ()) -> list[MicroBatch]:
+        """Return passes within the limits, which are prefix trees where that saves enough work.
+
+        `columns` names the further per-token keys of the batch to take along.
+        """
+        rows = range(len(batch["lengths"]))
+        samples = make_micro_batch(batch, rows, self.device, columns)
+        if samples and (trees := self._make_prefix_trees(samples, passes)):
             return trees
         max_tokens = passes.tokens
-        rows = range(len(batch["lengths"]))
         # A pass has whole rows if it has room for one.
         count = max_tokens // batch["input_ids"].shape[1] or len(rows)
         return [
             micro_batch
             for start in rows[::count]
-            for micro_batch in self.cut_rows(batch, rows[start : start + count], max_tokens)
+            for micro_batch in self.cut_rows(batch, rows[start : start + count], max_tokens, columns)
         ]
 
-    def cut_rows(self, batch: PackedBatch, rows: range, max_tokens: int = sys.maxsize) -> list[MicroBatch]:
-        """Return the samples of these rows in their order, without prefix trees."""
-        samples = make_micro_batch(batch, rows, self.device, self.columns)
-        micro_batches = self.forward.split(samples, max_tokens) if samples else []
-        return [micro_batch for micro_batch in micro_batches if len(micro_batch.target_indices)]
+    def cut_samples(self, samples: MicroBatch, passes: Passes) -> list[MicroBatch]:
+        """Do what `cut_step` does, for samples that are in no rows."""
+        return self._make_prefix_trees(samples, passes) or self._split(samples, passes.tokens)
 
-    def _make_prefix_trees(self, batch: PackedBatch, passes: Passes) -> list[MicroBatch]:
-        """Return all of a batch's samples as prefix trees, or [] if that is unsafe or saves too little."""
-        samples = make_micro_batch(batch, range(len(batch["lengths"])), self.device, self.columns)
-        if samples is None or not self.forward.can_share_prefixes(samples):
+    def cut_rows(
+        self, batch: PackedBatch, rows: range, max_tokens: int = sys.maxsize, columns: Sequence[str] = ()
+    ) -> list[MicroBatch]:
+        """Return the samples of these rows in their order, without prefix trees."""
+        samples = make_micro_batch(batch, rows, self.device, columns)
+        return self._split(samples, max_tokens) if samples else []
+
+    def _split(self, samples: MicroBatch, max_tokens: int) -> list[MicroBatch]:
+        return [each for each in self.forward.split(samples, max_tokens) if len(each.target_indices)]
+
+    def _make_prefix_trees(self, samples: MicroBatch, passes: Passes) -> list[MicroBatch]:
+        """Return the samples as prefix trees, or [] if that is unsafe or saves too little."""
+        if not self.forward.can_share_prefixes(samples):
             return []
         trees = self._partition(samples, passes)
         saved_fraction = 1 - _count_computed(trees) / len(samples.input_ids)

@@ -16,7 +16,7 @@ from headrace.plugin import Generation
 from headrace.plugin.examples import Prompt
 from headrace.plugins.images.decoding import decode_image
 from headrace.plugins.images.processor import MissingPackageError, load_processor
-from headrace.plugins.language.generation import generate
+from headrace.plugins.language.generation import Generator
 
 _DEFAULT_MAX_NEW_TOKENS = 256
 
@@ -69,11 +69,8 @@ class TextGenerator:
             sampling |= {"do_sample": True, "temperature": self._request.temperature}
         if (penalty := self._model.generation_config.repetition_penalty) not in (None, 1):
             sampling["repetition_penalty"] = penalty
-        return sorted(
-            generate(
-                self._model, self._options.dtype, prompts, self.stop_ids, lambda *_: image_inputs, sampling
-            )
-        )
+        generator = Generator(self._model, self._options.dtype, self.stop_ids, lambda *_: image_inputs)
+        return sorted(generator.generate(prompts, sampling))
 
     @cached_property
     def _model(self) -> Any:

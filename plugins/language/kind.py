@@ -93,8 +93,13 @@ class LanguageKind(Kind[RecordT, SampleT]):
         return super().strings_in(raw)
 
     @property
-    def capacity(self) -> int:
+    def seq_len(self) -> int:
+        """The most tokens in one sequence."""
         return int(self.recipe["seq_len"])
+
+    @property
+    def capacity(self) -> int:
+        return self.seq_len
 
     @cached_property
     def encoder(self) -> Encoder:
@@ -138,15 +143,16 @@ class LanguageKind(Kind[RecordT, SampleT]):
         """Decode the one sample in `row`, as alternating spans of trained and untrained tokens."""
         ((shard, index),) = row.samples
         ids = shard.tokens("input_ids", index).tolist()
-        mask = self.loss_mask(row)
-        bounds = [0, *(np.flatnonzero(np.diff(mask)) + 1).tolist(), len(ids)]
-        segments = [
-            (self.encoder.decode(ids[start:end]), bool(mask[start])) for start, end in pairwise(bounds)
-        ]
+        segments = self.decode_segments(ids, self.loss_mask(row))
         fields = {"input_ids": ids, "trained": [text for text, is_trained in segments if is_trained]}
         if images := shard.strings("images", index):
             fields["images"] = [str(self.store.local_path(name)) for name in images]
         return View(segments, fields)
+
+    def decode_segments(self, ids: list[int], mask: NDArray[np.bool_]) -> list[tuple[str, bool]]:
+        """Return the text of each run of trained or of untrained tokens, with which of the two it is."""
+        bounds = [0, *(np.flatnonzero(np.diff(mask)) + 1).tolist(), len(ids)]
+        return [(self.encoder.decode(ids[start:end]), bool(mask[start])) for start, end in pairwise(bounds)]
 
     @classmethod
     def generates(cls, model: Model) -> bool:

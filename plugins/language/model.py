@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer, GenerationConfig
 
 from headrace.errors import JobError, TokenizerMismatchError
@@ -50,6 +51,16 @@ def _load_processor(setup: Setup, recipe: dict[str, Any]) -> Processor:
     """Load the processor that the data was prepared with. A trained model's has its own job's options."""
     is_unchanged = setup.model.metadata_digest() == recipe["files"]
     return Processor(setup.model if is_unchanged else setup.base_model, recipe)
+
+
+def disable_dropout(model: Any) -> None:
+    """Make training passes deterministic, for a loss that compares their logprobs with other passes'."""
+    for module in model.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.0
+        for name, value in vars(module).items():
+            if "dropout" in name and isinstance(value, float):
+                setattr(module, name, 0.0)
 
 
 def check_tokenizer(setup: Setup, vocabulary: str) -> None:

@@ -39,6 +39,10 @@ class _PolicyObjective(Objective):
         return settings.scorer
 
     @classmethod
+    def reference(cls, settings: LossSettings) -> str | None:
+        return settings.reference
+
+    @classmethod
     def workload(cls, settings: LossSettings, job: JobInfo, model: Model) -> Workload | None:
         from headrace.plugins.language.workload import describe_workload  # it imports torch
 

@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 
 from headrace.plugin import Drop
 from headrace.plugins.rollouts.alignment import MISMATCH_NOTE
-from headrace.plugins.rollouts.settings import RolloutSettings
+from headrace.plugins.rollouts.settings import AdvantageSettings, RolloutSettings
 from headrace.shards.accounting import DUPLICATE
 from headrace.shards.candidates import Candidates
 
@@ -49,7 +49,7 @@ class Baseline:
         self._is_tied = not rewards or max(rewards) - min(rewards) <= self._rounding
         self._std = math.sqrt(fmean([(reward - self._mean) ** 2 for reward in rewards] or [0]))
 
-    def advantage(self, reward: float, settings: RolloutSettings) -> float | None:
+    def advantage(self, reward: float, settings: AdvantageSettings) -> float | None:
         """Return the reward minus the group's mean, or None if the group has no other reward.
 
         `leave_one_out` takes the mean of the other n - 1 rewards, which scales the difference by n / (n - 1).
@@ -140,7 +140,12 @@ def _assign_to_part(
 
         if len(reply_drops) == len(advantages) and not is_held_out:
             drops[row_index] = (
-                reply_drops[0] if reply_drops else Drop("nothing generated", "it has only a prompt")
+                reply_drops[0]
+                if reply_drops
+                else Drop(
+                    "nothing generated",
+                    "it has only a prompt. To have Headrace draw the replies, add `sample: {}`",
+                )
             )
         elif part.is_kept[record]:
             part.notes.update(f"replies of kept samples, not trained: {drop.reason}" for drop in reply_drops)
@@ -160,6 +165,15 @@ def _assign_to_part(
 
 def _filter_reply(settings: RolloutSettings, advantage: float, age: int, lacks_baseline: bool) -> Drop | None:
     """Return why a reply is not trained, or None if it passes every filter. `age` is in steps."""
+    if drop := filter_advantage(settings, advantage, lacks_baseline):
+        return drop
+    if settings.max_age is not None and age > settings.max_age:
+        return Drop("too old", f"its policy is {age} steps behind")
+    return None
+
+
+def filter_advantage(settings: AdvantageSettings, advantage: float, lacks_baseline: bool) -> Drop | None:
+    """Return why a reply with this advantage is not trained, or None if it is."""
     if advantage == 0 and settings.drop_zero_advantage:
         if lacks_baseline:
             return Drop("no baseline", "its group has no other reward; `drop_zero_advantage: false` keeps it")
@@ -168,6 +182,4 @@ def _filter_reply(settings: RolloutSettings, advantage: float, age: int, lacks_b
         return Drop("below minimal_advantage", f"its advantage is {advantage:.4g}")
     if settings.positive_only and advantage <= 0:
         return Drop("advantage not positive", f"it is {advantage:.4g}")
-    if settings.max_age is not None and age > settings.max_age:
-        return Drop("too old", f"its policy is {age} steps behind")
     return None

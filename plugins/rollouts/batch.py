@@ -1,6 +1,6 @@
 """The batch of the rollouts kind."""
 
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 from torch import Tensor
 
@@ -34,3 +34,7 @@ class RolloutBatch(LanguageBatch):
     """The number of trained replies in the whole step, on all ranks, and at least 1."""
     replies_with: ReplyCounts
     """The denominators of the step's mean reward and mean age."""
+    temperature: NotRequired[float]
+    """For a job with `sample`, the temperature at which the replies were drawn."""
+    sampled: NotRequired[dict[str, float]]
+    """For such a job, the step's metrics over all replies that were drawn, trained or not."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -74,6 +74,10 @@ class Rollouts(ReplyingKind[Trajectory, Episode]):
     objective = "grpo"
     batch_keys = frozenset({"labels", "advantages"})
     dedup = "none"  # repeated trajectories belong in their group's mean
+
+    @classmethod
+    def find_variant(cls, values: Mapping[str, Any]) -> str | None:
+        return "prompts" if values.get("sample") is not None else None
 
     @classmethod
     def parse(cls, raw: object, options: RolloutOptions, notes: Notes) -> Trajectory:

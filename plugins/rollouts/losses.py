@@ -1,7 +1,7 @@
 """The policy losses. Each gives a loss for every trained token, which the learner weights and averages.
 
 In the formulas, logp is a token's logprob under the policy being trained, and A is its reply's advantage.
-r = exp(logp - sampler logp) is the importance ratio, and (low, high) is `clip_ratio`. No loss has a KL term.
+r = exp(logp - sampler logp) is the importance ratio, and (low, high) is `clip_ratio`.
 
 What the papers call a sequence is one reply here, so merging calls into one conversation changes no loss.
 """
@@ -98,6 +98,16 @@ def cross_entropy_loss(inputs: LossInputs, settings: PolicySettings) -> LossOutp
     """Return -logp, whatever the advantage: supervised training on the replies that pass the filters."""
     is_clipped = torch.zeros_like(inputs.policy_logprobs).bool()
     return LossOutputs(-inputs.policy_logprobs, inputs.log_ratios.exp(), is_clipped)
+
+
+def estimate_kl(inputs: LossInputs, reference_logprobs: Tensor) -> Tensor:
+    """Return r (exp(d) - d - 1) for each token, where d is its logprob under the reference, less logp.
+
+    This is the estimate of KL(policy || reference) in GRPO's paper. With the factor r, its gradient is that
+    of the divergence too (DeepSeek-AI, 2025, arXiv:2512.02556).
+    """
+    differences = (reference_logprobs - inputs.policy_logprobs).clamp(max=_MAX_LOG_RATIO)
+    return inputs.log_ratios.exp() * (differences.expm1() - differences)
 
 
 def _clipped_loss(ratios: Tensor, inputs: LossInputs, settings: PolicySettings) -> LossOutputs:

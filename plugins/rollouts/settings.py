@@ -1,19 +1,28 @@
 """The job keys of the rollouts kind and of its objectives."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from headrace.plugin import Scorer, Settings
 from headrace.plugin.registry import PluginRef
 from headrace.plugins.chat.settings import RenderingOptions, RenderingSettings
 from headrace.plugins.fields import check_fields
+from headrace.plugins.language.settings import ReferenceSettings
 from headrace.plugins.rollouts.layouts import FIELDS
 from headrace.settings.plugin_spec import PluginGroup, PluginSpec
 
 
-class RolloutSettings(RenderingSettings):
+class AdvantageSettings(RenderingSettings):
     """The keys at the top of a job that decide advantages, and which replies are trained."""
 
     baseline: Literal["mean", "leave_one_out"] = "mean"
@@ -27,6 +36,11 @@ class RolloutSettings(RenderingSettings):
     """Leaves out replies whose advantage is 0, as in a group with equal rewards or with only one."""
     positive_only: bool = False
     """Leaves out replies whose advantage is 0 or negative."""
+
+
+class RolloutSettings(AdvantageSettings):
+    """Those keys, and the one for rollouts that others have sampled."""
+
     max_age: NonNegativeInt | None = None
     """Leaves out replies that were sampled by a policy more than this many steps old. For files, age is
     counted from the newest step in the source."""
@@ -44,7 +58,7 @@ class RolloutOptions(RenderingOptions):
         return check_fields(fields, FIELDS)
 
 
-class LossSettings(Settings):
+class LossSettings(ReferenceSettings):
     """The keys under `train` that every objective for rollouts has."""
 
     passing = ("scorer", "max_new_tokens")
@@ -56,7 +70,16 @@ class LossSettings(Settings):
     """A [scorer plugin](../how-to/write-a-plugin.md) that rates generated replies in evaluation. Give its
     name, or a mapping with `use` and its own keys."""
     max_new_tokens: PositiveInt = 256
-    """The most tokens that evaluation generates for one reply."""
+    """The most tokens that evaluation generates, or `sample` draws, for one reply."""
+    kl: NonNegativeFloat | None = Field(None, exclude_if=lambda value: value is None)
+    """The weight of a [KL penalty](training.md#the-reference) against the reference. 0 only logs the
+    divergence. Default: no reference is used."""
+
+    @model_validator(mode="after")
+    def _check_reference(self) -> Self:
+        if self.reference and self.kl is None:
+            raise ValueError("`reference` is used only by the KL penalty, so set `kl`.")
+        return self
 
 
 class RatioMask(Settings):

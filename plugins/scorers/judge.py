@@ -56,6 +56,7 @@ class Judge(Scorer):
     """1 if a model behind an OpenAI-compatible API accepts the reply under a rubric."""
 
     Settings = JudgeSettings
+    is_batched = True
 
     def score(self, record: dict[str, Any], reply: Reply) -> float:
         with TemporaryDirectory() as folder:

@@ -77,7 +77,7 @@ def test_packed_rows_give_the_loss_and_gradient_of_their_samples_alone(
 def test_accumulation_checkpointing_and_chunked_logits_change_nothing(
     fresh, architecture, train, monkeypatch
 ):
-    monkeypatch.setattr("headrace.plugins.language.learner.MAX_LOGITS_PER_CHUNK", {"cpu": 1500})
+    monkeypatch.setattr("headrace.plugins.language.logprobs.MAX_LOGITS_PER_CHUNK", {"cpu": 1500})
     check_against_reference(job_with(fresh, architecture, device="cpu", **train))
 
 

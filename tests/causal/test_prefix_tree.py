@@ -1,7 +1,6 @@
 """Prefix trees give the loss and the gradient of their samples run one at a time."""
 
 import json
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -108,7 +107,7 @@ def test_small_passes_grow_only_where_they_would_repeat_a_long_prefix(learner, s
     own = 2 if shared > 1 else 8
     ids = torch.tensor([[1] * shared + [2 + n] * own for n in range(5)])
     batch = {"input_ids": ids, "loss_weights": (ids > 1) * 1.0, "lengths": [[shared + own]] * 5}
-    cutter = replace(learner._cutter, columns=())
+    cutter = learner._runner.cutter
     passes = cutter.cut_step(batch, Passes(20, planned_tree_tokens=48, is_shrunk=is_shrunk))
     assert sorted(len(each.computed_ids) for each in passes) == sizes
 

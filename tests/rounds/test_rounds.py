@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 from tests.plugins.rollouts.data import quiz, rollout, write
 from tests.rounds.queues import counts, history
-from tests.training.runs import during_step, interrupt, weights
+from tests.training.runs import during_step, interrupt, logged, weights
 
 
 def test_an_empty_queue_is_a_fault_of_the_job(queued):
@@ -323,3 +323,11 @@ def test_an_unfinished_run_refuses_another_database_and_is_not_left_behind_silen
         patch.setenv("QUEUE", f"{mongod.uri}/other")
         assert "not the database that the unfinished run began on" in job.refusal("run")
     assert "has used up 4 records" in job.cli("run", "--set", "train.lr=0.02").err
+
+
+@pytest.mark.parametrize("lora", [None, {"rank": 2}])
+def test_the_kl_penalty_of_a_queue_is_against_the_model_that_the_run_began_with(queued, database, lora):
+    write(database, quiz(6))
+    divergences = [line["kl"] for line in logged(queued({"kl": 0.1, "lora": lora}).report("run"))]
+    assert divergences[0] == pytest.approx(0, abs=1e-6)
+    assert divergences[-1] > 1e-5

@@ -11,9 +11,11 @@ from safetensors.torch import load_file
 from headrace.orchestration.server import free_port
 from tests import tiny
 from tests.plugins.music.data import tunes
+from tests.plugins.preference.data import pairs as feedback
 from tests.plugins.retrieval.data import pairs
 from tests.plugins.rollouts.data import quiz, write
 from tests.rounds.queues import counts
+from tests.rounds.test_sampling import SCORERS, problems
 from tests.support import sums
 from tests.training.runs import logged, uninterrupted
 
@@ -56,13 +58,17 @@ def job(request, fresh, bert, t5):
         "next_token": (sums(40), {"seq_len": 96}, {}),
         "contrastive": (pairs(30, 1), {"kind": "retrieval", "model": bert}, {"micro_rows": 2}),
         "grpo": (quiz(20), {"kind": "rollouts", "seq_len": 48}, {"lora": {"rank": 2}}),
+        "kto": (feedback(30), {"kind": "preference", "seq_len": 64}, {"max_new_tokens": 2}),
+        "gspo": (problems(20), SAMPLED, {"max_new_tokens": 3, "kl": 0.1}),
         "next_event": (tunes(20), {"kind": "music", "model": t5, "seq_len": 128}, {"decoder": DECODER}),
     }[request.param]
+    fresh.write("own.py", SCORERS)
     fresh.write("watched.py", WATCHED.format(objective=request.param))
     train = TRAIN | train | {"objective": "watched:Watched", "eval_every": 2}
     return fresh.job(records, holdout=0.2, train=train, **keys)
 
 
+SAMPLED = {"kind": "rollouts", "seq_len": 64, "scorers": ["own:Letters"], "sample": {"group_size": 4}}
 DECODER = {"width": 16, "layers": 1, "heads": 2, "dropout": 0}
 
 
@@ -83,7 +89,7 @@ def assert_even(job, fraction):
 
 
 @pytest.mark.parametrize(("parallel", "fraction"), [("ddp", 1), ("fsdp", 0.5)])
-@pytest.mark.parametrize("job", ["next_token", "contrastive", "grpo"], indirect=True)
+@pytest.mark.parametrize("job", ["next_token", "contrastive", "grpo", "kto", "gspo"], indirect=True)
 def test_a_run_that_loses_one_of_two_ranks_and_resumes_on_one_matches_an_undisturbed_run(
     job, parallel, fraction
 ):

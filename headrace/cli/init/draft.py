@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,7 @@ from headrace.runs.verdict import MIN_TOPICS
 from headrace.shards.topics import concat_keys
 from headrace.steps.select import PreparedData
 from headrace.store import Store
+from headrace.store.paths import StorePath
 from headrace.strings.escape import one_line_yaml
 from headrace.workspace import Workspace
 
@@ -42,6 +43,8 @@ class JobDraft:
     pool: Pool
     keys: dict[str, Any]
     remarks: list[str]
+    store_root: StorePath
+    """That of the job's own store, which `store` may stand in for."""
     reasons: dict[str, str] = field(default_factory=dict)
     seconds: float | None = None
     longest_sample: int | None = None
@@ -49,7 +52,8 @@ class JobDraft:
 
     def create_workspace(self) -> Workspace:
         """Build the job from the keys as they are now, and return a workspace for it."""
-        return Workspace(build_job(self.keys, self.file, ()), self.store, self.pool)
+        job = replace(build_job(self.keys, self.file, ()), store_root=self.store_root)
+        return Workspace(job, self.store, self.pool)
 
     def try_on_data(self, sources: list[DetectedSource]) -> PreparedData:
         """Choose `seq_len`, the scorers, the gate and the training keys. Then prepare the first parts."""

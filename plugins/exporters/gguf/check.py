@@ -21,7 +21,7 @@ from headrace.plugin.examples import Prompt
 from headrace.plugin.exporter import HeldOut, HeldOutPrompt
 from headrace.plugins.exporters.gguf.llama_server import Post, run_llama_server
 from headrace.plugins.exporters.gguf.vocabulary import load_tokenizer
-from headrace.plugins.language.generation import generate
+from headrace.plugins.language.generation import Generator
 from headrace.shards.groups import GroupReader
 
 log = logging.getLogger(__name__)
@@ -97,7 +97,7 @@ def _generate_replies(
     # llama-server needs a position beyond the last token that it generates.
     room = module.config.max_position_embeddings - 1
     requests = [Prompt(tuple(ids), max(min(MAX_REPLY_TOKENS, room - len(ids)), 1)) for ids in prompts]
-    continuations = sorted(generate(module, options.dtype, requests, stop_ids, lambda *_: {}))
+    continuations = sorted(Generator(module, options.dtype, stop_ids, lambda *_: {}).generate(requests))
     return [[*ids, *[_STOP] * (not is_truncated)] for _, ids, is_truncated in continuations]
 
 

@@ -106,7 +106,7 @@ def test_the_ids_loss_and_gradient_are_those_of_the_models_processor(job):
     found, wanted = gradient(builder.learner.module), gradient(model)
     assert loss == pytest.approx(expected.item(), rel=1e-5)
     assert (found - wanted).norm() < 1e-3 * wanted.norm()
-    assert builder.learner._forward.is_packing_safe
+    assert builder.learner._runner.forward.is_packing_safe
 
 
 def test_trimming_leaves_out_the_images_of_the_turns_that_it_cuts(job):

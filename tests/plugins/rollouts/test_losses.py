@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from headrace.parallel.ranks import Ranks
-from headrace.plugins.language import learner
+from headrace.plugins.language import logprobs as language_logprobs
 from headrace.training.optimizer import accumulate_gradients
 from tests import tiny
 from tests.plugins.retrieval.ranks import gradient
@@ -62,7 +62,7 @@ def token_loss(objective, logp, ratio, advantage, age, mask):
     ],
 )
 def test_the_loss_and_gradient_are_the_references(job, monkeypatch, objective, reduction, mask):
-    monkeypatch.setitem(learner.MAX_LOGITS_PER_CHUNK, "cpu", 700)
+    monkeypatch.setitem(language_logprobs.MAX_LOGITS_PER_CHUNK, "cpu", 700)
     model = transformers.AutoModelForCausalLM.from_pretrained(job.model)
     conversations, each, ratios = [[], []], [], []
     for number, (prompt, reply, advantage, step, offsets) in enumerate(REPLIES):
@@ -165,3 +165,40 @@ def test_a_scorer_rewards_the_greedy_reply_to_each_held_out_prompt(job):
     assert (metrics["prompts"], metrics["reward"]) == (2, (long + 10 * short) / 2)
     job.write("length.py", SCORER.replace("worth", "missing"))
     assert "length:Length failed" in job.refusal("evaluate")
+
+
+@pytest.mark.parametrize("lora", [None, {"rank": 2}])
+def test_the_kl_penalty_is_that_of_a_plain_loop(job, lora):
+    other = tiny.save_model(job.folder / "other", tokenizer=tiny.small_tokenizer(), initializer_range=0.1)
+    model, reference = map(transformers.AutoModelForCausalLM.from_pretrained, (job.model, other))
+    records = [chat(prompt, reply, reward=n % 2, group=1) for n, (prompt, reply, *_) in enumerate(REPLIES)]
+    logprobs, reference_logprobs = (
+        torch.cat([reply_logprobs(each, record["messages"])[1] for record in records])
+        for each in (model, reference)
+    )
+    difference = reference_logprobs.detach() - logprobs
+    divergence = ((logprobs - logprobs.detach()).exp() * (difference.exp() - difference - 1)).mean()
+    divergence.backward()
+
+    def take_step(**train):
+        builder = make_builder(job.job(records, train=train | {"lora": lora}).file, job.store, job.manifest())
+        metrics = accumulate_gradients(builder.learner, next(iter(builder.loader("train"))), 0, Ranks())
+        return metrics, gradient(builder.learner.module)
+
+    plain, penalized = take_step(), take_step(kl=0.5, reference="other")
+    assert penalized[0]["kl"] == pytest.approx(divergence.item(), rel=1e-4)
+    assert penalized[0]["loss"] - plain[0]["loss"] == pytest.approx(0.5 * divergence.item(), rel=1e-4)
+    assert lora or torch.allclose(penalized[1] - plain[1], 0.5 * gradient(model), atol=1e-5)
+    assert take_step(kl=0.5)[0]["kl"] == pytest.approx(0, abs=1e-6)
+
+
+def test_entropy_and_length_are_logged(job):
+    records = [chat("a", reply, reward=n, group=1) for n, reply in enumerate(("yes", "no"))]
+    builder = make_builder(job.job(records).file, job.store, job.manifest())
+    batch = next(iter(builder.loader("train", 1)))
+    metrics = accumulate_gradients(builder.learner, batch, 0, Ranks())
+    model, entropies = transformers.AutoModelForCausalLM.from_pretrained(job.model), []
+    for sequence in language_logprobs.list_sequences(batch):
+        logits = model(sequence.ids[None]).logits[0, :-1][sequence.is_target[1:]]
+        entropies += torch.distributions.Categorical(logits=logits).entropy().tolist()
+    assert (metrics["entropy"], metrics["length"]) == pytest.approx((sum(entropies) / 7, 3.5), rel=1e-5)
