@@ -2,7 +2,7 @@
 
 import logging
 
-from headrace.errors import TokenizerMismatchError
+from headrace.errors import JobError, TokenizerMismatchError
 from headrace.flows.prepare import prepare_data
 from headrace.runs.history import history_of
 from headrace.runs.suspects import Suspects, find_surprise_alarm
@@ -18,6 +18,10 @@ _NUM_REPORTED = 5
 
 def find_suspects(workspace: Workspace, num_explained: int, *, by_base_model: bool) -> Suspects:
     """Prepare the job, and rank its newest records by the newest model that has not trained on them."""
+    if workspace.job.sampling:
+        raise JobError(
+            "With `sample`, records have no replies that could be wrong. Read the report's sampled ones."
+        )
     prepared = prepare_data(workspace).manifest
     workspace.pool.close()  # scoring needs the memory of the workers
     for judge in () if by_base_model else iter_judges(workspace, prepared):
@@ -27,6 +31,9 @@ def find_suspects(workspace: Workspace, num_explained: int, *, by_base_model: bo
             log.warning(
                 "The model of the run %s has another tokenizer, so it cannot score the records.", judge
             )
+    objective = workspace.job.objective
+    if "loss" in objective.plugin.relative_metrics and not objective.plugin.reference(objective.settings):
+        log.warning("The base model is the reference, and gives all records one loss. Train the job first.")
     return suspects(workspace, prepared, None, num_explained)
 
 

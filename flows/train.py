@@ -19,7 +19,7 @@ from headrace.reports.page import write_page
 from headrace.reports.results import TrainResult, save_train_result, train_result
 from headrace.runs.alarms import find_warnings
 from headrace.runs.defaults import save_defaults
-from headrace.runs.erasures import check_base_is_clean
+from headrace.runs.erasures import check_is_clean
 from headrace.runs.expectations import check_expectations
 from headrace.runs.history import RunRecord, history_of
 from headrace.runs.precision import keep_precision
@@ -81,7 +81,8 @@ def _train_and_judge(
     history, run = history_of(workspace), night.run
     check_current_model(workspace, manifest, run.id)
     if not run.model.exists():
-        check_base_is_clean(workspace.store, run.description.get("base_run"))
+        check_is_clean(workspace.store, run.description.get("base_run"), "model")
+        check_is_clean(workspace.store, run.description.get("reference_run"), "train.reference")
         check_quantization(UnfinishedRun(workspace).base_model(), workspace.job.training)
         check_exports(workspace, manifest)
     workspace, run = keep_precision(workspace, run)

@@ -50,6 +50,8 @@ def promote(
         if record and history.is_overruled(run) and history.current not in find_marked(history):
             return record
         hold = _find_hold(workspace, manifest, record, may_promote=may_promote)
+        if workspace.job.sampling and trained.rounds and not trained.rounds.account.kept:
+            hold = hold or "untrained"
         is_current = history.current == run
         is_stale = record is not None and not is_current and _is_stale(history, record, hold)
         if record is None or record.gate_digest not in gate_digests or is_stale:

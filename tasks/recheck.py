@@ -64,6 +64,9 @@ def list_present(workspace: Workspace, raw: ListingRef) -> Keys:
     records = parse(workspace, raw)
     if workspace.job.record_filters:
         records = filter_records(workspace, records)
+    for which in find_stages(workspace, records, "augment"):
+        if which.changes_identities:
+            records = stage(workspace, records, which)
     return read_identities(
         workspace.store, (part.record_index for part in workspace.load_listing(records)[0].parts)
     )

@@ -56,6 +56,7 @@ def train(workspace: Workspace, manifest: StorePath, run: Run, build_round: Buil
                 if isinstance(error, DivergedError | CorruptFileError) or not run.has_checkpoint():
                     unfinished.clear()
                 raise
+            SampledRounds(run.folder).forget_draws()
             find_seen(workspace.store, run.id)  # saved now, while the run's data and ancestors are at hand
     rounds = Journal(run.folder).totals() if run.sequence_number else SampledRounds(run.folder).totals()
     return TrainedModel(run.model, run.read_steps(), rounds)

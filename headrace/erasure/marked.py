@@ -60,9 +60,12 @@ def has_tables(store: Store, manifests: Collection[str]) -> bool:
 
 
 def find_descendants(store: Store, marked: Collection[str]) -> list[str]:
-    """Return the other runs whose base model is a marked one, or descends from one."""
-    bases = {run: run_file.get("base_run") for run, _, run_file in iter_runs(store)}
+    """Return the other runs whose base or reference model is a marked one, or descends from one."""
+    bases = {
+        run: {run_file.get("base_run"), run_file.get("reference_run")}
+        for run, _, run_file in iter_runs(store)
+    }
     found = set(marked)
-    while more := {run for run, base in bases.items() if base in found} - found:
+    while more := {run for run, own in bases.items() if not found.isdisjoint(own)} - found:
         found |= more
     return sorted(found.difference(marked))

@@ -60,6 +60,9 @@ def judge(workspace: Workspace, manifest: StorePath, run: str) -> Judgement:
     if job.gate is None or history.current == run:
         return Judgement(None, comparison, None, scores)
 
+    if current and scorer.has_other_reference(current, run):
+        log.info("The current model had another reference, so the new one is judged against its own base.")
+        current, incumbent = None, base
     needs_rivals = any(check.margin < 0 for check in job.gate)
     rivals = scorer.score_rivals(history.rivals(current), run) if needs_rivals and current else []
     against = (
@@ -68,7 +71,7 @@ def judge(workspace: Workspace, manifest: StorePath, run: str) -> Judgement:
     gate = Gate(job.gate, directions, units, candidate, incumbent, against, rivals, base, current in marked)
     next_rivals = [str(model.run) for model in gate.find_next_rivals()] if needs_rivals else None
     result = gate.decide()
-    if not (job.gate or current):
+    if not (job.gate or history.current):
         if not result.has_passed:
             log.warning("The job has no `gate`, so its first model is not refused for this: %s.", result)
         return Judgement(None, comparison, None, scores)
@@ -123,6 +126,12 @@ class _Scorer:
                 raise
             log.warning("The current model cannot be scored on today's data: %s", error)
             return f"it cannot be scored on today's data. {cure}"
+
+    def has_other_reference(self, current: str, candidate: str) -> bool:
+        """Return whether the main metric is relative to a base model that the current model did not have."""
+        job = self._workspace.job
+        relative = () if job.reference_model else job.objective.plugin.relative_metrics
+        return job.main_metric in relative and self._has_other_base(current, candidate)
 
     def _has_other_base(self, first: str, second: str) -> bool:
         run_files = (read_run_file(self._history.model(run).parent) for run in (first, second))

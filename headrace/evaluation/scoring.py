@@ -85,7 +85,7 @@ def evaluate_cached(
     )
     objective = job.objective
     scoring_inputs = (inquiry, job.max_new_tokens) if inquiry else digest_scoring(workspace, manifest)
-    if inquiry and objective.plugin.scores_against_reference:
+    if inquiry and objective.plugin.relative_metrics:
         scoring_inputs = scoring_inputs, job.scoring_inputs
     seed = None if model_name else job.seed
     folder = evaluation_folder(

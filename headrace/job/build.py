@@ -159,8 +159,11 @@ def _configure(ref: PluginRef[Any], values: Mapping[str, Any], at: Key) -> Plugi
 def _apply_variant(values: Mapping[str, Any], folder: Path) -> Mapping[str, Any]:
     """Return the values with the kind that the job's other keys select, as `sample` does for rollouts."""
     kind = values.get("kind")
-    variant = kind and PluginRef[Any].find("kind", str(kind), folder, ("kind",)).plugin.find_variant(values)
-    return {**values, "kind": variant} if variant else values
+    variants = PluginRef[Any].find("kind", str(kind), folder, ("kind",)).plugin.variants if kind else {}
+    selected = [variant for key, variant in variants.items() if values.get(key) is not None]
+    if selected:
+        return {**values, "kind": selected[0]}
+    return {key: value for key, value in values.items() if key not in variants}  # null turns a variant off
 
 
 def _find_kinds(values: Mapping[str, Any], folder: Path) -> dict[str, PluginRef[Any]]:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from headrace.job.job import Job, JobSource
+from headrace.job.job import JOB_PREFIX, Job, JobSource
 from headrace.plugin.registry import PluginRef
 from headrace.plugin.sampling import HasPrompts
 from headrace.settings.base import Key, SettingError
@@ -108,6 +108,7 @@ def check_sampling(job: Job) -> None:
     obstacles = {
         "add `train.lora: {}`": not training.lora,
         "it cannot go with `train.start_from: current`": training.start_from == "current",
+        "that cannot be another job's, which changes": job.model.startswith(JOB_PREFIX),
         "it cannot go with `train.parallel: fsdp`": job.execution.parallel == "fsdp",
     }
     for advice, is_met in obstacles.items() if sampling.url else ():

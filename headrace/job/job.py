@@ -20,7 +20,7 @@ from headrace.settings.job import Cadence, Check, Dedup, Execution, Expect, Hold
 from headrace.settings.operation import Notify, Schedule
 from headrace.store.paths import StorePath
 
-_JOB_PREFIX = "job:"
+JOB_PREFIX = "job:"
 
 
 @dataclass(frozen=True)
@@ -188,7 +188,7 @@ class Job:
     def scoring_inputs(self) -> object:
         """What decides an evaluation besides the model, the data and the objective's keys."""
         inputs = self.objective.plugin.scoring_inputs(self.objective.settings, self.folder)
-        if self.objective.plugin.scores_against_reference:
+        if self.objective.plugin.relative_metrics:
             inputs = inputs, (self.reference_model or self.base_model).identity
         if not (self.scorers or self.objective.plugin.measures_reply_length):
             return inputs
@@ -211,9 +211,9 @@ class Job:
 
     def find_model(self, name: str, revision: str | None = None) -> Model:
         """Find a model that the job names. `job:NAME` is the current model of another job in its store."""
-        if not name.startswith(_JOB_PREFIX):
+        if not name.startswith(JOB_PREFIX):
             return find_model(name, self.folder, revision)
-        other = name.removeprefix(_JOB_PREFIX)
+        other = name.removeprefix(JOB_PREFIX)
         if other == self.name:
             raise JobError(
                 f"model: {name} is this job. To continue its model, set `train.start_from: current`."

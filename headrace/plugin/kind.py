@@ -238,11 +238,6 @@ class Kind(Plugin, ABC, Generic[RecordT, SampleT]):
     # The remaining members are for built-in kinds only, and may change.
 
     @classmethod
-    def find_variant(cls, values: Mapping[str, Any]) -> str | None:
-        """Return the name of the kind that takes this one's place in a job with these top-level keys."""
-        return None
-
-    @classmethod
     def load_options(cls, options: Any, folder: Path) -> Any:
         """Return a source's options with the content of the files that they name, for the cache keys."""
         return options
@@ -256,6 +251,11 @@ class Kind(Plugin, ABC, Generic[RecordT, SampleT]):
     def check_rewritten(cls, record: RecordT, notes: Notes) -> None:
         """Repair in place a record that a filter has changed, or raise `Invalid` as `parse` would."""
         return
+
+    variants: ClassVar[Mapping[str, str]] = {}
+    """By top-level key, the kind that takes this one's place in a job that sets the key."""
+    yields_in_mixtures: ClassVar[bool] = False
+    """Whether `init` leaves its files to other kinds if they lie among data that it cannot be mixed with."""
 
     has_dialogue: ClassVar[bool] = False
     """Whether it implements `dialogue`."""

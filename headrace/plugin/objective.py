@@ -58,8 +58,8 @@ class Objective(Plugin, ABC):
 
     lora_lr: ClassVar[float | None] = None
     """What takes the place of `lr` under LoRA."""
-    scores_against_reference: ClassVar[bool] = False
-    """Whether its metrics compare a model with the job's reference, or else with the job's `model`."""
+    relative_metrics: ClassVar[tuple[str, ...]] = ()
+    """The metrics that measure a model against the job's reference, or else against the job's `model`."""
     measures_reply_length: ClassVar[bool] = False
     """Whether the engine is to report `reply_length`, from replies that it generates."""
 

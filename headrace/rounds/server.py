@@ -2,10 +2,9 @@
 
 import asyncio
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 
 import msgspec
 
@@ -14,7 +13,9 @@ from headrace.models.api_client import ApiClient
 from headrace.models.server import Server, list_models
 from headrace.plugin.examples import Prompt
 from headrace.plugin.sampling import Draw, Sampling
+from headrace.rounds.samplers import Sampler
 from headrace.store.paths import remove_folder, write_folder
+from headrace.training.builder import RunBuilder
 
 _MISSING_LOGPROB = -9999.0
 _LORA_ADVICE = (
@@ -38,21 +39,21 @@ class _Completion(msgspec.Struct):
     choices: list[_Choice]
 
 
-class ServerSampler:
-    """The server of one run. Its adapters are written to `folder`, and their names begin with `prefix`."""
+class ServerSampler(Sampler):
+    """The server of one run, which only rank 0 talks to."""
 
-    def __init__(self, sampling: Sampling, stop_ids: list[int], folder: Path, prefix: str) -> None:
+    def __init__(self, sampling: Sampling, builder: RunBuilder, stop_ids: list[int], run_id: str) -> None:
         assert sampling.url is not None
         self._sampling = sampling
+        self._builder = builder
         self._stop_ids = stop_ids
-        self._folder = folder
-        self._prefix = prefix
+        self._folder = builder.setup.store.local / "runs" / run_id / "adapters"
+        self._prefix = f"headrace-{run_id}-step-"
         self._server = Server(sampling.url, api_key=sampling.api_key, timeout=sampling.timeout)
 
-    def sample(
-        self, prompts: Sequence[Prompt], seeds: Sequence[int], step: int, publish: Callable[[Path], None]
-    ) -> list[list[Draw]]:
-        """Return a group for each prompt, from the weights that `publish` writes before this step."""
+    def sample(self, prompts: Sequence[Prompt], seeds: Sequence[int], step: int) -> list[list[Draw]]:
+        if not self._builder.setup.ranks.is_main:
+            return []
         if any(prompt.images for prompt in prompts):
             raise JobError(
                 "sample.url: a prompt has an image, and the server is sent only tokens. Remove `url`."
@@ -61,11 +62,13 @@ class ServerSampler:
         name = f"{self._prefix}{step}"
         self._remove_adapter_files()
         with write_folder(self._folder / name) as staging:
-            publish(staging)
+            self._builder.learner.publish(staging)
         return asyncio.run(self._sample(name, prompts, seeds))
 
     def close(self) -> None:
         """Take the last adapter off the server, if that is still there."""
+        if not self._builder.setup.ranks.is_main:
+            return
 
         async def unload() -> None:
             async with self._connect() as client:
@@ -108,6 +111,7 @@ class ServerSampler:
                 "presence_penalty": 0.0,
                 "frequency_penalty": 0.0,
                 "stop_token_ids": self._stop_ids,
+                "ignore_eos": True,  # so that only those end a reply, as in the trainer's process
                 "logprobs": 0,
                 "return_token_ids": True,
             }

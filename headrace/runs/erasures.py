@@ -26,7 +26,7 @@ class Erasure(Versioned):
     manifests: list[str]
     """Those that held the records."""
     descendants: list[str]
-    """The runs of other jobs whose base model is a marked one. They are marked too."""
+    """The runs of other jobs whose base or reference model is a marked one. They are marked too."""
     places: str
     """A digest of the values of `--record`, or empty. It tells a repeated command from a new one."""
     completed: datetime | None = None
@@ -53,11 +53,11 @@ def find_marked(history: History) -> set[str]:
     return own | {run for erasure in _read_all(history.store) for run in erasure.descendants}
 
 
-def check_base_is_clean(store: Store, base_run: str | None) -> None:
-    """Raise `JobError` if a job's base model is that of a run which any job has marked."""
-    if base_run and any(base_run in (*each.runs, *each.descendants) for each in _read_all(store)):
+def check_is_clean(store: Store, run: str | None, key: str) -> None:
+    """Raise `JobError` if the model that a job's key names is that of a run which any job has marked."""
+    if run and any(run in (*each.runs, *each.descendants) for each in _read_all(store)):
         raise JobError(
-            f"model: it is that of the run {base_run}, which has learnt from erased records. Run its job to "
+            f"{key}: it is that of the run {run}, which has learnt from erased records. Run its job to "
             "replace it, or name another."
         )
 

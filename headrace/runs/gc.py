@@ -148,7 +148,11 @@ class _Collector:
         parents: set[str | None] = set()
         for run, run_file in run_files.items():
             if run.name in needed:
-                parents |= {run_file.get("started_from"), run_file.get("base_run")}
+                parents |= {
+                    run_file.get("started_from"),
+                    run_file.get("base_run"),
+                    run_file.get("reference_run"),
+                }
         return needed | parents
 
     def _lock_run(self, run: StorePath) -> AbstractContextManager[object]:

@@ -38,6 +38,7 @@ _HOLD_REASONS: dict[Hold, str] = {
     "no-promote": "This run was asked not to promote it.",
     "pinned": "The current model is pinned, until `headrace promote JOB --unpin`.",
     "withdrawn": "It was trained on records that its sources no longer hold.",
+    "untrained": "No sampled reply was trained, so it is the model that the run started from.",
 }
 _RECORD_CURE = "Restore it from a copy, or remove it, which takes that night out of the history."
 

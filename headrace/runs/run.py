@@ -52,6 +52,8 @@ class RunDescription(RunSettings):
     """The base model's `Model.identity`."""
     base_run: NotRequired[str]
     """If the base model is a run's model in the same store, that run's id, so that `gc` keeps it."""
+    reference_run: NotRequired[str]
+    """The same for the model that `train.reference` names."""
     job_settings: NotRequired[dict[str, Any]]
     """The result of `snapshot_settings`, for `headrace status`. Release 0.1.0 wrote none."""
     precision: NotRequired[Precision]
@@ -108,7 +110,6 @@ class Run:
             identity["job"] = job.name
         run_id = digest_value(identity)[:16]
 
-        base_folder = resolve_link(to_store_path(base.name)) if scheme(base.name) else base.folder
         description: RunDescription = {
             "format": FORMAT,
             "job": job.name,
@@ -117,12 +118,13 @@ class Run:
             "data": data,
             "weights": base.identity,
             **conceal_values(settings),  # type: ignore[typeddict-item]  # `keep_precision` adds `precision`
-            "base_run": base_folder.parent.name,
             "job_settings": snapshot_settings(workspace),
             "started_from": None,
         }
-        if base_folder.parent.parent != runs_folder:  # deleting it leaves the other keys in their order
-            del description["base_run"]
+        if base_run := _find_run_of(base, runs_folder):
+            description["base_run"] = base_run
+        if reference_run := job.reference_model and _find_run_of(job.reference_model, runs_folder):
+            description["reference_run"] = reference_run
         if not job.leased_source:
             return cls(runs_folder / run_id, description)
         models = runs_folder.glob(f"{run_id}-*/model")
@@ -170,6 +172,12 @@ class Run:
         assert run_file is not None, f"{self.folder} has a model, but no run.json"
         assert run_file["steps"] is not None
         return run_file["steps"]
+
+
+def _find_run_of(model: Model, runs_folder: StorePath) -> str | None:
+    """Return the run of this store that has trained a model, if any."""
+    folder = resolve_link(to_store_path(model.name)) if scheme(model.name) else model.folder
+    return folder.parent.name if folder.parent.parent == runs_folder else None
 
 
 def read_run_file(folder: StorePath) -> RunFile | None:

@@ -8,8 +8,8 @@ from msgspec import Struct
 MIN_TOPICS = 10
 """With fewer independent records than this, their spread says too little for `significant`."""
 
-Hold = Literal["no-promote", "pinned", "withdrawn"]
-"""Why a model that the gate would promote is not: `--no-promote`, a pin, or removed records."""
+Hold = Literal["no-promote", "pinned", "withdrawn", "untrained"]
+"""Why a model that the gate would promote is not: `--no-promote`, a pin, removed records, or no signal."""
 
 
 class CheckResult(Struct, kw_only=True):

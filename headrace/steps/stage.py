@@ -47,6 +47,8 @@ class Stage:
     name: str
     before: Position
     run: Callable[[Workspace, Listing], Listing]
+    changes_identities: bool = False
+    """Whether it gives records other identities than parsing did."""
 
 
 class HasStages(ABC):
@@ -90,6 +92,8 @@ class StageOutput(Struct):
     """Counts to add to the source's notes."""
     tables: dict[str, list[str]] = {}
     """By name, the Arrow files to add to `Listing.tables`."""
+    record_indexes: list[str] | None = None
+    """The new record index of each part, or None to leave them as they are."""
 
 
 def run_cached(
@@ -114,6 +118,9 @@ def run_cached(
     parts = listing.parts if output.parts is None else output.parts
     if output.data is not None:
         parts = [structs.replace(part, data=data) for part, data in zip(parts, output.data, strict=True)]
+    if output.record_indexes is not None:
+        indexes = zip(parts, output.record_indexes, strict=True)
+        parts = [structs.replace(part, record_index=index) for part, index in indexes]
     notes = dict(Counter(listing.notes) + Counter(output.notes))
     return structs.replace(listing, parts=parts, notes=notes, tables=listing.tables | output.tables)
 
@@ -121,4 +128,9 @@ def run_cached(
 def _list_objects(output: StageOutput) -> list[str]:
     """Return the digests of the objects that a stage's output refers to."""
     tables = [digest for digests in output.tables.values() for digest in digests]
-    return [*(output.data or []), *(part.data for part in output.parts or []), *tables]
+    return [
+        *(output.data or []),
+        *(output.record_indexes or []),
+        *(part.data for part in output.parts or []),
+        *tables,
+    ]

@@ -163,7 +163,7 @@ class RenderingKind(HasStages, LanguageKind[RecordT, SampleT]):
             return []
         from headrace.plugins.chat.image_stage import resolve_images  # imports Pillow and aiohttp
 
-        return [Stage("images", "augment", resolve_images)]
+        return [Stage("images", "augment", resolve_images, changes_identities=True)]
 
     @classmethod
     def generates(cls, model: Model) -> bool:

@@ -48,6 +48,7 @@ _VERDICTS = {
         ("up", "thumbs_up", "good", "yes", "like", "positive", "desirable", "\N{THUMBS UP SIGN}"), True
     ),
     **dict.fromkeys(("down", "thumbs_down", "bad", "no", "dislike", "negative", "undesirable"), False),
+    "+1": True,
     **dict.fromkeys(("-1", "-1.0", "\N{THUMBS DOWN SIGN}"), False),
 }
 

@@ -17,6 +17,7 @@ from headrace.plans.batch import Collator
 from headrace.plugin import Generation, Invalid, Kind, Notes, View
 from headrace.plugins.fields import check_fields_present
 from headrace.plugins.language.documents import Document
+from headrace.shards.groups import GroupReader
 from headrace.strings.keys import snake_case_keys, to_snake_case
 from headrace.tokenizer.encoder import Encoded, Encoder, load_encoder
 from headrace.tokenizer.resolve import resolve_tokenizer
@@ -148,6 +149,13 @@ class LanguageKind(Kind[RecordT, SampleT]):
         if images := shard.strings("images", index):
             fields["images"] = [str(self.store.local_path(name)) for name in images]
         return View(segments, fields)
+
+    def count_lengths(self, source: SourceEntry, column: str) -> NDArray[np.int64]:
+        """Return the histogram of `Kind.lengths` from a column of the shards."""
+        lengths = [
+            GroupReader(self.store, group).column(column) for group in (*source.train, *source.held_out)
+        ]
+        return np.bincount(np.concatenate([np.empty(0, np.int64), *lengths]))
 
     def decode_segments(self, ids: list[int], mask: NDArray[np.bool_]) -> list[tuple[str, bool]]:
         """Return the text of each run of trained or of untrained tokens, with which of the two it is."""

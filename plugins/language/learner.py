@@ -13,6 +13,7 @@ from typing_extensions import TypeVar
 
 from headrace import progress
 from headrace.causal.micro_batch import MicroBatch
+from headrace.errors import JobError
 from headrace.models.fusion import fuse_modules
 from headrace.models.lora import apply_lora
 from headrace.models.saving import restore_config
@@ -80,9 +81,15 @@ class LanguageLearner(Learner[BatchT]):
     def __init__(self, setup: Setup, *, has_dropout: bool = True) -> None:
         self._setup = setup
         self._model, self._processor = load_language_model(setup)
+        lora = setup.training.lora
         if not has_dropout:
             disable_dropout(self._model)
-        self.module = apply_lora(self._model, setup.training.lora)
+            if lora and lora.dropout:
+                raise JobError(
+                    "train.lora.dropout: this job compares logprobs from different passes, which dropout "
+                    "would make differ. Remove it."
+                )
+        self.module = apply_lora(self._model, lora)
         is_training = setup.purpose == "train"
         if is_training:
             fuse_modules(self._model, is_sharded=setup.is_sharded)

@@ -104,7 +104,7 @@ class Predictions:
         forward = self.runner.forward
         with self.runner.autocast():
             logits: Tensor = forward.head(chunk) if forward.has_plain_head else chunk
-        return logits if self.temperature == 1 else logits / self.temperature
+        return logits if self.temperature == 1 else logits.float() / self.temperature
 
 
 class ModelRunner:
@@ -171,7 +171,7 @@ class ModelRunner:
         setup, micro_batches = self._setup, []
         if sequences:
             micro_batches = self.cutter.cut_samples(join_sequences(sequences, setup.device), setup.passes)
-        dummy_passes = setup.ranks.lacking(len(micro_batches)) if is_collective and setup.is_sharded else 0
+        dummy_passes = setup.ranks.lacking(len(micro_batches)) if is_collective else 0
         for micro_batch in micro_batches:
             if is_collective:
                 self.begin_pass(micro_batch)

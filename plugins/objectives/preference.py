@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from headrace.errors import JobError
 from headrace.plugin import Objective
-from headrace.plugins.preference.records import THUMB_NOTE
+from headrace.plugins.preference.records import THUMB_NOTES
 from headrace.plugins.preference.settings import DpoSettings, KtoSettings, PreferenceSettings
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ class _PreferenceObjective(Objective):
     needs = frozenset({"is_chosen"})
     lr = 5e-6
     lora_lr = 5e-5
-    scores_against_reference = True
+    relative_metrics: ClassVar[tuple[str, ...]] = ("preference_accuracy", "margin", "loss")
     measures_reply_length = True
     needs_pairs: ClassVar[bool] = True
     loss_name: ClassVar[str]
@@ -31,11 +31,17 @@ class _PreferenceObjective(Objective):
 
     @classmethod
     def metrics(cls, settings: Any) -> dict[str, Literal["higher", "lower"]]:
-        return {"preference_accuracy": "higher", "margin": "higher", "loss": "lower", "reply_length": "lower"}
+        return {
+            "preference_accuracy": "higher",
+            "likelihood_accuracy": "higher",
+            "margin": "higher",
+            "loss": "lower",
+            "reply_length": "lower",
+        }
 
     @classmethod
     def reference(cls, settings: Any) -> str | None:
-        return settings.reference if cls.scores_against_reference else None
+        return settings.reference if cls.relative_metrics else None
 
     @classmethod
     def workload(cls, settings: Any, job: JobInfo, model: Model) -> Workload | None:
@@ -50,7 +56,7 @@ class _PreferenceObjective(Objective):
         from headrace.plugins.preference.learner import PreferenceLearner
 
         for source in setup.manifest.sources if cls.needs_pairs else ():
-            if count := source.account.notes.get(THUMB_NOTE):
+            if count := sum(source.account.notes.get(note, 0) for note in THUMB_NOTES.values()):
                 raise JobError(
                     f"{source.name}: {count:,} of its records are single replies with a thumb, and "
                     f"`{cls.__name__.lower()}` needs pairs. Set `train.objective: kto`, which takes both."
@@ -78,4 +84,4 @@ class Orpo(_PreferenceObjective):
 
     Settings = PreferenceSettings
     loss_name = "OrpoLoss"
-    scores_against_reference = False
+    relative_metrics = ()

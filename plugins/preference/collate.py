@@ -5,7 +5,6 @@ from typing import TypedDict
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from headrace.plans.plan import Row
 from headrace.plugins.language.batch import LanguageBatch
@@ -14,8 +13,6 @@ from headrace.plugins.language.rows import pack_rows
 from headrace.plugins.preference.rows import StoredSequence, read_sequences
 from headrace.shards.groups import GroupReader
 from headrace.store import Store
-
-_MAX_SAMPLES_SEARCHED = 64
 
 
 class StepCounts(TypedDict):
@@ -39,7 +36,7 @@ class PreferenceBatch(LanguageBatch):
     sample_ids: list[int]
     """The number of its pair or thumb in this batch, from 0."""
     is_chosen: list[bool]
-    unrelated_replies: list[Tensor]
+    unrelated_replies: list[list[int]]
     """The ids of a reply to another prompt, from which KTO estimates its baseline."""
     counts: StepCounts
 
@@ -61,14 +58,13 @@ def collate(
             others = _find_unrelated(row.group, int(member), sequences[0])
             for sequence in sequences:
                 images = list(map(store.local_path, sequence.images))
-                rows[-1].append(
-                    TokenSequence(_to_ids(sequence), torch.from_numpy(sequence.is_target), images)
-                )
+                ids = torch.from_numpy(sequence.ids.astype(np.int64))
+                rows[-1].append(TokenSequence(ids, torch.from_numpy(sequence.is_target), images))
                 sample_ids.append(sample_id)
                 is_chosen.append(sequence.is_chosen)
                 other = next((each for each in others if each.is_chosen == sequence.is_chosen), others[0])
                 length = np.append(other.is_target[other.reply_start :], False).argmin()
-                unrelated_replies.append(_to_ids(other)[other.reply_start : other.reply_start + length])
+                unrelated_replies.append(other.ids[other.reply_start : other.reply_start + length].tolist())
     batch = pack_rows(rows, [row.source for row in local_rows], capacity, pad_token_id)
     return {
         **batch,
@@ -80,17 +76,13 @@ def collate(
     }
 
 
-def _to_ids(sequence: StoredSequence) -> Tensor:
-    return torch.from_numpy(sequence.ids.astype(np.int64))
-
-
 def _find_unrelated(group: GroupReader, member: int, own: StoredSequence) -> list[StoredSequence]:
-    """Return the nearest earlier sample of the split that has another prompt.
+    """Return the sample before this one in the split, or if that has the same prompt a more distant one.
 
     Unlike a neighbour in the step, it is the same in every epoch and after data is appended, so its reference
     logprobs stay cached.
     """
-    for distance in range(1, _MAX_SAMPLES_SEARCHED + 1):
+    for distance in (2**power for power in range(len(group.lengths).bit_length())):
         others = read_sequences(*group.locate(np.array([(member - distance) % len(group.lengths)]))[0])
         if not np.array_equal(others[0].ids[: others[0].reply_start], own.ids[: own.reply_start]):
             break

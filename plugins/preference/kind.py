@@ -31,6 +31,7 @@ from headrace.plugins.preference.records import Feedback, RenderedComparison
 from headrace.plugins.preference.rows import build_rows, read_sequences
 from headrace.plugins.preference.settings import PreferenceOptions
 from headrace.plugins.preference.verdicts import check_verdicts
+from headrace.shards.accounting import DUPLICATE
 from headrace.shards.groups import GroupReader
 from headrace.steps.stage import Stage
 
@@ -49,6 +50,7 @@ class Preference(ReplyingKind[Feedback, RenderedComparison]):
     sample_type = RenderedComparison
     objective = "dpo"
     batch_keys = frozenset({"is_chosen"})
+    yields_in_mixtures = True
 
     @property
     def capacity(self) -> int:
@@ -106,7 +108,11 @@ class Preference(ReplyingKind[Feedback, RenderedComparison]):
     @classmethod
     def stages(cls, settings: Any, options: Any, listing: Listing) -> list[Stage]:
         has_ratings = any(ratings.WITH_RATINGS in part.notes for part in listing.parts)
-        pairing = [Stage("ratings", "augment", ratings.pair_ratings)] if has_ratings else []
+        pairing = (
+            [Stage("ratings", "augment", ratings.pair_ratings, changes_identities=True)]
+            if has_ratings
+            else []
+        )
         return super().stages(settings, options, listing) + pairing
 
     @classmethod
@@ -142,7 +148,9 @@ class Preference(ReplyingKind[Feedback, RenderedComparison]):
 
     def convert(self, record: Feedback, notes: Notes) -> list[RenderedComparison]:
         if not record.comparisons:
-            if record.is_paired_later:
+            if record.pairing == "duplicate":
+                raise Drop(DUPLICATE, "an earlier record gives the same reply the same rating")
+            if record.pairing == "later":
                 raise Drop("paired by a later record", "that one trains its reply")
             raise Drop(
                 "nothing to compare",
@@ -194,10 +202,7 @@ class Preference(ReplyingKind[Feedback, RenderedComparison]):
 
     def lengths(self, source: SourceEntry) -> NDArray[np.int64]:
         """Count each sample by its longest sequence, which is what `seq_len` limits."""
-        longest = [
-            GroupReader(self.store, group).column("longest") for group in (*source.train, *source.held_out)
-        ]
-        return np.bincount(np.concatenate([np.empty(0, np.int64), *longest]))
+        return self.count_lengths(source, "longest")
 
     def show(self, source: SourceEntry, row: Row) -> View:
         """Show the chosen conversation and then the rejected one, each under a heading."""

@@ -26,7 +26,7 @@ from headrace.plugins.fields import RawRecord
 from headrace.plugins.preference.records import (
     EQUAL_REPLIES,
     MAX_RATED_REPLIES,
-    THUMB_NOTE,
+    THUMB_NOTES,
     TIE,
     Comparison,
     Feedback,
@@ -129,7 +129,28 @@ def _read_two_replies(record: RawRecord, notes: Notes) -> _Judged | None:
         cause = f"it has a third reply, `{record.spell(third)}`. List them as `replies`, with `ratings`"
         raise Invalid("unknown layout", cause)
     winner = read_winner(record, found, notes)
+    _join_listed_turns(record, found.keys)
     return _Judged([_read_reply(record, found.keys[index], notes) for index in (winner, 1 - winner)], [1, 0])
+
+
+def _join_listed_turns(record: RawRecord, keys: tuple[str, str]) -> None:
+    """Make two conversations of a list of prompts and two lists of replies, as Chatbot Arena exports them."""
+    prompts, *sides = columns = [decode_cell(record.get(key)) for key in ("prompt", *keys)]
+    if not all(
+        isinstance(column, list) and all(isinstance(text, str | None) for text in column) and column
+        for column in columns
+    ):
+        return
+    for key, replies in zip(keys, sides, strict=True):
+        if len(replies) != len(prompts):
+            cause = f"`{record.spell(key)}` lists {len(replies)} for {len(prompts)} prompts"
+            raise Invalid("replies do not match", cause)
+        record[key] = [
+            {"role": role, "content": text or ""}
+            for turn in zip(prompts, replies, strict=True)
+            for role, text in zip(("user", "assistant"), turn, strict=True)
+        ]
+    del record["prompt"]
 
 
 def _read_rated_list(record: RawRecord, notes: Notes) -> _Judged | None:
@@ -193,7 +214,7 @@ def _read_reply(owner: RawObject, key: str, notes: Notes) -> Reply:
 
 def _parse_single(record: RawRecord, notes: Notes) -> Feedback:
     """Parse one reply with a thumb or a rating. Without a key of its own, it is the last message."""
-    thumb = read_thumb(record)
+    thumb = read_thumb(record, notes)
     rating_key = None if thumb is not None else record.find_mapped_first(RATING_KEYS)
     if thumb is None and rating_key is None:
         raise Invalid("unknown layout", f"{record.describe()}. {_ADVICE}")
@@ -216,7 +237,8 @@ def _parse_single(record: RawRecord, notes: Notes) -> Feedback:
         raise Drop(logs.CUT_OFF, cause)
     if drop := _find_fault(reply):
         raise drop
-    notes[THUMB_NOTE] += thumb is not None
+    if thumb is not None:
+        notes[THUMB_NOTES[thumb]] += 1
     comparisons: list[Comparison] = [] if thumb is None else [(0, None) if thumb else (None, 0)]
     return Feedback([_join(prompt, reply)], len(prompt.messages), comparisons, rating)
 

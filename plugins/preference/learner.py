@@ -117,7 +117,7 @@ class PreferenceLearner(LanguageLearner[PreferenceBatch]):
     def evaluate(self, scoring: Scoring) -> Metrics:
         """Score the held-out samples. All of a job's models have the same reference here, so they compare."""
         setup, loader = self._setup, scoring.held_out
-        tally = HeldOutTally(self._loss, scoring.units, [source.name for source in setup.manifest.sources])
+        tally = HeldOutTally(self._loss, [source.name for source in setup.manifest.sources])
         sequences: list[TokenSequence] = []
         sample_ids: list[int] = []
         is_chosen: list[bool] = []
@@ -139,7 +139,7 @@ class PreferenceLearner(LanguageLearner[PreferenceBatch]):
                     tally.add(records, *self._score_held_out(sequences, sample_ids, is_chosen))
                     sequences, sample_ids, is_chosen, records, tokens = [], [], [], [], 0
                 bar.update()
-        return tally.summarize()
+        return tally.summarize(scoring.units)
 
     @cached_property
     def _reference(self) -> Reference:
@@ -166,7 +166,7 @@ class PreferenceLearner(LanguageLearner[PreferenceBatch]):
         columns = list_sequences(batch), batch["sample_ids"], batch["is_chosen"], batch["unrelated_replies"]
         for sequence, sample_id, is_chosen, unrelated in zip(*columns, strict=True):
             start = int(sequence.is_target.int().argmax())
-            ids = torch.cat([sequence.ids[:start], unrelated])[: self._recipe["seq_len"]]
+            ids = torch.cat([sequence.ids[:start], torch.tensor(unrelated).long()])[: self._recipe["seq_len"]]
             if (sample_id, is_chosen) not in mismatched:
                 mismatched[sample_id, is_chosen] = TokenSequence(
                     ids, torch.arange(len(ids)) >= start, sequence.images
@@ -185,9 +185,14 @@ class PreferenceLearner(LanguageLearner[PreferenceBatch]):
 
     def _add_prompt_targets(self, totals: _Totals) -> list[TokenSequence]:
         """Return the sequences with all the targets that the loss has."""
+        if not self._loss.trains_prompts:
+            return totals.sequences
+        image_token_id = self._processor.token_id if self._processor else -1
         return [
-            each._replace(is_target=torch.arange(len(each.ids)) > 0)
-            if is_chosen and self._loss.trains_prompts
+            each._replace(
+                is_target=(torch.arange(len(each.ids)) > 0) & (each.ids != image_token_id) | each.is_target
+            )
+            if is_chosen
             else each
             for each, is_chosen in zip(totals.sequences, totals.is_chosen, strict=True)
         ]

@@ -1,9 +1,9 @@
 """The held-out metrics of a preference job. docs/reference/training.md defines them."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -11,9 +11,18 @@ from headrace.plugins.preference.collate import StepCounts
 from headrace.plugins.preference.losses import PreferenceLoss, Replies
 from headrace.scores import Metrics, Scores
 
-_GATED = ("preference_accuracy", "margin", "loss")
+_OF_EVERY_SAMPLE = ("preference_accuracy", "margin", "loss")
+_BALANCED = ("preference_accuracy", "margin")
 
-_Sample = dict[str, float]
+
+class _Sample(NamedTuple):
+    record_id: str
+    thumb: bool | None
+    scores: dict[str, float]
+
+
+_Weighted = tuple[str, float, float]
+"""A metric's name, a sample's value, and its weight."""
 
 
 def to_accuracies(margins: Tensor) -> Tensor:
@@ -24,11 +33,10 @@ def to_accuracies(margins: Tensor) -> Tensor:
 class HeldOutTally:
     """Collects the scores of held-out samples, by source."""
 
-    def __init__(self, loss: PreferenceLoss, units: Scores, source_names: Sequence[str]) -> None:
+    def __init__(self, loss: PreferenceLoss, source_names: Sequence[str]) -> None:
         self._loss = loss
-        self._units = units
         self._source_names = source_names
-        self._samples: dict[int, list[_Sample]] = defaultdict(list)
+        self._samples: dict[str, list[_Sample]] = defaultdict(list)
 
     def add(self, records: Sequence[tuple[int, str]], replies: Replies, chosen_tokens: Tensor) -> None:
         """Score samples. `records` has the source and the record id of each."""
@@ -45,24 +53,38 @@ class HeldOutTally:
             # A baseline would tie a record's loss to the other records.
             scores = {"preference_accuracy": to_accuracies(margins[index]), "margin": margins[index]}
             scores["loss"] = self._loss(own, counts, 0.0)
-            if lengths.all():
+            if is_pair := lengths.all():
                 scores["likelihood_accuracy"] = to_accuracies(-(own.logprobs[0] / lengths).diff())
                 scores["length_baseline"] = to_accuracies(-lengths.diff())
-            sample = {name: float(value) for name, value in scores.items()}
-            self._samples[source].append(sample)
-            for name in _GATED:
-                self._units.add(name, record_id, sample[name])
+            values = {name: float(value) for name, value in scores.items()}
+            sample = _Sample(record_id, None if is_pair else bool(lengths[0]), values)
+            self._samples[self._source_names[source]].append(sample)
 
-    def summarize(self) -> Metrics:
-        """Return the means, overall and for each source."""
-        overall = _average([sample for samples in self._samples.values() for sample in samples])
-        sources = {self._source_names[source]: _average(samples) for source, samples in self._samples.items()}
-        return {**dict.fromkeys(_GATED), **overall, "sources": sources}
+    def summarize(self, units: Scores) -> Metrics:
+        """Fill in `units`, and return the means, overall and for each source.
+
+        A source's thumbs up weigh as much together as its thumbs down. Otherwise a model that raised every
+        reply alike would beat its reference wherever most thumbs are up.
+        """
+        sources: dict[str, list[_Weighted]] = defaultdict(list)
+        for source, samples in self._samples.items():
+            thumbs = Counter(sample.thumb for sample in samples if sample.thumb is not None)
+            for record_id, thumb, scores in samples:
+                balance = 1.0 if thumb is None else thumbs.total() / len(thumbs) / thumbs[thumb]
+                for name, value in scores.items():
+                    weight = balance if name in _BALANCED else 1.0
+                    sources[source].append((name, value, weight))
+                    if name != "length_baseline":
+                        units.add(name, record_id, value * weight, weight)
+        overall = _average([each for scores in sources.values() for each in scores])
+        means = {source: _average(scores) for source, scores in sources.items()}
+        return {**dict.fromkeys(_OF_EVERY_SAMPLE), **overall, "sources": means}
 
 
-def _average(samples: list[_Sample]) -> dict[str, Any]:
-    names = dict.fromkeys(name for sample in samples for name in sample)
-    means = {name: fmean(sample[name] for sample in samples if name in sample) for name in names}
+def _average(scores: list[_Weighted]) -> dict[str, Any]:
+    means = {}
+    for metric in dict.fromkeys(name for name, _, _ in scores):
+        means[metric] = fmean(*zip(*(rest for name, *rest in scores if name == metric), strict=True))
     if "length_baseline" in means:  # the longer reply or the shorter, whichever is right more often
         means["length_baseline"] = max(means["length_baseline"], 1 - means["length_baseline"])
     return means

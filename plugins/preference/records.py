@@ -1,12 +1,14 @@
 """The records and samples of the preference kind, as they are stored between steps."""
 
+from typing import Literal
+
 from msgspec import Struct
 
 from headrace.plugins.chat.conversation import Conversation
 from headrace.plugins.chat.masks import MaskedText
 
-THUMB_NOTE = "single replies with a thumb"
-"""The note that counts them. The objectives that need pairs look for it."""
+THUMB_NOTES = {True: "replies with a thumb up", False: "replies with a thumb down"}
+"""The notes that count them. The objectives that need pairs look for them."""
 EQUAL_REPLIES = "equal replies"
 TIE = "tie"
 MAX_RATED_REPLIES = 32
@@ -26,8 +28,8 @@ class Feedback(Struct, array_like=True, gc=False):
     comparisons: list[Comparison]
     rating: float | None = None
     """For a single rated reply. The `ratings` stage then compares it with those of other records."""
-    is_paired_later: bool = False
-    """Whether a later record compares its own reply with this one."""
+    pairing: Literal["none", "later", "duplicate"] = "none"
+    """Whether a later record compares its own reply with this one, or an earlier one is the same."""
     has_named_group: bool = False
 
 

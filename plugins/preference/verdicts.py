@@ -25,6 +25,7 @@ _VERDICT_KEYS = (
     "better",
     "better_response_id",
     "choice",
+    "chosen",
     "label",
     "votes",
 )
@@ -46,6 +47,8 @@ _POSITIONS = {"first": 0, "left": 0, "a": 0, "second": 1, "right": 1, "b": 1}
 _WINNER_NOTES = ("verdicts for the first reply", "verdicts for the second reply")
 _ZERO_NOTE = "votes of 0, read as a tie"
 _MIN_ZEROS_TO_DOUBT = 3
+_NEGATIVE_NOTE = "verdicts below 0"
+_DOWN_NOTES = {"0": "thumbs of 0, read as down", "-1": "thumbs of -1, read as down"}
 
 
 class ReplyKeys(NamedTuple):
@@ -73,15 +76,25 @@ def read_winner(record: RawRecord, replies: ReplyKeys, notes: Notes) -> int:
 
 
 def check_verdicts(account: Account) -> None:
-    """Raise `JobError` if a source's verdicts seem to count from 0, where 0 was read as a tie."""
+    """Raise `JobError` if a source's numbers seem to be on another scale than the one they were read on."""
+    if all(note in account.notes for note in _DOWN_NOTES.values()):
+        raise JobError(
+            "its thumbs have both -1 and 0, so 0 may mean no opinion and not down. Leave those records out "
+            "with `where`, or write the thumbs as `up` and `down`."
+        )
+    if _NEGATIVE_NOTE in account.notes:
+        raise JobError(
+            "it has verdicts below 0, so 1 and 2 may be points on a scale and not name a reply. Write them "
+            "as `first`, `second` and `tie`."
+        )
     if account.notes.get(_ZERO_NOTE, 0) >= _MIN_ZEROS_TO_DOUBT and _WINNER_NOTES[1] not in account.notes:
         raise JobError(
             "its verdicts are 0 or 1, and never 2, so 0 may mean the first reply and not a tie. Write them "
-            "as `first`, `second` and `tie`, or name the replies `response_0` and `response_1`."
+            "as `first`, `second` and `tie`."
         )
 
 
-def read_thumb(record: RawRecord) -> bool | None:
+def read_thumb(record: RawRecord, notes: Notes) -> bool | None:
     """Pop whether a single reply is desirable, or return None if the record has a rating or nothing."""
     has_key = not record.keys().isdisjoint((*THUMB_KEYS, *RATING_KEYS))
     record_keys = [key for key in (*THUMB_KEYS, *RATING_KEYS) if record.get(key) == ""]
@@ -92,14 +105,15 @@ def read_thumb(record: RawRecord) -> bool | None:
             raise Drop("no feedback", "its thumb or rating is empty")
         return None
     value, thumb = record[key], parse_thumb(record[key])
-    if key in RATING_KEYS and (thumb is None or str(value).strip().lstrip("-")[:1].isdigit()):
+    if key in RATING_KEYS and (thumb is None or str(value).strip().lstrip("+-")[:1].isdigit()):
         return None
     if thumb is None:
         cause = f"its `{record.spell(key)}` is {value!r:.40}, and not up or down"
         raise Invalid(
             "unknown verdict", f"{cause}. For a rating, set `fields: {{rating: {record.spell(key)}}}`"
         )
-    del record[key]
+    if note := _DOWN_NOTES.get(str(record.pop(key)).strip().removesuffix(".0")):
+        notes[note] += 1
     return thumb
 
 
@@ -150,8 +164,12 @@ def _parse_vote(value: object, record: RawRecord, key: str, replies: ReplyKeys, 
         return numbers.index(word)
     if word in _POSITIONS:
         return _POSITIONS[word]
-    if word == "0" or word in _TIES:
+    # Unless the replies are numbered from 1, a verdict of 0 could as well name the first.
+    if word in _TIES or (word == "0" and names[0].endswith("1")):
         notes[_ZERO_NOTE] += word == "0"
+        return None
+    if re.fullmatch(r"-\d+", text):
+        notes[_NEGATIVE_NOTE] += 1
         return None
     cause = f"its `{record.spell(key)}` is {value!r:.40}"
     raise Invalid(

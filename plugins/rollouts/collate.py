@@ -45,8 +45,8 @@ def collate(local_rows: Sequence[Row], global_rows: Sequence[Row], *, collate_ch
     is_context = torch.from_numpy(reply_ids == 0)
     batch["loss_weights"][is_context] = 0
     batch["labels"][is_context] = IGNORE_INDEX
-    return {  # type: ignore[typeddict-item]  # a chat batch has none of the optional keys
-        **batch,
+    return {
+        **batch,  # type: ignore[typeddict-item]  # a chat batch has none of the optional keys
         "advantages": torch.from_numpy(advantages),
         "logprobs": torch.from_numpy(logprobs),
         "policy_steps": torch.from_numpy(policy_steps),

@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -69,15 +69,12 @@ class Rollouts(ReplyingKind[Trajectory, Episode]):
 
     Settings = RolloutSettings
     Options = RolloutOptions
+    variants: ClassVar[Mapping[str, str]] = {"sample": "prompts"}
     record_type = Trajectory
     sample_type = Episode
     objective = "grpo"
     batch_keys = frozenset({"labels", "advantages"})
     dedup = "none"  # repeated trajectories belong in their group's mean
-
-    @classmethod
-    def find_variant(cls, values: Mapping[str, Any]) -> str | None:
-        return "prompts" if values.get("sample") is not None else None
 
     @classmethod
     def parse(cls, raw: object, options: RolloutOptions, notes: Notes) -> Trajectory:

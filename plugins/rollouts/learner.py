@@ -98,7 +98,7 @@ class PolicyLearner(LanguageLearner[RolloutBatch]):
             "entropy": entropies.sum() * token_scale,
         }
         if self._settings.kl is not None:
-            divergences = estimate_kl(inputs, columns["reference_logprobs"])
+            divergences = estimate_kl(inputs, columns["reference_logprobs"], self._settings)
             token_losses = token_losses + self._settings.kl * divergences
             metrics["kl"] = divergences.detach().sum() * token_scale
         sequence_scale = 1 / (inputs.reply_lengths * batch["replies"])

@@ -6,6 +6,7 @@ r = exp(logp - sampler logp) is the importance ratio, and (low, high) is `clip_r
 What the papers call a sequence is one reply here, so merging calls into one conversation changes no loss.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -100,14 +101,16 @@ def cross_entropy_loss(inputs: LossInputs, settings: PolicySettings) -> LossOutp
     return LossOutputs(-inputs.policy_logprobs, inputs.log_ratios.exp(), is_clipped)
 
 
-def estimate_kl(inputs: LossInputs, reference_logprobs: Tensor) -> Tensor:
+def estimate_kl(inputs: LossInputs, reference_logprobs: Tensor, settings: PolicySettings) -> Tensor:
     """Return r (exp(d) - d - 1) for each token, where d is its logprob under the reference, less logp.
 
     This is the estimate of KL(policy || reference) in GRPO's paper. With the factor r, its gradient is that
-    of the divergence too (DeepSeek-AI, 2025, arXiv:2512.02556).
+    of the divergence too (DeepSeek-AI, 2025, arXiv:2512.02556). The value of r is capped at the clip's upper
+    bound, or one stale token could be the whole update.
     """
     differences = (reference_logprobs - inputs.policy_logprobs).clamp(max=_MAX_LOG_RATIO)
-    return inputs.log_ratios.exp() * (differences.expm1() - differences)
+    excess = (inputs.log_ratios.detach() - math.log(settings.clip_ratio[1])).clamp(min=0)
+    return (inputs.log_ratios - excess).exp() * (differences.expm1() - differences)
 
 
 def _clipped_loss(ratios: Tensor, inputs: LossInputs, settings: PolicySettings) -> LossOutputs:

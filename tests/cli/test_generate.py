@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from headrace.cli.main import main
-from headrace.plugins.language import generate_command
+from headrace.plugins.language.generation import Generator
 from tests import tiny
 from tests.support import ROOT, chat
 
@@ -19,11 +19,11 @@ CALL = '<tool_call>{"name": "grind", "arguments": {"kg": 2}}</tool_call>'
 def generate(tmp_path, monkeypatch, capsys):
     """Runs the command, and keeps the prompts. The model's replies can be dictated."""
     tokenizer = tiny.tokenizer_for((ROOT / "plugins/chat/chatml.jinja").read_text(), "<|im_end|>")
-    model, real = tiny.save_model(tmp_path / "model", tokenizer=tokenizer), generate_command.generate
+    model, real = tiny.save_model(tmp_path / "model", tokenizer=tokenizer), Generator.generate
 
-    def noting(module, dtype, prompts, *rest):
+    def noting(self, prompts, *rest):
         run.prompts += [tokenizer.decode(prompt.ids) for prompt in prompts]
-        for each in real(module, dtype, prompts, *rest):
+        for each in real(self, prompts, *rest):
             yield each._replace(ids=tokenizer.encode(run.dictated.pop(0))) if run.dictated else each
 
     def run(*arguments, code=0):
@@ -32,7 +32,7 @@ def generate(tmp_path, monkeypatch, capsys):
         return printed.err if code else printed.out
 
     run.prompts, run.dictated = [], []
-    monkeypatch.setattr(generate_command, "generate", noting)
+    monkeypatch.setattr(Generator, "generate", noting)
     return run
 
 

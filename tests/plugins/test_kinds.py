@@ -10,14 +10,18 @@ import torch
 import headrace
 from headrace.plugin.registry import list_installed
 from tests.plugins.music.data import tunes
+from tests.plugins.preference.data import pairs as feedback
 from tests.plugins.retrieval.data import pairs
 from tests.plugins.rollouts.data import quiz
+from tests.rounds.test_sampling import SCORERS, problems
 from tests.support import jsonl, sums
 
 RECORDS = {
     "chat": sums(60),
     "text": [{"text": f"Document {n}." + " More." * (n % 9)} for n in range(60)],
     "music": tunes(60),
+    "preference": feedback(60),
+    "prompts": problems(60),
     "retrieval": pairs(60, 1),
     "rollouts": quiz(30),
 }
@@ -28,12 +32,14 @@ def job(request, fresh, bert, t5):
     fresh.model = {"retrieval": bert, "music": t5}.get(request.param, fresh.model)
     records = RECORDS[request.param]
     fresh.write("data.jsonl", jsonl([*records, records[0], {"nonsense": 1}]))
+    fresh.write("own.py", SCORERS)
     return fresh.job(
+        **{"scorers": ["own:Letters"]} if request.param == "prompts" else {},
         kind=request.param,
         dedup="exact",
         holdout=0.2,
         seq_len=96,
-        train={"steps": 12, "rows_per_step": 4, "lr": 0.01},
+        train={"steps": 12, "rows_per_step": 4, "lr": 0.01, "max_new_tokens": 3},
     )
 
 
@@ -65,7 +71,8 @@ def test_a_resumed_loader_gives_the_same_batch(job):
 def test_training_improves_the_held_out_score_and_evaluate_agrees(job):
     report = job.report("run")
     before, after = report["metrics"]["before"], report["metrics"]["after"]
-    assert after["loss"] < before["loss"] if "loss" in before else after["ndcg@10"] > before["ndcg@10"]
+    name = next(name for name in ("loss", "ndcg@10", "reward") if name in before)
+    assert after[name] < before[name] if name == "loss" else after[name] > before[name]
     assert Path(report["report"]).read_text().count("<svg") >= 2
     record = job.report("trace", "--step", 12)["records"][0]["record"]
     assert 12 in job.report("trace", "--record", record)["records"][0]["steps"]

@@ -17,8 +17,8 @@ from headrace.plugin import Drop, Notes
 from headrace.plugin.examples import Prompt
 from headrace.plugins.language.generation import Generator
 from headrace.plugins.language.learner import LanguageLearner
+from headrace.plugins.prompts.kind import Prompts
 from headrace.plugins.rollouts.learner import PolicyLearner
-from headrace.plugins.sampler.kind import Prompts
 from tests import tiny
 from tests.chat_server import ChatServer, Raw
 from tests.erasure.traces import holders
@@ -88,7 +88,7 @@ def test_a_job_and_a_scorer_raise_the_reward_on_unseen_prompts(job, page):
     assert (report["promoted"], report["gate"]["metric"]) == (True, "reward")
     assert report["metrics"]["after"]["reward"] > 0.9 > report["metrics"]["before"]["reward"]
     lines = steps(report)
-    assert {"reward", "kl", "entropy", "length", "clipped", "truncated"} <= lines[0].keys()
+    assert {"reward", "kl", "entropy", "length", "clipped", "cut_off"} <= lines[0].keys()
     assert lines[0]["kl"] == pytest.approx(0, abs=1e-6)
     assert lines[3]["kl"] > 0.01
     assert report["rounds"]["count"] == report["steps"]
@@ -167,19 +167,20 @@ def test_groups_without_variance_and_scorers_that_raise_are_counted(job):
         8,
         {"zero advantage": 32},
     )
-    assert "No reply was trained" in result.err
-    assert "none of a round's 4 replies" in job(problems(4)[3:], scorers=["own:Moody"]).refusal("run")
+    assert ("No reply was trained" in result.err, json.loads(result.out)["outcome"]) == (True, "held")
+    assert job(6, {"rows_per_step": 1}, scorers=["own:Moody"]).report("run")["steps"] == 6
+    assert "failed on every reply" in job(problems(4)[3:], scorers=["own:Moody"]).refusal("run")
+    always = [each | {"n": 3} for each in problems(40)]
+    assert "16 prompts in a row" in job(always, scorers=["own:Moody"]).refusal("run")
     assert "fields: {reference: KEY}" in job(scorers=["number"]).refusal("run")
 
 
 def test_a_judge_that_gives_no_verdict_costs_a_reply_and_one_that_is_down_ends_the_attempt(job, monkeypatch):
     monkeypatch.setattr("headrace.models.api_client.RETRY_DELAYS", (0,))
     with ChatServer() as server:
-        project = job(
-            2, sample={"group_size": 2}, scorers=[{"use": "judge", "url": server.url, "rubric": "Be kind."}]
-        )
+        project = job(4, scorers=[{"use": "judge", "url": server.url, "rubric": "Be kind."}])
         server.answer = lambda request: "Hm." if "about 1." in str(request) else "Verdict: pass"
-        assert project.report("run")["rounds"]["records"]["dropped"]["the scorer judge raised"] == 2
+        assert project.report("run")["rounds"]["records"]["dropped"]["the scorer judge raised"] == 4
         server.answer = lambda _: Raw(503)
         result = project.cli("run", "--set", "seed=1")
     assert (result.code, "answers 503" in result.err) == (1, True)
@@ -196,6 +197,7 @@ def test_a_killed_run_loses_and_repeats_no_round(job):
     assert [line.split()[1] for line in result.err.splitlines() if "replayed" in line] == ["4", "5"]
     assert len((project.folder / "scored").read_text()) == 8 * 16 + 3
     report, expected = json.loads(result.out), uninterrupted(project)
+    assert not list(project.store.glob("runs/*/samples/draws/*"))
     assert (report["rounds"], weights(report)) == (expected["rounds"], weights(expected))
 
 
@@ -281,11 +283,19 @@ def test_any_record_is_a_prompt_or_is_dropped(raw):
         ({"sample": {"url": "http://127.0.0.1:9/v1"}}, "train.lora"),
         ({"sources": [{"path": "data.jsonl", "kind": "rollouts"}]}, "all sources are prompts"),
         ({"train": {"reference": "x"}}, "set `kl`"),
+        (
+            {"sample": {"url": "http://127.0.0.1:9/v1"}, "train": {"lora": {}}, "model": "job:a"},
+            "another job's",
+        ),
         ({"seq_len": 8}, "no room for a reply"),
     ],
 )
 def test_a_job_that_cannot_work_is_refused(job, keys, words):
     assert words in job(**keys).refusal()
+
+
+def test_null_turns_sampling_off(job):
+    assert "add `sample: {}`" in job().refusal("prepare", "--set", "sample=null")
 
 
 def test_a_server_samples_with_each_rounds_adapter(job, small):
@@ -303,3 +313,9 @@ def test_a_server_samples_with_each_rounds_adapter(job, small):
         assert "return_token_ids" in project.refusal("run", "--set", "seed=2")
         server.takes_adapters = False
         assert "VLLM_ALLOW_RUNTIME_LORA_UPDATING" in project.refusal("run", "--set", "seed=3")
+
+
+def test_in_bf16_the_trainer_gives_the_samplers_logprobs(job):
+    train = {"precision": "bf16", "kl": 0.1, "steps": 1}
+    (line,) = steps(job(4, train, {"temperature": 0.7}).report("run"))
+    assert (line["ratio"], line["kl"]) == pytest.approx((1, 0), abs=0.02)

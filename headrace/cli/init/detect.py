@@ -65,9 +65,24 @@ class Detector:
             self.kinds = compatible | {kind: preferred}
         self.skipped: list[str] = []
         """A message for each file that is left out, with the cause."""
+        self.remarks: list[str] = []
 
     def detect_sources(self, paths: Sequence[str]) -> list[DetectedSource]:
         """Return as few sources as possible: one for a path, a glob pattern or, failing those, a file."""
+        sources = self._detect_paths(paths)
+        yielding = [each for each in sources if self.kinds[each.kind].yields_in_mixtures]
+        if not 0 < len(yielding) < len(sources):
+            return sources
+        self.kinds = {name: kind for name, kind in self.kinds.items() if not kind.yields_in_mixtures}
+        self.skipped.clear()
+        self.remarks += [
+            f"{each.name}: it is {each.kind} data, which cannot be mixed with the rest, and so is not "
+            f"read as that. `--kind {each.kind}` writes a job for it."
+            for each in yielding
+        ]
+        return self._detect_paths(paths)
+
+    def _detect_paths(self, paths: Sequence[str]) -> list[DetectedSource]:
         files_by_path = {path: list(self._detect_files(path)) for path in paths}
         test_files = _find_test_files(
             [file.name for files in files_by_path.values() for file in files if file]

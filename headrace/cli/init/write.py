@@ -73,7 +73,9 @@ def write_job(paths: Sequence[str], file: Path, options: InitOptions) -> InitRes
         detector = Detector(folder, store, options.kind)
         sources = detector.detect_sources([_relative_to(folder, path) for path in paths])
         keys = _choose_keys(sources, detector, options, folder)
-        draft = JobDraft(file, store, pool, keys, _list_remarks(sources, detector.skipped), store.root)
+        draft = JobDraft(
+            file, store, pool, keys, detector.remarks + _list_remarks(sources, detector.skipped), store.root
+        )
         draft.create_workspace().resolve_model()  # with a wrong model name, no job is written
         if personal_data := count_personal_data(draft.create_workspace(), MAX_TRIAL_PARTS):
             draft.remarks.append(suggest_redaction(personal_data))

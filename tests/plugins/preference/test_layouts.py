@@ -44,6 +44,13 @@ PAIRS = {
     "other spelling": {"Question": "Sky?", "Chosen": "Blue.", "Rejected": "Red."},
     "a winner": TWO | {"winner": "model_b"},
     "a winner's key": TWO | {"verdict": "Response_B"},
+    "chosen as a verdict": TWO | {"chosen": "b"},
+    "lists of turns": {
+        "prompt": '["Sky?"]',
+        "response_a": '["Red."]',
+        "response_b": ["Blue."],
+        "winner": "b",
+    },
     "flags": TWO | {"winner_model_a": 0, "winner_model_b": 1, "winner_tie": 0},
     "two scores": TWO | {"score_a": "3,5", "score_b": 4},
     "votes": TWO | {"annotator1": 2, "annotator2": 1, "annotator3": 2},
@@ -146,8 +153,17 @@ def test_what_cannot_be_learnt_is_dropped_and_counted(job):
 
 
 def test_verdicts_that_count_from_0_are_not_taken_for_ties(job):
-    records = [TWO | {"prompt": f"Sky {n}?", "label": n % 2} for n in range(8)]
+    records = [{"prompt": f"Sky {n}?", "response1": "a", "response2": "b", "label": n % 2} for n in range(8)]
     assert "0 may mean the first reply" in job.job(records).refusal()
+    assert "its `label` is 0" in job.job([TWO | {"label": n % 3} for n in range(30)]).refusal()
+
+
+def test_numbers_on_a_scale_around_0_are_not_taken_for_verdicts_or_thumbs(job):
+    records = [{"prompt": f"Sky {n}?", "response1": "a", "response2": "b", "label": n - 2} for n in range(5)]
+    assert "verdicts below 0" in job.job(records).refusal()
+    records = [{"prompt": f"Sky {n}?", "response": "a", "vote": n} for n in ("+1", -1, 0)]
+    assert "both -1 and 0" in job.job(records).refusal()
+    assert sides(job.job(records[:2])) == [(["a"], []), ([], ["a"])]
 
 
 def test_a_table_with_its_own_names_is_read_through_fields(job):

@@ -6,11 +6,16 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 import transformers
 from PIL import Image
 
 from headrace.plugins.language import reference
 from headrace.plugins.language.logprobs import ModelRunner
+from headrace.plugins.preference.losses import KtoLoss, Replies
+from headrace.plugins.preference.metrics import HeldOutTally
+from headrace.plugins.preference.settings import KtoSettings
+from headrace.scores import Scores
 from tests import tiny
 from tests.erasure.traces import holders
 from tests.plugins.preference.data import pair, pairs, thumbs
@@ -57,6 +62,17 @@ def test_a_run_learns_the_preference_and_passes_the_gate(job, objective, records
     assert min(before["reply_length"], after["reply_length"]) > 0
     assert {"preference_accuracy", "margin"} <= logged(report)[0].keys()
     assert "reply_length" in Path(report["report"]).read_text()
+
+
+def test_raising_every_reply_is_no_gain_where_most_thumbs_are_up():
+    is_up = torch.tensor([[1.0, 0.0]] * 9 + [[0.0, 1.0]])
+    tally, units = HeldOutTally(KtoLoss(KtoSettings()), ["a"]), Scores()
+    tally.add([(0, str(n)) for n in range(10)], Replies(-is_up, -2 * is_up, is_up, 0 * is_up), torch.ones(10))
+    metrics = tally.summarize(units)
+    assert (metrics["preference_accuracy"], metrics["margin"]) == pytest.approx((0.5, 0), abs=1e-6)
+    assert list(map(sum, zip(*units.units["preference_accuracy"].values(), strict=True))) == pytest.approx(
+        [5, 10]
+    )
 
 
 def test_the_length_baseline_scorers_and_a_bound_on_length(job):
@@ -152,6 +168,7 @@ def test_erasing_a_rating_marks_the_model_that_learnt_it_in_another_records_pair
 
 
 def test_suspects_are_the_pairs_that_the_current_model_disagrees_with(job):
+    assert "The base model is the reference" in job(pairs(4)).cli("suspects").err
     job(pairs(60), {"epochs": 2}, gate=False).report("run")
     flipped = pair("99+99?", "zz 198zzz", "Please: 198!")
     found = job([*pairs(70), flipped], {"epochs": 2}, gate=False).report("suspects")["suspects"]
@@ -185,3 +202,49 @@ def test_pairs_about_images_are_told_apart_by_their_images(job, fresh, vision):
     )
     assert abs(logged(report)[0]["margin"]) < 1e-4
     assert logged(report)[-1]["margin"] > 0.01
+
+
+def test_a_resumed_run_on_images_or_ratings_is_not_taken_for_withdrawn(job, fresh, vision, monkeypatch):
+    """Their stages give records other identities than parsing does."""
+    Image.new("RGB", (8, 8)).save(fresh.folder / "a.png")
+    records = [
+        {"prompt": "<image>Is it?", "images": ["a.png"], "response": f"{n}", "rating": n} for n in range(4)
+    ]
+    project = job(records, {"rows_per_step": 1, "steps": 2, "checkpoint_every": 1}, model=vision, seq_len=128)
+    interrupt(project, monkeypatch, 1)
+    assert project.report("run")["promoted"]
+
+
+def test_a_corrected_rating_is_new_to_replay(job):
+    def run(*ratings):
+        records = [
+            {"prompt": f"{n // 2}?", "response": f"{n}.", "rating": each} for n, each in enumerate(ratings)
+        ]
+        return job(records, {"start_from": "current", "replay": 0}, gate=False).report("run")
+
+    run(1, 3, 1, 3)
+    assert run(2, 3, 1, 3)["outcome"] == "unchanged"
+    assert run(5, 3, 1, 3)["training"]["new_records"] == 1
+
+
+def test_the_gate_compares_nights_until_the_followed_job_has_a_new_model(job, fresh):
+    def run(count, lr):
+        return job(pairs(count), {"lr": lr}, model="job:sft", holdout=0.3, gate={}).report("run")
+
+    tuning = Project(fresh.folder / "sft", fresh.store, fresh.model)
+    tuning.job(sums(10), name="sft", seq_len=96, train=TRAIN, gate=False).report("run")
+    assert run(80, 0.003)["promoted"]
+    second = run(81, 1e-9)
+    assert (second["promoted"], "current" in second["gate"]["against"]) == (False, True)
+    tuning.job(sums(12), name="sft", seq_len=96, train=TRAIN, gate=False).report("run")
+    third = run(81, 0.003)
+    assert (third["promoted"], third["gate"]["against"]) == (True, "the base model")
+
+
+def test_an_erasure_reaches_the_runs_that_had_the_marked_model_as_their_reference(job, fresh):
+    tuning = Project(fresh.folder / "sft", fresh.store, fresh.model)
+    tuning.job(sums(10), name="sft", seq_len=96, train=TRAIN).report("run")
+    project = job(pairs(6), {"reference": "job:sft"})
+    project.report("run")
+    tuning.report("erase", "--record", "data.jsonl:1", "--yes")
+    assert "train.reference: it is that of the run" in project.refusal("run")

@@ -10,6 +10,8 @@ import transformers
 
 from headrace.parallel.ranks import Ranks
 from headrace.plugins.language import logprobs as language_logprobs
+from headrace.plugins.rollouts.losses import LossInputs, estimate_kl
+from headrace.plugins.rollouts.settings import PolicySettings
 from headrace.training.optimizer import accumulate_gradients
 from tests import tiny
 from tests.plugins.retrieval.ranks import gradient
@@ -202,3 +204,10 @@ def test_entropy_and_length_are_logged(job):
         logits = model(sequence.ids[None]).logits[0, :-1][sequence.is_target[1:]]
         entropies += torch.distributions.Categorical(logits=logits).entropy().tolist()
     assert (metrics["entropy"], metrics["length"]) == pytest.approx((sum(entropies) / 7, 3.5), rel=1e-5)
+
+
+def test_a_stale_token_has_no_larger_share_of_the_kl_penalty_than_the_clip_allows():
+    logprobs, ones = torch.tensor([-1.0, -1.0], requires_grad=True), torch.ones(2)
+    inputs = LossInputs(logprobs, torch.tensor([-1.0, -13.0]), ones, ones, ones.long())
+    estimate_kl(inputs, torch.tensor([-2.0, -2.0]), PolicySettings()).sum().backward()
+    assert logprobs.grad.tolist() == pytest.approx([1, 1.3])

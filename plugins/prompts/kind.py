@@ -185,17 +185,14 @@ class Prompts(HasPrompts, ReplyingKind[Problem, RenderedProblem]):
 
     def collator(self, manifest: Manifest) -> Collator:
         """Build batches of prompts, in which nothing is trained."""
-        from headrace.plugins.sampler.collate import (
+        from headrace.plugins.prompts.collate import (
             collate_prompts,
         )  # imports torch, which pool workers avoid
 
         return partial(collate_prompts, kind=self, store=self.store, pad_token_id=self.encoder.vocabulary.pad)
 
     def lengths(self, source: SourceEntry) -> NDArray[np.int64]:
-        tokens = [
-            GroupReader(self.store, group).column("tokens") for group in (*source.train, *source.held_out)
-        ]
-        return np.bincount(np.concatenate([np.empty(0, np.int64), *tokens]))
+        return self.count_lengths(source, "tokens")
 
     def token_counts(self, source: SourceEntry) -> tuple[int, int]:
         return sum(int(GroupReader(self.store, group).column("tokens").sum()) for group in source.train), 0
@@ -243,7 +240,7 @@ class Prompts(HasPrompts, ReplyingKind[Problem, RenderedProblem]):
     def collate_sampled(
         self, local_groups: Sequence[SampledGroup], global_groups: Sequence[SampledGroup], policy_step: int
     ) -> Mapping[str, Any]:
-        from headrace.plugins.sampler.collate import collate_groups
+        from headrace.plugins.prompts.collate import collate_groups
 
         return collate_groups(
             local_groups, global_groups, policy_step, self.store, self.encoder.vocabulary.pad

@@ -42,8 +42,8 @@ def collate_groups(
     logprobs = torch.full(is_target.shape, torch.nan)
     logprobs[is_target] = torch.tensor([logprob for _, draw, _ in replies for logprob in draw.logprobs])
     draws = [draw for group in global_groups for draw in group.draws]
-    return {  # type: ignore[typeddict-item]  # the feed adds the optional keys
-        **batch,
+    return {
+        **batch,  # type: ignore[typeddict-item]  # the feed adds the optional keys
         "denominator": max(sum(len(draw.ids) for draw in draws), 1),
         "advantages": spread([advantage for _, _, advantage in replies], 0.0),
         "logprobs": logprobs,
