@@ -54,6 +54,14 @@ RECORDS = {
             "response": {"output": layouts.RESPONSES[1:]},
         },
     ],
+    "preference": [
+        {"prompt": chat("q")["messages"], "chosen": {"role": "assistant", "content": "a"}, "rejected": "b"},
+        {"chosen": chat("q", "a")["messages"], "rejected": chat("q", "b")["messages"]},
+        {"prompt": "q", "response_a": "a", "response_b": "b", "winner": "a"},
+        {"prompt": "q", "replies": [{"text": "a", "rating": 2}, {"text": "b", "rating": 1}]},
+        chat("q", "a", label=True),
+    ],
+    "prompts": [{"prompt": chat("q")["messages"], "answer": "a"}, chat("q", "a")],
     "music": [tune(accomps=[[note(0, 40)]])],
 }
 # What is within these is data: it goes to the template as it is, whatever its keys.
@@ -93,7 +101,8 @@ VALUES = st.recursive(
 def test_a_key_that_is_added_anywhere_is_reported(kind, key, value):
     for valid in json.loads(json.dumps(RECORDS[kind])):
         before = find_unread(kind, valid)
-        for number in range(len(list(iter_objects(valid)))):
+        first = int(kind == "prompts")  # a prompt's own keys all go to the scorers
+        for number in range(first, len(list(iter_objects(valid)))):
             record = copy.deepcopy(valid)
             list(iter_objects(record))[number][key] = value
             given_record = copy.deepcopy(record)

@@ -51,11 +51,10 @@ def test_an_unfinished_run_keeps_the_hub_commit_that_it_began_on(fresh, monkeypa
     whole = uninterrupted(job)
     monkeypatch.setattr(Model, "location", property(lambda self: str(self.folder)))
     monkeypatch.setattr(Model, "with_weights", lambda self: self.folder)
-    for module in ("job.job", "runs.unfinished"):
-        monkeypatch.setattr(
-            f"headrace.{module}.find_model",
-            lambda name, folder, revision=None: Model(name, commits[revision or head], revision or head),
-        )
+    monkeypatch.setattr(
+        "headrace.job.job.find_model",
+        lambda name, folder, revision=None: Model(name, commits[revision or head], revision or head),
+    )
     head = "old"
     interrupt(job, monkeypatch, 3)
     head = "new"
