@@ -49,9 +49,7 @@ def promote(
         record = past if (trained.model / "README.md").exists() else None
         if record and history.is_overruled(run) and history.current not in find_marked(history):
             return record
-        hold = _find_hold(workspace, manifest, record, may_promote=may_promote)
-        if workspace.job.sampling and trained.rounds and not trained.rounds.account.kept:
-            hold = hold or "untrained"
+        hold = _find_hold(workspace, manifest, trained, record, may_promote=may_promote)
         is_current = history.current == run
         is_stale = record is not None and not is_current and _is_stale(history, record, hold)
         if record is None or record.gate_digest not in gate_digests or is_stale:
@@ -104,7 +102,12 @@ def _digest_gate(workspace: Workspace, manifest: StorePath) -> list[str]:
 
 
 def _find_hold(
-    workspace: Workspace, manifest: StorePath, record: RunRecord | None, *, may_promote: bool
+    workspace: Workspace,
+    manifest: StorePath,
+    trained: TrainedModel,
+    record: RunRecord | None,
+    *,
+    may_promote: bool,
 ) -> Hold | None:
     history = history_of(workspace)
     was_withdrawn = record is not None and record.hold == "withdrawn"
@@ -114,7 +117,10 @@ def _find_hold(
         return "withdrawn"
     if not may_promote:
         return "no-promote"
-    return "pinned" if history.is_pinned and history.current else None
+    if history.is_pinned and history.current:
+        return "pinned"
+    is_untrained = workspace.job.sampling and trained.rounds and not trained.rounds.account.kept
+    return "untrained" if is_untrained else None
 
 
 def _is_prepared_again(history: History, manifest: StorePath, record: RunRecord | None) -> bool:

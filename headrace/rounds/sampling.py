@@ -100,7 +100,9 @@ class SamplingFeed(ManifestFeed):
         if draws:
             log.info("Round %d was sampled before, and is replayed.", number + 1)
             return draws
-        is_scored = ranks.broadcast([self._rater.rewarder.applies_to(slot.example) for slot in slots])
+        is_scored = ranks.broadcast(
+            [self._rater.rewarder.applies_to(slot.example) for slot in slots] if ranks.is_main else []
+        )
         scored = [slot for slot, applies in zip(slots, is_scored, strict=True) if applies]
         drawn = iter(
             self._sampler.sample(list(map(self._to_prompt, scored)), [each.seed for each in scored], step + 1)

@@ -195,7 +195,7 @@ class Check(Settings):
 
     metric: str | None = None
     """The metric to compare: that of one of the `scorers`; `reward` with `sample` or `train.scorer`;
-    `loss`; for preferences `preference_accuracy`, `margin` or `reply_length`; for
+    `loss`; for preferences `preference_accuracy`, `likelihood_accuracy`, `margin` or `reply_length`; for
     retrieval `ndcg@10`, `map`, `mrr@10` or `recall@100`. Default: the first of them that the job has."""
     source: str | None = None
     """The name of the source whose held-out records are checked. Default: all together."""

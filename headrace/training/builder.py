@@ -18,6 +18,7 @@ from headrace.models.precision import choose_precision, pick_device
 from headrace.models.rounding import choose_move
 from headrace.parallel.fsdp import apply_fsdp, run_on_main
 from headrace.parallel.ranks import Ranks
+from headrace.plans.batch import Batch
 from headrace.plans.loader import Loader
 from headrace.plans.seeds import derive_seed
 from headrace.plugin.examples import Completion, Prompt
@@ -117,8 +118,11 @@ class RunBuilder:
 
     def manifest_feed(self) -> ManifestFeed:
         """Return the feed of the manifest's training steps."""
-        first_epoch = self.loader("train", 1, ranks=Ranks())
-        return ManifestFeed(*self.plan_steps(), self._job.execution.checkpoint_every, first_epoch)
+
+        def iter_first_epoch() -> Iterator[Batch]:  # only a learner with a reference opens it
+            yield from self.loader("train", 1, ranks=Ranks())
+
+        return ManifestFeed(*self.plan_steps(), self._job.execution.checkpoint_every, iter_first_epoch())
 
     def plan_steps(self) -> tuple[Loader, int]:
         """Return this rank's loader and the run's steps, and log each source's tokens and epochs."""

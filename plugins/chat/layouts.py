@@ -112,9 +112,7 @@ def _parse_conversation(record: RawRecord, parse_layout: _LayoutParser, notes: N
         check_verdict(record, notes)
     conversation = parse_layout(record, notes)
     messages = conversation.messages
-    if "history" in record and (pairs := read_history(record, parse_layout is _parse_alpaca, notes)):
-        start = int(bool(messages) and messages[0].role == "system")
-        messages[start:start] = pairs
+    insert_history(messages, record, parse_layout is _parse_alpaca, notes)
     if "images" in record or "image" in record or conversation.has_images():
         attach_images(messages, record)
     add_context(conversation, record, notes)
@@ -147,7 +145,14 @@ def _apply_weight(record: RawRecord, messages: list[Message], notes: Notes) -> N
         message.weight *= weight
 
 
-def read_history(record: RawRecord, is_trained: bool, notes: Notes) -> list[Message]:
+def insert_history(messages: list[Message], record: RawRecord, is_trained: bool, notes: Notes) -> None:
+    """Put the record's earlier turns before the messages, but after a system prompt."""
+    if "history" in record:
+        start = int(bool(messages) and messages[0].role == "system")
+        messages[start:start] = _read_history(record, is_trained, notes)
+
+
+def _read_history(record: RawRecord, is_trained: bool, notes: Notes) -> list[Message]:
     """Pop the earlier turns, which are [prompt, reply] pairs or messages."""
     history = decode_cell(record["history"])
     if isinstance(history, list) and all(isinstance(item, dict) for item in history):

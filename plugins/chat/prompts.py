@@ -6,7 +6,7 @@ from headrace.plugin import Notes
 from headrace.plugins.chat import logs
 from headrace.plugins.chat.context import as_context
 from headrace.plugins.chat.conversation import Conversation, Message
-from headrace.plugins.chat.layouts import MESSAGE_KEYS, join_input, read_history
+from headrace.plugins.chat.layouts import MESSAGE_KEYS, insert_history, join_input
 from headrace.plugins.chat.messages import holds_messages, parse_messages
 from headrace.plugins.fields import RawRecord
 
@@ -35,9 +35,7 @@ def read_prompt(record: RawRecord, notes: Notes) -> Conversation | None:
         text = join_input(record, key) if has_input else record.pop_text(key)
         messages = parse_transcript(text) or [Message("user", text)]
     record.discard_empty("history")
-    if "history" in record:
-        start = int(bool(messages) and messages[0].role == "system")
-        messages[start:start] = read_history(record, False, notes)
+    insert_history(messages, record, False, notes)
     return Conversation(as_context(messages))
 
 

@@ -27,6 +27,7 @@ from headrace.plugins.chat.validation import validate
 from headrace.plugins.fields import RawRecord, read_group
 from headrace.plugins.guessing import try_parse
 from headrace.plugins.preference import layouts, ratings
+from headrace.plugins.preference.comparisons import identify_messages
 from headrace.plugins.preference.records import Feedback, RenderedComparison
 from headrace.plugins.preference.rows import build_rows, read_sequences
 from headrace.plugins.preference.settings import PreferenceOptions
@@ -128,7 +129,7 @@ class Preference(ReplyingKind[Feedback, RenderedComparison]):
         """Return the prompt, so that all feedback on it stays in one split."""
         first = record.conversations[0]
         return msgspec.msgpack.encode(
-            [first.tools, layouts.identify_messages(first.messages[: record.prompt_length])]
+            [first.tools, identify_messages(first.messages[: record.prompt_length])]
         )
 
     @classmethod

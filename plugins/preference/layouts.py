@@ -1,11 +1,7 @@
 """Parses feedback from any of its layouts: a pair, two replies and a verdict, rated replies, or a thumb."""
 
 import os
-from collections.abc import Hashable
-from itertools import combinations
-from typing import Any, NamedTuple
-
-from msgspec import structs
+from typing import Any
 
 from headrace.plugin import Drop, Invalid, Notes
 from headrace.plugins.chat import logs
@@ -23,11 +19,18 @@ from headrace.plugins.chat.placeholders import attach_images
 from headrace.plugins.chat.prompts import PROMPT_FIELDS, PROMPT_KEYS, parse_transcript, read_prompt
 from headrace.plugins.chat.signals import read_cut_off
 from headrace.plugins.fields import RawRecord
+from headrace.plugins.preference.comparisons import (
+    Judged,
+    Reply,
+    append_reply,
+    compare_replies,
+    find_fault,
+    identify_messages,
+)
 from headrace.plugins.preference.records import (
     EQUAL_REPLIES,
     MAX_RATED_REPLIES,
     THUMB_NOTES,
-    TIE,
     Comparison,
     Feedback,
 )
@@ -72,16 +75,6 @@ _LIST_KEYS = ("replies", "responses", "completions", "answers", "generations")
 _LIST_RATING_KEYS = ("ratings", "scores", "rewards")
 _ADVICE = "Name its keys with `fields`, such as `fields: {prompt: question, chosen: good, rejected: bad}`"
 
-Reply = list[Message]
-"""What follows the prompt, or in some layouts a whole conversation."""
-
-
-class _Judged(NamedTuple):
-    """A record's replies, and a rating of each. Two replies with a verdict have the ratings 1 and 0."""
-
-    replies: list[Reply]
-    ratings: list[float]
-
 
 def parse_record(record: RawRecord, notes: Notes) -> Feedback:
     """Return a raw record's feedback, or raise `Invalid` or `Drop`. It is not validated yet."""
@@ -91,36 +84,22 @@ def parse_record(record: RawRecord, notes: Notes) -> Feedback:
         feedback = _parse_single(record, notes)
     else:
         prompt, replies = _split_off_prompt(record, judged.replies, notes)
-        feedback = _compare(prompt, _Judged(replies, judged.ratings), notes)
+        feedback = compare_replies(prompt, Judged(replies, judged.ratings), notes)
     notes[CUT_OFF] = cut_off_before  # such a reply is left out here, and is counted as that
     return feedback
-
-
-def identify_messages(messages: list[Message]) -> Hashable:
-    """Return a key that is equal for messages which differ at most in outer space, call ids and weights."""
-    return tuple(
-        (
-            each.role,
-            each.content.strip(),
-            each.reasoning.strip(),
-            tuple((call.name, call.arguments) for call in each.calls),
-            tuple(image.source for image in each.images),
-        )
-        for each in messages
-    )
 
 
 # Replies
 
 
-def _read_pair(record: RawRecord, notes: Notes) -> _Judged | None:
+def _read_pair(record: RawRecord, notes: Notes) -> Judged | None:
     for keys in _PAIR_KEYS:
         if all(key in record for key in keys) and any(record[key] is not None for key in keys):
-            return _Judged([_read_reply(record, key, notes) for key in keys], [1, 0])
+            return Judged([_read_reply(record, key, notes) for key in keys], [1, 0])
     return None
 
 
-def _read_two_replies(record: RawRecord, notes: Notes) -> _Judged | None:
+def _read_two_replies(record: RawRecord, notes: Notes) -> Judged | None:
     found = next((each for each in _TWO_REPLY_KEYS if all(key in record for key in each.keys)), None)
     if found is None or all(record[key] is None for key in found.keys):
         return None
@@ -130,7 +109,7 @@ def _read_two_replies(record: RawRecord, notes: Notes) -> _Judged | None:
         raise Invalid("unknown layout", cause)
     winner = read_winner(record, found, notes)
     _join_listed_turns(record, found.keys)
-    return _Judged([_read_reply(record, found.keys[index], notes) for index in (winner, 1 - winner)], [1, 0])
+    return Judged([_read_reply(record, found.keys[index], notes) for index in (winner, 1 - winner)], [1, 0])
 
 
 def _join_listed_turns(record: RawRecord, keys: tuple[str, str]) -> None:
@@ -153,7 +132,7 @@ def _join_listed_turns(record: RawRecord, keys: tuple[str, str]) -> None:
     del record["prompt"]
 
 
-def _read_rated_list(record: RawRecord, notes: Notes) -> _Judged | None:
+def _read_rated_list(record: RawRecord, notes: Notes) -> Judged | None:
     """Read a list of objects that each have a reply and its rating, or one list of each."""
     key = record.find_mapped_first(_LIST_KEYS)
     if key is None:
@@ -170,7 +149,7 @@ def _read_rated_list(record: RawRecord, notes: Notes) -> _Judged | None:
                 "ratings do not match", f"`{record.spell(ratings_key)}` is not a list of {len(items)}"
             )
         items = [{"reply": item, "rating": rating} for item, rating in zip(items, ratings, strict=True)]
-    judged = _Judged([], [])
+    judged = Judged([], [])
     for number, item in enumerate(items, 1):
         reply, rating = _read_rated(record, key, item, number, notes)
         notes["replies without a rating, left out"] += rating is None
@@ -235,12 +214,12 @@ def _parse_single(record: RawRecord, notes: Notes) -> Feedback:
         prompt = _complete_prompt(record, read_prompt(record, notes), notes)
     if cause := read_cut_off(record):
         raise Drop(logs.CUT_OFF, cause)
-    if drop := _find_fault(reply):
+    if drop := find_fault(reply):
         raise drop
     if thumb is not None:
         notes[THUMB_NOTES[thumb]] += 1
     comparisons: list[Comparison] = [] if thumb is None else [(0, None) if thumb else (None, 0)]
-    return Feedback([_join(prompt, reply)], len(prompt.messages), comparisons, rating)
+    return Feedback([append_reply(prompt, reply)], len(prompt.messages), comparisons, rating)
 
 
 # The prompt
@@ -302,45 +281,3 @@ def _complete_prompt(record: RawRecord, prompt: Conversation | None, notes: Note
     attach_images(prompt.messages, record)
     add_context(prompt, record, notes)
     return prompt
-
-
-# Comparisons
-
-
-def _compare(prompt: Conversation, judged: _Judged, notes: Notes) -> Feedback:
-    """Pair each reply with every one that has a lower rating. The best comes first."""
-    usable: list[tuple[Reply, float]] = []
-    faults: list[Drop] = []
-    for reply, rating in sorted(zip(*judged, strict=True), key=lambda each: -each[1]):
-        if fault := _find_fault(reply):
-            faults.append(fault)
-        else:
-            usable.append((reply, rating))
-    comparisons: list[Comparison] = []
-    skipped: list[Drop] = []
-    keys = [identify_messages(reply) for reply, _ in usable]
-    for better, worse in combinations(range(len(usable)), 2):
-        if keys[better] == keys[worse]:
-            skipped.append(Drop(EQUAL_REPLIES, "the chosen and the rejected reply are the same"))
-        elif usable[better][1] == usable[worse][1]:
-            skipped.append(Drop(TIE, "its replies have the same rating"))
-        else:
-            comparisons.append((better, worse))
-    if not comparisons:
-        raise (skipped or faults)[0]
-    notes.update(f"rated replies left out: {drop.reason}" for drop in faults)
-    notes.update(f"pairs of rated replies left out: {drop.reason}" for drop in skipped)
-    return Feedback([_join(prompt, reply) for reply, _ in usable], len(prompt.messages), comparisons)
-
-
-def _find_fault(reply: Reply) -> Drop | None:
-    """Return why a reply cannot be trained, as a chat's could not."""
-    if not (reply and (reply[0].content.strip() or reply[0].reasoning.strip() or reply[0].calls)):
-        return Drop("empty reply", "it has a reply without text")
-    if not reply[0].is_trained:
-        return Drop(logs.CUT_OFF, "a limit, a filter or an error ended a reply, or its weight is 0")
-    return None
-
-
-def _join(prompt: Conversation, reply: Reply) -> Conversation:
-    return Conversation([*map(structs.replace, prompt.messages), *reply], prompt.tools, prompt.only_last)

@@ -13,7 +13,7 @@ from msgspec import structs
 
 from headrace.plugin import Notes
 from headrace.plugins.chat.conversation import Conversation
-from headrace.plugins.preference.layouts import identify_messages
+from headrace.plugins.preference.comparisons import identify_messages
 from headrace.plugins.preference.records import EQUAL_REPLIES, MAX_RATED_REPLIES, TIE, Feedback
 from headrace.shards.accounting import HIDDEN
 from headrace.shards.parts import Listing, RecordIndex
