@@ -30,7 +30,7 @@ from headrace.tasks.hash_words import hash_words
 from headrace.tasks.parse import parse
 from headrace.tasks.qrels import needs_join, qrels
 from headrace.tasks.select import select
-from headrace.tasks.stage import stage
+from headrace.tasks.stage import find_joint_stage, joint_stage, stage
 from headrace.tasks.tokenize import tokenize
 from headrace.tasks.topics import has_conversations, topics
 from headrace.workspace import Workspace
@@ -102,7 +102,7 @@ def _download_all(workspace: Workspace, max_parts: int | None) -> Iterator[Listi
 
 def build_sources(workspace: Workspace, raws: Iterable[ListingRef]) -> list[ListingRef]:
     """Build each source's shards as it arrives. Conversations wait, since their topics depend on them all."""
-    parsed = (parse_source(workspace, raw) for raw in raws)
+    parsed = link_sources(workspace, (parse_source(workspace, raw) for raw in raws))
     begun = [each if has_conversations(workspace, each) else build_shards(workspace, each) for each in parsed]
     return [
         build_shards(workspace, each) if has_conversations(workspace, each) else each
@@ -118,6 +118,12 @@ def parse_source(workspace: Workspace, raw: ListingRef) -> ListingRef:
     if needs_join(workspace, raw):
         raw = qrels(workspace, raw)
     return parse(workspace, run_stages(workspace, raw, before="parse"))
+
+
+def link_sources(workspace: Workspace, parsed: Iterable[ListingRef]) -> Iterable[ListingRef]:
+    """Run the kind's joint stage, if it has one. Only then does this wait for all sources."""
+    which = find_joint_stage(workspace)
+    return joint_stage(workspace, list(parsed), which) if which else parsed
 
 
 def add_topics(workspace: Workspace, parsed: Sequence[ListingRef]) -> list[ListingRef]:

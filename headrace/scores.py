@@ -13,6 +13,9 @@ SCORES_FILE = "scores.json"
 """The name under which `Scores` is saved in an evaluation's folder."""
 SCORES_REVISION = 1
 
+QUERIES_FILE = "queries.jsonl"
+"""The file in the evaluation of a search model that has a line for each query."""
+
 Metrics = Mapping[str, Any]
 """The metrics of one evaluation, as JSON values. Each built-in learner has a `TypedDict` for its own."""
 

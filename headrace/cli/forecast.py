@@ -9,7 +9,7 @@ from msgspec import to_builtins
 
 from headrace.errors import CorruptFileError, JobError
 from headrace.flows.night import predict_night
-from headrace.flows.prepare import add_topics, build_shards, build_sources, parse_source
+from headrace.flows.prepare import add_topics, build_shards, build_sources, link_sources, parse_source
 from headrace.manifest import find_prepared
 from headrace.reports.results import GateFigures, to_json_values
 from headrace.runs.defaults import find_holdout_by
@@ -32,6 +32,7 @@ from headrace.store.paths import StorePath, sorted_glob
 from headrace.tasks.download import download
 from headrace.tasks.recheck import list_present
 from headrace.tasks.select import select
+from headrace.tasks.stage import find_joint_stage
 from headrace.workspace import Workspace
 
 log = logging.getLogger(__name__)
@@ -127,6 +128,21 @@ class StatusResult(TypedDict):
     unfinished: list[UnfinishedStatus]
 
 
+def _relate_sources(
+    workspace: Workspace, cached_records: dict[str, ListingRef], sources: dict[str, SourceStatus]
+) -> dict[str, ListingRef]:
+    """Return the sources after the steps that need them all, or none if those would have to be built."""
+    which = find_joint_stage(workspace)
+    if which and any(status["would_build"] for status in sources.values()):
+        return {}
+    linked, would_build = dry_run(workspace, lambda dry: list(link_sources(dry, cached_records.values())))
+    if which and (linked is None or would_build):
+        for status in sources.values():
+            status["would_build"] = {which.name: status["parts"]}
+        return {}
+    return dict(zip(cached_records, add_topics(workspace, linked or []), strict=True))
+
+
 def find_status(workspace: Workspace) -> StatusResult:
     """Download each source, dry-run its steps, and compare with the last preparation and the last run."""
     job, history = workspace.job, history_of(workspace)
@@ -154,7 +170,7 @@ def find_status(workspace: Workspace) -> StatusResult:
         files = _diff_files(workspace.store, old_digest, listing) if old_digest else {}
         sources[source.name] = {"parts": len(listing.parts), "would_build": would_build, "files": files}
 
-    parsed = dict(zip(cached_records, add_topics(workspace, list(cached_records.values())), strict=True))
+    parsed = _relate_sources(workspace, cached_records, sources)
     cached_shards = []
     for name, records in parsed.items():
         shards, would_build = dry_run(workspace, partial(build_shards, records=records))

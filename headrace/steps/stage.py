@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from msgspec import Struct, structs
 
+from headrace.job import Job
 from headrace.runs.defaults import find_holdout_by
 from headrace.shards.parts import Listing, ListingRef, Part
 from headrace.steps.runner import DryRun, NotCachedError, PartContext, Step, run_always, run_step
@@ -18,6 +19,8 @@ from headrace.workspace import Workspace
 __all__ = [
     "TOKENIZER_MISMATCH",
     "HasStages",
+    "Job",
+    "JointStage",
     "NotCachedError",
     "PartContext",
     "Stage",
@@ -51,6 +54,14 @@ class Stage:
     """Whether it gives records other identities than parsing did."""
 
 
+@dataclass(frozen=True)
+class JointStage:
+    """A function that needs the parsed records of all sources, as matching questions to documents does."""
+
+    name: str
+    run: Callable[[Workspace, list[Listing]], list[Listing]]
+
+
 class HasStages(ABC):
     """The mixin for a built-in kind that adds stages to the pipeline."""
 
@@ -58,6 +69,11 @@ class HasStages(ABC):
     @abstractmethod
     def stages(cls, settings: Any, options: Any, listing: Listing) -> list[Stage]:
         """Return the stages that a source needs, in order. The engine calls this at each `Position`."""
+
+    @classmethod
+    def joint_stage(cls, job: Job) -> JointStage | None:
+        """Return the stage that the job's sources go through together, right after `parse`."""
+        return None
 
 
 def find_stages(workspace: Workspace, parts: ListingRef, before: Position) -> list[Stage]:

@@ -27,7 +27,7 @@ class Contrastive(Objective):
 
     @classmethod
     def metrics(cls, settings: ContrastiveSettings) -> dict[str, Literal["higher", "lower"]]:
-        return dict.fromkeys(MEASURES, "higher")
+        return dict.fromkeys([*MEASURES, *(f"ndcg@10/{size}" for size in settings.matryoshka)], "higher")
 
     @classmethod
     def workload(cls, settings: ContrastiveSettings, job: JobInfo, model: Model) -> Workload | None:

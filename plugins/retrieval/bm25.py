@@ -1,6 +1,7 @@
-"""BM25 search for mining. `bm25s` builds the inverted index once, and pool workers search the stored copy."""
+"""BM25 search. `bm25s` builds the inverted index once, and pool workers search the stored copy."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,13 +30,29 @@ class Ranking(NamedTuple):
 
 
 def rank_bm25(
-    store: Store, pool: Pool, queries: list[str], passages: list[str], positives: list[list[int]], top_k: int
+    store: Store,
+    pool: Pool,
+    queries: list[str],
+    passages: list[str],
+    positives: list[list[int]],
+    top_k: int,
+    *,
+    stems: bool,
 ) -> Iterator[Ranking]:
-    """Yield each query's `top_k` passages. `positives` has each query's positives, as passage indices."""
-    import bm25s
+    """Yield each query's `top_k` passages. `positives` has each query's positives, as passage indices.
 
+    English stop words are left out. With `stems`, so are English endings, as in Lucene's usual analyser.
+    """
+    import bm25s
+    from Stemmer import Stemmer
+
+    tokenize = partial(bm25s.tokenize, stemmer=Stemmer("english") if stems else None, show_progress=False)
+    tokens = tokenize(passages)
+    if not (queries and any(tokens.ids)):
+        yield from (Ranking(np.empty(0, int), np.empty(0), np.zeros(len(each))) for each in positives)
+        return
     index = bm25s.BM25()
-    index.index(bm25s.tokenize(passages, show_progress=False), show_progress=False)
+    index.index(tokens, show_progress=False)
     # The index is a sparse matrix with a column for each term: passage indices, and their BM25 weights.
     postings_digest = put_table(
         store, pa.table({name: from_numpy(index.scores[name]) for name in ("indices", "data")})
@@ -43,14 +60,14 @@ def rank_bm25(
     offsets = index.scores["indptr"].tolist()
     spans = [
         [(offsets[term], offsets[term + 1]) for term in index.get_tokens_ids(terms)]
-        for terms in bm25s.tokenize(queries, return_ids=False, show_progress=False)
+        for terms in tokenize(queries, return_ids=False)
     ]
     encoded: list[_Query] = list(zip(spans, positives, strict=True))
     calls = [
         (store, postings_digest, len(passages), encoded[start : start + _MAX_QUERIES_PER_CALL], top_k)
         for start in range(0, len(encoded), _MAX_QUERIES_PER_CALL)
     ]
-    for rankings in pool.map(_rank, calls, "mine"):
+    for rankings in pool.map(_rank, calls, "bm25"):
         yield from rankings
 
 

@@ -1,15 +1,19 @@
 """The `cluster` stage: puts similar query-passage pairs in one bucket, so in-batch negatives are hard."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.models.resolve import Model, find_model
+from headrace.models.resolve import find_model
 from headrace.plans.seeds import permutation
+from headrace.plugins.retrieval.ranking import create_embedder
 from headrace.plugins.retrieval.source_data import SourceData
 from headrace.shards.parts import Listing
 from headrace.steps.stage import StageOutput, Workspace, run_cached
+
+if TYPE_CHECKING:
+    from headrace.plugins.retrieval.frozen import FrozenEmbedder
 
 _MAX_ITERATIONS = 25
 _MAX_POINTS_PER_CHUNK = 4096
@@ -21,17 +25,18 @@ def cluster_pairs(workspace: Workspace, listing: Listing) -> Listing:
     clusters = data.settings.clusters
     model = find_model(clusters.model, data.job.folder) if clusters.model else workspace.base_model
     cache_key = "cluster", model.identity, clusters.size, data.job.seed, data.split_key
-    return run_cached(workspace, listing, cache_key, lambda: _cluster(data, model))
+    return run_cached(
+        workspace, listing, cache_key, lambda: _cluster(data, create_embedder(workspace, model))
+    )
 
 
-def _cluster(data: SourceData, model: Model) -> StageOutput:
+def _cluster(data: SourceData, embedder: "FrozenEmbedder") -> StageOutput:
     """Set each training sample's `bucket` to the number of its cluster.
 
     A sample's point is the concatenation of the embeddings of its query and its first positive. A document
     that will be cropped has no positive, and stands for both.
     """
     samples = data.train_samples
-    embedder = data.create_embedder(model)
     if not samples:
         return StageOutput()
     groups = [sample.group for sample in samples]

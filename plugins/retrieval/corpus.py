@@ -7,9 +7,12 @@ import numpy as np
 from headrace.shards import Shard
 from headrace.store import Store
 
+PLACE_COLUMN = "place"
+"""Only a corpus that was cut from documents has it. Several of its passages then share an `id`."""
+
 
 class Corpus(Mapping[int, str]):
-    """Maps `text_key(text)` to the text, for each distinct document in the tables that `qrels` stored.
+    """Maps `text_key(text)` to the text, for each distinct document in the tables of a `corpus`.
 
     Only the keys are held in memory. The texts stay in the store's memory-mapped files.
     """

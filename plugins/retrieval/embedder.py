@@ -15,15 +15,15 @@ from sentence_transformers.sentence_transformer.modules import Normalize, Poolin
 
 from headrace.errors import JobError
 from headrace.models import Model
+from headrace.models.cpu_training import fast_training
 from headrace.models.loading import LoadOptions, load_model
 from headrace.models.precision import autocast
+from headrace.plugins.retrieval.micro_batches import PASS_TOKENS, pad, split_by_length
 from headrace.plugins.retrieval.tokenizer import TokenizedText
 from headrace.plugins.retrieval.vector_cache import VectorCache
 from headrace.store import Store
 from headrace.store.hashing import fingerprint
 
-PASS_TOKENS = {"cpu": 2048, "cuda": 32768}
-_MAX_PADDING_FRACTION = 0.25
 _MAX_TEXTS_PER_TOKENIZER_CALL = 256
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".index.json")
 
@@ -113,37 +113,13 @@ class Embedder(torch.nn.Module):
     def split_micro_batches(
         self, texts: Sequence[TokenizedText], max_texts: int | None = None, max_tokens: int | None = None
     ) -> Iterator[list[int]]:
-        """Yield the indices of `texts` in micro-batches that need little padding.
-
-        The texts are sorted by prompt length and then by length, longest first. A micro-batch ends when:
-
-        - it has `max_texts` texts or, without that limit, it fills `max_tokens` or the device's default;
-        - the next text would need too much padding, unless the micro-batch is still very small; or
-        - the next text has another prompt length, since the network takes only one for a batch.
-        """
-        max_tokens = max_tokens or PASS_TOKENS[self.device.type]
+        """Yield the indices of `texts` in micro-batches that need little padding."""
         lengths = [(self._prompt_length(text.prompt), len(text.ids)) for text in texts]
-        indices: list[int] = []
-        for index in sorted(range(len(texts)), key=lengths.__getitem__, reverse=True):
-            if indices:
-                prompt_length, width = lengths[indices[0]]
-                next_prompt_length, next_length = lengths[index]
-                is_full = len(indices) >= (max_texts or max(max_tokens // width, 1))
-                is_small = len(indices) * width <= max_tokens // 8
-                is_wasteful = width - next_length > _MAX_PADDING_FRACTION * width
-                if is_full or (is_wasteful and not is_small) or prompt_length != next_prompt_length:
-                    yield indices
-                    indices = []
-            indices.append(index)
-        if indices:
-            yield indices
+        return split_by_length(lengths, max_texts, max_tokens or PASS_TOKENS[self.device.type])
 
     def forward(self, texts: Sequence[TokenizedText]) -> torch.Tensor:
         """Return the unnormalized float32 embeddings `[texts, dim]` of one micro-batch."""
-        lengths = torch.tensor([len(text.ids) for text in texts])
-        mask = torch.arange(int(lengths.max())) < lengths[:, None]
-        ids = torch.full(mask.shape, self.network.tokenizer.pad_token_id or 0)
-        ids[mask] = torch.from_numpy(np.concatenate([text.ids for text in texts], dtype=np.int64))
+        ids, mask = pad([text.ids for text in texts], self.network.tokenizer.pad_token_id or 0)
         features: dict[str, Any] = {
             "input_ids": ids.to(self.device),
             "attention_mask": mask.long().to(self.device),
@@ -151,7 +127,7 @@ class Embedder(torch.nn.Module):
         prompt_length = self._prompt_length(texts[0].prompt)
         if prompt_length:
             features["prompt_length"] = prompt_length
-        with autocast(self.device, self.dtype):
+        with autocast(self.device, self.dtype), fast_training(self.network[0].auto_model):
             embeddings: torch.Tensor = self.network(features)["sentence_embedding"]
         return embeddings.float()
 

@@ -1,277 +1,206 @@
-"""Evaluates an embedder on held-out queries: an exact search, measured by `pytrec_eval`."""
+"""Evaluates an embedder or a reranker on held-out queries, with BM25 beside it."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+import logging
+import math
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
 from statistics import fmean
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypeVar
 
-import numpy as np
-import pytrec_eval
-import torch
-from numpy.typing import NDArray
-
-from headrace.manifest import Manifest
-from headrace.plugin.learner import Scoring
+from headrace.parallel.pool import Pool
+from headrace.plugin.learner import Learner, Scoring, Setup
+from headrace.plugins.retrieval.benchmark import Benchmark, Hits, load_benchmark
+from headrace.plugins.retrieval.bm25 import rank_bm25
+from headrace.plugins.retrieval.measures import TOP_K, Run, build_run, format_run, measure_run
 from headrace.plugins.retrieval.records import text_key
-from headrace.plugins.retrieval.rows import read_record_ids, read_rows
+from headrace.plugins.retrieval.rows import read_rows
 from headrace.plugins.retrieval.sampling import GroupSampler
-from headrace.plugins.retrieval.search import MAX_DOCUMENTS_PER_BLOCK, search
-from headrace.plugins.retrieval.settings import MEASURES, Measure
-from headrace.plugins.retrieval.tokenizer import TokenizedText
-from headrace.shards import Shard
-from headrace.store import Store
+from headrace.plugins.retrieval.settings import MEASURES
+from headrace.scores import QUERIES_FILE
 from headrace.store.paths import write_file
 
+log = logging.getLogger(__name__)
+
+BatchT = TypeVar("BatchT")
+
 _QUERIES_FORMAT = 1
-_TOP_K = 1000
+_MAX_BM25_PASSAGES = 2_000_000  # its index is built in memory
+_ENOUGH_QUERIES = 50
+_FEW_DOCUMENTS = 20
+_PAIRED_DEVIATION = 0.25
+"""About the standard deviation of a query's change in nDCG@10 from one model to the next."""
 
-Embed = Callable[[Sequence[TokenizedText]], torch.Tensor]
-"""Returns the embeddings `[texts, dim]` whose dot products are the scores."""
-
-_Run = dict[str, dict[str, float]]
-"""A TREC run: for each query id, the score of each retrieved document id, best first."""
-
-# These keys are not identifiers, so they need the functional syntax.
-_QueryMeasures = TypedDict(
-    "_QueryMeasures", {"ndcg@10": float, "map": float, "mrr@10": float, "recall@100": float}
-)
-_MeanMeasures = TypedDict(
-    "_MeanMeasures",
-    {
-        "ndcg@10": float | None,
-        "map": float | None,
-        "mrr@10": float | None,
-        "recall@100": float | None,
-        "ndcg@10_seen": float | None,
-        "ndcg@10_unseen": float | None,
-    },
-)
+_Line = dict[str, Any]
+"""One query's line in queries.jsonl. docs/reference/training.md lists the keys."""
 
 
-class SourceMetrics(_MeanMeasures):
-    """The metrics of a set of held-out queries. A mean over no queries is None.
+class Found(NamedTuple):
+    """What a model finds for each query of a benchmark."""
 
-    `ndcg@10`, `map`, `mrr@10` and `recall@100` are means over all of them. `ndcg@10_seen` is the mean over
-    those that `queries_seen` counts, and `ndcg@10_unseen` over the others.
-    """
-
-    queries: int
-    """The number of queries."""
-    queries_in_train: int
-    """How many have the same text as a training query."""
-    queries_seen: int
-    """How many have a relevant document that was a training positive."""
-    truncated_passages: float | None
-    """The fraction of the searched passages that `seq_len` truncated."""
+    hits: list[Hits]
+    variants: Mapping[str, list[Hits]] = {}
+    """By name, the hits of the model in another form, such as with shorter vectors."""
+    baselines: Mapping[str, list[Hits]] = {}
+    """By name, the hits of something else to compare with, such as a reranker's first stage."""
 
 
-class RetrievalMetrics(SourceMetrics):
-    """The result of an evaluation: the metrics of the held-out queries of all sources together."""
+class SearchLearner(Learner[BatchT]):
+    """The learner of a model that ranks passages. A subclass implements `search`."""
 
-    sources: dict[str, SourceMetrics]
-    """The metrics of each source that has held-out queries, by name."""
+    _setup: Setup
 
+    @abstractmethod
+    def search(self, benchmark: Benchmark, top_k: int, weights: str | None) -> Found:
+        """Rank the pool for each query. With the digest of the `weights`, the model's outputs are cached."""
 
-class _QueryResult(_QueryMeasures):
-    """One query's line in queries.jsonl."""
+    def evaluate(self, scoring: Scoring) -> dict[str, Any]:
+        """Search for each source's held-out queries, and return the metrics of all and of each source.
 
-    source: str
-    query: str
-    """The query's id."""
-    query_in_train: bool
-    positive_in_train: bool
+        Each query's measures are added to `scoring.units`, and written to queries.jsonl in `scoring.folder`.
+        The folder also gets a TREC run file for each source: run-1.trec for the job's first, and so on.
+        """
+        store, manifest = self._setup.store, self._setup.manifest
+        sampler = GroupSampler(store, manifest.recipes[manifest.kind], manifest.sources)
+        train_queries, train_positives = self._read_trained(sampler)
+        benchmarks, lines = [], []
+        for index, source in enumerate(manifest.sources):
+            if not source.held_out:
+                continue
+            benchmark = load_benchmark(store, source, sampler, index)
+            run, source_lines = self._measure(benchmark, scoring)
+            for line in source_lines:
+                positives = benchmark.positive_keys[line["query"]]
+                line["query_in_train"] = bool(positives) and line["text"] in train_queries
+                line["positive_in_train"] = not positives.isdisjoint(train_positives)
+            write_file(scoring.folder / f"run-{index + 1}.trec", format_run(run))
+            benchmarks.append(benchmark)
+            lines += source_lines
+        if lines:
+            text = "".join(json.dumps({"format": _QUERIES_FORMAT, **line}) + "\n" for line in lines)
+            write_file(scoring.folder / QUERIES_FILE, text.encode())
+        sources = {
+            each.source.name: _summarize(
+                [line for line in lines if line["source"] == each.source.name], [each]
+            )
+            for each in benchmarks
+        }
+        return {**_summarize(lines, benchmarks), "sources": sources}
 
+    def _read_trained(self, sampler: GroupSampler) -> tuple[set[str], set[int]]:
+        """Return the training queries, and the keys of their positives or of what those were made from."""
+        queries, positives = set(), set()
+        for source, passages in zip(self._setup.manifest.sources, sampler.passages, strict=True):
+            for row in read_rows(self._setup.store, source.train):
+                queries.add(row.query)
+                positives.update(row.positives)
+                if row.query_id and not row.judged:
+                    positives.update(passages.positives_of(text_key(row.query)).tolist())
+        return queries, positives
 
-@dataclass
-class _Benchmark:
-    """One source's held-out queries, their judgments, and the documents to search."""
+    def _measure(self, benchmark: Benchmark, scoring: Scoring) -> tuple[Run, list[_Line]]:
+        manifest, pool = self._setup.manifest, benchmark.pool
+        ignores_ids = manifest.recipes[manifest.kind]["ignore_identical_ids"]
+        # One more than is kept, in case one has the query's id. A document may have many of the passages.
+        top_k = TOP_K + 1 if pool.places is None else 4 * TOP_K
+        found = self.search(benchmark, top_k, scoring.weights)
+        baselines = dict(found.baselines)
+        if scoring.weights and len(pool.ids) > _MAX_BM25_PASSAGES:
+            log.warning(
+                "%s has over %d passages, so BM25 is not scored.", benchmark.source.name, _MAX_BM25_PASSAGES
+            )
+        elif scoring.weights:
+            baselines = {"bm25": self._search_bm25(benchmark, top_k)} | baselines
 
-    queries: dict[str, TokenizedText] = field(default_factory=dict)
-    """The queries, by id."""
-    qrels: dict[str, dict[str, int]] = field(default_factory=dict)
-    """The relevance grades, by query id and document id."""
-    positive_keys: dict[str, set[int]] = field(default_factory=dict)
-    """By query id, the text keys of its positives, which show whether training saw them."""
-    record_ids: dict[str, str] = field(default_factory=dict)
-    """By query id, the first record that has the query."""
-    document_ids: list[str] = field(default_factory=list)
-    load_blocks: Callable[[], Iterator[list[TokenizedText]]] = lambda: iter(())
-    """Yields the documents in the order of `document_ids`, a block at a time."""
-    num_truncated: int = 0
-    min_grade: int = 1
+        def measure(hits: list[Hits]) -> Any:
+            return measure_run(benchmark, build_run(benchmark, hits, ignore_identical_ids=ignores_ids))
 
-
-def evaluate_retrieval(store: Store, manifest: Manifest, embed: Embed, scoring: Scoring) -> RetrievalMetrics:
-    """Search each source's documents for its held-out queries, and return the metrics.
-
-    Each query's measures are added to `scoring.units`, and written to queries.jsonl in `scoring.folder`. The
-    folder also gets a TREC run file for each source: run-1.trec for the job's first, and so on.
-    """
-    recipe = manifest.recipes[manifest.kind]
-    sampler = GroupSampler(store, recipe, manifest.sources)
-    train_queries = set()
-    train_positives = set()
-    for row in read_rows(store, manifest.groups("train")):
-        train_queries.add(row.query)
-        train_positives.update(row.positives)
-
-    sources: dict[str, SourceMetrics] = {}
-    all_results: list[_QueryResult] = []
-    num_truncated = num_documents = 0
-    for index, source in enumerate(manifest.sources):
-        if not source.held_out:
-            continue
-        benchmark = _load_benchmark(store, manifest, sampler, index)
-        run = _retrieve(benchmark, embed, ignore_identical_ids=recipe["ignore_identical_ids"])
-        results: list[_QueryResult] = []
-        for query_id, measures in _measure(benchmark, run).items():
-            for measure in MEASURES:
-                scoring.units.add(measure, benchmark.record_ids[query_id], measures[measure])
-            positives = benchmark.positive_keys[query_id]
-            results.append(
+        run = build_run(benchmark, found.hits, ignore_identical_ids=ignores_ids)
+        variants = {name: measure(hits) for name, hits in found.variants.items()}
+        others = {name: measure(hits) for name, hits in baselines.items()}
+        lines = []
+        for query, measures in measure_run(benchmark, run).items():
+            scores: _Line = {
+                **measures,
+                **{f"ndcg@10/{name}": each[query]["ndcg@10"] for name, each in variants.items()},
+            }
+            for name, score in scores.items():
+                scoring.units.add(name, benchmark.record_ids[query], score)
+            lines.append(
                 {
-                    "source": source.name,
-                    "query": query_id,
-                    "query_in_train": bool(positives)
-                    and benchmark.queries[query_id].content in train_queries,
-                    "positive_in_train": not positives.isdisjoint(train_positives),
-                    **measures,
+                    "source": benchmark.source.name,
+                    "query": query,
+                    "text": benchmark.queries[query].content,
+                    "relevant": [
+                        name for name, grade in benchmark.qrels[query].items() if grade >= benchmark.min_grade
+                    ],
+                    "first": next(iter(run[query]), None),
+                    **scores,
+                    "baselines": {name: each[query] for name, each in others.items()},
                 }
             )
-        write_file(scoring.folder / f"run-{index + 1}.trec", _format_run(run))
-        sources[source.name] = _summarize(results, benchmark.num_truncated, len(benchmark.document_ids))
-        all_results += results
-        num_truncated += benchmark.num_truncated
-        num_documents += len(benchmark.document_ids)
-    if all_results:
-        lines = (json.dumps({"format": _QUERIES_FORMAT, **result}) + "\n" for result in all_results)
-        write_file(scoring.folder / "queries.jsonl", "".join(lines).encode())
-    return {**_summarize(all_results, num_truncated, num_documents), "sources": sources}
+        return run, lines
 
-
-def _load_benchmark(store: Store, manifest: Manifest, sampler: GroupSampler, index: int) -> _Benchmark:
-    """Build the benchmark of the source at `index` from its held-out rows.
-
-    A collection has its ids and qrels, and its whole corpus is searched. For other data the documents are
-    the passages of the held-out groups, ids are made from hashes, and each positive has grade 1. A document
-    to crop gives one query span and one relevant span, which are the same in every evaluation.
-    """
-    source = manifest.sources[index]
-    passages = sampler.passages[index]
-    benchmark = _Benchmark()
-    rows = list(read_rows(store, source.held_out))
-    documents: dict[str, TokenizedText] = {}
-    framed_keys: set[int] = set()
-    for row, record_id in zip(rows, read_record_ids(store, source.held_out), strict=True):
-        if row.crop:
-            group = sampler.sample(row, "held out")
-            document_id = f"{group.passage_keys[0]:016x}"
-            query_id = f"q{document_id}"
-            benchmark.queries[query_id], documents[document_id] = sampler.load_texts(group, index)
-            benchmark.qrels[query_id] = {document_id: 1}
-            benchmark.positive_keys[query_id] = set()
-            benchmark.record_ids.setdefault(query_id, record_id)
-            continue
-        query_id = row.query_id or f"q{text_key(row.query_frame.before + row.query):016x}"
-        benchmark.queries[query_id] = TokenizedText(
-            np.array(row.input_ids[0]), row.query_frame.before, row.query
+    def _search_bm25(self, benchmark: Benchmark, top_k: int) -> list[Hits]:
+        queries = [query.content for query in benchmark.queries.values()]
+        passages = [text.content for block in benchmark.pool.iter_blocks(TOP_K) for text in block]
+        rankings = rank_bm25(
+            self._setup.store, Pool(1), queries, passages, [[]] * len(queries), top_k, stems=True
         )
-        benchmark.record_ids.setdefault(query_id, record_id)
-        benchmark.positive_keys.setdefault(query_id, set()).update(row.positives)
-        if row.query_id:
-            benchmark.qrels[query_id] = {
-                document_id: max(grade, 0) for document_id, grade in zip(row.judged, row.grades, strict=True)
-            }
-            benchmark.min_grade = row.min_grade
-        else:
-            keys = row.positives + row.negatives
-            texts = passages.get(keys, row.passage_frame)
-            documents |= zip((f"{key:016x}" for key in keys), texts, strict=True)
-            framed_keys.update(key ^ row.passage_frame.key for key in keys)
-            benchmark.qrels.setdefault(query_id, {}).update({f"{key:016x}": 1 for key in row.positives})
-
-    size = MAX_DOCUMENTS_PER_BLOCK
-    if "corpus" in source.tables:
-        frame = rows[0].passage_frame
-        shards = [Shard(store, digest) for digest in source.tables["corpus"]]
-        corpus_keys: NDArray[np.uint64] = np.concatenate([shard.column("key") for shard in shards])
-        benchmark.document_ids = [name for shard in shards for name in shard.table["id"].to_pylist()]
-        benchmark.load_blocks = lambda: (
-            passages.get(corpus_keys[n : n + size], frame) for n in range(0, len(corpus_keys), size)
-        )
-        benchmark.num_truncated = passages.sum_column("truncated", corpus_keys ^ np.uint64(frame.key))
-    else:
-        all_texts = list(documents.values())
-        benchmark.document_ids = list(documents)
-        benchmark.load_blocks = lambda: (all_texts[n : n + size] for n in range(0, len(all_texts), size))
-        benchmark.num_truncated = passages.sum_column("truncated", np.array(sorted(framed_keys), np.uint64))
-    return benchmark
+        return [(ranking.scores, ranking.indices) for ranking in rankings]
 
 
-def _retrieve(benchmark: _Benchmark, embed: Embed, *, ignore_identical_ids: bool) -> _Run:
-    """Return each query's `_TOP_K` documents in `trec_eval`'s order: by score, then by id, both falling."""
-    queries = embed(list(benchmark.queries.values()))
-    # One more than is kept, in case one is removed for having the query's id.
-    all_scores, all_indices = search(queries, map(embed, benchmark.load_blocks()), _TOP_K + 1)
-    run = {}
-    for query_id, scores, indices in zip(benchmark.queries, all_scores, all_indices, strict=True):
-        document_ids = (benchmark.document_ids[n] for n in indices.tolist())
-        hits = sorted(zip(scores.tolist(), document_ids, strict=True), reverse=True)
-        if ignore_identical_ids:
-            hits = [(score, document_id) for score, document_id in hits if document_id != query_id]
-        run[query_id] = {document_id: score for score, document_id in hits[:_TOP_K]}
-    return run
-
-
-def _measure(benchmark: _Benchmark, run: _Run) -> dict[str, _QueryMeasures]:
-    """Return the measures of each query in the run. One that `pytrec_eval` does not report is 0."""
-
-    def evaluate(measures: set[str], top_k: int) -> Any:
-        evaluator = pytrec_eval.RelevanceEvaluator(
-            benchmark.qrels, measures, relevance_level=benchmark.min_grade
-        )
-        return evaluator.evaluate({query: dict(list(hits.items())[:top_k]) for query, hits in run.items()})
-
-    on_full_run = evaluate({"ndcg_cut.10", "map", "recall.100"}, _TOP_K)
-    on_top_10 = evaluate({"recip_rank"}, 10)  # `recip_rank` has no cutoff, so the run is cut for MRR@10
-    by_query: dict[str, _QueryMeasures] = {}
-    for query_id in run:
-        values = on_full_run.get(query_id, {}) | on_top_10.get(query_id, {})
-        by_query[query_id] = {
-            "ndcg@10": values.get("ndcg_cut_10", 0.0),
-            "map": values.get("map", 0.0),
-            "mrr@10": values.get("recip_rank", 0.0),
-            "recall@100": values.get("recall_100", 0.0),
-        }
-    return by_query
-
-
-def _summarize(results: list[_QueryResult], num_truncated: int, num_documents: int) -> SourceMetrics:
-    def mean(subset: list[_QueryResult], measure: Measure) -> float | None:
-        return fmean(result[measure] for result in subset) if subset else None
-
-    seen = [result for result in results if result["positive_in_train"]]
-    unseen = [result for result in results if not result["positive_in_train"]]
-    return {
-        "ndcg@10": mean(results, "ndcg@10"),
-        "map": mean(results, "map"),
-        "mrr@10": mean(results, "mrr@10"),
-        "recall@100": mean(results, "recall@100"),
-        "queries": len(results),
-        "queries_in_train": sum(result["query_in_train"] for result in results),
-        "queries_seen": len(seen),
-        "ndcg@10_seen": mean(seen, "ndcg@10"),
-        "ndcg@10_unseen": mean(unseen, "ndcg@10"),
-        "truncated_passages": num_truncated / num_documents if num_documents else None,
+def _summarize(lines: list[_Line], benchmarks: Sequence[Benchmark]) -> dict[str, Any]:
+    """Return the metrics of some queries. A mean over none is None."""
+    is_seen = [line["positive_in_train"] for line in lines]
+    passages = sum(len(each.pool.ids) for each in benchmarks)
+    variants = [name for line in lines[:1] for name in line if "/" in name]
+    baselines = [name for line in lines[:1] for name in line["baselines"]]
+    documents = max((len(set(each.pool.ids)) for each in benchmarks), default=0)
+    metrics = {
+        **_average(lines, is_seen, [*MEASURES, *variants]),
+        "queries": len(lines),
+        "queries_in_train": sum(line["query_in_train"] for line in lines),
+        "queries_seen": sum(is_seen),
+        "documents": documents,
+        "truncated_passages": sum(each.pool.num_truncated for each in benchmarks) / passages
+        if passages
+        else None,
+        "baselines": {
+            name: _average([line["baselines"][name] for line in lines], is_seen, MEASURES)
+            for name in baselines
+            if all(name in line["baselines"] for line in lines)
+        },
     }
+    caveats = _list_caveats(len(lines), documents, any(each.is_made_up for each in benchmarks))
+    return metrics | ({"caveat": " ".join(caveats)} if caveats else {})
 
 
-def _format_run(run: _Run) -> bytes:
-    """Return a TREC run file. Spaces separate its columns, so a space in an id is written as %20."""
-    lines = (
-        f"{query_id.replace(' ', '%20')} Q0 {document_id.replace(' ', '%20')} {rank} {score!r} headrace\n"
-        for query_id, hits in run.items()
-        for rank, (document_id, score) in enumerate(hits.items(), 1)
-    )
-    return "".join(lines).encode()
+def _average(rows: list[_Line], is_seen: list[bool], names: Sequence[str]) -> dict[str, float | None]:
+    def mean(name: str, *sides: bool) -> float | None:
+        values = [row[name] for row, side in zip(rows, is_seen, strict=True) if side in sides]
+        return fmean(values) if values else None
+
+    means = {name: mean(name, True, False) for name in names}
+    return means | {"ndcg@10_seen": mean("ndcg@10", True), "ndcg@10_unseen": mean("ndcg@10", False)}
+
+
+def _list_caveats(queries: int, documents: int, is_made_up: bool) -> list[str]:
+    """Return sentences on how little the scores can show."""
+    caveats = []
+    if 0 < queries < _ENOUGH_QUERIES:
+        chance = 2 * _PAIRED_DEVIATION / math.sqrt(queries)
+        caveats.append(
+            f"Only {queries} {'query is' if queries == 1 else 'queries are'} scored. One query can move a score by "
+            f"{1 / queries:.2f}, and a difference in nDCG@10 of less than about {chance:.2f} may well be chance."
+        )
+    if 0 < documents <= _FEW_DOCUMENTS:
+        caveats.append(
+            f"The search is among only {documents} document{'s' * (documents > 1)}, so any model scores high."
+        )
+    if is_made_up:
+        caveats.append(
+            "The queries were made from held-out documents, so they are easier than real ones and favour BM25. "
+            "Add real questions as a source with `role: eval`."
+        )
+    return caveats

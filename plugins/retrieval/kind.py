@@ -11,7 +11,9 @@ from numpy.typing import NDArray
 
 from headrace.errors import JobError
 from headrace.plans.batch import Collator
-from headrace.plugin import Guess, Invalid, Kind, Notes, Peek, Tokenized, View
+from headrace.plugin import Drop, Guess, Invalid, Kind, Notes, Peek, Tokenized, View
+from headrace.plugins.documents.blocks import parse_outline
+from headrace.plugins.documents.source import Documents
 from headrace.plugins.fields import RawRecord, check_fields_present, read_group
 from headrace.plugins.guessing import describe_unused_keys, guess_fields, guess_split_by, try_parse
 from headrace.plugins.language.documents import Document
@@ -19,19 +21,26 @@ from headrace.plugins.retrieval import layouts, rows
 from headrace.plugins.retrieval.batching import assign_buckets
 from headrace.plugins.retrieval.clustering import cluster_pairs
 from headrace.plugins.retrieval.collection import COLLECTION_MARK
+from headrace.plugins.retrieval.documents.pairs import make_pairs
+from headrace.plugins.retrieval.documents.stage import link_documents
 from headrace.plugins.retrieval.mining import mine_negatives
 from headrace.plugins.retrieval.passage_index import PassageIndex
 from headrace.plugins.retrieval.passages import tokenize_passages
 from headrace.plugins.retrieval.qrels import join_qrels
-from headrace.plugins.retrieval.records import Frame, Group, Sample
+from headrace.plugins.retrieval.records import PAIR_ORIGINS, Frame, Group, Page, Question, Record, Sample
 from headrace.plugins.retrieval.sampling import GroupSampler
-from headrace.plugins.retrieval.settings import RetrievalOptions, RetrievalSettings, format_instruction
+from headrace.plugins.retrieval.settings import (
+    RetrievalOptions,
+    RetrievalSettings,
+    SearchSettings,
+    format_instruction,
+)
 from headrace.plugins.retrieval.teacher import add_teacher_scores
 from headrace.plugins.retrieval.tokenizer import Role, Tokenizer, read_input_config
 from headrace.shards import Shard
 from headrace.shards.accounting import WITHOUT_KEYS
 from headrace.shards.parts import Listing
-from headrace.steps.stage import HasStages, Stage
+from headrace.steps.stage import HasStages, Job, JointStage, Stage
 from headrace.tokenizer.resolve import resolve_tokenizer
 from headrace.tokenizer.vocabulary import load_vocabulary
 
@@ -46,22 +55,23 @@ DEFAULT_SEQ_LEN = 512
 
 # What `headrace init` suggests: a model, and the keys that may hold a query and its passage.
 _QUERIES_PER_STEP = 32  # the other queries of a step supply negatives
-_SMALL_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+SMALL_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 _QUERY_KEYS = ("query", "question", "anchor", "title")
 _PASSAGE_KEYS = ("passage", "context", "document", "answer")
 
 
-class Retrieval(HasStages, Kind[Group | Document, Sample]):
+class Retrieval(HasStages, Kind[Record, Sample]):
     """Trains a text embedder on queries with passages, or on a collection with relevance judgments.
 
-    A record is a `Group`, or a `Document` that the `crop` augmenter must turn into one. Each group gives one
-    sample, which takes one row of a batch, so `rows_per_step` counts queries. Groups with the same query are
-    in the same split, unless a collection's qrels say otherwise. Batches are `collate.RetrievalBatch`.
+    A record is a `Group`, a `Page` that gives many, a `Question` that points to a page, or a `Document` for
+    the `crop` augmenter. Each group gives one sample, which takes one row of a batch, so `rows_per_step`
+    counts queries. Groups with the same query are in the same split, unless a collection's qrels say
+    otherwise, and so are those of one page. Batches are `collate.RetrievalBatch`.
     """
 
     Settings = RetrievalSettings
     Options = RetrievalOptions
-    record_type = Group | Document
+    record_type = Record
     sample_type = Sample
     objective = "contrastive"
     batch_keys = frozenset({"texts"})
@@ -75,33 +85,15 @@ class Retrieval(HasStages, Kind[Group | Document, Sample]):
         `prompts` are the base model's, for sources that set no instruction. `saved_prompts` are the frames
         for the trained model, under the names that sentence-transformers uses.
         """
-        model = job.base_model
-        tokenizer = resolve_tokenizer(model, store, fast=settings.fast_tokenizer)
-        vocabulary = load_vocabulary(store, tokenizer.vocabulary)
-        config = read_input_config(model)
-        seq_len = job.seq_len or min(
-            DEFAULT_SEQ_LEN, config.max_length or DEFAULT_SEQ_LEN, vocabulary.context or DEFAULT_SEQ_LEN
-        )
-        limits = {"seq_len": seq_len, "query_len": settings.query_len or seq_len}
-        for name, limit in limits.items():
-            if vocabulary.context and limit > vocabulary.context:
-                raise JobError(
-                    f"{name}: {limit} is more than the {vocabulary.context} positions that {job.model} has."
-                )
-            if limit <= len(vocabulary.prefix) + len(vocabulary.suffix):
-                raise JobError(f"{name}: {limit} leaves no room beside the special tokens.")
+        recipe = resolve_inputs(job, settings, store)
         # The saved model gets the instructions of the first source with `role: eval`, or else of the first.
         source = min(job.sources, key=lambda source: source.role != "eval")
-        query, passage = _choose_frames(RetrievalOptions.model_validate(source.options), config.prompts, None)
+        query, passage = _choose_frames(
+            RetrievalOptions.model_validate(source.options), recipe["prompts"], None
+        )
         return {
-            **settings.model_dump(
-                include={"pooling", "normalize", "ignore_identical_ids", "trust_remote_code"}
-            ),
-            **limits,
-            "vocabulary": tokenizer.vocabulary,
-            "fast": tokenizer.fast,
-            "lower_case": config.needs_lower_case,
-            "prompts": config.prompts,
+            **recipe,
+            **settings.model_dump(include={"pooling", "normalize"}),
             "saved_prompts": {
                 "query": [query.before, query.after],
                 "document": [passage.before, passage.after],
@@ -121,24 +113,32 @@ class Retrieval(HasStages, Kind[Group | Document, Sample]):
     @classmethod
     def stages(cls, settings: RetrievalSettings, options: RetrievalOptions, listing: Listing) -> list[Stage]:
         """Return the source's stages. `teach` comes after `mine`, so that it scores mined negatives too."""
-        stages = []
-        if COLLECTION_MARK in listing.marks:
-            stages.append(Stage("qrels", "qrels", join_qrels))
+        stages = [Stage("qrels", "qrels", join_qrels)] * (COLLECTION_MARK in listing.marks)
         if options.mine:
             stages.append(Stage("mine", "tokenize", mine_negatives))
         if options.teacher:
             stages.append(Stage("teach", "tokenize", add_teacher_scores))
-        if settings.batching == "clustered":
-            stages.append(Stage("cluster", "tokenize", cluster_pairs))
-        stages.append(Stage("batches", "tokenize", assign_buckets))
-        stages.append(Stage("passages", "tokenize", tokenize_passages))
-        return stages
+        return [*stages, *cls.own_stages(settings), Stage("passages", "tokenize", tokenize_passages)]
 
     @classmethod
-    def parse(cls, raw: object, options: RetrievalOptions, notes: Notes) -> Group | Document:
+    def own_stages(cls, settings: Any) -> list[Stage]:
+        """Return the stages that an embedder needs and a reranker does not."""
+        clustering = [Stage("cluster", "tokenize", cluster_pairs)] * (settings.batching == "clustered")
+        return [*clustering, Stage("batches", "tokenize", assign_buckets)]
+
+    @classmethod
+    def joint_stage(cls, job: Job) -> JointStage | None:
+        has_documents = any(issubclass(source.reader.plugin, Documents) for source in job.sources)
+        return JointStage("documents", link_documents) if has_documents else None
+
+    @classmethod
+    def parse(cls, raw: object, options: RetrievalOptions, notes: Notes) -> Record:
         if isinstance(raw, Group):  # the `qrels` stage has built it
             notes[WITHOUT_KEYS] += bool(options.fields)
             return raw
+        if outline := parse_outline(raw):
+            notes[WITHOUT_KEYS] += bool(options.fields)
+            return Page(outline.unit, outline.blocks)
         with RawRecord(raw, options.fields, notes) as record:
             return layouts.parse_record(record, options.min_score, notes)
 
@@ -149,40 +149,63 @@ class Retrieval(HasStages, Kind[Group | Document, Sample]):
     @classmethod
     def recognise(cls, peek: Peek) -> Guess | None:
         """Recognise collections and groups. Offer `fields` for likely pairs, and `crop` for plain text."""
-        records = try_parse(cls, peek)
+        records = [record for record in try_parse(cls, peek) if not isinstance(record, Question)]
         if COLLECTION_MARK in peek.marks or any(isinstance(record, Group) for record in records):
-            return Guess(3, _SMALL_MODEL, cuts=True, samples_per_step=_QUERIES_PER_STEP)
+            return Guess(3, SMALL_EMBEDDER, cuts=True, samples_per_step=_QUERIES_PER_STEP)
         fields = guess_fields(peek, query=_QUERY_KEYS, pos=_PASSAGE_KEYS)
         if fields and try_parse(cls, peek, fields=fields):
-            guess = Guess(0, _SMALL_MODEL, {"fields": fields}, cuts=True, samples_per_step=_QUERIES_PER_STEP)
+            guess = Guess(
+                0, SMALL_EMBEDDER, {"fields": fields}, cuts=True, samples_per_step=_QUERIES_PER_STEP
+            )
             return replace(guess, remark=describe_unused_keys(peek, fields))
-        return Guess(0, _SMALL_MODEL, guess_split_by(peek), {"augment": ["crop"]}) if records else None
+        return Guess(0, SMALL_EMBEDDER, guess_split_by(peek), {"augment": ["crop"]}) if records else None
 
     @classmethod
-    def split_key(cls, record: Group | Document) -> bytes | None:
-        return record.query.encode() if isinstance(record, Group) else None
+    def identity(cls, record: Record) -> bytes:
+        """A page is the same in any format, and wherever its lines break."""
+        if isinstance(record, Page):
+            return " ".join(word for block in record.blocks for word in block.text.split()).encode()
+        return super().identity(record)
 
     @classmethod
-    def side(cls, record: Group | Document) -> Split | None:
+    def split_key(cls, record: Record) -> bytes | None:
+        """A page goes by its start, so that an edit further down does not move it to the other split."""
+        if isinstance(record, Page):
+            return " ".join(block.text for block in record.blocks[:2]).encode()
+        return None if isinstance(record, Document) else record.query.encode()
+
+    @classmethod
+    def side(cls, record: Record) -> Split | None:
         return record.split if isinstance(record, Group) else None
 
     @classmethod
     def check(cls, options: Any, account: Account) -> None:
         check_fields_present(options.fields, account)
 
-    def convert(self, record: Group | Document, notes: Notes) -> list[Sample]:
-        """Give a group its instructions. In symmetric similarity tasks, passages take the query's."""
+    def convert(self, record: Record, notes: Notes) -> list[Sample]:
+        """Return a sample for each of a record's groups."""
         if isinstance(record, Document):
             raise Invalid("text without a query", "add `augment: [crop]` to make pairs from unlabelled text")
-        notes["negatives that are also positives, not used"] += len(
-            set(record.negatives) & set(record.positives)
-        )
+        if isinstance(record, Question):
+            advice = "name its passage with `fields: {pos: KEY}`, or add a source with `use: documents`"
+            raise Invalid("no positive", f"it has only a `document` or an `answer`; {advice}")
+        if isinstance(record, Group):
+            notes["negatives that are also positives, not used"] += len(
+                set(record.negatives) & set(record.positives)
+            )
+            return [self.to_sample(record, notes)]
+        if groups := make_pairs(record.passages, self.options.pairs, notes):
+            return [self.to_sample(group, notes) for group in groups]
+        raise Drop("document that gives no training pair", "it has too little prose; it is still searched")
+
+    def to_sample(self, group: Group, notes: Notes) -> Sample:
+        """Give a group its instructions. In symmetric similarity tasks, passages take the query's."""
         notes["negative answers without an answer, not used"] += (
-            0 if record.answer else len(record.negative_answers)
+            0 if group.answer else len(group.negative_answers)
         )
-        query, passage = _choose_frames(self.options, self.recipe["prompts"], record.prompt)
-        is_symmetric = record.data_type in ("symmetric_sts", "symmetric_clustering")
-        return [Sample(record, query, query if is_symmetric else passage)]
+        query, passage = _choose_frames(self.options, self.recipe["prompts"], group.prompt)
+        is_symmetric = group.data_type in ("symmetric_sts", "symmetric_clustering")
+        return Sample(group, query, query if is_symmetric else passage)
 
     def tokenize(self, samples: list[Sample], notes: Notes, *, exact: bool) -> Tokenized:
         return rows.tokenize(self.store, self.recipe, self.options, samples, notes, exact)
@@ -209,7 +232,8 @@ class Retrieval(HasStages, Kind[Group | Document, Sample]):
                 "answers": row.input_ids[1:],
             }
         texts = {role: [decode(ids) for ids in sequences] for role, sequences in ids_by_role.items()}
-        segments = []
+        made_from = row.query_id if row.query_id in PAIR_ORIGINS and not row.judged else None
+        segments = [(f"({made_from}) ", False)] if made_from else []
         for role, role_texts in texts.items():
             is_trained = role in ("query", "positives")
             for text in role_texts:
@@ -221,6 +245,8 @@ class Retrieval(HasStages, Kind[Group | Document, Sample]):
             "query": texts["query"][0],
             "group_size": row.group_size,
             "in_batch": row.in_batch,
+            **({"query_origin": made_from} if made_from else {}),
+            **({"relevant": row.judged} if row.judged else {}),
         }
         return View(segments, fields)
 
@@ -239,6 +265,33 @@ class Retrieval(HasStages, Kind[Group | Document, Sample]):
         passages = PassageIndex(self.store, source.tables)
         tokens += passages.sum_column("length", np.array(list(framed_keys), np.uint64))
         return tokens, tokens
+
+
+def resolve_inputs(job: JobInfo, settings: SearchSettings, store: Store) -> dict[str, Any]:
+    """Return the part of a recipe that embedders and rerankers share: the tokenizer and the limits."""
+    model = job.base_model
+    tokenizer = resolve_tokenizer(model, store, fast=settings.fast_tokenizer)
+    vocabulary = load_vocabulary(store, tokenizer.vocabulary)
+    config = read_input_config(model)
+    seq_len = job.seq_len or min(
+        DEFAULT_SEQ_LEN, config.max_length or DEFAULT_SEQ_LEN, vocabulary.context or DEFAULT_SEQ_LEN
+    )
+    limits = {"seq_len": seq_len, "query_len": settings.query_len or seq_len}
+    for name, limit in limits.items():
+        if vocabulary.context and limit > vocabulary.context:
+            raise JobError(
+                f"{name}: {limit} is more than the {vocabulary.context} positions that {job.model} has."
+            )
+        if limit <= len(vocabulary.prefix) + len(vocabulary.suffix):
+            raise JobError(f"{name}: {limit} leaves no room beside the special tokens.")
+    return {
+        **settings.model_dump(include={"ignore_identical_ids", "trust_remote_code"}),
+        **limits,
+        "vocabulary": tokenizer.vocabulary,
+        "fast": tokenizer.fast,
+        "lower_case": config.needs_lower_case,
+        "prompts": config.prompts,
+    }
 
 
 def _choose_frames(

@@ -8,7 +8,7 @@ from headrace.plugin import Drop, Invalid, Notes
 from headrace.plugins.fields import RawRecord
 from headrace.plugins.language.documents import TEXT_KEYS, Document, parse_document
 from headrace.plugins.raw import RawObject
-from headrace.plugins.retrieval.records import DataType, Group
+from headrace.plugins.retrieval.records import DataType, Group, Question
 from headrace.plugins.values import describe_value, parse_bool, parse_number, parse_text
 from headrace.strings.literals import decode_cell, to_float
 
@@ -25,9 +25,10 @@ _UNFINISHED_LIST = re.compile(r"""\[['"].*(['"],?\s+\.\.\.,?\s+['"]|\.\.\.\Z)"""
 """A list that NumPy or pandas has abbreviated."""
 
 
-def parse_record(record: RawRecord, min_score: float, notes: Notes) -> Group | Document:
+def parse_record(record: RawRecord, min_score: float, notes: Notes) -> Group | Document | Question:
     """Return a record with a query as a `Group`, and one with only a text as a `Document` to crop.
 
+    A query with a `document` or an `answer`, and no positive, is a `Question` for the job's documents.
     A null value counts as absent, and blank passages are left out. Raise `Invalid` for a malformed record,
     and `Drop` for a pair whose label or score says that it is unrelated.
     """
@@ -48,6 +49,11 @@ def parse_record(record: RawRecord, min_score: float, notes: Notes) -> Group | D
     if not query.strip():
         raise Invalid("empty query", f"`{record.spell(query_key)}` has no text")
 
+    if positive_key not in record and (record.keys() & {"document", "answer"}):
+        paths, quotes = (
+            [text for text in _pop_texts(record, key) if text.strip()] for key in ("document", "answer")
+        )
+        return Question(query, paths, quotes)
     positives = _attach_scores(record, _pop_texts(record, positive_key), "pos_scores")
     negatives = _attach_scores(
         record,

@@ -1,8 +1,7 @@
 """The learner of the `contrastive` objective: trains, evaluates and saves a text embedder."""
 
 import logging
-import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -18,25 +17,26 @@ from headrace.models.resolve import find_model
 from headrace.models.saving import finish_weights, restore_config, restore_tokenizer_files
 from headrace.parallel.fsdp import FsdpLayout
 from headrace.plans.seeds import derive_seed
-from headrace.plugin.learner import Learner, Scoring, Setup, Term
+from headrace.plugin.learner import Setup, Term
+from headrace.plugins.retrieval.benchmark import Benchmark, Hits
 from headrace.plugins.retrieval.collate import RetrievalBatch
 from headrace.plugins.retrieval.embedder import Embedder, load_network
-from headrace.plugins.retrieval.evaluation import RetrievalMetrics, evaluate_retrieval
+from headrace.plugins.retrieval.evaluation import Found, SearchLearner
 from headrace.plugins.retrieval.frozen import FrozenEmbedder
 from headrace.plugins.retrieval.losses import compute_losses
 from headrace.plugins.retrieval.records import Frame
-from headrace.plugins.retrieval.rows import read_rows
+from headrace.plugins.retrieval.rows import check_teacher_scores
 from headrace.plugins.retrieval.saving import write_portable_modules
+from headrace.plugins.retrieval.search import MAX_DOCUMENTS_PER_BLOCK, search
 from headrace.plugins.retrieval.settings import ContrastiveSettings
-from headrace.plugins.retrieval.tokenizer import Role, TokenizedText, Tokenizer
+from headrace.plugins.retrieval.tokenizer import TOKENIZER_PROBE, Role, TokenizedText, Tokenizer
 
 log = logging.getLogger(__name__)
 
-_TOKENIZER_PROBE = "What does the Miller's wheel turn, in 1850?"
 _DUMMY_TEXT = TokenizedText(np.zeros(1, np.int64), "", "")
 
 
-class EmbeddingLearner(Learner[RetrievalBatch]):
+class EmbeddingLearner(SearchLearner[RetrievalBatch]):
     """Trains a bi-encoder, in which one model embeds both queries and passages. losses.py has the loss."""
 
     module: Embedder
@@ -56,7 +56,9 @@ class EmbeddingLearner(Learner[RetrievalBatch]):
             guide = find_model(settings.guide, setup.folder)
             self._guide = FrozenEmbedder(guide, setup.store, setup.device.type, trust_remote_code)
         if settings.distill:
-            self._check_teacher_scores()
+            check_teacher_scores(setup.store, setup.manifest)
+        if settings.matryoshka and settings.matryoshka[-1] >= (width := network.get_embedding_dimension()):
+            raise JobError(f"train.matryoshka: list only sizes below {width}, which the whole vector has.")
 
     def terms(self, batch: RetrievalBatch) -> Iterator[Term]:
         """Yield the step's loss and, with gradient caching, one more term for each micro-batch.
@@ -110,9 +112,11 @@ class EmbeddingLearner(Learner[RetrievalBatch]):
         else:
             local_embeddings = self._zero_embeddings(model, 0).requires_grad_()
         embeddings = ranks.gather(local_embeddings, batch["offset"], batch["total"])
-        losses = compute_losses(
-            model.maybe_normalize(embeddings), embeddings.norm(dim=1), batch, self._settings
-        )
+        by_size = [
+            compute_losses(self._shorten(embeddings, size), embeddings.norm(dim=1), batch, self._settings)
+            for size in (None, *self._settings.matryoshka)
+        ]
+        losses = {name: torch.stack([each[name] for each in by_size]).mean() for name in by_size[0]}
         loss = torch.stack(list(losses.values())).sum()
         logged = {"loss": loss}
         if len(losses) > 1:
@@ -129,11 +133,21 @@ class EmbeddingLearner(Learner[RetrievalBatch]):
     def layout(self) -> FsdpLayout:
         return FsdpLayout(self.module, dtype=self.module.dtype)
 
-    def evaluate(self, scoring: Scoring) -> RetrievalMetrics:
-        """Search for each held-out query. Embeddings are cached, except in the middle of training."""
-        cache = self.module.open_cache(self._setup.store, scoring.weights) if scoring.weights else None
+    def search(self, benchmark: Benchmark, top_k: int, weights: str | None) -> Found:
+        """Search exactly, with the whole vectors and with each `matryoshka` size."""
+        cache = self.module.open_cache(self._setup.store, weights) if weights else None
         embed = partial(self.module.embed, cache=cache)
-        return evaluate_retrieval(self._setup.store, self._setup.manifest, embed, scoring)
+        queries = embed(list(benchmark.queries.values()))
+        blocks: Iterable[torch.Tensor] = map(embed, benchmark.pool.iter_blocks(MAX_DOCUMENTS_PER_BLOCK))
+        if self._settings.matryoshka:
+            blocks = list(blocks)
+
+        def find(size: int | None) -> list[Hits]:
+            shorten = partial(self._shorten, size=size) if size else lambda vectors: vectors
+            scores, indices = search(shorten(queries), map(shorten, blocks), top_k)
+            return list(zip(scores.numpy(), indices.numpy(), strict=True))
+
+        return Found(find(None), {str(size): find(size) for size in self._settings.matryoshka})
 
     def save(self, folder: Path) -> None:
         """Save a sentence-transformers model with the job's pooling, normalization, length and prompts."""
@@ -158,6 +172,10 @@ class EmbeddingLearner(Learner[RetrievalBatch]):
             restore_config(setup.base_model, folder, trust_remote_code=trusts_code)
             restore_tokenizer_files(setup.base_model, folder)
         write_portable_modules(folder, self._recipe["seq_len"], needs_lower_case=self._recipe["lower_case"])
+
+    def _shorten(self, embeddings: torch.Tensor, size: int | None) -> torch.Tensor:
+        """Return the first `size` numbers of each embedding, normalized if the model's vectors are."""
+        return self.module.maybe_normalize(embeddings[:, :size])
 
     def _mask_false_negatives(self, batch: RetrievalBatch, guide: FrozenEmbedder) -> torch.Tensor:
         """Return `allowed` without the negatives that the guide scores at least as high as the positive.
@@ -186,19 +204,13 @@ class EmbeddingLearner(Learner[RetrievalBatch]):
         """Check on one sentence that the shards' tokenizer gives the ids that `SentenceTransformer` does."""
         tokenizer = Tokenizer(self._setup.store, self._recipe)
         max_length = self.module.network.max_seq_length
-        encoded, _ = tokenizer.encode([(Frame(), _TOKENIZER_PROBE)], max_length, exact=True)
-        (expected,) = self.module.tokenize([_TOKENIZER_PROBE], "")
+        encoded, _ = tokenizer.encode([(Frame(), TOKENIZER_PROBE)], max_length, exact=True)
+        (expected,) = self.module.tokenize([TOKENIZER_PROBE], "")
         if not np.array_equal(encoded.ids, expected.ids):
             raise TokenizerMismatchError(
                 f"{self._setup.model.name} tokenizes otherwise than the data was prepared: it has another "
                 "tokenizer than the job's model, or wraps its texts in a chat template."
             )
-
-    def _check_teacher_scores(self) -> None:
-        """Raise `JobError` unless at least one training group has scores to distil from."""
-        rows = read_rows(self._setup.store, self._setup.manifest.groups("train"))
-        if not any(row.scores and not math.isnan(row.scores[0]) for row in rows):
-            raise JobError("train.distill: no group has scores. Name a `teacher` to add them.")
 
 
 def _move_to_device(batch: RetrievalBatch, device: torch.device) -> RetrievalBatch:

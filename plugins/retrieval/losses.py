@@ -30,7 +30,7 @@ def compute_losses(
     all queries. With a for a query's answer, and A(q) for its `allowed_answers`:
 
         info_nce           CE(q, p, P(q), T), from van den Oord et al., 2018
-        kl_div             see `_kl_div`; added to info_nce for a query with teacher scores
+        kl_div             see `distill_group`; added to info_nce for a query with teacher scores
         m3                 see `_m3`; replaces info_nce for a query with teacher scores
         query_to_answer    CE(q, a, A(q), 0.05)
         answer_to_passage  0.25 * CE(a, p, P(q), T)
@@ -52,7 +52,7 @@ def compute_losses(
         is_member = batch["teacher"].isfinite() & batch["allowed"].gather(1, members)
         teacher = batch["teacher"].masked_fill(~is_member, -math.inf)[has_teacher]
         if settings.distill == "kl_div":
-            terms["kl_div"] = _kl_div(logits[has_teacher], members[has_teacher], teacher).sum()
+            terms["kl_div"] = distill_group(logits[has_teacher], members[has_teacher], teacher).sum()
         else:
             terms["m3"] = _m3(logits[has_teacher], members[has_teacher], teacher, settings).sum()
     terms["info_nce"] = info_nce[~has_teacher].sum() if settings.distill == "m3" else info_nce.sum()
@@ -82,7 +82,7 @@ def _compute_logits(queries: Tensor, candidates: Tensor, allowed: Tensor, temper
     return (queries @ candidates.T / temperature).masked_fill(~allowed, -math.inf)
 
 
-def _kl_div(logits: Tensor, groups: Tensor, teacher: Tensor) -> Tensor:
+def distill_group(logits: Tensor, groups: Tensor, teacher: Tensor) -> Tensor:
     """Return each query's distillation loss over its group, as `[queries]`.
 
         loss = -sum over members k of softmax(teacher)[k] * log softmax(student)[k]
@@ -107,7 +107,7 @@ def _m3(logits: Tensor, groups: Tensor, teacher: Tensor, settings: ContrastiveSe
 
     w is the softmax of the teacher's scores, or uniform with `m3_weights: equal`. With `m3_soften`, a
     positive's score s first becomes 0.8 s + 0.2 b if it is at least the best negative's score b. The
-    arguments are shaped as for `_kl_div`.
+    arguments are shaped as for `distill_group`.
     """
     positive_scores = teacher[:, :1]
     negative_scores, order = teacher[:, 1:].sort(dim=1, descending=True, stable=True)

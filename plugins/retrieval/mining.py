@@ -1,20 +1,15 @@
 """The `mine` stage: adds hard negatives to the training queries, found by BM25 or a dense model."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
-from headrace.models.resolve import Model, find_model
 from headrace.plans.seeds import permutation
 from headrace.plugin import Notes
-from headrace.plugins.retrieval.bm25 import Ranking, rank_bm25
+from headrace.plugins.retrieval.ranking import Ranker
 from headrace.plugins.retrieval.records import text_key
-from headrace.plugins.retrieval.settings import Mining
+from headrace.plugins.retrieval.settings import FIRST_STAGE, Mining
 from headrace.plugins.retrieval.source_data import SourceData
 from headrace.shards.parts import Listing
 from headrace.steps.stage import StageOutput, Workspace, run_cached
-
-_MAX_PASSAGES_PER_CHUNK = 1 << 16
 
 
 def mine_negatives(workspace: Workspace, listing: Listing) -> Listing:
@@ -22,14 +17,17 @@ def mine_negatives(workspace: Workspace, listing: Listing) -> Listing:
     data = SourceData(workspace, listing)
     mining = data.options.mine
     assert mining is not None
-    model = None if mining.model.lower() == "bm25" else find_model(mining.model, data.job.folder)
+    first_stage = data.job.kinds[data.source.kind].values.get("first_stage")
+    # An embedder's BM25 mines without stemming, since other negatives would train its finished runs again.
+    name = first_stage if first_stage and mining.model == FIRST_STAGE else mining.model
+    ranker = Ranker(workspace, name, stems=bool(first_stage))
     values = mining.model_dump(exclude={"model"})
-    cache_key = "mine", model and model.identity, values, data.job.seed, data.split_key
-    return run_cached(workspace, listing, cache_key, lambda: _mine(data, mining, model))
+    cache_key = "mine", ranker.identity, values, data.job.seed, data.split_key
+    return run_cached(workspace, listing, cache_key, lambda: _mine(data, mining, ranker))
 
 
-def _mine(data: SourceData, mining: Mining, model: Model | None) -> StageOutput:
-    """Set `mined` on each training sample, ranking with `model`, or with BM25 if it is None.
+def _mine(data: SourceData, mining: Mining, ranker: Ranker) -> StageOutput:
+    """Set `mined` on each training sample.
 
     1. Rank the candidates for each distinct query. They are a collection's corpus, or else the passages of
        the training samples.
@@ -56,11 +54,7 @@ def _mine(data: SourceData, mining: Mining, model: Model | None) -> StageOutput:
         for query in queries
     ]
     min_rank, top_k = mining.ranks
-    if model is None:
-        rankings = rank_bm25(data.store, data.pool, queries, passages, positives, top_k)
-    else:
-        rankings = _rank_dense(data, model, queries, passages, positives, top_k)
-
+    rankings = ranker.rank(queries, passages, top_k, positives)
     windows = {}
     for query, positive_indices, ranking in zip(queries, positives, rankings, strict=True):
         ranks = np.arange(len(ranking.indices))
@@ -79,30 +73,3 @@ def _mine(data: SourceData, mining: Mining, model: Model | None) -> StageOutput:
         notes["negatives mined"] += len(indices)
         notes["queries with fewer negatives in the rank window than `count`"] += len(indices) < mining.count
     return StageOutput(data=data.save(), notes=dict(notes))
-
-
-def _rank_dense(
-    data: SourceData,
-    model: Model,
-    queries: list[str],
-    passages: list[str],
-    positives: list[list[int]],
-    top_k: int,
-) -> Iterator[Ranking]:
-    """Yield each query's `top_k` passages by the dot product of their embeddings, as `rank_bm25` does."""
-    from headrace.plugins.retrieval.search import MAX_DOCUMENTS_PER_BLOCK, search  # it imports torch
-
-    embedder = data.create_embedder(model)
-    query_embeddings = embedder.embed(queries, "query")
-    size = _MAX_PASSAGES_PER_CHUNK
-    chunks = (passages[start : start + size] for start in range(0, len(passages), size))
-    blocks = (
-        block for chunk in chunks for block in embedder.embed(chunk, "passage").split(MAX_DOCUMENTS_PER_BLOCK)
-    )
-    scores, indices = search(query_embeddings, blocks, top_k)
-    for query, positive_indices in enumerate(positives):
-        positive_scores = scores.new_empty(0)
-        if positive_indices:
-            positive_embeddings = embedder.embed([passages[n] for n in positive_indices], "passage")
-            positive_scores = positive_embeddings @ query_embeddings[query]
-        yield Ranking(indices[query].numpy(), scores[query].numpy(), positive_scores.cpu().numpy())

@@ -16,7 +16,7 @@ import pyarrow as pa
 
 from headrace.plugins.retrieval.records import Frame, text_key
 from headrace.plugins.retrieval.source_data import SourceData
-from headrace.plugins.retrieval.tokenizer import Tokenizer
+from headrace.plugins.retrieval.tokenizer import Tokenizer, select_tokenizer_keys
 from headrace.shards.parts import PART_BYTES, Listing, Part
 from headrace.shards.shard import Shard, build_list_column, from_numpy, put_table, to_narrowest_dtype
 from headrace.steps.stage import (
@@ -37,8 +37,7 @@ def tokenize_passages(workspace: Workspace, listing: Listing) -> Listing:
     """Run the `passages` stage on one source, or reuse its cached result."""
     data = SourceData(workspace, listing)
     recipe = workspace.recipes[data.source.kind]
-    # Only these keys decide a passage's ids, so a change to any other keeps the cache.
-    tokenizer_recipe = {key: recipe[key] for key in ("vocabulary", "fast", "lower_case", "seq_len")}
+    tokenizer_recipe = select_tokenizer_keys(recipe)
     step = _TokenizePassages(workspace.job.kinds[data.source.kind], tokenizer_recipe, {})
     cache_key = "passages", tokenizer_recipe
     return run_cached(workspace, listing, cache_key, lambda: _build_tables(workspace, data, step))

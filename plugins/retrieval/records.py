@@ -1,16 +1,21 @@
-"""The types that retrieval stores between steps: `Group` is its record, and `Sample` its sample."""
+"""The types that retrieval stores between steps: each `Record` becomes groups, and each group a `Sample`."""
 
 from typing import Literal
 
 from msgspec import Struct
 
+from headrace.plugins.documents.blocks import Block, Unit
+from headrace.plugins.language.documents import Document
 from headrace.store.hashing import fingerprint
 
 FIELDS = (
     *("query", "pos", "neg", "pos_scores", "neg_scores", "prompt", "answer", "neg_answer"),
-    *("type", "batch_size", "train_group_size", "score", "text"),
+    *("type", "batch_size", "train_group_size", "score", "text", "document"),
 )
 """The names that a source's `fields` may map to other keys of its records."""
+
+PAIR_ORIGINS = FROM_HEADING, FROM_CROP, FROM_MODEL = "heading", "crop", "model-written"
+"""Where the query of a pair that is made without labels comes from."""
 
 DataType = Literal["normal", "only_1neg", "symmetric_class", "symmetric_sts", "symmetric_clustering"]
 """The values of FlagEmbedding's `type`, which changes a record's group size, batch size or instruction."""
@@ -61,11 +66,49 @@ class Group(Struct, tag=True, array_like=True, gc=False):
     crop: int = 0
     """If not 0, `query` is a document, and each batch cuts two spans of at most this many tokens from it."""
     id: str = ""
-    """For a query of a collection, its id."""
+    """A collection's id for the query. For a pair that is made from a document, one of `PAIR_ORIGINS`."""
     split: Literal["train", "held_out"] | None = None
     """The split that a collection's qrels assign the query to, or None to let `holdout` decide."""
     judgments: dict[str, int] = {}
     """For a query of a collection, the relevance grade of each judged document, by document id."""
+
+
+class Question(Struct, tag=True, array_like=True, gc=False):
+    """A query that points into the job's documents. The `documents` stage turns it into a `Group`."""
+
+    query: str
+    paths: list[str]
+    """The documents that answer it, as the record names them."""
+    quotes: list[str]
+    """Its answer, in the words of a document."""
+
+
+class Passage(Struct, array_like=True, gc=False):
+    """A stretch of one section of a document. It has no line breaks, and single spaces."""
+
+    headings: list[str]
+    """The title, and the headings down to the section's own."""
+    body: str
+    position: int
+    """The line, page or paragraph at which it starts."""
+    questions: list[str] = []
+    """Those that a model has written for it, and that find it."""
+
+    @property
+    def text(self) -> str:
+        """What is embedded and searched: the headings on one line, and then the body."""
+        return f"{' > '.join(self.headings)}\n{self.body}" if self.headings else self.body
+
+
+class Page(Struct, tag=True, array_like=True, gc=False):
+    """One file of the `documents` source. The `documents` stage replaces its blocks by passages."""
+
+    unit: Unit
+    blocks: list[Block]
+    passages: list[Passage] = []
+
+
+Record = Group | Document | Question | Page
 
 
 class Sample(Struct, omit_defaults=True, gc=False):

@@ -12,10 +12,12 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
+from headrace.errors import JobError
+from headrace.manifest import Manifest
 from headrace.plugin import Drop, Notes, Tokenized
 from headrace.plugins.retrieval.batching import DROPPED_BUCKET
 from headrace.plugins.retrieval.records import Frame, Sample, text_key
-from headrace.plugins.retrieval.settings import RetrievalOptions
+from headrace.plugins.retrieval.settings import SearchOptions
 from headrace.plugins.retrieval.tokenizer import Tokenizer
 from headrace.shards import Shard, groups
 from headrace.store import Store
@@ -51,9 +53,9 @@ class ShardRow(msgspec.Struct):
     """The bucket's batch size, or 0 for `rows_per_step // batch_divisor`."""
     batch_divisor: int
     query_id: str
-    """The query's id in its collection, or the empty string for other data."""
+    """`Group.id`."""
     judged: list[str]
-    """The ids of the documents that a collection's qrels judge for this query."""
+    """The ids of the documents that a collection's qrels judge for it, or that a question names."""
     grades: list[int]
     """The relevance grade of each of `judged`."""
     min_grade: int
@@ -97,10 +99,18 @@ def read_record_ids(store: Store, shard_groups: Sequence[groups.Group]) -> Itera
             yield from (shard.value("record_id", row).hex() for row in rows.tolist())
 
 
+def check_teacher_scores(store: Store, manifest: Manifest) -> None:
+    """Raise `JobError` unless at least one training group has scores to distil from."""
+    if not any(
+        row.scores and not math.isnan(row.scores[0]) for row in read_rows(store, manifest.groups("train"))
+    ):
+        raise JobError("train.distill: no group has scores. Name a `teacher` to add them.")
+
+
 def tokenize(
     store: Store,
     recipe: Mapping[str, Any],
-    options: RetrievalOptions,
+    options: SearchOptions,
     samples: list[Sample],
     notes: Notes,
     exact: bool,
@@ -160,7 +170,7 @@ def _list_crop_texts(sample: Sample) -> tuple[str, ...]:
     return sample.group.query, query.before, query.after, passage.before, passage.after
 
 
-def _build_row(sample: Sample, input_ids: list[list[int]], options: RetrievalOptions) -> ShardRow:
+def _build_row(sample: Sample, input_ids: list[list[int]], options: SearchOptions) -> ShardRow:
     group = sample.group
     negatives = [*map(text_key, group.negatives), *sample.mined]
     scores = [*group.positive_scores, *group.negative_scores]

@@ -3,22 +3,36 @@
 import re
 from typing import Annotated, Literal, Self, get_args
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
+from headrace.models.server import check_url
 from headrace.plugin import Settings
 from headrace.plugins.fields import check_fields
 from headrace.plugins.retrieval.records import FIELDS, Frame
+from headrace.settings.secrets import check_reference
 
 Measure = Literal["ndcg@10", "map", "mrr@10", "recall@100"]
 MEASURES: tuple[Measure, ...] = get_args(Measure)
 """The metrics that are computed for each query, and that a gate can compare. The first is its default."""
 
 
+FIRST_STAGE = "first_stage"
+"""The `mine.model` that stands for a reranker's first stage."""
+
+
 class Mining(Settings):
     """The keys under `mine`, which say how hard negatives are mined."""
 
     model: str = "bm25"
-    """What ranks the passages for each query: `bm25`, or the name or path of an embedder."""
+    """What ranks the passages for each query: `bm25`, an embedder's name or path, or `job:NAME`."""
     ranks: tuple[NonNegativeInt, PositiveInt] = (10, 210)
     """The window of ranks that negatives are drawn from, as `[first, end]`. Ranks count from 0, and `end` is
     excluded."""
@@ -53,11 +67,23 @@ class SmallSources(Settings):
     """`merge` batches the training groups of small files together, and `drop` leaves them out."""
 
 
-class RetrievalSettings(Settings):
-    """The retrieval keys at the top of a job."""
+class SearchSettings(Settings):
+    """The keys at the top of a job that embedders and rerankers share."""
 
     query_len: Annotated[int, Field(ge=2)] | None = None
     """The most tokens in a query or answer. Longer ones are truncated. Default: `seq_len`."""
+    ignore_identical_ids: bool = False
+    """Whether evaluation ignores a retrieved document that has the same id as the query."""
+    trust_remote_code: bool = False
+    """Whether the job's models may run the Python code that comes with them."""
+    fast_tokenizer: bool = True
+    """Whether to use the faster tokenizer where it gives the same ids. With false, the `tokenizers` library
+    encodes everything. See [Tokenizing](data/chat.md#tokenizing)."""
+
+
+class RetrievalSettings(SearchSettings):
+    """The retrieval keys at the top of a job."""
+
     batching: Literal["mixed", "same_source", "clustered"] = "mixed"
     """Where the queries of one step come from: anywhere (`mixed`), one file (`same_source`), or one cluster
     of similar pairs (`clustered`). See [Batches](data/retrieval.md#batches)."""
@@ -71,13 +97,6 @@ class RetrievalSettings(Settings):
     normalize: bool | None = None
     """Whether embeddings are scaled to length 1, which makes scores cosine similarities. Default: the
     model's."""
-    ignore_identical_ids: bool = False
-    """Whether evaluation ignores a retrieved document that has the same id as the query."""
-    trust_remote_code: bool = False
-    """Whether the job's models may run the Python code that comes with them."""
-    fast_tokenizer: bool = True
-    """Whether to use the faster tokenizer where it gives the same ids. With false, the `tokenizers` library
-    encodes everything. See [Tokenizing](data/chat.md#tokenizing)."""
 
     @model_validator(mode="after")
     def _check_batching(self) -> Self:
@@ -88,8 +107,54 @@ class RetrievalSettings(Settings):
         return self
 
 
-class RetrievalOptions(Settings):
-    """The retrieval keys of a source. At the top of a job, they are the defaults for all sources."""
+class QuestionWriter(Settings):
+    """The keys under `pairs.questions`, which name the model that writes questions for the passages."""
+
+    model: str | None = None
+    """A chat model's folder or hub name, or with `url` its name on that server. Default: the only one that
+    the server lists."""
+    url: Annotated[str, AfterValidator(check_url)] | None = None
+    """The address of an OpenAI-compatible API, such as `http://localhost:8000/v1`. Default: the model runs on
+    this machine."""
+    api_key: Annotated[str, AfterValidator(check_reference)] | None = None
+    """Where the key is: `env://VARIABLE`, or `secret://BLOCK` for a Prefect Secret block. Default:
+    `OPENAI_API_KEY` in the environment, if it is set."""
+    count: Annotated[int, Field(ge=1, le=20)] = 2
+    """The number of questions to ask for, for each passage."""
+    found_within: PositiveInt = 5
+    """A question is dropped unless BM25 or the base embedder ranks its passage this high."""
+    max_tokens: PositiveInt | None = None
+    """The most tokens that the model may write for one passage, reasoning included. Default: 40 for each
+    question on this machine, and 2,048 on a server."""
+
+    @model_validator(mode="after")
+    def _check_model(self) -> Self:
+        if not (self.model or self.url):
+            raise ValueError("name the `model` that writes them, or the `url` of a server.")
+        if self.api_key and not self.url:
+            raise ValueError("`api_key` goes with `url`.")
+        return self
+
+
+class Pairs(Settings):
+    """The keys under `pairs`, which say how training pairs are made from documents."""
+
+    headings: bool = True
+    """Whether a section's title and heading are a query for its first passage."""
+    crops: NonNegativeInt = 1
+    """How many sentences of each passage are a query for the rest of it."""
+    questions: QuestionWriter | None = None
+    """Has a model write questions for each passage."""
+
+    @model_validator(mode="after")
+    def _check_any(self) -> Self:
+        if not (self.headings or self.crops or self.questions):
+            raise ValueError("this makes no pair. Keep one of `headings`, `crops` and `questions`.")
+        return self
+
+
+class SearchOptions(Settings):
+    """The keys of a source that embedders and rerankers share."""
 
     fields: dict[str, str] = Field(default_factory=dict)
     """Maps the names that the kind knows to the keys of your records, as in `{query: question, pos:
@@ -104,6 +169,27 @@ class RetrievalOptions(Settings):
     group_size: PositiveInt = 8
     """The number of passages that are sampled for a query in a step: one positive, and the rest negatives. A
     query without negatives gets only its positive."""
+    mine: Mining | None = None
+    """Mines hard negatives for the training queries. `{}` turns mining on with its defaults."""
+    teacher: str | None = None
+    """A cross-encoder that scores each training query's positives and negatives. `train.distill` learns from
+    its logits."""
+
+    passage_len: Annotated[int, Field(ge=16)] | None = Field(None, exclude_if=lambda value: value is None)
+    """With `use: documents`, the most tokens in a [passage](data/documents.md#passages), with its headings.
+    Default: 160, or less if `seq_len` needs that."""
+    pairs: Pairs = Field(Pairs(), exclude_if=lambda value: value == Pairs())
+    """With `use: documents`, the [training pairs](data/documents.md#training-pairs) to make from them."""
+
+    @field_validator("fields")
+    @classmethod
+    def _check_fields(cls, fields: dict[str, str]) -> dict[str, str]:
+        return check_fields(fields, FIELDS)
+
+
+class RetrievalOptions(SearchOptions):
+    """The retrieval keys of a source. At the top of a job, they are the defaults for all sources."""
+
     batch_size: PositiveInt | None = None
     """The number of queries in a step from this source. It is ignored with `batching: mixed`. Default:
     `rows_per_step`."""
@@ -121,16 +207,6 @@ class RetrievalOptions(Settings):
     passage_format: str = "{instruction}{text}"
     """How `passage_instruction` and a passage are joined. Must contain `{instruction}` and `{text}` once
     each."""
-    mine: Mining | None = None
-    """Mines hard negatives for the training queries. `{}` turns mining on with its defaults."""
-    teacher: str | None = None
-    """A cross-encoder that scores each training query's positives and negatives. `train.distill` learns from
-    its logits."""
-
-    @field_validator("fields")
-    @classmethod
-    def _check_fields(cls, fields: dict[str, str]) -> dict[str, str]:
-        return check_fields(fields, FIELDS)
 
     @field_validator("query_format", "passage_format")
     @classmethod
@@ -174,3 +250,11 @@ class ContrastiveSettings(Settings):
     gradient_cache: bool = False
     """Whether to use gradient caching, which encodes every text twice so that memory holds the activations
     of only one micro-batch. `micro_rows` counts the texts in a micro-batch."""
+    matryoshka: list[PositiveInt] = Field(default_factory=list, exclude_if=lambda value: not value)
+    """Sizes to which the vectors may be [cut short](training.md#shorter-vectors), such as `[64, 128]`. Each
+    is trained beside the whole vector, and scored as `ndcg@10/SIZE`."""
+
+    @field_validator("matryoshka")
+    @classmethod
+    def _sort_sizes(cls, sizes: list[int]) -> list[int]:
+        return sorted(set(sizes))

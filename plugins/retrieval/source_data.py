@@ -3,18 +3,14 @@
 from collections import ChainMap
 from collections.abc import Iterator, Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import Any
 
-from headrace.models import Model
 from headrace.plugins.retrieval.corpus import Corpus
 from headrace.plugins.retrieval.records import Sample, text_key
-from headrace.plugins.retrieval.settings import RetrievalOptions, RetrievalSettings
+from headrace.plugins.retrieval.settings import RetrievalOptions
 from headrace.shards.parts import Item, Listing, RecordIndex
 from headrace.shards.topics import Holdout, Topics
 from headrace.steps.stage import Workspace
-
-if TYPE_CHECKING:
-    from headrace.plugins.retrieval.frozen import FrozenEmbedder
 
 
 class SourceData:
@@ -30,7 +26,7 @@ class SourceData:
         self.pool = workspace.pool
         self.listing = listing
         self.source = self.job.sources[listing.source]
-        self.settings = RetrievalSettings.model_validate(self.job.kinds[self.source.kind].values)
+        self.settings: Any = self.job.kinds[self.source.kind].settings
         self.options = RetrievalOptions.model_validate(self.source.options)
         self._holdout = Holdout(
             self.job.held_out_fraction(self.source), False, self.job.validation_fraction(self.source)
@@ -89,14 +85,6 @@ class SourceData:
                 map(text_key, group.positives), group.known_positives
             )
         return positives
-
-    def create_embedder(self, model: Model) -> "FrozenEmbedder":
-        """Return `model` as a frozen embedder that uses the job's device and pool."""
-        from headrace.plugins.retrieval.frozen import FrozenEmbedder  # pool workers must not import torch
-
-        return FrozenEmbedder(
-            model, self.store, self.job.execution.device, self.settings.trust_remote_code, self.pool
-        )
 
     def save(self) -> list[str]:
         """Store the parts, with the changes to their samples, and return their digests."""

@@ -17,6 +17,10 @@ Role = Literal["query", "passage"]
 """Which of a model's two prompts a text takes."""
 
 
+TOKENIZER_PROBE = "What does the Miller's wheel turn, in 1850?"
+"""A text on which a model's own tokenizer must agree with that of the shards."""
+
+
 class TokenizedText(NamedTuple):
     """A query, passage or answer that is ready for an embedder."""
 
@@ -69,6 +73,11 @@ class Tokenizer:
         for position, token in enumerate(self.suffix, -len(self.suffix)):
             ids[offsets[1:] + position] = token
         return Encoded(ids, offsets, plain.has_mismatch), full_lengths > lengths
+
+
+def select_tokenizer_keys(recipe: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the keys of a recipe that decide a passage's ids, so that a change to any other keeps a cache."""
+    return {key: recipe[key] for key in ("vocabulary", "fast", "lower_case", "seq_len")}
 
 
 @dataclass(frozen=True)

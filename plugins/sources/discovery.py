@@ -3,9 +3,10 @@
 import glob
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from fnmatch import fnmatch
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 from headrace.errors import JobError
 from headrace.plugin import SourceContext
@@ -21,16 +22,38 @@ from headrace.strings.urls import redact, scheme
 _METADATA_FILE = re.compile(
     r"(readme|licen[cs]e|notice|changelog|citation|dataset_infos?)(\.(md|txt|json))?", re.IGNORECASE
 )
+_DOCUMENTS_HINT = "`use: documents` reads HTML, PDF and Word files"
 _HTML_START = re.compile(rb"(\xef\xbb\xbf)?\s*<(!doctype html|html)", re.IGNORECASE)
 
 
-def find_files(context: SourceContext, settings: FileSettings) -> list[File]:
+DOCUMENT_FORMATS = {
+    **dict.fromkeys((".md", ".markdown", ".mdx"), "markdown"),
+    **dict.fromkeys((".html", ".htm", ".xhtml"), "html"),
+    ".pdf": "pdf",
+    ".docx": "word",
+    ".txt": "text",
+}
+
+
+class Wanted(NamedTuple):
+    """The files that a source reads."""
+
+    formats: Mapping[str, str]
+    """By suffix."""
+    is_data: bool
+    """Whether they are a dataset's, in which a README or a web page is a mistake, and names tell splits."""
+
+
+DATA = Wanted(FORMATS_BY_SUFFIX, is_data=True)
+
+
+def find_files(context: SourceContext, settings: FileSettings, wanted: Wanted = DATA) -> list[File]:
     """Return a source's data files, after downloading and unpacking them and applying `include` and `split`.
 
     Raise `JobError` if there is none.
     """
     if scheme(context.path) in ("http", "https"):
-        matches = [_download(context, settings)]
+        matches = [_download(context, settings, wanted)]
     else:
         if scheme(context.path):
             matches = buckets.sync_files(context.path, context.store, settings.max_download_bytes)
@@ -38,7 +61,7 @@ def find_files(context: SourceContext, settings: FileSettings) -> list[File]:
             matches = match_local_path(context)
         if settings.sha256:
             _verify_sha256(matches, settings.sha256)
-    files = [file for match in matches for file in expand(match, context, settings)]
+    files = [file for match in matches for file in expand(match, context, settings, wanted)]
     # `expand` has filtered the files of folders and archives. Those that the path names directly remain.
     direct = set(matches).intersection(files)
     names = [file.name for file in direct if not settings.include or is_data_file(file.name, settings)]
@@ -46,14 +69,15 @@ def find_files(context: SourceContext, settings: FileSettings) -> list[File]:
     files = [file for file in files if file not in direct or file.name in selected]
     if names and settings.split and not files:
         raise splits.missing_split_error(redact(context.path), settings.split, splits.find_splits(names))
-    if not settings.split:
+    if wanted.is_data and not settings.split:
         shared = splits.find_shared_folder([file.name for file in files])
         splits.note_mixed_splits([file.name.removeprefix(shared) for file in files], context.notes)
     if not files:
-        hint = (
-            "`include` matches none" if settings.include else f"it looks for {', '.join(FORMATS_BY_SUFFIX)}"
+        hint = "`include` matches none" if settings.include else f"it looks for {', '.join(wanted.formats)}"
+        hint += f". {_DOCUMENTS_HINT}" * any(_DOCUMENTS_HINT in note for note in context.notes)
+        raise JobError(
+            f"{redact(context.path)} holds no {'data file' if wanted.is_data else 'document'}: {hint}."
         )
-        raise JobError(f"{redact(context.path)} holds no data file: {hint}.")
     return files
 
 
@@ -78,17 +102,17 @@ def match_local_path(context: SourceContext) -> list[File]:
     ]
 
 
-def expand(match: File, context: SourceContext, settings: FileSettings) -> list[File]:
+def expand(match: File, context: SourceContext, settings: FileSettings, wanted: Wanted = DATA) -> list[File]:
     """Return the data files in a folder or archive. Any other file is returned as it is."""
     if match.path.is_dir():
-        return list(_list_data_files(match, context, settings))
+        return list(_list_data_files(match, context, settings, wanted))
     if archives.is_archive(match):
         folder = archives.unpack(match, context.store, settings.max_unpacked_bytes)
-        return list(_list_data_files(File(match.name, folder), context, settings))
+        return list(_list_data_files(File(match.name, folder), context, settings, wanted))
     return [match]
 
 
-def is_data_file(name: str, settings: FileSettings) -> bool:
+def is_data_file(name: str, settings: FileSettings, wanted: Wanted = DATA) -> bool:
     """Return whether to read a file, given its path relative to the source's folder.
 
     `include` decides if it is set. Otherwise the file needs a known format, and must not be a README,
@@ -97,21 +121,31 @@ def is_data_file(name: str, settings: FileSettings) -> bool:
     if settings.include:
         name = to_readable_name(name)
         return fnmatch(name, settings.include) or fnmatch(name, f"*/{settings.include}")
-    has_format = bool(settings.format) or File(name, Path(name)).suffix in FORMATS_BY_SUFFIX
-    return has_format and not _METADATA_FILE.fullmatch(PurePosixPath(name).name)
+    has_format = bool(settings.format) or File(name, Path(name)).suffix in wanted.formats
+    return has_format and not (wanted.is_data and _METADATA_FILE.fullmatch(PurePosixPath(name).name))
 
 
-def _list_data_files(root: File, context: SourceContext, settings: FileSettings) -> Iterator[File]:
+def _list_data_files(
+    root: File, context: SourceContext, settings: FileSettings, wanted: Wanted
+) -> Iterator[File]:
     """Yield the data files of the requested split below a folder, and count the others in the notes."""
     saved_files = _find_saved_dataset(root.path, settings.split)
     paths = saved_files or _walk(root.path, context.store.local)
     names = [path.relative_to(root.path).as_posix() for path in paths]
     if saved_files is None:
         for name in names:
-            if not is_data_file(name, settings):
+            if not is_data_file(name, settings, wanted):
                 suffix = File(name, root.path).suffix or "no suffix"
-                context.notes[f"files that are not data, skipped ({suffix})"] += 1
-        names = [name for name in names if is_data_file(name, settings)]
+                context.notes[
+                    f"files that are not {'data' if wanted.is_data else 'documents'}, skipped ({suffix})"
+                ] += 1
+                if (
+                    wanted.is_data
+                    and not settings.include
+                    and suffix in DOCUMENT_FORMATS.keys() - DATA.formats
+                ):
+                    context.notes[f"documents among the skipped files; {_DOCUMENTS_HINT}"] += 1
+        names = [name for name in names if is_data_file(name, settings, wanted)]
         if settings.split:
             split_names = splits.select_split(settings.split, names)
             if not split_names:
@@ -152,14 +186,14 @@ def _walk(folder: Path, store_folder: Path, ancestors: tuple[Path, ...] = ()) ->
             yield from _walk(path, store_folder, ancestors)
 
 
-def _download(context: SourceContext, settings: FileSettings) -> File:
+def _download(context: SourceContext, settings: FileSettings, wanted: Wanted) -> File:
     """Download the source's URL, and refuse an HTML page, such as a login form, in place of the data."""
     from headrace.plugins.sources.downloads import Request, fetch  # keeps aiohttp out of pool workers
 
     (file,) = fetch([Request(context.path, settings.sha256)], context.store, settings)
     with open_bytes(file) as stream:
         head = stream.read(256)
-    if _HTML_START.match(head) and settings.format != "text":
+    if wanted.is_data and _HTML_START.match(head) and settings.format != "text":
         raise JobError(f"{file.name} is a web page, not data. Give the address of the file itself.")
     return file
 

@@ -9,23 +9,13 @@ from headrace.plugin import Settings
 from headrace.settings.sizes import Size
 
 
-class FileSettings(Settings):
-    """Which files to read, how to parse them, and the limits on their size."""
+class FileLimits(Settings):
+    """Which files to read, their encoding, and the limits on their size."""
 
     passing = ("timeout", "max_record_bytes", "max_download_bytes", "max_unpacked_bytes")
 
-    format: Literal["jsonl", "json", "csv", "tsv", "xlsx", "parquet", "arrow", "text"] | None = None
-    """The format of the files: `jsonl`, `json`, `csv`, `tsv`, `xlsx`, `parquet`, `arrow` or `text`.
-    Default: by suffix."""
     include: str | None = None
     """A glob that selects the files to read from a folder, archive or glob. Default: all known formats."""
-    split: str | None = None
-    """The split to read. For plain files, it selects those that have the split as a word in their name, or
-    else in their folder's name. Default: `train` for a dataset, else all files."""
-    split_by: Literal["file", "line", "paragraph"] = "file"
-    """What counts as one document in a text file: the whole `file`, a `line` or a `paragraph`."""
-    sheet: str | None = None
-    """The name of the sheet to read from a workbook. Default: the only sheet with data."""
     encoding: str | None = None
     """The encoding of the text files, such as `cp1251`. It overrules detection, except for a file that starts
     with a byte order mark or is recognised as UTF-16. Default: detected among UTF-8, UTF-16, UTF-32 and
@@ -51,3 +41,18 @@ class FileSettings(Settings):
             return encoding and codecs.lookup(encoding).name
         except LookupError:
             raise ValueError(f"'{encoding}' is not an encoding that Python knows.") from None
+
+
+class FileSettings(FileLimits):
+    """Which files to read, how to parse them, and the limits on their size."""
+
+    format: Literal["jsonl", "json", "csv", "tsv", "xlsx", "parquet", "arrow", "text"] | None = None
+    """The format of the files: `jsonl`, `json`, `csv`, `tsv`, `xlsx`, `parquet`, `arrow` or `text`.
+    Default: by suffix."""
+    split: str | None = None
+    """The split to read. For plain files, it selects those that have the split as a word in their name, or
+    else in their folder's name. Default: `train` for a dataset, else all files."""
+    split_by: Literal["file", "line", "paragraph"] = "file"
+    """What counts as one document in a text file: the whole `file`, a `line` or a `paragraph`."""
+    sheet: str | None = None
+    """The name of the sheet to read from a workbook. Default: the only sheet with data."""

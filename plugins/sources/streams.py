@@ -25,7 +25,7 @@ from headrace.strings.file_names import to_readable_name
 
 ENCODING_HINT = "If the file has another encoding, give the source one such as `encoding: cp1251`"
 
-_WINDOWS_1252_NOTE = "files read as Windows-1252; `encoding` names another"
+WINDOWS_1252_NOTE = "files read as Windows-1252; `encoding` names another"
 _COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zstd")
 _OPENERS_BY_MAGIC: dict[bytes, Callable[[Path], Any]] = {
     b"\x1f\x8b": gzip.open,
@@ -109,7 +109,7 @@ def read_blocks(
                     # out by now, so a NUL is only padding, and its line must not be the one that decides.
                     detected = detect_encoding(data.replace(b"\0", b"") + stream.peek(3)[:3])
                     if detected == "cp1252":
-                        notes[_WINDOWS_1252_NOTE] += 1
+                        notes[WINDOWS_1252_NOTE] += 1
                 if detected == "cp1252":
                     data = data.decode(detected).encode()
                 if b"\r" in data:  # classic Mac OS ends lines with CR alone

@@ -3,6 +3,7 @@
 from pydantic import Field, field_validator
 
 from headrace.plugin import Guess, Invalid, Notes, Peek, Settings, Tokenized
+from headrace.plugins.documents.blocks import parse_outline
 from headrace.plugins.fields import RawRecord, check_fields, read_group
 from headrace.plugins.guessing import (
     LANGUAGE_LR,
@@ -65,6 +66,8 @@ class Text(LanguageKind[Document, Document]):
         well-formed one. Count anything else that the user should know with `notes["what happened"] += 1`.
         Results are cached, so they must depend only on `raw` and `options`.
         """
+        if outline := parse_outline(raw):
+            return Document(outline.to_text())
         with RawRecord(raw, options.fields, notes) as record:
             if record.keys().isdisjoint(TEXT_KEYS):
                 advice = "Name the text with `fields: {text: KEY}`, or use `kind: chat`"

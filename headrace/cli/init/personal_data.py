@@ -9,9 +9,11 @@ from headrace.errors import JobError
 from headrace.plugin.registry import PluginRef
 from headrace.plugin.transform import RawFilter
 from headrace.plugins.filters.redactor import CHANGED_NOTE, VALUE_NOTE
-from headrace.shards.parts import bundle_pieces
+from headrace.shards.parts import PART_BYTES, bundle_pieces
 from headrace.steps.screen import Screen
 from headrace.workspace import Workspace
+
+_SMALL_PART_BYTES = 32 << 10  # what a part counts for if each holds one document
 
 
 def count_personal_data(workspace: Workspace, max_parts: int) -> dict[str, int]:
@@ -24,7 +26,10 @@ def count_personal_data(workspace: Workspace, max_parts: int) -> dict[str, int]:
         screen = replace(Screen.for_source(workspace, source), filters=(redact,))
         reader, context = workspace.open_source(source)
         with suppress(JobError):  # MIDI cannot be redacted, and the trial reports any other fault
-            for origins, pieces in islice(bundle_pieces(reader.cut(context), reader.part_bytes), max_parts):
+            bundles = bundle_pieces(reader.cut(context), reader.part_bytes)
+            for origins, pieces in islice(
+                bundles, max_parts * (PART_BYTES // max(reader.part_bytes or PART_BYTES, _SMALL_PART_BYTES))
+            ):
                 for origin, piece in zip(origins, pieces, strict=True):
                     screen.apply(origin, piece, notes)
     counts = {
