@@ -1,4 +1,4 @@
-"""Scores ms-marco-MiniLM-L6-v2 over BM25 on SciFact, fine-tunes it with examples/scifact, and compares the two.
+"""Scores ms-marco-MiniLM-L6-v2 over BM25 on SciFact, before and after examples/scifact fine-tunes it.
 
 python -m benchmarks.reranker DATA
 """

@@ -72,6 +72,13 @@ def small(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def cross_encoder(tmp_path_factory):
+    return tiny.save_encoder(
+        tmp_path_factory.mktemp("cross"), "AutoModelForSequenceClassification", num_labels=1
+    )
+
+
+@pytest.fixture(scope="session")
 def bert(tmp_path_factory):
     """A tiny BERT with MiniLM's tokenizer."""
     return tiny.save_encoder(tmp_path_factory.mktemp("bert"))

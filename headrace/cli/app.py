@@ -10,37 +10,52 @@ from dataclasses import dataclass
 from inspect import BoundArguments
 from typing import TextIO
 
-from cyclopts import App, CycloptsError, MissingArgumentError, Parameter, UnusedCliTokensError
+from cyclopts import App, CycloptsError, Group, MissingArgumentError, Parameter, UnusedCliTokensError
 
 from headrace.cli.flags import NO_FLAGS, VALUE_MARKER, convert_verbatim
 from headrace.errors import JobError
 
-COMMANDS = {
-    "init": "Look at data, and write a job file for it.",
-    "inspect": "Show samples as the model sees them.",
-    "plan": "Say how much memory a run needs, and which settings fit.",
-    "prepare": "Build the job's shards.",
-    "run": "Prepare, train, evaluate and promote, or continue an unfinished run.",
-    "train": "Train on prepared shards, without reading the sources.",
-    "join": "Lend this machine to the runs of a job with several nodes, until stopped.",
-    "evaluate": "Score a model or a server on the job's held-out data.",
-    "sweep": "Train a variant for each value in --set KEY=A,B, and rank them.",
-    "generate": "Try a job's current model, or any other, on a prompt or in a chat.",
-    "trace": "List the records of a step, or say what became of a record.",
-    "suspects": "Rank the records that are probably wrong.",
-    "erase": "Take records out of the store, and out of the models that learnt them.",
-    "status": "Say what a run would rebuild and why, and list past runs.",
-    "history": "List a job's nights and verdicts, and write them as a page.",
-    "promote": "Make an earlier model the current one, or pin it.",
-    "export": "Deliver the current model to where it is served.",
-    "abandon": "Discard a job's unfinished run.",
-    "serve": "Run jobs on their schedules on this machine, with the UI.",
-    "deploy": "Create the work pools, deployments and automations for jobs.",
-    "gc": "Free what no kept run needs, for all jobs of a store.",
-    "plugins": "List the installed plugins.",
-    "schema": "Print the JSON Schema of job files, for an editor.",
+COMMAND_GROUPS = {
+    "Set up a job": {
+        "init": "Look at data, and write a job file for it.",
+        "inspect": "Show samples as the model sees them.",
+        "plan": "Say how much memory a run needs, and which settings fit.",
+        "schema": "Print the JSON Schema of job files, for an editor.",
+        "plugins": "List the installed plugins.",
+    },
+    "Train": {
+        "run": "Prepare, train, evaluate and promote, or continue an unfinished run.",
+        "prepare": "Build the job's shards.",
+        "train": "Train on prepared shards, without reading the sources.",
+        "sweep": "Train a variant for each value in --set KEY=A,B, and rank them.",
+        "join": "Lend this machine to the runs of a job with several nodes, until stopped.",
+        "abandon": "Discard a job's unfinished run.",
+    },
+    "Try and check a model": {
+        "evaluate": "Score a model or a server on the job's held-out data.",
+        "generate": "Try a job's current model, or any other, on a prompt or in a chat.",
+        "search": "Show the top passages for a question, under the base and the current model.",
+    },
+    "Look after the data": {
+        "trace": "List the records of a step, or say what became of a record.",
+        "suspects": "Rank the records that are probably wrong.",
+        "erase": "Take records out of the store, and out of the models that learnt them.",
+    },
+    "Ship": {
+        "promote": "Make an earlier model the current one, or pin it.",
+        "export": "Deliver the current model to where it is served.",
+    },
+    "Run every night": {
+        "serve": "Run jobs on their schedules on this machine, with the UI.",
+        "deploy": "Create the work pools, deployments and automations for jobs.",
+        "status": "Say what a run would rebuild and why, and list past runs.",
+        "history": "List a job's nights and verdicts, and write them as a page.",
+        "gc": "Free what no kept run needs, for all jobs of a store.",
+    },
 }
-"""The summary of each command, in the order of `headrace --help`."""
+"""The summary of each command by its purpose, in the order of `headrace --help`."""
+
+COMMANDS = {name: summary for group in COMMAND_GROUPS.values() for name, summary in group.items()}
 
 
 class UsageError(JobError):
@@ -68,14 +83,19 @@ app = App(
     print_error=False,
     exit_on_error=False,
 )
-for _index, (_name, _summary) in enumerate(COMMANDS.items()):
-    app.command(
-        f"headrace.cli.commands.{_name}:{_name}",
-        help=_summary,
-        sort_key=_index,
-        default_parameter=_PARAMETER_DEFAULTS,
-        version_flags=(),
-    )
+for _order, (_purpose, _commands) in enumerate(COMMAND_GROUPS.items()):
+    _group = Group(_purpose, sort_key=_order)
+    for _index, (_name, _summary) in enumerate(_commands.items()):
+        app.command(
+            f"headrace.cli.commands.{_name}:{_name}",
+            help=_summary,
+            group=_group,
+            sort_key=_index,
+            default_parameter=_PARAMETER_DEFAULTS,
+            version_flags=(),
+        )
+_ABOUT = Group("About", sort_key=len(COMMAND_GROUPS))
+app["--help"].group = app["--version"].group = _ABOUT
 
 
 @dataclass(frozen=True)

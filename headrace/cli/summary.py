@@ -4,12 +4,14 @@ import shlex
 from collections import Counter
 from collections.abc import Container, Mapping, Sequence
 from datetime import timedelta
+from textwrap import shorten
 from typing import TextIO
 
 from rich.console import Console
 
 from headrace.cli.console import create_console, create_table
 from headrace.reports.night import describe_export, describe_outcome, describe_replay
+from headrace.reports.queries import QueryChanges, find_query_changes, list_baselines
 from headrace.reports.results import (
     AccountFigures,
     DataFigures,
@@ -26,6 +28,7 @@ from headrace.shards.unread import NOTE_PREFIX
 from headrace.strings.escape import escape_control_chars
 
 _MAX_CONFUSIONS_SHOWN = 5
+_MAX_QUERIES_SHOWN = 3
 _MAX_UNREAD_KEYS_SHOWN = 30
 
 
@@ -62,8 +65,9 @@ def print_run_result(result: RunResult, stdout: TextIO) -> None:
     if rounds := result.get("rounds"):
         console.print(escape_control_chars(_format_rounds(rounds)), soft_wrap=True)
     metrics, comparison = result["metrics"], result["comparison"]
-    columns = {"before": metrics["before"], "after": metrics["after"]}
-    _print_metrics(columns, console, skipped={_name_row(row) for row in comparison})
+    columns = {"Before": metrics["before"], "After": metrics["after"]}
+    baselines = list_baselines(metrics["after"])
+    _print_metrics(baselines | columns, console, skipped=() if baselines else set(map(_name_row, comparison)))
     if comparison:
         table = create_table("Held out and unseen", "Records", "Base", "Current", "New")
         for row in comparison:
@@ -71,6 +75,7 @@ def print_run_result(result: RunResult, stdout: TextIO) -> None:
             table.add_row(escape_control_chars(_name_row(row)), *scores)
         console.print(table)
     _print_confusions(metrics["after"], console)
+    _print_query_changes(find_query_changes(metrics), console)
 
     steps = result["steps"]
     outcome = f"Current model: {result['current']}" if result["promoted"] else "It is not promoted."
@@ -84,6 +89,7 @@ def print_run_result(result: RunResult, stdout: TextIO) -> None:
     ]
     lines += [f"Data alarm: {warning}" for warning in result["warnings"]]
     lines += result["notices"]
+    lines += filter(None, [metrics["after"].get("caveat")])
     lines += map(describe_export, result["exports"])
     if result["report"]:
         lines.append(f"Report: {result['report']}")
@@ -94,7 +100,9 @@ def print_run_result(result: RunResult, stdout: TextIO) -> None:
 
 def print_evaluate_result(result: EvaluateResult, stdout: TextIO) -> None:
     console = create_console(stdout)
-    _print_metrics({"value": result["metrics"]}, console)
+    _print_metrics(list_baselines(result["metrics"]) | {"Value": result["metrics"]}, console)
+    if caveat := result["metrics"].get("caveat"):
+        console.print(caveat, soft_wrap=True)
     _print_confusions(result["metrics"], console)
 
 
@@ -170,15 +178,15 @@ def _name_row(row: ScoreFigures) -> str:
 def _print_metrics(columns: Mapping[str, Metrics], console: Console, skipped: Container[str] = ()) -> None:
     """Print a table with a row for each metric and a column for each evaluation, and where details are."""
     flat_columns = [_flatten_metrics(metrics) for metrics in columns.values()]
-    table = create_table("Held out", *(title.capitalize() for title in columns))
-    for name in dict.fromkeys(name for column in flat_columns for name in column):
+    table = create_table("Held out", *columns)
+    for name in dict.fromkeys(name for column in reversed(flat_columns) for name in column):
         if name not in skipped:
-            cells = [format_number(column.get(name)) for column in flat_columns]
+            cells = [format_number(column[name]) if name in column else "" for column in flat_columns]
             table.add_row(escape_control_chars(name), *cells)
     console.print(table)
     for title, metrics in columns.items():
         if "files" in metrics:
-            label = f"Details ({title})" if len(columns) > 1 else "Details"
+            label = f"Details ({title.lower()})" if "After" in columns else "Details"
             console.print(f"{label}: {metrics['files']}", soft_wrap=True)
 
 
@@ -190,6 +198,16 @@ def _print_confusions(metrics: Metrics, console: Console) -> None:
                 escape_control_chars(f"{row['reference']} -> {row['reply']!r}"), f"{row['count']:,}"
             )
         console.print(table)
+
+
+def _print_query_changes(changes: QueryChanges | None, console: Console) -> None:
+    for title, rows in {"Gained": changes.gained, "Lost": changes.lost}.items() if changes else ():
+        table = create_table(f"{title} most in nDCG@10, of {len(rows):,}", "BM25", "Before", "After")
+        for row in rows[:_MAX_QUERIES_SHOWN]:
+            scores = map(format_number, (row.bm25, row.before, row.after))
+            table.add_row(escape_control_chars(shorten(row.text, 100, placeholder=" ...")), *scores)
+        if rows:
+            console.print(table)
 
 
 def _flatten_metrics(metrics: Metrics) -> dict[str, float | None]:

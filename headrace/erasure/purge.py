@@ -24,7 +24,7 @@ from headrace.store.paths import remove_folder, sorted_glob, write_file
 from headrace.workspace import Workspace
 
 _QUOTING_SECTION = re.compile(
-    rb"(?:<h2>(?:Replies|Sampled replies|Suspect records)</h2>"
+    rb"(?:<h2>(?:Queries|Replies|Sampled replies|Suspect records)</h2>"
     rb"|<h3>(?:Commonest confusions|Dropped: |Samples, with))"
     rb".*?(?=<h2>)",
     re.DOTALL,

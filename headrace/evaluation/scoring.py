@@ -12,7 +12,7 @@ from headrace.evaluation.examples import digest_scoring
 from headrace.evaluation.ranks import score_model
 from headrace.evaluation.suspects import Inquiry
 from headrace.manifest import read_manifest
-from headrace.models.resolve import find_model
+from headrace.models.resolve import Model, find_model
 from headrace.runs.model_files import verify_if_trained
 from headrace.runs.precision import find_precision
 from headrace.runs.unfinished import UnfinishedRun
@@ -75,9 +75,7 @@ def evaluate_cached(
     verify_if_trained(model)
     init = "pretrained" if model_name else job.training.init
     contents = read_manifest(manifest)[1]
-    weights_key = digest_value(model.identity, job.seed) if init == "random" else model.identity
-    if job.training.precision:  # without the key, the evaluations of earlier releases stay valid
-        weights_key = digest_value(weights_key, find_precision(workspace))
+    weights_key = digest_weights(workspace, model, is_random=init == "random")
     data_key = (
         contents.content_digest("held_out"),
         contents.content_digest("train"),
@@ -96,6 +94,14 @@ def evaluate_cached(
         metrics = score_model(workspace, manifest, model, training, folder, weights_key, inquiry)
         save_evaluation(folder, model.name, manifest, metrics)
     return folder
+
+
+def digest_weights(workspace: Workspace, model: Model, *, is_random: bool = False) -> str:
+    """Return the key under which a model's outputs are cached."""
+    job = workspace.job
+    key = digest_value(model.identity, job.seed) if is_random else model.identity
+    # Without `precision` in the job, the evaluations of earlier releases stay valid.
+    return digest_value(key, find_precision(workspace)) if job.training.precision else key
 
 
 def evaluation_folder(workspace: Workspace, *key: object) -> StorePath:

@@ -26,14 +26,14 @@ def fast_training(model: Any) -> AbstractContextManager[Any]:
     """
     applies = model.training and model.device.type == "cpu"
     applies = applies and not any(getattr(each, "gradient_checkpointing", False) for each in model.modules())
-    return _FastOperations() if applies else nullcontext()  # type: ignore[no-untyped-call]
+    return _FastOperations() if applies else nullcontext()
 
 
 class _FastOperations(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        return _REPLACEMENTS.get(func, func)(*args, **(kwargs or {}))
+        return _REPLACEMENTS.get(func, func)(*args, **(kwargs or {}))  # type: ignore[no-untyped-call]
 
 
 def _draw_mask(like: Tensor, p: float) -> tuple[Tensor, float]:

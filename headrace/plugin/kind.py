@@ -257,6 +257,8 @@ class Kind(Plugin, ABC, Generic[RecordT, SampleT]):
     yields_in_mixtures: ClassVar[bool] = False
     """Whether `init` leaves its files to other kinds if they lie among data that it cannot be mixed with."""
 
+    is_opt_in: ClassVar[bool] = False
+    """Whether `init` chooses it only if `--kind` names it, since another kind reads the same data."""
     has_dialogue: ClassVar[bool] = False
     """Whether it implements `dialogue`."""
 

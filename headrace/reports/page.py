@@ -12,6 +12,7 @@ from markupsafe import Markup
 from headrace.manifest import find_prepared, read_drops
 from headrace.reports import charts
 from headrace.reports.excerpts import find_excerpts
+from headrace.reports.queries import find_query_changes, list_baselines
 from headrace.reports.results import TrainResult
 from headrace.reports.samples import Sample, iter_samples
 from headrace.reports.templates import render
@@ -72,6 +73,9 @@ def write_page(workspace: Workspace, record: RunRecord, result: TrainResult) -> 
         record=record,
         result=result,
         scores=scores,
+        baselines=list_baselines(after),
+        caveat=after.get("caveat"),
+        queries=find_query_changes(record.metrics),
         curves={
             name: Markup(svg) for name, svg in plot_run_curves(folder, record.metrics, record.steps).items()
         },

@@ -75,6 +75,8 @@ def _build_front_matter(workspace: Workspace, folder: StorePath, record: RunReco
     library, task = "transformers", "text-generation"
     if (folder / "modules.json").exists():
         library, task = "sentence-transformers", "sentence-similarity"
+    elif job.kind == "reranking":
+        library, task = "sentence-transformers", "text-ranking"
     elif not (folder / "generation_config.json").exists() or job.kind == "music":
         library, task = "headrace", "other"
     elif any((folder / f"{name}_config.json").exists() for name in ("processor", "preprocessor")):

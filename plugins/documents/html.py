@@ -112,6 +112,7 @@ class _BlockWriter:
         if element.tag in _BLOCKS and not self._is_in_heading(element):
             self.flush()
             self._heading = None
+        self.write(" " * self._is_in_heading(element))
         self._listings -= element.tag == "pre"
         if element.tag in ("ol", "ul"):
             self._next_numbers.pop()

@@ -25,7 +25,7 @@ _STYLE_MAP = "\n".join(
 
 
 def read(data: bytes, notes: Notes) -> Outline:
-    """Return a document with its tracked changes accepted. Word stores no pages, so paragraphs are counted."""
+    """Return a document with its tracked changes accepted. Word stores no pages, so paragraphs count."""
     if data.startswith(_COMPOUND_FILE):
         if "EncryptedPackage".encode("utf-16-le") in data:
             raise Drop("encrypted document", "save a copy without the password")

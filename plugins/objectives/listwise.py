@@ -31,7 +31,7 @@ class Listwise(Objective):
 
     @classmethod
     def workload(cls, settings: ListwiseSettings, job: JobInfo, model: Model) -> Workload | None:
-        """A term holds all passages of a query, so they count as one sample that no pass can be smaller than."""
+        """A term holds all passages of a query, so they count as one sample."""
         from headrace.models.memory import Workload  # these import torch
         from headrace.models.shape import ModelShape
         from headrace.plugins.reranking.model import OneScoreArchitecture, has_head

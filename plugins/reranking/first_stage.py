@@ -43,7 +43,11 @@ def find_candidates(ranker: Ranker, queries: list[str], passages: dict[int, str]
 
 
 def read_candidates(store: Store, source: SourceEntry) -> Candidates:
-    rows = Shard(store, source.tables["candidates"][0]).table.to_pylist()
+    rows = [
+        row
+        for digest in source.tables.get("candidates", ())
+        for row in Shard(store, digest).table.to_pylist()
+    ]
     return {row["query"]: dict(zip(row["passages"], row["scores"], strict=True)) for row in rows}
 
 

@@ -67,6 +67,7 @@ class ListwiseLearner(SearchLearner[RerankingBatch]):
         setup, lists = self._setup, batch["lists"]
         pairs = [[self._pairs.encode(each.query, passage) for passage in each.passages] for each in lists]
         chunks = list(_cut_chunks(pairs, 0 if setup.is_sharded else setup.passes.tokens))
+        num_dummies = setup.ranks.lacking(len(chunks)) if setup.is_sharded else 0
         # With dropout the CPU builds the attention matrices, which are slow unless they fit its cache.
         pass_tokens = (
             min(setup.passes.tokens, _CPU_PASS_TOKENS) if setup.device.type == "cpu" else setup.passes.tokens
@@ -84,15 +85,22 @@ class ListwiseLearner(SearchLearner[RerankingBatch]):
             loss = torch.stack(list(losses.values())).sum()
             logged = {"loss": loss, **(losses if self._settings.distill else {})}
             yield Term(loss, {**{name: value.detach() for name, value in logged.items()}, "tokens": tokens})
-        for _ in range(setup.ranks.lacking(len(chunks)) if setup.is_sharded else 0):
+        for _ in range(num_dummies):
             yield Term(self.module([_DUMMY_PAIR]).sum() * 0)
 
     def layout(self) -> FsdpLayout:
         return FsdpLayout(self.module, dtype=self.module.dtype)
 
     def search(self, benchmark: Benchmark, top_k: int, weights: str | None) -> Found:
-        """Rerank what the first stage found when the data was prepared."""
-        return self.rerank(benchmark, read_candidates(self._setup.store, benchmark.source), weights)
+        """Rerank what the first stage found when the data was prepared.
+
+        It has not searched for a training query, which `headrace suspects` scores. That gets its own group.
+        """
+        candidates = read_candidates(self._setup.store, benchmark.source)
+        for name, query in benchmark.queries.items():
+            group = dict.fromkeys([*benchmark.positive_keys[name], *benchmark.negative_keys[name]], 0.0)
+            candidates.setdefault(text_key(query.content), group)
+        return self.rerank(benchmark, candidates, weights)
 
     def rerank(self, benchmark: Benchmark, candidates: Candidates, weights: str | None) -> Found:
         """Score each query's candidates. The first stage's own order is the baseline."""
@@ -135,7 +143,7 @@ class ListwiseLearner(SearchLearner[RerankingBatch]):
         write_json(folder / "tokenizer_config.json", config | {"model_max_length": self._recipe["seq_len"]})
 
     def _compute_losses(self, scores: torch.Tensor, teacher: list[list[float]]) -> dict[str, torch.Tensor]:
-        """Return the sums over some queries of -log softmax(scores)[positive], and of the distillation loss."""
+        """Return the sums over some queries of -log softmax(scores)[positive], and of any distillation."""
         logits = pad_sequence(list(scores.split(list(map(len, teacher)))), True, -math.inf)
         losses = {"listwise": -logits.log_softmax(1)[:, 0].sum()}
         if self._settings.distill:

@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.manifest import SourceEntry
+from headrace.errors import JobError
+from headrace.manifest import Manifest, SourceEntry
 from headrace.plugins.retrieval.corpus import PLACE_COLUMN
 from headrace.plugins.retrieval.passage_index import PassageIndex
 from headrace.plugins.retrieval.records import Frame, text_key
 from headrace.plugins.retrieval.rows import read_record_ids, read_rows
 from headrace.plugins.retrieval.sampling import GroupSampler
-from headrace.plugins.retrieval.tokenizer import TokenizedText
+from headrace.plugins.retrieval.tokenizer import TokenizedText, Tokenizer
 from headrace.shards import Shard
 from headrace.store import Store
 
@@ -59,6 +60,7 @@ class Benchmark:
     """The text keys of the query's positives, which show whether training saw them."""
     record_ids: dict[str, str] = field(default_factory=dict)
     """The first record that has the query."""
+    negative_keys: dict[str, list[int]] = field(default_factory=dict)
     min_grade: int = 1
     is_made_up: bool = False
     """Whether the queries were made from the documents, and not asked by anyone."""
@@ -121,6 +123,7 @@ def load_benchmark(store: Store, source: SourceEntry, sampler: GroupSampler, ind
             positives = passages.positives_of(text_key(row.query)).tolist()
         benchmark.record_ids.setdefault(query_id, record_id)
         benchmark.positive_keys.setdefault(query_id, set()).update(() if row.crop else positives)
+        benchmark.negative_keys.setdefault(query_id, []).extend(row.negatives)
         qrels = benchmark.qrels.setdefault(query_id, {})
         if row.judged:
             qrels |= {document: max(grade, 0) for document, grade in zip(row.judged, row.grades, strict=True)}
@@ -147,3 +150,31 @@ def _judge_made_up_queries(benchmark: Benchmark) -> None:
         shares = Counter(name for key in keys for name in {benchmark.pool.ids[n] for n in indices[key]})
         benchmark.qrels[query] = {name: 1 for name, count in shares.items() if count == max(shares.values())}
         benchmark.is_made_up = True
+
+
+def ask(store: Store, manifest: Manifest, question: str) -> Benchmark:
+    """Return a benchmark of one question without judgments, for `headrace search`.
+
+    It searches the first corpus that a source has, or else the passages of all groups.
+    """
+    recipe = manifest.recipes[manifest.kind]
+    by_preference = sorted(
+        manifest.sources, key=lambda source: ("corpus" not in source.tables, not source.held_out)
+    )
+    source = by_preference[0]
+    row = next(read_rows(store, source.held_out or source.train))
+    if "corpus" in source.tables:
+        pool = load_corpus(store, source, row.passage_frame)
+    else:
+        texts: dict[int, TokenizedText] = {}
+        for each in manifest.sources:
+            passages = PassageIndex(store, each.tables)
+            for group in read_rows(store, [*each.train, *each.held_out]):
+                keys = group.positives + group.negatives
+                texts |= zip(keys, passages.get(keys, group.passage_frame), strict=True)
+        if not texts:
+            raise JobError("This job has no passages to search. Read its texts with `use: documents`.")
+        pool = pool_texts(texts)
+    frame = Frame(*recipe.get("saved_prompts", {}).get("query", ()))
+    encoded, _ = Tokenizer(store, recipe).encode([(frame, question)], recipe["query_len"], exact=True)
+    return Benchmark(source, pool, {"": TokenizedText(encoded.ids, frame.before, question)})

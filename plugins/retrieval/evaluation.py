@@ -191,8 +191,9 @@ def _list_caveats(queries: int, documents: int, is_made_up: bool) -> list[str]:
     if 0 < queries < _ENOUGH_QUERIES:
         chance = 2 * _PAIRED_DEVIATION / math.sqrt(queries)
         caveats.append(
-            f"Only {queries} {'query is' if queries == 1 else 'queries are'} scored. One query can move a score by "
-            f"{1 / queries:.2f}, and a difference in nDCG@10 of less than about {chance:.2f} may well be chance."
+            f"Only {queries} {'query is' if queries == 1 else 'queries are'} scored. One query can move a "
+            f"score by {1 / queries:.2f}, and a difference in nDCG@10 of less than about {chance:.2f} may "
+            "well be chance."
         )
     if 0 < documents <= _FEW_DOCUMENTS:
         caveats.append(
@@ -200,7 +201,7 @@ def _list_caveats(queries: int, documents: int, is_made_up: bool) -> list[str]:
         )
     if is_made_up:
         caveats.append(
-            "The queries were made from held-out documents, so they are easier than real ones and favour BM25. "
-            "Add real questions as a source with `role: eval`."
+            "The queries were made from held-out documents, so they are easier than real ones and favour "
+            "BM25. Add real questions as a source with `role: eval`."
         )
     return caveats

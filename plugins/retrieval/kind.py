@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +13,7 @@ from headrace.errors import JobError
 from headrace.plans.batch import Collator
 from headrace.plugin import Drop, Guess, Invalid, Kind, Notes, Peek, Tokenized, View
 from headrace.plugins.documents.blocks import parse_outline
-from headrace.plugins.documents.source import Documents
+from headrace.plugins.documents.source import DOCUMENTS_MARK, Documents
 from headrace.plugins.fields import RawRecord, check_fields_present, read_group
 from headrace.plugins.guessing import describe_unused_keys, guess_fields, guess_split_by, try_parse
 from headrace.plugins.language.documents import Document
@@ -40,7 +40,7 @@ from headrace.plugins.retrieval.tokenizer import Role, Tokenizer, read_input_con
 from headrace.shards import Shard
 from headrace.shards.accounting import WITHOUT_KEYS
 from headrace.shards.parts import Listing
-from headrace.steps.stage import HasStages, Job, JointStage, Stage
+from headrace.steps.stage import HasStages, Job, JointStage, Stage, Workspace
 from headrace.tokenizer.resolve import resolve_tokenizer
 from headrace.tokenizer.vocabulary import load_vocabulary
 
@@ -48,6 +48,7 @@ if TYPE_CHECKING:
     from headrace.manifest import Manifest, SourceEntry, Split
     from headrace.plans.plan import Row
     from headrace.plugin.job_info import JobInfo
+    from headrace.plugins.retrieval.benchmark import Benchmark, Hits
     from headrace.shards.accounting import Account
     from headrace.store import Store
 
@@ -55,6 +56,7 @@ DEFAULT_SEQ_LEN = 512
 
 # What `headrace init` suggests: a model, and the keys that may hold a query and its passage.
 _QUERIES_PER_STEP = 32  # the other queries of a step supply negatives
+_DOCUMENTS_LR = 2e-5
 SMALL_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 _QUERY_KEYS = ("query", "question", "anchor", "title")
 _PASSAGE_KEYS = ("passage", "context", "document", "answer")
@@ -149,6 +151,11 @@ class Retrieval(HasStages, Kind[Record, Sample]):
     @classmethod
     def recognise(cls, peek: Peek) -> Guess | None:
         """Recognise collections and groups. Offer `fields` for likely pairs, and `crop` for plain text."""
+        if DOCUMENTS_MARK in peek.marks:
+            source = {"use": "documents"}
+            return Guess(
+                3, SMALL_EMBEDDER, source, lr=_DOCUMENTS_LR, samples_per_step=_QUERIES_PER_STEP, epochs=1
+            )
         records = [record for record in try_parse(cls, peek) if not isinstance(record, Question)]
         if COLLECTION_MARK in peek.marks or any(isinstance(record, Group) for record in records):
             return Guess(3, SMALL_EMBEDDER, cuts=True, samples_per_step=_QUERIES_PER_STEP)
@@ -249,6 +256,11 @@ class Retrieval(HasStages, Kind[Record, Sample]):
             **({"relevant": row.judged} if row.judged else {}),
         }
         return View(segments, fields)
+
+    @classmethod
+    def search(cls, workspace: Workspace, learner: Any, asked: Benchmark, top_k: int, weights: str) -> Hits:
+        """Return what a model finds for a question that was not among the prepared data."""
+        return cast("Hits", learner.search(asked, top_k, weights).hits[0])
 
     def lengths(self, source: SourceEntry) -> NDArray[np.int64]:
         """Return a histogram of the lengths of a source's distinct passages, which `seq_len` limits."""

@@ -76,7 +76,7 @@ class Tokenizer:
 
 
 def select_tokenizer_keys(recipe: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the keys of a recipe that decide a passage's ids, so that a change to any other keeps a cache."""
+    """Return the keys of a recipe that decide a passage's ids, so that no other is in a cache key."""
     return {key: recipe[key] for key in ("vocabulary", "fast", "lower_case", "seq_len")}
 
 

@@ -11,6 +11,7 @@ import yaml
 from headrace.cli.init.hardware import Machine
 from headrace.cli.main import main
 from tests import tiny
+from tests.plugins.documents import pages
 from tests.plugins.music.data import midi, track
 from tests.plugins.retrieval.data import pairs
 from tests.plugins.rollouts.data import quiz
@@ -256,3 +257,42 @@ def test_data_that_is_not_tried_whole_gets_one_epoch_and_no_duration(fresh, init
 def test_labels_that_may_go_wrong_are_pointed_out(project, init, name, header, row, remark):
     project.write(name, header + "".join(row.format(n=n) + "\n" for n in range(20)))
     assert remark in init(name)["remarks"][0]
+
+
+@pytest.mark.parametrize("kind", ["retrieval", "reranking"])
+def test_a_folder_of_documents_and_its_questions_give_a_search_job(project, init, bert, kind):
+    pages.folder(project).file.unlink()
+    project.write("manuals/kettle.pdf", pages.pdf())
+    keys = init("manuals", "questions.csv", *["--kind", kind] * (kind == "reranking"), model=bert)["keys"]
+    assert (keys["kind"], keys["gate"], keys["train"]["epochs"]) == (
+        kind,
+        {"metric": "ndcg@10", "significant": True},
+        1,
+    )
+    assert keys["sources"] == [
+        {"path": "manuals", "use": "documents"},
+        {"path": "questions.csv", "role": "eval", "fields": {"query": "Question", "document": "Page"}},
+    ]
+
+
+def test_questions_that_quote_are_found_within_the_folder(project, init, bert):
+    pages.folder(project, 6).file.unlink()
+    rows = (f"{n};Wohin damit {n}?;back to depot{n} in its own box\n" for n in range(4))
+    project.write("manuals/faq.csv", "Nr;Frage;Antwort\n" + "".join(rows))
+    report = init("manuals", model=bert)
+    fields = {"query": "Frage", "answer": "Antwort"}
+    assert report["keys"]["sources"][1] == {"path": "manuals/faq.csv", "role": "eval", "fields": fields}
+    assert "Only 4 independent records" in " ".join(report["remarks"])
+
+
+def test_documents_are_text_if_that_is_asked_for_or_chats_lie_beside_them(project, init, bert):
+    project.write("docs/a.html", pages.html())
+    project.write("chats.jsonl", sums(20))
+    source = {"path": "docs", "use": "documents"}
+    assert init("docs", "--kind", "text")["keys"]["sources"] == [source]
+    assert init("docs", "chats.jsonl", "-o", "b.yaml")["keys"]["sources"] == [
+        source | {"kind": "text"},
+        "chats.jsonl",
+    ]
+    alone = init("docs", "-o", "c.yaml", model=bert)
+    assert (alone["keys"]["kind"], "a table of questions" in alone["remarks"][0]) == ("retrieval", True)

@@ -22,14 +22,15 @@ RECORDS = {
     "music": tunes(60),
     "preference": feedback(60),
     "prompts": problems(60),
+    "reranking": pairs(60, 1),
     "retrieval": pairs(60, 1),
     "rollouts": quiz(30),
 }
 
 
 @pytest.fixture(params=list_installed("kind"))
-def job(request, fresh, bert, t5):
-    fresh.model = {"retrieval": bert, "music": t5}.get(request.param, fresh.model)
+def job(request, fresh, bert, cross_encoder, t5):
+    fresh.model = {"retrieval": bert, "reranking": cross_encoder, "music": t5}.get(request.param, fresh.model)
     records = RECORDS[request.param]
     fresh.write("data.jsonl", jsonl([*records, records[0], {"nonsense": 1}]))
     fresh.write("own.py", SCORERS)

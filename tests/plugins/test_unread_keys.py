@@ -64,6 +64,7 @@ RECORDS = {
     "prompts": [{"prompt": chat("q")["messages"], "answer": "a"}, chat("q", "a")],
     "music": [tune(accomps=[[note(0, 40)]])],
 }
+RECORDS["reranking"] = RECORDS["retrieval"]
 # What is within these is data: it goes to the template as it is, whatever its keys.
 PASSED_WHOLE = {"arguments", "args", "parameters", "input_schema", "json"}
 

@@ -8,18 +8,26 @@ from itertools import groupby, islice
 from pathlib import Path, PurePosixPath
 from typing import Any, NotRequired, TypedDict
 
+from headrace.cli.init.documents import QuestionFinder, list_documents
 from headrace.errors import JobError
 from headrace.job.build import find_reader
 from headrace.plugin import Drop, Guess, Kind, Notes, Peek, Source, SourceContext
 from headrace.plugin.registry import PluginRef, load_installed
+from headrace.plugins.documents.source import DOCUMENTS_MARK
+from headrace.plugins.guessing import LANGUAGE_LR, SMALL_LANGUAGE_MODEL
+from headrace.plugins.retrieval.kind import Retrieval
 from headrace.plugins.sources import formats, splits
 from headrace.plugins.sources.files import Files
 from headrace.plugins.sources.streams import File
 from headrace.plugins.values import describe_keys, describe_value
 from headrace.store import Store
-from headrace.strings.urls import redact
+from headrace.strings.urls import redact, scheme
 
 _MAX_RECORDS_PER_FILE = 200
+_NO_QUESTIONS = (
+    "The documents are trained on for search; `--kind text` trains a language model on them. To learn "
+    "whether search improves, also give `init` a table of questions, each with its document's path."
+)
 
 
 class SourceLocation(TypedDict):
@@ -63,13 +71,20 @@ class Detector:
                 name: plugin for name, plugin in self.kinds.items() if plugin.objective == preferred.objective
             }
             self.kinds = compatible | {kind: preferred}
+        else:
+            self.kinds = {name: plugin for name, plugin in self.kinds.items() if not plugin.is_opt_in}
         self.skipped: list[str] = []
         """A message for each file that is left out, with the cause."""
         self.remarks: list[str] = []
+        self._documents: set[str] = set()
+        self._questions: QuestionFinder | None = None
 
     def detect_sources(self, paths: Sequence[str]) -> list[DetectedSource]:
         """Return as few sources as possible: one for a path, a glob pattern or, failing those, a file."""
+        folders = self._find_folders(paths)
         sources = self._detect_paths(paths)
+        if folders:
+            return self._add_documents(folders, sources)
         yielding = [each for each in sources if self.kinds[each.kind].yields_in_mixtures]
         if not 0 < len(yielding) < len(sources):
             return sources
@@ -82,6 +97,48 @@ class Detector:
         ]
         return self._detect_paths(paths)
 
+    def _find_folders(self, paths: Sequence[str]) -> list[str]:
+        """Return the paths that hold documents, and set their files aside."""
+        contexts = {path: SourceContext(path, self._folder, self._store, Notes()) for path in paths}
+        files = {
+            path: list_documents(context)
+            for path, context in contexts.items()
+            if scheme(path) in Files.schemes
+        }
+        folders = [path for path in files if files[path]]
+        if folders and self.kinds.keys() & {"retrieval", "reranking", "text"}:
+            self._documents = {file.name for path in folders for file in files[path]}
+            if self.kinds.keys() & {"retrieval", "reranking"}:
+                self._questions = QuestionFinder([contexts[path] for path in folders])
+            return folders
+        return []
+
+    def _add_documents(self, folders: list[str], others: list[DetectedSource]) -> list[DetectedSource]:
+        """Put the folders first: to be searched, or as text if the other files are for a language model."""
+        searching = [each for each in others if issubclass(self.kinds[each.kind], Retrieval)]
+        kind = self._preferred_kind or "retrieval"
+        if self._questions and (searching or not others):
+            guess = self.kinds[kind].recognise(Peek("", marks=frozenset({DOCUMENTS_MARK})))
+            assert guess is not None
+            self.remarks += [
+                f"Left out: {each.name}: it is {each.kind} data, and points to no document."
+                for each in others
+                if each not in searching
+            ]
+            if not any(each.role == "eval" for each in searching):
+                self.remarks.append(_NO_QUESTIONS)
+            others = [
+                replace(
+                    each,
+                    kind=kind,
+                    guess=replace(guess, certainty=-1, source=each.guess.source, remark=each.guess.remark),
+                )
+                for each in searching
+            ]
+        else:
+            kind, guess = "text", Guess(1, SMALL_LANGUAGE_MODEL, {"use": "documents"}, lr=LANGUAGE_LR)
+        return [*(DetectedSource({"path": path}, redact(path), kind, guess) for path in folders), *others]
+
     def _detect_paths(self, paths: Sequence[str]) -> list[DetectedSource]:
         files_by_path = {path: list(self._detect_files(path)) for path in paths}
         test_files = _find_test_files(
@@ -92,7 +149,7 @@ class Detector:
             recognised = [
                 replace(file, role="eval") if file.name in test_files else file for file in files if file
             ]
-            if len(recognised) == len(files) and _can_merge(recognised):
+            if recognised and len(recognised) == len(files) and _can_merge(recognised):
                 sources.append(_merge(recognised, path))
             else:
                 sources += self._merge_by_suffix(recognised)
@@ -119,7 +176,14 @@ class Detector:
             raise JobError(
                 f"{redact(path)}: `init` looks only at files. Write this source into the job yourself."
             )
-        for file in reader.files(context):
+        try:
+            files = reader.files(context)
+        except JobError:
+            if not (self._documents and list_documents(context)):
+                raise
+            return
+        yield from [None] * bool(self._documents and list_documents(context))  # so that the path stays theirs
+        for file in (file for file in files if file.name not in self._documents):
             try:
                 yield self._detect_file(path, file, reader)
             except JobError as error:
@@ -137,6 +201,10 @@ class Detector:
         records = list(islice(all_records, _MAX_RECORDS_PER_FILE))
         peek = Peek(file.name, [record for record in records if not isinstance(record, Drop)])
         guesses = {name: guess for name, kind in self.kinds.items() if (guess := kind.recognise(peek))}
+        fields = self._questions and self._questions.guess_fields(peek)
+        if fields:
+            remark = "its questions point into the documents, so they are scored and not trained on."
+            guesses = {self._preferred_kind or "retrieval": Guess(0, "", {"fields": fields}, remark=remark)}
         if not guesses:
             raise JobError(f"{file.name}: {_explain_unrecognised(records)}.")
         best = max(guesses, key=lambda name: (name == self._preferred_kind, guesses[name].certainty))
@@ -146,7 +214,7 @@ class Detector:
         else:
             member = file.name.removeprefix(f"{redact(path)}/")
             location = {"path": path, "include": glob.escape(member)}
-        return DetectedSource(location, file.name, best, guesses[best])
+        return DetectedSource(location, file.name, best, guesses[best], "eval" if fields else "train")
 
     def _merge_by_suffix(self, files: list[DetectedSource]) -> Iterator[DetectedSource]:
         """Merge consecutive files into FOLDER/*.SUFFIX, where that pattern matches them and no others."""

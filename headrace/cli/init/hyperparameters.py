@@ -48,9 +48,11 @@ class DataSize:
 def choose_epochs(data: DataSize, guess: Guess) -> Choice:
     epochs, verdict = (
         (guess.epochs, "little data, which a model needs to see several times"),
-        (2, "a fair amount, of which a third pass would teach little"),
+        (min(guess.epochs, 2), "a fair amount, of which a third pass would teach little"),
         (1, "enough to learn from in one pass"),
     )[data.size_class]
+    if guess.epochs == 1:
+        verdict = "made without labels, and a second pass would only repeat them"
     return Choice(
         "epochs", epochs, f"{'' if data.is_complete else 'Over '}{data.samples:,} samples are {verdict}."
     )

@@ -152,7 +152,7 @@ def _list_remarks(sources: list[DetectedSource], skipped: list[str]) -> list[str
     remarks = [f"Left out: {message}" for message in skipped]
     remarks += [f"{source.name}: {source.guess.remark}" for source in sources if source.guess.remark]
     for source in sources:
-        if source.role == "eval":
+        if source.role == "eval" and not source.guess.remark.endswith("not trained on."):
             remarks.append(f"{source.name}: by its name, it is scored and not trained on.")
     return remarks
 

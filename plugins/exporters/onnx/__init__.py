@@ -1,1 +1,1 @@
-"""The `onnx` exporter: an embedder with its pooling, checked in `onnxruntime`."""
+"""The `onnx` exporter: an embedder with its pooling, or a reranker, checked in `onnxruntime`."""

@@ -4,6 +4,7 @@ import json
 import logging
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnxruntime
@@ -12,7 +13,7 @@ from tokenizers import Tokenizer
 from headrace.errors import JobError
 from headrace.models import Model
 from headrace.plugin.exporter import HeldOut
-from headrace.plugins.exporters.onnx.writer import INPUTS, OUTPUT, load_embedder
+from headrace.plugins.exporters.onnx.embedder import INPUTS, OUTPUT, load_embedder
 from headrace.plugins.retrieval.passage_index import PassageIndex
 from headrace.plugins.retrieval.rows import read_rows
 from headrace.plugins.retrieval.tokenizer import Role
@@ -21,14 +22,13 @@ log = logging.getLogger(__name__)
 
 MAX_TEXTS = 32
 
-_BATCH_SIZE = 7
+BATCH_SIZE = 7
 
 
 def check_onnx(file: Path, model: Model, held_out: HeldOut, tolerance: float) -> float:
     """Return the lowest cosine between a held-out text's two vectors.
 
-    Raise `JobError` if a text has other tokens, or if a number differs by more than `tolerance`. For a vector
-    that is longer than 1, that is a share of its length.
+    Raise `JobError` if a text has other tokens, or if `compare_outputs` does.
     """
     network, tokenizer = (
         load_embedder(model, held_out),
@@ -37,9 +37,9 @@ def check_onnx(file: Path, model: Model, held_out: HeldOut, tolerance: float) ->
     session = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])
     prompts = json.loads(file.with_name("embedder.json").read_bytes())["prompts"]
     expected_batches, actual_batches = [], []
-    for role, texts in _read_texts(held_out).items():
-        for start in range(0, len(texts), _BATCH_SIZE):
-            batch = texts[start : start + _BATCH_SIZE]
+    for role, texts in read_texts(held_out).items():
+        for start in range(0, len(texts), BATCH_SIZE):
+            batch = texts[start : start + BATCH_SIZE]
             encodings = tokenizer.encode_batch([prompts[role] + text for text in batch])
             ids, mask = np.array(
                 [[e.ids for e in encodings], [e.attention_mask for e in encodings]], np.int64
@@ -52,22 +52,28 @@ def check_onnx(file: Path, model: Model, held_out: HeldOut, tolerance: float) ->
             encode = network.encode_query if role == "query" else network.encode_document
             expected_batches.append(encode(batch, show_progress_bar=False))
             actual_batches.append(session.run([OUTPUT], dict(zip(INPUTS, (ids, mask), strict=True)))[0])
+    compare_outputs(expected_batches, actual_batches, tolerance, "vectors")
+    expected, actual = (np.concatenate(each, dtype=np.float64) for each in (expected_batches, actual_batches))
+    lengths = np.linalg.norm(expected, axis=1) * np.linalg.norm(actual, axis=1)
+    return float(((actual * expected).sum(axis=1) / lengths).min().clip(max=1))
+
+
+def compare_outputs(
+    expected_batches: list[Any], actual_batches: list[Any], tolerance: float, noun: str
+) -> None:
+    """Raise `JobError` if a number differs by more than `tolerance`, or that share of a row longer than 1."""
     if not expected_batches:
         raise JobError("no query is held out to check it on. Raise `holdout`, or add a `role: eval` source.")
-
     expected, actual = (np.concatenate(each, dtype=np.float64) for each in (expected_batches, actual_batches))
     lengths = np.linalg.norm(expected, axis=1)
     difference = float((np.abs(actual - expected).max(axis=1) / np.maximum(lengths, 1)).max())
-    summary = f"onnxruntime's vectors of {len(expected)} held-out texts differ by up to {difference:.1e}"
+    summary = f"onnxruntime's {noun} of {len(expected)} held-out texts differ by up to {difference:.1e}"
     if not difference <= tolerance:
         raise JobError(f"{summary} from the trained model's, and `tolerance` is {tolerance:g}.")
     log.info("%s.", summary)
-    return float(
-        ((actual * expected).sum(axis=1) / lengths / np.linalg.norm(actual, axis=1)).min().clip(max=1)
-    )
 
 
-def _read_texts(held_out: HeldOut) -> dict[Role, list[str]]:
+def read_texts(held_out: HeldOut) -> dict[Role, list[str]]:
     """Return the first held-out queries of each source, and a relevant passage for each."""
     texts: dict[Role, list[str]] = {"query": [], "passage": []}
     for source in (source for source in held_out.manifest.sources if source.held_out):

@@ -7,7 +7,7 @@ is what gives the same passages for a page as Markdown, HTML, PDF and Word.
 import re
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, zip_longest
 
 from headrace.plugin import Notes
 from headrace.plugins.documents.blocks import Block
@@ -43,7 +43,7 @@ def _count_headings(headings: list[str], count: CountTokens) -> int:
 def _split_sections(
     blocks: Sequence[Block], count: CountTokens, max_heading_tokens: int
 ) -> Iterator[tuple[list[str], list[Block]]]:
-    """Yield each section's headings and text. A heading that is too long, or has nothing below it, is text."""
+    """Yield each section's headings and text. A heading that is too long, or heads nothing, is text."""
     blocks = [block._replace(text=" ".join(block.text.split())) for block in blocks]
     blocks = [
         block._replace(level=0)
@@ -53,7 +53,7 @@ def _split_sections(
     ]
     path: list[Block] = []
     section: list[Block] = []
-    for block, following in zip(blocks, [*blocks[1:], None], strict=True):
+    for block, following in zip_longest(blocks, blocks[1:]):
         if block.level:
             path = [heading for heading in path if heading.level < block.level]
         is_childless = following is None or 0 < following.level <= block.level

@@ -20,9 +20,10 @@ _MIN_WORDS_OF_A_QUOTE = 4  # in place of a path
 
 
 class DocumentIndex:
-    """The passages of each document, by its path in the folder."""
+    """The passages of each document, by its path in one of the `folders`."""
 
-    def __init__(self, passages: Iterable[tuple[str, str]]) -> None:
+    def __init__(self, passages: Iterable[tuple[str, str]], folders: Iterable[str] = ()) -> None:
+        self._folders = {_fold_path(folder).rpartition("/")[2] for folder in folders}
         self._passages: dict[str, list[str]] = defaultdict(list)
         for path, text in passages:
             self._passages[path].append(text)
@@ -60,7 +61,7 @@ class DocumentIndex:
             judgments=dict.fromkeys(paths, 1),
         )
 
-    def find_path(self, reference: str) -> str:
+    def find_path(self, reference: str, *, suggests: bool = True) -> str:
         """Return the document that a path names, or raise `LookupError` with a sentence that says why not.
 
         Letter case, the kind of slash, a URL's fragment and the suffix may differ, and so may the folders at
@@ -70,7 +71,11 @@ class DocumentIndex:
             return reference
         for spelling in dict.fromkeys([reference, unquote(re.sub(r"[#?][^/\\]*$", "", reference))]):
             for key in dict.fromkeys([_fold_path(spelling), _without_suffix(_fold_path(spelling))]):
-                longer = (self._whole.get(ending) for ending in _list_endings(key)[1:])
+                longer = (
+                    self._whole.get(end)
+                    for end in _list_endings(key)[1:]
+                    if self._is_outside(spelling, key, end)
+                )
                 paths = self._whole.get(key) or self._endings.get(key) or next(filter(None, longer), [])
                 if len(paths) > 1:
                     raise LookupError(
@@ -78,7 +83,7 @@ class DocumentIndex:
                     )
                 if paths:
                     return paths[0]
-        hint = suggest(reference, self._passages)
+        hint = suggest(reference[:200], self._passages) if suggests else ""
         raise LookupError(f"No document is at {reference!r:.200}.{f' {hint}' * hint.endswith('?')}")
 
     def find_quote(self, quote: str) -> list[str]:
@@ -89,6 +94,11 @@ class DocumentIndex:
             subject = f"{len(paths)} documents have" if paths else "No document has"
             raise LookupError(f"{subject} the words {quote!r:.200}.")
         return paths
+
+    def _is_outside(self, spelling: str, key: str, ending: str) -> bool:
+        """Return whether what a path has before `ending` may be the way to the folder, and no typo."""
+        is_absolute = bool(re.match(r"\s*([/\\]|\w+:)", spelling))
+        return is_absolute or "/" in ending or key.split("/")[-2] in self._folders
 
     def _is_quote(self, reference: str) -> bool:
         """Return whether a `document` is a sentence, and no path."""

@@ -44,8 +44,8 @@ def _write(
     ]
     if passages and not pairs:
         raise JobError(
-            f"pairs.questions: {settings.model or settings.url} wrote no line with a question mark for any of "
-            f"{len(passages):,} passages. Name another model, or raise `max_tokens` if it reasons first."
+            f"pairs.questions: {settings.model or settings.url} wrote no line with a question mark for any "
+            f"of {len(passages):,} passages. Name another model, or raise `max_tokens` if it reasons first."
         )
     corpus = [text for _, text in Corpus(store, listing.tables["corpus"]).scan()]
     lost = list(dict.fromkeys(pairs))

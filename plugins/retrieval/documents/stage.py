@@ -142,7 +142,8 @@ def _add_corpus(workspace: Workspace, listing: Listing, keeps_folder: bool) -> L
 def _match(workspace: Workspace, listing: Listing, corpus: list[str]) -> Listing:
     """Match a source's questions, and warn of those that match nothing."""
     source, store = workspace.job.sources[listing.source], workspace.store
-    listing = run_step(workspace, _MatchQuestions(corpus, source.role == "eval"), listing)
+    folders = [each.shown_path for each in workspace.job.sources]
+    listing = run_step(workspace, _MatchQuestions(corpus, folders, source.role == "eval"), listing)
     unmatched = [
         f"\n  {index.origin(part.origins, drop.record)}: {drop.detail}"
         for part in listing.parts
@@ -165,21 +166,25 @@ class _MatchQuestions(Step):
     name = "match"
 
     corpus: list[str]
+    folders: list[str]
     is_scored: bool
 
     def settings(self) -> object:
-        return self.corpus, self.is_scored
+        return (
+            self.corpus,
+            list(map(posixpath.basename, map(posixpath.normpath, self.folders))),
+            self.is_scored,
+        )
 
     def build(self, context: PartContext) -> str:
         items = context.items(Record)
         if not (self.is_scored or any(isinstance(item.value, Question) for item in items)):
             return context.part.data
         tables = [Shard(context.store, digest).table for digest in self.corpus]
-        index = DocumentIndex(
-            pair
-            for table in tables
-            for pair in zip(table["id"].to_pylist(), table["text"].to_pylist(), strict=True)
+        ids, texts = (
+            [value for table in tables for value in table[name].to_pylist()] for name in ("id", "text")
         )
+        index = DocumentIndex(zip(ids, texts, strict=True), self.folders)
         return context.store.put_value(
             list(context.flat_map(items, partial(_match_item, index, context.notes)))
         )

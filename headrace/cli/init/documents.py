@@ -1,0 +1,94 @@
+"""The part of `headrace init` that recognises folders of documents, and the questions that go with them."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
+
+from headrace.errors import JobError
+from headrace.plugin import Notes, Peek, SourceContext
+from headrace.plugins.documents.blocks import parse_outline
+from headrace.plugins.documents.source import Documents
+from headrace.plugins.guessing import collect_keys, guess_fields
+from headrace.plugins.retrieval.documents.matching import DocumentIndex
+from headrace.plugins.sources.discovery import DOCUMENT_FORMATS
+from headrace.plugins.sources.streams import File
+
+_QUERY_KEYS = ("query", "question", "questions", "queries", "search", "q")
+_MIN_MARKDOWN_FILES = 5
+_MAX_QUESTIONS_TRIED = 40
+_MIN_QUOTE_WORDS = 3
+
+
+def list_documents(context: SourceContext) -> list[File]:
+    """Return the documents at a path if they are what it is about, and else none.
+
+    Plain text never makes it so. Nor does some Markdown, which may be the notes on a dataset.
+    """
+    try:
+        files = [
+            file for file in Documents(Documents.Settings()).files(context) if file.suffix in DOCUMENT_FORMATS
+        ]
+    except JobError:
+        return []
+    formats = Counter(DOCUMENT_FORMATS[file.suffix] for file in files)
+    is_about_them = formats.keys() - {"markdown", "text"} or formats["markdown"] >= _MIN_MARKDOWN_FILES
+    return files if is_about_them else []
+
+
+class QuestionFinder:
+    """Tells which keys of a file's records point into some folders of documents."""
+
+    def __init__(self, folders: Sequence[SourceContext]) -> None:
+        self._folders = folders
+
+    def guess_fields(self, peek: Peek) -> dict[str, str] | None:
+        """Return `fields` if most records name a document's path under one key, or else quote one."""
+        records = [record for record in peek.records if isinstance(record, Mapping)][:_MAX_QUESTIONS_TRIED]
+        columns = {key: [str(record.get(key) or "") for record in records] for key in collect_keys(peek)}
+        asking = [
+            key for key, values in columns.items() if _holds_for_most([v.endswith("?") for v in values])
+        ]
+        query = guess_fields(peek, query=_QUERY_KEYS).get("query") or next(iter(asking), None)
+        if query is None:
+            return None
+        del columns[query]
+        for field, matches in (("document", self._is_path), ("answer", self._is_quote)):
+            counts = {key: list(map(matches, values)) for key, values in columns.items()}
+            best = max(counts, key=lambda key: sum(counts[key]), default=None)
+            if best is not None and _holds_for_most(counts[best]):
+                return {"query": query, field: best}
+        return None
+
+    def _is_path(self, value: str) -> bool:
+        with suppress(LookupError):
+            return bool(self._paths.find_path(value, suggests=False))
+        return False
+
+    def _is_quote(self, value: str) -> bool:
+        with suppress(LookupError):
+            return len(value.split()) >= _MIN_QUOTE_WORDS and bool(self._texts.find_quote(value))
+        return False
+
+    @cached_property
+    def _paths(self) -> DocumentIndex:
+        files = (file for context in self._folders for file in list_documents(context))
+        paths = (file.path.relative_to(file.root).as_posix() if file.root else file.name for file in files)
+        return DocumentIndex(((path, "") for path in paths), [context.path for context in self._folders])
+
+    @cached_property
+    def _texts(self) -> DocumentIndex:
+        """This reads every document, so it is built only if no key holds paths."""
+        reader = Documents(Documents.Settings())
+        return DocumentIndex(
+            (origin.file, " ".join(block.text.split()))
+            for context in self._folders
+            for origin, piece in reader.cut(context)
+            for _, raw in reader.read(piece, Notes())
+            if (outline := parse_outline(raw))
+            for block in outline.blocks
+        )
+
+
+def _holds_for_most(flags: Sequence[bool]) -> bool:
+    return 2 * sum(flags) >= len(flags) > 0
