@@ -1,6 +1,6 @@
 """Runs the comparisons with peers, and writes their lines into the table in docs/reference/performance.md.
 
-python -m benchmarks.table DATA [prepare|loading|training|contention|idle_night|preferences|loop [WORK...]]
+python -m benchmarks.table DATA [COMPARISON [WORK...]]
 """
 
 import sys
@@ -32,6 +32,7 @@ if __name__ == "__main__":
         "idle_night",
         "preferences",
         "loop",
+        "encoders",
     ):
         lines = import_module(f"benchmarks.{name}").compare(data, *chosen[1:])
         print(*lines, sep="\n", flush=True)

@@ -14,6 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from headrace.errors import JobError, TokenizerMismatchError
 from headrace.models import Model
+from headrace.models.fusion import fuse_modules
 from headrace.models.lora import apply_lora
 from headrace.models.saving import finish_weights, restore_config, restore_tokenizer_files, write_json
 from headrace.parallel.fsdp import FsdpLayout
@@ -54,6 +55,8 @@ class ListwiseLearner(SearchLearner[RerankingBatch]):
         self._pairs = PairEncoder(self.module.tokenizer, recipe["seq_len"])
         self._check_tokenizer()
         self._lora_model = apply_lora(self.module.network, setup.training.lora)
+        if setup.purpose == "train":
+            fuse_modules(self.module.network, is_sharded=setup.is_sharded)
         if settings.distill:
             check_teacher_scores(setup.store, setup.manifest)
         rows = read_rows(setup.store, setup.manifest.groups("train"))

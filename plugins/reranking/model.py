@@ -9,7 +9,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from headrace.errors import JobError
 from headrace.models import Model
-from headrace.models.cpu_training import fast_training
+from headrace.models.dropout import fast_dropout
 from headrace.models.loading import LoadOptions, load_model
 from headrace.models.precision import autocast
 from headrace.plugins.reranking.pairs import Pair
@@ -72,7 +72,7 @@ class Reranker(torch.nn.Module):
         inputs = {"input_ids": ids, "attention_mask": mask.long()}
         if "token_type_ids" in self.tokenizer.model_input_names:
             inputs["token_type_ids"] = pad([pair.types for pair in pairs], 0)[0]
-        with autocast(self.device, self.dtype), fast_training(self.network):
+        with autocast(self.device, self.dtype), fast_dropout(self.network):
             logits: torch.Tensor = self.network(
                 **{name: each.to(self.device) for name, each in inputs.items()}
             ).logits

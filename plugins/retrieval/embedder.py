@@ -15,7 +15,7 @@ from sentence_transformers.sentence_transformer.modules import Normalize, Poolin
 
 from headrace.errors import JobError
 from headrace.models import Model
-from headrace.models.cpu_training import fast_training
+from headrace.models.dropout import fast_dropout
 from headrace.models.loading import LoadOptions, load_model
 from headrace.models.precision import autocast
 from headrace.plugins.retrieval.micro_batches import PASS_TOKENS, pad, split_by_length
@@ -127,7 +127,7 @@ class Embedder(torch.nn.Module):
         prompt_length = self._prompt_length(texts[0].prompt)
         if prompt_length:
             features["prompt_length"] = prompt_length
-        with autocast(self.device, self.dtype), fast_training(self.network[0].auto_model):
+        with autocast(self.device, self.dtype), fast_dropout(self.network[0].auto_model):
             embeddings: torch.Tensor = self.network(features)["sentence_embedding"]
         return embeddings.float()
 

@@ -12,6 +12,7 @@ import torch
 from sentence_transformers.sentence_transformer.modules import Normalize
 
 from headrace.errors import JobError, TokenizerMismatchError
+from headrace.models.fusion import fuse_modules
 from headrace.models.lora import apply_lora
 from headrace.models.resolve import find_model
 from headrace.models.saving import finish_weights, restore_config, restore_tokenizer_files
@@ -51,6 +52,8 @@ class EmbeddingLearner(SearchLearner[RetrievalBatch]):
         self.module = Embedder(network, setup.load_options.dtype, recipe["pooling"], recipe["normalize"])
         self._check_tokenizer()
         self._lora_model = apply_lora(network[0].auto_model, setup.training.lora)
+        if setup.purpose == "train":
+            fuse_modules(network[0].auto_model, is_sharded=setup.is_sharded)
         self._guide = None
         if settings.guide:
             guide = find_model(settings.guide, setup.folder)

@@ -1,8 +1,7 @@
-"""Replaces the operations that take over half of the time of training a small encoder on the CPU.
+"""Dropout that is cheap on the CPU, where torch's takes half of the time of training a small encoder.
 
-- For dropout, torch draws a double for each element, on one thread. This takes 16 random bits.
-- With dropout, torch computes attention in fp32 whatever the precision. This keeps the precision.
-- Each pass's gradient of an embedding table is a new table of mostly zeros. This adds only the rows in use.
+torch draws a double for each element, on one thread, and computes attention with dropout in fp32 whatever the
+precision. This takes 16 random bits for each element, and keeps the precision.
 """
 
 import math
@@ -19,17 +18,17 @@ from torch.overrides import TorchFunctionMode
 _LEVELS = 1 << 16
 
 
-def fast_training(model: Any) -> AbstractContextManager[Any]:
+def fast_dropout(model: Any) -> AbstractContextManager[Any]:
     """Return the context for one forward pass of a `transformers` model. Masks follow torch's seed.
 
     Activation checkpointing repeats the pass outside this context, so such a model keeps torch's own.
     """
     applies = model.training and model.device.type == "cpu"
     applies = applies and not any(getattr(each, "gradient_checkpointing", False) for each in model.modules())
-    return _FastOperations() if applies else nullcontext()
+    return _FastDropout() if applies else nullcontext()
 
 
-class _FastOperations(TorchFunctionMode):
+class _FastDropout(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
@@ -72,16 +71,7 @@ def _attend(
     return (scores.softmax(-1) * mask) @ value / share
 
 
-def _embed(input: Tensor, weight: Tensor, *args: Any, **options: Any) -> Tensor:
-    if not (type(weight) is torch.nn.Parameter and weight.requires_grad and torch.is_grad_enabled()):
-        return functional.embedding(input, weight, *args, **options)
-    if weight.grad is None:  # a sparse gradient is then added to this, and the optimizer sees a dense one
-        weight.grad = torch.zeros_like(weight)
-    return functional.embedding(input, weight, *args, **options | {"sparse": True})
-
-
 _REPLACEMENTS: dict[Callable[..., Any], Callable[..., Tensor]] = {
     functional.dropout: _dropout,
-    functional.embedding: _embed,
     functional.scaled_dot_product_attention: _attend,
 }
