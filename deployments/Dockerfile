@@ -1,4 +1,5 @@
-# Headrace with llama.cpp and the extras for S3, exports, QLoRA and music. Build it in the repository's root:
+# Headrace with llama.cpp and the extras for S3, documents, exports, QLoRA and music.
+# Build it in the repository's root:
 #
 #   docker build --file deployments/Dockerfile --target cpu --tag headrace:cpu .
 #   docker build --file deployments/Dockerfile --target cuda --tag headrace:cuda .
@@ -17,7 +18,7 @@ ARG MAMBA_DOCKERFILE_ACTIVATE=1
 RUN micromamba install --yes --name base --override-channels --channel conda-forge pytorch-cpu=2.13.0 \
     && micromamba clean --all --yes
 COPY --chown=$MAMBA_USER:$MAMBA_USER . /tmp/source
-RUN pip install --no-cache-dir --constraint /tmp/source/constraints.txt "/tmp/source[s3,gguf,onnx,quantize,music]" \
+RUN pip install --no-cache-dir --constraint /tmp/source/constraints.txt "/tmp/source[s3,documents,gguf,onnx,quantize,music]" \
     && rm -r /tmp/source
 
 # pip's torch brings the CUDA libraries, so the host needs only the driver. Triton needs a C compiler.
@@ -27,5 +28,5 @@ ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
 RUN micromamba install --yes --name base --override-channels --channel conda-forge gcc \
     && micromamba clean --all --yes
 COPY --chown=$MAMBA_USER:$MAMBA_USER . /tmp/source
-RUN pip install --no-cache-dir --constraint /tmp/source/constraints.txt "/tmp/source[s3,gguf,onnx,quantize,music]" \
+RUN pip install --no-cache-dir --constraint /tmp/source/constraints.txt "/tmp/source[s3,documents,gguf,onnx,quantize,music]" \
     && rm -r /tmp/source

@@ -19,6 +19,7 @@ from headrace.cli.main import main
 from headrace.cli.schema import reference
 from headrace.cli.schema.keys import iter_key_groups
 from headrace.job.file import load_job
+from tests.plugins.documents import pages as documents
 from tests.plugins.music.data import midi, track, tunes
 from tests.plugins.preference.data import pairs
 from tests.support import ROOT, SMOL, chat, sums
@@ -33,6 +34,7 @@ NEED_A_SERVICE = ("export-a-model", "scale-out", "train-from-mongodb")
 RUN_THEIR_FIRST_JOB = (
     "fine-tune-on-chats-and-text",
     "train-a-music-model",
+    "train-a-reranker",
     "train-an-embedder",
     "train-on-preferences",
     "train-on-rollouts",
@@ -54,12 +56,13 @@ def name(path):
 
 
 @pytest.fixture
-def models(small, bert, t5, request):
+def models(small, bert, cross_encoder, t5, request):
     """A folder of that name comes before the hub, so tiny models stand in for those that the docs name."""
 
     def link(folder, text):
         tiny = {SMOL: small, "Qwen/Qwen2.5-0.5B-Instruct": small, "google-t5/t5-small": t5}
         tiny |= {"Qwen/Qwen3-8B": small, "sentence-transformers/all-MiniLM-L6-v2": bert}
+        tiny["cross-encoder/ms-marco-MiniLM-L6-v2"] = cross_encoder
         if "SmolVLM" in text:
             tiny["HuggingFaceTB/SmolVLM-256M-Instruct"] = request.getfixturevalue("vision")
         for model, path in tiny.items():
@@ -73,13 +76,14 @@ def models(small, bert, t5, request):
 def home(fresh, monkeypatch):
     """The files that the docs name."""
     monkeypatch.chdir(fresh.folder)
+    documents.folder(fresh).file.unlink()
     fresh.write("tickets/a.jsonl", sums(60))
     fresh.write("benchmark.jsonl", sums(1))
     fresh.write("tickets-test.jsonl", sums(5, 100))
     fresh.write("general.jsonl", sums(5, 200))
     fresh.write("threads.jsonl", [each | {"customer": {"id": n // 2}} for n, each in enumerate(sums(20))])
     fresh.write("feedback.jsonl", [each | {"id": 1, "thumbs": "up", "rating": 5} for each in sums(20)])
-    fresh.write("faq.csv", "question,answer\n" + "".join(f"Why {n}?,Because {n}.\n" for n in range(20)))
+    fresh.write("faq.csv", "question,answer\n" + "".join(f"Why reset {n}?,Reset {n}.\n" for n in range(20)))
     fresh.write("preferences.jsonl", pairs(40))
     fresh.write("problems.jsonl", [{"prompt": f"What is {n} + {n}?", "answer": 2 * n} for n in range(20)])
     fresh.write("notes.txt", "".join(f"Note {n}.\n\n" for n in range(20)))
@@ -131,7 +135,10 @@ def test_the_commands_of_a_page_run(page, home, models, capsys):
         capsys.readouterr()
     for command in commands(page):
         verb = parse(command).function.__name__
-        if verb not in ("serve", "deploy", "join") and page.stem not in NEED_A_SERVICE:
+        if (
+            verb not in ("serve", "deploy", "join", *["search"] * (page.name == "README.md"))
+            and page.stem not in NEED_A_SERVICE
+        ):
             flags = {"init": ["--workers", "1"], "generate": ["--max-tokens", "40"]}.get(verb, QUICK)
             flags = [*flags, "--set", "export=[{use: copy, path: served}]"] if verb == "export" else flags
             assert main([*command, *flags]) == 0, capsys.readouterr().err

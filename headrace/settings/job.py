@@ -43,8 +43,8 @@ class Training(Settings):
     epochs: PositiveInt | None = None
     """The number of passes over every source. Default: 1."""
     rows_per_step: PositiveInt = 8
-    """The global batch size, in packed rows of `seq_len` tokens on all ranks together. For retrieval it
-    counts queries, and with `sample` prompts. A row of preferences has twice `seq_len` tokens."""
+    """The global batch size, in packed rows of `seq_len` tokens on all ranks together. For retrieval and
+    reranking it counts queries, and with `sample` prompts. A row of preferences has twice `seq_len`."""
     lr: PositiveFloat | None = None
     """AdamW's peak learning rate. Default: 2e-5; 2e-4 with LoRA or random weights; 1e-3 for music; for
     preferences 5e-6, or 5e-5 with LoRA."""
@@ -196,7 +196,8 @@ class Check(Settings):
     metric: str | None = None
     """The metric to compare: that of one of the `scorers`; `reward` with `sample` or `train.scorer`;
     `loss`; for preferences `preference_accuracy`, `likelihood_accuracy`, `margin` or `reply_length`; for
-    retrieval `ndcg@10`, `map`, `mrr@10` or `recall@100`. Default: the first of them that the job has."""
+    retrieval and reranking `ndcg@10`, `map`, `mrr@10` or `recall@100`.
+    Default: the first of them that the job has."""
     source: str | None = None
     """The name of the source whose held-out records are checked. Default: all together."""
     margin: float = 0.0
@@ -320,14 +321,14 @@ class JobKeys(Settings):
     name: Annotated[str, Field(min_length=1)] | None = None
     """The job's name, which its current model and its deployments take. Default: the file's name."""
     kind: str
-    """The kind of data: `chat`, `text`, `preference`, `rollouts`, `retrieval`, `music`, or a
+    """The kind of data: `chat`, `text`, `preference`, `rollouts`, `retrieval`, `reranking`, `music`, or a
     [plugin](plugins.md)."""
     model: Annotated[str, Field(min_length=1)]
     """The base model: a folder, a name on the Hugging Face hub, a model in an object store, or `job:NAME` for
     the [current model of another job](../how-to/train-on-preferences.md#follow-another-job)."""
     seq_len: Annotated[int, Field(ge=2)] | None = None
-    """The number of tokens in a packed row, or for retrieval in a passage. Default: 2,048, for music 1,024,
-    for retrieval 512; or the model's limit."""
+    """The number of tokens in a packed row, for retrieval in a passage, and for reranking in a pair. Default:
+    2,048, for music 1,024, for retrieval and reranking 512; or the model's limit."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     """Seeds the order of samples, augmentation, new weights and dropout."""
     sources: Annotated[list[Any], Field(min_length=1)]

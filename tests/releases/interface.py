@@ -16,7 +16,7 @@ from headrace.plugin.registry import GROUPS, list_installed
 WHOLE = {
     "headrace": "JobError load",
     "headrace.plugin": " ".join(headrace.plugin.__all__),
-    "headrace.flows.pipeline": "prepare train pipeline evaluate",
+    "headrace.flows.pipeline": "prepare train pipeline evaluate export sweep",
     "headrace.training.learner": "Learner Scoring Setup Term",
     "headrace.plugins.language.documents": "Document",
     "headrace.plugins.chat.conversation": "Call Conversation Image Message",
@@ -24,10 +24,16 @@ WHOLE = {
 }
 BUILT_IN_ONLY = {
     "Kind": "bucketed check dialogue has_dialogue lengths load_options named_group score select token_counts "
-    "unbundle check_rewritten",
+    "unbundle check_rewritten is_opt_in variants yields_in_mixtures",
+    "Objective": "lora_lr measures_reply_length reference relative_metrics reward_scorer workload",
+    "Scorer": "check_ready is_batched rate_answers read_inputs submetrics summarize_answers",
+    "Exporter": "check_order converts holds_model",
+    "Release": "conversions is_continued load_held_out",
+    "Setup": "find_base_model find_named_reference has_narrow_weights is_sharded load_options passes purpose",
+    "Term": "gradients",
     "Augmenter": "augment_last",
-    "Source": "leases queue",
-    "Learner": "layout",
+    "Source": "edit leases queue",
+    "Learner": "complete_prompts layout prepare_round prepare_run sample_replies",
     "Origin": "may_contain",
     "JobError": "exit_code retry",
     "Conversation": "has_images map_strings reply_indices dialogue_texts strings",
@@ -66,7 +72,8 @@ def _python():
                 kept = {m for m in own if not m.startswith(("_", "model_")) and m not in hidden}
                 yield from _class(f"{module}.{name}", found, kept)
                 if dataclasses.is_dataclass(found) or hasattr(found, "__struct_fields__"):
-                    yield from _callable(f"{module}.{name}", found)
+                    constructor = _callable(f"{module}.{name}", found)
+                    yield from (fact for fact in constructor if not any(f"{m})" in fact for m in hidden))
     for path, members in IN_PART.items():
         module, _, name = path.rpartition(".")
         yield from _class(path, getattr(import_module(module), name), members.split())

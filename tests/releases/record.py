@@ -23,14 +23,17 @@ import headrace
 from headrace.store import Store
 from tests import tiny
 from tests.mongod import Mongod
+from tests.plugins.documents.pages import manual
 from tests.plugins.rollouts.data import quiz, write
 from tests.plugins.test_kinds import RECORDS
 from tests.releases.interface import facts
+from tests.rounds.test_sampling import SCORERS
 from tests.s3 import S3
 from tests.support import Project
 from tests.training.runs import during_step, interrupt, uninterrupted
 
 TRAIN = {"steps": 4, "rows_per_step": 2, "lr": 0.01, "checkpoint_every": 2, "device": "cpu"}
+QUESTIONS = [{"query": f"Where is depot{n}?", "document": f"{n}.md"} for n in range(4)]
 OWN_KEYS = {"music": {"decoder": {"layers": 1, "width": 8, "heads": 2, "dropout": 0}}}
 
 
@@ -49,12 +52,16 @@ def save_model(kind, folder):
     tokenizer.pad_token = tokenizer.bos_token
     sizes = {"vocab_size": len(tokenizer), "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
     torch.manual_seed(0)
-    if kind == "retrieval":
+    if kind in ("retrieval", "reranking"):
         dropout = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
         config = transformers.BertConfig(
-            **sizes, **dropout, initializer_range=0.2, intermediate_size=8, max_position_embeddings=96
+            **sizes, **dropout, initializer_range=0.2, intermediate_size=8, max_position_embeddings=256
         )
-        transformers.BertModel(config).save_pretrained(folder)
+        config.num_labels = 1
+        network = (
+            transformers.BertForSequenceClassification if kind == "reranking" else transformers.BertModel
+        )
+        network(config).save_pretrained(folder)
     elif kind == "music":
         config = transformers.T5Config(
             vocab_size=len(tokenizer), d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=2
@@ -67,10 +74,20 @@ def save_model(kind, folder):
 
 def record_job(kind, folder):
     """Leaves a finished run, and one with another seed that was stopped after its first checkpoint."""
+    has_documents, records = kind == "documents", (RECORDS | {"documents": QUESTIONS})[kind]
+    kind = "retrieval" if has_documents else kind
     save_model(kind, folder / "model")
     job = Project(folder, folder / "store", "model", kind)
     keys = {"seq_len": 96, "holdout": 0.2, "train": TRAIN | OWN_KEYS.get(kind, {})}
-    finished = job.job(RECORDS[kind], **keys).report("run")
+    if has_documents:
+        for number in range(6):
+            job.write(f"manuals/{number}.md", manual(number))
+        sources = [{"path": "manuals", "use": "documents"}, {"path": "data.jsonl", "role": "eval"}]
+        keys |= {"sources": sources, "seq_len": 256, "train": TRAIN | {"matryoshka": [4]}}
+    if kind == "prompts":
+        job.write("own.py", SCORERS)
+        keys |= {"scorers": ["own:Letters"], "train": TRAIN | {"max_new_tokens": 3}}
+    finished = job.job(records, **keys).report("run")
     with pytest.MonkeyPatch.context() as patch:
         interrupt(job.job(seed=1, **keys), patch, 3)
     resumed = uninterrupted(job)
@@ -145,7 +162,7 @@ if __name__ == "__main__":
     (release / "services").mkdir(parents=True, exist_ok=True)
     if not (release / "interface.txt").exists():
         (release / "interface.txt").write_text("".join(f"{fact}\n" for fact in facts()))
-    recorders = {kind: partial(record_job, kind) for kind in RECORDS}
+    recorders = {kind: partial(record_job, kind) for kind in (*RECORDS, "documents")}
     recorders |= {"services/mongodb": record_mongodb, "services/object_store": record_object_store}
     for name, record in recorders.items():
         if not (archive := release / f"{name}.tar.xz").exists():

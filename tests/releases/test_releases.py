@@ -65,11 +65,12 @@ def test_a_model_scores_the_same_and_a_stopped_run_continues(stored):
     assert numbers(resumed) == pytest.approx(numbers(expected["resumed"]), rel=1e-3)
 
 
-def test_a_job_gives_the_same_manifest_and_weights_in_an_empty_store(stored):
+def test_a_job_gives_the_same_manifest_and_weights_in_an_empty_store(stored, request):
     job, expected = stored
     (released,) = job.store.glob("runs/*/model")
     job.store = job.folder / "empty"
-    report = job.report("run", "--set", "seed=0", "--set", "holdout_by=record")
+    split = "record" if "0.1.0" in request.node.name else "topic"
+    report = job.report("run", "--set", "seed=0", "--set", f"holdout_by={split}")
     assert Path(report["manifest"]).name == Path(expected["manifest"]).name
     assert Path(report["model"]).parent.name == released.parent.name
     found, weights = (load_file(Path(model, "model.safetensors")) for model in (report["model"], released))
