@@ -121,9 +121,13 @@ def parse_source(workspace: Workspace, raw: ListingRef) -> ListingRef:
 
 
 def link_sources(workspace: Workspace, parsed: Iterable[ListingRef]) -> Iterable[ListingRef]:
-    """Run the kind's joint stage, if it has one. Only then does this wait for all sources."""
+    """Run the filters and the kind's joint stage, if it has one. Only then does this wait for all sources."""
     which = find_joint_stage(workspace)
-    return joint_stage(workspace, list(parsed), which) if which else parsed
+    if which is None:
+        return parsed
+    if workspace.job.record_filters:
+        parsed = (filter_records(workspace, records) for records in parsed)
+    return joint_stage(workspace, list(parsed), which)
 
 
 def add_topics(workspace: Workspace, parsed: Sequence[ListingRef]) -> list[ListingRef]:
@@ -138,7 +142,7 @@ def build_shards(workspace: Workspace, records: ListingRef) -> ListingRef:
     _, source = workspace.load_listing(records)
     if source.role == "exclude":
         return records
-    if workspace.job.record_filters:
+    if workspace.job.record_filters and not find_joint_stage(workspace):  # else `link_sources` has run them
         records = filter_records(workspace, records)
     if workspace.job.needs_word_hashes:
         records = hash_words(workspace, records)

@@ -27,6 +27,9 @@ _REBUILD_HINT = "`headrace prepare` writes it again from the sources."
 
 Split = Literal["train", "held_out"]
 
+SCORING_TABLES = ("candidates",)
+"""The tables of a source that only evaluation reads, so that a change to them trains nothing."""
+
 
 class ShardEntry(Struct):
     """One shard of a source, with what it takes to trace a sample back to its file and line."""
@@ -70,6 +73,11 @@ class SourceEntry(Struct):
     def groups(self, split: Split) -> list[Group]:
         """Return the groups of one split."""
         return self.train if split == "train" else self.held_out
+
+    def tables_of(self, split: Split) -> dict[str, list[str]]:
+        """Return the tables that a split depends on."""
+        unused = SCORING_TABLES if split == "train" else ()
+        return {name: digests for name, digests in self.tables.items() if name not in unused}
 
     def groups_with_shard_numbers(self, split: Split) -> Iterator[tuple[Group, list[int]]]:
         """Yield each group of a split, with the position in `shards` of each of the group's shards.
@@ -138,7 +146,7 @@ class Manifest(Struct):
     def content_digest(self, split: Split) -> str:
         """Return a digest of what a split's batches depend on, which excludes names, origins and counts."""
         sources = [
-            (number, source.weight, source.groups(split), source.tables)
+            (number, source.weight, source.groups(split), source.tables_of(split))
             for number, source in enumerate(self.sources)
             if source.groups(split)
         ]

@@ -16,6 +16,7 @@ NEAR_DUPLICATE = "near duplicate"
 OVERLAPS_EXCLUDED = "overlaps excluded data"
 OVERLAPS_HELD_OUT = "overlaps held-out data"
 
+ONLY_SEARCHED = "document that is only searched"
 NOT_CHOSEN = "left out by `where`"
 ERASED = "erased"
 PERSONAL_DATA = "personal data"

@@ -15,6 +15,7 @@ from headrace.shards.accounting import (
     MAX_EXAMPLES,
     MIN_INVALID_ALLOWED,
     NOT_CHOSEN,
+    ONLY_SEARCHED,
     OVERLAPS_EXCLUDED,
     OVERLAPS_HELD_OUT,
     VALIDATION,
@@ -119,6 +120,8 @@ class SourceTally:
         name = self.source.name
         if not self._read:
             raise JobError(f"{name} holds no records.")
+        if self._dropped[ONLY_SEARCHED] and not self._kept + self._held_out:  # it serves as a corpus
+            return
         dropped = self._dropped.total()
         overlapping = self._dropped[OVERLAPS_EXCLUDED] + self._dropped[OVERLAPS_HELD_OUT]
         if not self._kept and 2 * overlapping > dropped:

@@ -24,6 +24,13 @@ class _Chunk(msgspec.Struct, Generic[T]):
     replies: dict[str, T]
 
 
+def touch_replies(store: Store, model: object) -> StorePath:
+    """Return the folder of a model's replies, and mark it as in use, so that `gc` does not free it."""
+    folder = store.root / "replies" / digest_value(model)[:16]
+    touch(folder)
+    return folder
+
+
 class ReplyCache(Generic[T]):
     """Replies by the digest of their request. `model` must hold all else that decides them.
 
@@ -32,12 +39,11 @@ class ReplyCache(Generic[T]):
     """
 
     def __init__(self, store: Store, model: object, reply_type: type[T]) -> None:
-        self._folder = store.root / "replies" / digest_value(model)[:16]
+        self._folder = touch_replies(store, model)
         self._reply_type = reply_type
         self._replies: dict[str, T] = {}
         self._unsaved: dict[str, T] = {}
         self._saved_at = time.monotonic()
-        touch(self._folder)  # so that a concurrent `gc` does not free it
         files = sorted_glob(self._folder, "*.json")
         for replies in store.map(self._read, files):
             self._replies |= replies

@@ -17,7 +17,7 @@ _BLOCKS = {
     *("summary", "table", "tr", "ul", *_HEADINGS),
 }
 _CELLS = {"td", "th"}
-_NOT_TEXT = {"head", "script", "style", "template", "noscript", "svg", "iframe", "button", "select"}
+_NOT_TEXT = {"head", "script", "style", "template", "noscript", "svg", "iframe", "select"}
 _FURNITURE = etree.XPath(
     "//nav | //*[@role='navigation' or @role='banner' or @role='contentinfo' or @role='search']"
     " | (//header[not(.//h1)] | //footer | //aside)"
@@ -25,6 +25,9 @@ _FURNITURE = etree.XPath(
 )
 _MAIN = etree.XPath("//main[not(@hidden)] | //*[@role='main']")
 _PERMALINKS = {"¶", "#", "§", "🔗", "\uf0c1"}
+_EARLY_END = re.compile(
+    r"</(body|html)\s*>", re.IGNORECASE
+)  # a browser shows what follows, and lxml does not
 _HIDING_STYLE = re.compile(r"display\s*:\s*none")
 
 
@@ -34,6 +37,10 @@ def read(text: str, notes: Notes) -> Outline:
     furniture, mains = set(_FURNITURE(root)), _MAIN(root)
     notes["web pages whose menus, headers or footers are left out"] += bool(furniture or mains)
     content = mains[0] if len(mains) == 1 else root
+    hidden = filter(_is_hidden, content.iter())
+    notes["hidden elements of web pages, left out"] += sum(
+        bool("".join(e.itertext()).strip()) for e in hidden
+    )
     blocks = read_blocks(content, lambda element: element.sourceline or 1, furniture)
     title = " ".join((root.findtext("head/title") or "").split())
     return Outline("line", add_title(blocks, title))
@@ -42,7 +49,7 @@ def read(text: str, notes: Notes) -> Outline:
 def parse(text: str) -> Element:
     """Return the tree of some HTML, or raise `Invalid` if a part of it would be lost."""
     parser = etree.HTMLParser(encoding="utf-8", huge_tree=True, remove_comments=True, remove_pis=True)
-    root = etree.fromstring(text.encode(), parser)
+    root = etree.fromstring(_EARLY_END.sub("", text).encode(), parser)
     if fatal := parser.error_log.filter_from_fatals():
         raise Invalid("broken document", f"line {fatal[0].line}: {fatal[0].message.strip()}")
     return etree.Element("html") if root is None else root
@@ -75,8 +82,17 @@ def read_blocks(root: Element, locate: Callable[[Element], int], skipped: set[El
 
 def _is_visible(element: Element) -> bool:
     is_permalink = element.tag == "a" and (element.text or "").strip() in _PERMALINKS
-    is_hidden = "hidden" in element.attrib or _HIDING_STYLE.search(element.get("style", ""))
-    return not (element.tag in _NOT_TEXT or is_permalink or is_hidden)
+    # A button in a heading is a question that unfolds. Any other says `Copy` or the like.
+    is_control = element.tag == "button" and next(element.iterancestors(*_HEADINGS, "dt"), None) is None
+    return not (element.tag in _NOT_TEXT or is_permalink or is_control or _is_hidden(element))
+
+
+def _is_hidden(element: Element) -> bool:
+    """Return whether an element is hidden for good, and not just until a tab or a section is opened."""
+    is_folded = element.get("role") in ("tabpanel", "region") or element.get("hidden") == "until-found"
+    return not is_folded and (
+        "hidden" in element.attrib or bool(_HIDING_STYLE.search(element.get("style", "")))
+    )
 
 
 class _BlockWriter:

@@ -25,7 +25,7 @@ DOCUMENTS_MARK = "documents"
 """The mark on the listing of this source."""
 
 _WANTED = Wanted(DOCUMENT_FORMATS, is_data=False)
-_LIBRARIES = ("lxml", "mammoth", "markdown_it", "mdit_py_plugins", "pypdfium2")
+_LIBRARIES = ("lxml", "mammoth", "markdown_it", "pypdfium2")
 _BINARY_FORMATS = ("pdf", "word")
 
 

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from headrace.plugin import Settings
-from headrace.plugins.retrieval.settings import FIRST_STAGE, Mining, SearchOptions, SearchSettings
+from headrace.plugins.retrieval.settings import FIRST_STAGE, Mining, Pairs, SearchOptions, SearchSettings
 
 
 class RerankingSettings(SearchSettings):
@@ -28,11 +28,21 @@ class RerankingMining(Mining):
     excluded."""
 
 
+class RerankingPairs(Pairs):
+    """The keys under a reranker's `pairs`."""
+
+    headings: bool = False
+    """Whether a heading is a query for its section's first passage. A reranker can tell such a positive by
+    its missing heading."""
+
+
 class RerankingOptions(SearchOptions):
     """The reranking keys of a source. At the top of a job, they are the defaults for all sources."""
 
     group_size: Annotated[int, Field(ge=2)] = 8
     """The number of passages that are sampled for a query in a step: one positive, and the rest negatives."""
+    pairs: RerankingPairs = RerankingPairs()
+    """With `use: documents`, the [training pairs](data/documents.md#training-pairs) to make from them."""
     mine: RerankingMining | None = RerankingMining()
     """Mines hard negatives for the training queries. With null, only the records' own are used."""
 

@@ -158,10 +158,10 @@ def ask(store: Store, manifest: Manifest, question: str) -> Benchmark:
     It searches the first corpus that a source has, or else the passages of all groups.
     """
     recipe = manifest.recipes[manifest.kind]
-    by_preference = sorted(
-        manifest.sources, key=lambda source: ("corpus" not in source.tables, not source.held_out)
-    )
-    source = by_preference[0]
+    sources = [source for source in manifest.sources if source.train or source.held_out]
+    if not sources:
+        raise JobError("This job has no samples. Let `pairs` make some, or add questions.")
+    source = min(sources, key=lambda source: ("corpus" not in source.tables, not source.held_out))
     row = next(read_rows(store, source.held_out or source.train))
     if "corpus" in source.tables:
         pool = load_corpus(store, source, row.passage_frame)

@@ -38,7 +38,7 @@ from headrace.plugins.retrieval.settings import (
 from headrace.plugins.retrieval.teacher import add_teacher_scores
 from headrace.plugins.retrieval.tokenizer import Role, Tokenizer, read_input_config
 from headrace.shards import Shard
-from headrace.shards.accounting import WITHOUT_KEYS
+from headrace.shards.accounting import ONLY_SEARCHED, WITHOUT_KEYS
 from headrace.shards.parts import Listing
 from headrace.steps.stage import HasStages, Job, JointStage, Stage, Workspace
 from headrace.tokenizer.resolve import resolve_tokenizer
@@ -56,6 +56,7 @@ DEFAULT_SEQ_LEN = 512
 
 # What `headrace init` suggests: a model, and the keys that may hold a query and its passage.
 _QUERIES_PER_STEP = 32  # the other queries of a step supply negatives
+_WORDS_IN_SPLIT_KEY = 60  # more than a letterhead has
 _DOCUMENTS_LR = 2e-5
 SMALL_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 _QUERY_KEYS = ("query", "question", "anchor", "title")
@@ -178,7 +179,7 @@ class Retrieval(HasStages, Kind[Record, Sample]):
     def split_key(cls, record: Record) -> bytes | None:
         """A page goes by its start, so that an edit further down does not move it to the other split."""
         if isinstance(record, Page):
-            return " ".join(block.text for block in record.blocks[:2]).encode()
+            return b" ".join(cls.identity(record).split(None, _WORDS_IN_SPLIT_KEY)[:_WORDS_IN_SPLIT_KEY])
         return None if isinstance(record, Document) else record.query.encode()
 
     @classmethod
@@ -203,7 +204,7 @@ class Retrieval(HasStages, Kind[Record, Sample]):
             return [self.to_sample(record, notes)]
         if groups := make_pairs(record.passages, self.options.pairs, notes):
             return [self.to_sample(group, notes) for group in groups]
-        raise Drop("document that gives no training pair", "it has too little prose; it is still searched")
+        raise Drop(ONLY_SEARCHED, "`pairs` makes no training pair from it")
 
     def to_sample(self, group: Group, notes: Notes) -> Sample:
         """Give a group its instructions. In symmetric similarity tasks, passages take the query's."""

@@ -146,12 +146,6 @@ class Pairs(Settings):
     questions: QuestionWriter | None = None
     """Has a model write questions for each passage."""
 
-    @model_validator(mode="after")
-    def _check_any(self) -> Self:
-        if not (self.headings or self.crops or self.questions):
-            raise ValueError("this makes no pair. Keep one of `headings`, `crops` and `questions`.")
-        return self
-
 
 class SearchOptions(Settings):
     """The keys of a source that embedders and rerankers share."""

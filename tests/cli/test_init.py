@@ -296,3 +296,10 @@ def test_documents_are_text_if_that_is_asked_for_or_chats_lie_beside_them(projec
     ]
     alone = init("docs", "-o", "c.yaml", model=bert)
     assert (alone["keys"]["kind"], "a table of questions" in alone["remarks"][0]) == ("retrieval", True)
+
+
+def test_a_datasheet_among_chats_is_not_trained_on(project, init):
+    project.write("d/datasheet.html", pages.html())
+    project.write("d/chats.jsonl", sums(20))
+    report = init("d")
+    assert (report["keys"]["sources"], "its few documents" in report["remarks"][0]) == (["d"], True)

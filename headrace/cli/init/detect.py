@@ -1,6 +1,7 @@
 """The first half of `headrace init`: reads the start of each file, and asks the kinds what it is."""
 
 import glob
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -8,7 +9,7 @@ from itertools import groupby, islice
 from pathlib import Path, PurePosixPath
 from typing import Any, NotRequired, TypedDict
 
-from headrace.cli.init.documents import QuestionFinder, list_documents
+from headrace.cli.init.documents import MIN_DOCUMENTS, QuestionFinder, list_documents
 from headrace.errors import JobError
 from headrace.job.build import find_reader
 from headrace.plugin import Drop, Guess, Kind, Notes, Peek, Source, SourceContext
@@ -24,6 +25,7 @@ from headrace.store import Store
 from headrace.strings.urls import redact, scheme
 
 _MAX_RECORDS_PER_FILE = 200
+_SCORED_QUESTIONS = "its questions point into the documents, so they are scored and not trained on."
 _NO_QUESTIONS = (
     "The documents are trained on for search; `--kind text` trains a language model on them. To learn "
     "whether search improves, also give `init` a table of questions, each with its document's path."
@@ -76,13 +78,23 @@ class Detector:
         self.skipped: list[str] = []
         """A message for each file that is left out, with the cause."""
         self.remarks: list[str] = []
-        self._documents: set[str] = set()
+        self._documents: dict[str, str] = {}
+        """For each file that is read as a document, the path that it was found under."""
         self._questions: QuestionFinder | None = None
 
     def detect_sources(self, paths: Sequence[str]) -> list[DetectedSource]:
         """Return as few sources as possible: one for a path, a glob pattern or, failing those, a file."""
         folders = self._find_folders(paths)
         sources = self._detect_paths(paths)
+        if strays := self._find_strays(folders, sources):
+            self.remarks += [
+                f"{redact(path)}: its few documents lie among other data, so they are not read as that. To train on "
+                "them, add a source with `use: documents`."
+                for path in strays
+            ]
+            folders = self._find_folders([path for path in folders if path not in strays])
+            self.skipped.clear()
+            sources = self._detect_paths(paths)
         if folders:
             return self._add_documents(folders, sources)
         yielding = [each for each in sources if self.kinds[each.kind].yields_in_mixtures]
@@ -106,12 +118,24 @@ class Detector:
             if scheme(path) in Files.schemes
         }
         folders = [path for path in files if files[path]]
+        self._documents, self._questions = {}, None
         if folders and self.kinds.keys() & {"retrieval", "reranking", "text"}:
-            self._documents = {file.name for path in folders for file in files[path]}
+            self._documents = {file.name: path for path in folders for file in files[path]}
             if self.kinds.keys() & {"retrieval", "reranking"}:
                 self._questions = QuestionFinder([contexts[path] for path in folders])
             return folders
         return []
+
+    def _find_strays(self, folders: list[str], others: list[DetectedSource]) -> list[str]:
+        """Return the folders that hold a dataset, and only a few documents such as its datasheet."""
+        data = [each.name for each in others if each.guess.remark != _SCORED_QUESTIONS]
+        counts = Counter(self._documents.values())
+        return [
+            path
+            for path in folders
+            if counts[path] < MIN_DOCUMENTS
+            and any(PurePosixPath(name).is_relative_to(redact(path)) for name in data)
+        ]
 
     def _add_documents(self, folders: list[str], others: list[DetectedSource]) -> list[DetectedSource]:
         """Put the folders first: to be searched, or as text if the other files are for a language model."""
@@ -136,7 +160,11 @@ class Detector:
                 for each in searching
             ]
         else:
-            kind, guess = "text", Guess(1, SMALL_LANGUAGE_MODEL, {"use": "documents"}, lr=LANGUAGE_LR)
+            remark = "its documents are trained on as plain text. `--kind retrieval` trains search on them."
+            kind, guess = (
+                "text",
+                Guess(1, SMALL_LANGUAGE_MODEL, {"use": "documents"}, remark=remark, lr=LANGUAGE_LR),
+            )
         return [*(DetectedSource({"path": path}, redact(path), kind, guess) for path in folders), *others]
 
     def _detect_paths(self, paths: Sequence[str]) -> list[DetectedSource]:
@@ -179,10 +207,10 @@ class Detector:
         try:
             files = reader.files(context)
         except JobError:
-            if not (self._documents and list_documents(context)):
+            if path not in self._documents.values():
                 raise
             return
-        yield from [None] * bool(self._documents and list_documents(context))  # so that the path stays theirs
+        yield from [None] * (path in self._documents.values())  # so that the path stays theirs
         for file in (file for file in files if file.name not in self._documents):
             try:
                 yield self._detect_file(path, file, reader)
@@ -203,8 +231,11 @@ class Detector:
         guesses = {name: guess for name, kind in self.kinds.items() if (guess := kind.recognise(peek))}
         fields = self._questions and self._questions.guess_fields(peek)
         if fields:
-            remark = "its questions point into the documents, so they are scored and not trained on."
-            guesses = {self._preferred_kind or "retrieval": Guess(0, "", {"fields": fields}, remark=remark)}
+            guesses = {
+                self._preferred_kind or "retrieval": Guess(
+                    0, "", {"fields": fields}, remark=_SCORED_QUESTIONS
+                )
+            }
         if not guesses:
             raise JobError(f"{file.name}: {_explain_unrecognised(records)}.")
         best = max(guesses, key=lambda name: (name == self._preferred_kind, guesses[name].certainty))

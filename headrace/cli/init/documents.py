@@ -15,7 +15,7 @@ from headrace.plugins.sources.discovery import DOCUMENT_FORMATS
 from headrace.plugins.sources.streams import File
 
 _QUERY_KEYS = ("query", "question", "questions", "queries", "search", "q")
-_MIN_MARKDOWN_FILES = 5
+MIN_DOCUMENTS = 5
 _MAX_QUESTIONS_TRIED = 40
 _MIN_QUOTE_WORDS = 3
 
@@ -32,7 +32,7 @@ def list_documents(context: SourceContext) -> list[File]:
     except JobError:
         return []
     formats = Counter(DOCUMENT_FORMATS[file.suffix] for file in files)
-    is_about_them = formats.keys() - {"markdown", "text"} or formats["markdown"] >= _MIN_MARKDOWN_FILES
+    is_about_them = formats.keys() - {"markdown", "text"} or formats["markdown"] >= MIN_DOCUMENTS
     return files if is_about_them else []
 
 

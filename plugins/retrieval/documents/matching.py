@@ -16,6 +16,9 @@ from headrace.settings.base import suggest
 UNMATCHED = "question that matches no document"
 
 _MAX_QUOTED_DOCUMENTS = 5
+_MAX_SUGGESTED = 2000  # with more documents, finding the nearest path is slow
+_NEIGHBOURS = 16
+"""The passages this near to a question's own are never its negatives. In a short document that is all."""
 _MIN_WORDS_OF_A_QUOTE = 4  # in place of a path
 
 
@@ -29,7 +32,11 @@ class DocumentIndex:
             self._passages[path].append(text)
         self._whole: dict[str, list[str]] = defaultdict(list)
         self._endings: dict[str, list[str]] = defaultdict(list)
-        for path in self._passages:
+        self._titles: dict[str, list[str]] = defaultdict(list)
+        self._words: dict[str, list[set[str]]] = {}
+        for path, (first, *_) in self._passages.items():
+            if headings := first.rpartition("\n")[0]:
+                self._titles[_fold_text(headings.partition(" > ")[0])].append(path)
             for key in dict.fromkeys([_fold_path(path), _without_suffix(_fold_path(path))]):
                 self._whole[key].append(path)
                 for ending in _list_endings(key)[1:]:
@@ -44,19 +51,28 @@ class DocumentIndex:
         quotes = question.quotes
         for reference in question.paths or question.quotes:
             try:
-                is_quote = not question.paths or self._is_quote(reference)
-                paths += self.find_quote(reference) if is_quote else [self.find_path(reference)]
-                quotes = [*quotes, reference] if is_quote else quotes
+                if question.paths and not self._is_quote(reference):
+                    paths.append(self.find_path(reference))
+                    is_loose = _fold_path(reference) != _fold_path(paths[-1])
+                    notes["paths that name a document by a part of its path, or its title"] += is_loose
+                else:
+                    paths += self.find_quote(reference)
+                    quotes = [*quotes, reference]
             except LookupError as error:
                 causes.append(str(error))
         if not paths:
             raise Drop(UNMATCHED, " ".join(causes) or "It has neither a `document` nor an `answer`.")
         notes["paths or quotes that match no document, in questions that have another"] += len(causes)
         paths = list(dict.fromkeys(paths))
+        wanted = set(_fold_text(" ".join(quotes) or question.query).split())
+        chosen = {path: _choose_passage(self._list_words(path), wanted) for path in paths}
+        near = (
+            self._passages[path][max(n - _NEIGHBOURS, 0) : n + _NEIGHBOURS + 1] for path, n in chosen.items()
+        )
         return Group(
             question.query,
-            [_choose_passage(self._passages[path], " ".join(quotes) or question.query) for path in paths],
-            known_positives=[text_key(text) for path in paths for text in self._passages[path]],
+            [self._passages[path][n] for path, n in chosen.items()],
+            known_positives=[text_key(text) for texts in near for text in texts],
             id=f"q{text_key(question.query):016x}",
             judgments=dict.fromkeys(paths, 1),
         )
@@ -77,13 +93,18 @@ class DocumentIndex:
                     if self._is_outside(spelling, key, end)
                 )
                 paths = self._whole.get(key) or self._endings.get(key) or next(filter(None, longer), [])
+                paths = paths or self._titles.get(_fold_text(reference), [])
                 if len(paths) > 1:
                     raise LookupError(
                         f"{reference!r} fits {len(paths)} documents, such as {paths[0]} and {paths[1]}."
                     )
                 if paths:
                     return paths[0]
-        hint = suggest(reference[:200], self._passages) if suggests else ""
+        hint = (
+            suggest(reference[:200], self._passages)
+            if suggests and len(self._passages) <= _MAX_SUGGESTED
+            else ""
+        )
         raise LookupError(f"No document is at {reference!r:.200}.{f' {hint}' * hint.endswith('?')}")
 
     def find_quote(self, quote: str) -> list[str]:
@@ -95,15 +116,22 @@ class DocumentIndex:
             raise LookupError(f"{subject} the words {quote!r:.200}.")
         return paths
 
+    def _list_words(self, path: str) -> list[set[str]]:
+        if path not in self._words:
+            self._words[path] = [set(_fold_text(text).split()) for text in self._passages[path]]
+        return self._words[path]
+
     def _is_outside(self, spelling: str, key: str, ending: str) -> bool:
-        """Return whether what a path has before `ending` may be the way to the folder, and no typo."""
-        is_absolute = bool(re.match(r"\s*([/\\]|\w+:)", spelling))
-        return is_absolute or "/" in ending or key.split("/")[-2] in self._folders
+        """Return whether what a path has before `ending` is the way to the folder, and no other folder."""
+        before = key.removesuffix(f"/{ending}").split("/")
+        is_url = "://" in spelling
+        return before[-1] in self._folders or (is_url and (len(before) == 2 or "/" in ending))
 
     def _is_quote(self, reference: str) -> bool:
         """Return whether a `document` is a sentence, and no path."""
         key = _fold_path(reference)
         is_path = key != _without_suffix(key) or key in self._whole or key in self._endings
+        is_path = is_path or _fold_text(reference) in self._titles
         return not is_path and len(reference.split()) >= _MIN_WORDS_OF_A_QUOTE
 
     @cached_property
@@ -115,13 +143,12 @@ class DocumentIndex:
         }
 
 
-def _choose_passage(passages: Sequence[str], text: str) -> str:
-    """Return the passage that shares the most words with a text, weighted by their rarity in the document."""
-    wanted = set(_fold_text(text).split())
-    shared = [wanted.intersection(_fold_text(passage).split()) for passage in passages]
+def _choose_passage(passages: Sequence[set[str]], wanted: set[str]) -> int:
+    """Return which passage has the most of the wanted words, weighted by their rarity in the document."""
+    shared = [wanted & words for words in passages]
     counts = Counter(word for words in shared for word in words)
     scores = [math.fsum(1 / counts[word] for word in words) for words in shared]
-    return passages[scores.index(max(scores))]
+    return scores.index(max(scores))
 
 
 def _fold_text(text: str) -> str:

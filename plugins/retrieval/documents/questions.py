@@ -3,12 +3,13 @@
 from headrace.errors import JobError
 from headrace.models import Model
 from headrace.plugins.retrieval.corpus import Corpus
-from headrace.plugins.retrieval.documents.writer import write_questions
+from headrace.plugins.retrieval.documents.writer import name_cache, write_questions
 from headrace.plugins.retrieval.ranking import Ranker
 from headrace.plugins.retrieval.records import Page
 from headrace.plugins.retrieval.settings import QuestionWriter, RetrievalOptions
 from headrace.shards.parts import Item, Listing
 from headrace.steps.stage import StageOutput, Workspace, run_cached
+from headrace.store.reply_cache import touch_replies
 
 
 def add_questions(workspace: Workspace, listing: Listing) -> Listing:
@@ -19,6 +20,7 @@ def add_questions(workspace: Workspace, listing: Listing) -> Listing:
     if settings is None:
         return listing
     model = None if settings.url else job.find_model(str(settings.model))
+    touch_replies(workspace.store, name_cache(settings, model))  # the next edit will need them
     rankers = [Ranker(workspace, "bm25"), Ranker(workspace, job.kinds[source.kind].values.get("first_stage"))]
     values = settings.model_dump(exclude={"api_key"})
     cache_key = "questions", values, model and model.identity, [ranker.identity for ranker in rankers]

@@ -49,7 +49,8 @@ _SCHEMA = pa.schema(
 def link_documents(workspace: Workspace, listings: list[Listing]) -> list[Listing]:
     """Run the stage. The documents and the sources with questions all get the whole corpus."""
     folders = [listing for listing in listings if DOCUMENTS_MARK in listing.marks]
-    cut = {each.source: _add_corpus(workspace, _cut(workspace, each), len(folders) > 1) for each in folders}
+    root = _find_root(workspace, folders)
+    cut = {each.source: _add_corpus(workspace, _cut(workspace, each), root) for each in folders}
     corpus = [digest for listing in cut.values() for digest in listing.tables["corpus"]]
     linked = []
     for listing in listings:
@@ -112,14 +113,17 @@ class _CutDocuments(Step):
         return context.store.put_value(items)
 
 
-def _add_corpus(workspace: Workspace, listing: Listing, keeps_folder: bool) -> Listing:
-    """Store a source's passages as tables. With several folders, a document's path starts with its own."""
-    store = workspace.store
+def _find_root(workspace: Workspace, folders: list[Listing]) -> str:
+    """Return the folder that documents' paths start from: the source's, or the one that has them all."""
+    files = [origin.file for listing in folders for part in listing.parts for origin in part.origins]
+    root = posixpath.normpath(workspace.job.sources[folders[0].source].shown_path)
+    return root if all(file.startswith(f"{root}/") for file in files) else find_shared_folder(files)
+
+
+def _add_corpus(workspace: Workspace, listing: Listing, root: str) -> Listing:
+    """Store a source's passages as tables."""
+    store, prefix = workspace.store, f"{root}/"
     files = [origin.file for part in listing.parts for origin in part.origins]
-    folder = posixpath.normpath(workspace.job.sources[listing.source].shown_path)
-    if not all(file.startswith(f"{folder}/") for file in files):  # a file, a glob or a URL
-        folder = find_shared_folder(files)
-    prefix = f"{posixpath.dirname(folder) if keeps_folder else folder}/"
 
     def iter_rows() -> Iterator[dict[str, object]]:
         for part in listing.parts:

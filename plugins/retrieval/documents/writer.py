@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from headrace.errors import JobError
@@ -45,16 +45,25 @@ def write_questions(
     """Return the questions for each passage. `model` is None for a server. Replies are cached by passage."""
     wanted = "one question" if settings.count == 1 else f"{settings.count} different questions"
     chats = [[{"role": "user", "content": _REQUEST.format(passage=text, wanted=wanted)}] for text in passages]
-    if model:
-        max_tokens = settings.max_tokens or _LOCAL_TOKENS_PER_QUESTION * settings.count
-        replies = _ask_local(chats, Generation(model, "", None, None, max_tokens, None, 0, precision), store)
-    else:
-        requests = [
-            {"messages": chat, "max_tokens": settings.max_tokens or _SERVER_MAX_TOKENS} for chat in chats
-        ]
-        choices = Server(str(settings.url), settings.model, settings.api_key).complete(requests, store)
-        replies = [read_message(choice.message).content for choice in choices]
+    keys = list(map(digest_value, chats))
+    with ReplyCache(store, name_cache(settings, model), str) as cache:
+        missing = {key: chat for key, chat in zip(keys, chats, strict=True) if key not in cache}
+        if missing and model:
+            max_tokens = settings.max_tokens or _LOCAL_TOKENS_PER_QUESTION * settings.count
+            answers = _ask_local(
+                list(missing.values()), Generation(model, "", None, None, max_tokens, None, 0, precision)
+            )
+        else:
+            answers = _ask_server(list(missing.values()), settings, store)
+        for key, answer in zip(missing, answers, strict=True):
+            cache[key] = answer
+        replies = [cache[key] for key in keys]
     return [parse_questions(reply)[: settings.count] for reply in replies]
+
+
+def name_cache(settings: QuestionWriter, model: Model | None) -> object:
+    """Return what decides the reply to a request, which is the key of a `ReplyCache`."""
+    return "questions", model.identity if model else (settings.url, settings.model), settings.max_tokens
 
 
 def parse_questions(reply: str) -> list[str]:
@@ -63,24 +72,30 @@ def parse_questions(reply: str) -> list[str]:
     return list(dict.fromkeys(" ".join(question.split()) for question in _QUESTION.findall(answer)))
 
 
-def _ask_local(chats: list[Any], request: Generation, store: Store) -> list[str]:
-    keys = list(map(digest_value, chats))
-    with ReplyCache(store, ("questions", request.model.identity, request.max_tokens), str) as cache:
-        missing = list({key: chat for key, chat in zip(keys, chats, strict=True) if key not in cache}.items())
-        if missing:
-            from headrace.plugins.language.generate_command import TextGenerator  # it imports torch
+def _ask_server(chats: list[Any], settings: QuestionWriter, store: Store) -> Iterator[str]:
+    if chats:
+        requests = [
+            {"messages": chat, "max_tokens": settings.max_tokens or _SERVER_MAX_TOKENS} for chat in chats
+        ]
+        choices = Server(str(settings.url), settings.model, settings.api_key).complete(requests, store)
+        yield from (read_message(choice.message).content for choice in choices)
 
-            generator = TextGenerator(request, is_chat=True)
-            if not generator.tokenizer.chat_template:
-                raise JobError(
-                    f"pairs.questions: {request.model.name} has no chat template. Name a chat model."
-                )
-        for start in range(0, len(missing), _PASSAGES_PER_CALL):
-            log.info("Writing questions: %d of %d passages are done.", start, len(missing))
-            chunk = dict(missing[start : start + _PASSAGES_PER_CALL])
-            prompts = generator.tokenizer.apply_chat_template(
-                list(chunk.values()), tokenize=False, add_generation_prompt=True, enable_thinking=False
-            )
-            for key, reply in zip(chunk, generator.continue_texts(prompts), strict=True):
-                cache[key] = generator.tokenizer.decode(reply.ids, skip_special_tokens=True)
-        return [cache[key] for key in keys]
+
+def _ask_local(chats: list[Any], request: Generation) -> Iterator[str]:
+    from headrace.plugins.language.generate_command import TextGenerator  # it imports torch
+
+    generator = TextGenerator(request, is_chat=True)
+    tokenizer = generator.tokenizer
+    if not tokenizer.chat_template:
+        raise JobError(f"pairs.questions: {request.model.name} has no chat template. Name a chat model.")
+    for start in range(0, len(chats), _PASSAGES_PER_CALL):
+        log.info("Writing questions: %d of %d passages are done.", start, len(chats))
+        prompts = tokenizer.apply_chat_template(
+            chats[start : start + _PASSAGES_PER_CALL],
+            tokenize=False,
+            add_generation_prompt=True,
+            enable_thinking=False,
+        )
+        yield from (
+            tokenizer.decode(each.ids, skip_special_tokens=True) for each in generator.continue_texts(prompts)
+        )

@@ -70,6 +70,7 @@ def test_it_reranks_the_first_stages_top_and_the_saved_model_gives_the_same_scor
     found = job.report("search", queries["q12"], "--model", report["model"])["current"]["passages"]
     assert [hit["document"] for hit in found] == list(run["q12"])
     assert job.report("suspects", "--all")["scored"] == 16
+    assert job.report("run", "--set", "depth=3")["model"] == report["model"]
 
 
 @pytest.mark.parametrize("distill", [None, "kl_div"])

@@ -19,6 +19,16 @@ from tests.plugins.documents import pages
 from tests.plugins.retrieval.data import batches, candidates
 from tests.support import Project
 
+FILTER = """
+from headrace.plugin import Drop, Filter
+
+class NoDepot4(Filter):
+    def filter(self, record):
+        if "depot4" in str(record):
+            raise Drop("depot4")
+        return record
+"""
+
 
 @pytest.fixture
 def job(tmp_path, bert):
@@ -75,7 +85,6 @@ def test_pairs_come_from_headings_and_crops_and_neighbours_are_no_negatives(job)
     ]
     assert sum(kept) < len(kept)
     assert max(len(each) for batch in batches(job) for each in candidates(batch).values()) == 4
-    assert "makes no pair" in pages.folder(job, pairs={"headings": False, "crops": 0}).refusal()
     assert "more than the 64 tokens" in pages.folder(job, seq_len=64, passage_len=100).refusal()
 
 
@@ -120,18 +129,18 @@ def test_a_question_may_quote_its_answer_and_one_that_matches_nothing_is_reporte
 
 def test_training_questions_get_the_passage_that_fits_them(job):
     job.write("t.jsonl", [{"query": "Who pays for the postage?", "document": "page5"}])
-    job.job(
-        sources=[{"path": "manuals", "use": "documents"}, "t.jsonl"], mine={"ranks": [0, 50], "count": 50}
-    )
-    sample = job.inspect()[-1]
+    corpus = {"path": "manuals", "use": "documents", "pairs": {"headings": False, "crops": 0}}
+    job.job(sources=[corpus, "t.jsonl"], mine={"ranks": [0, 50], "count": 50}, train={"steps": 1})
+    assert job.report("run")["records"]["dropped"] == {"document that is only searched": 24}
+    (sample,) = job.inspect()
     assert "depot5" in sample["positives"][0]
     assert sample["negatives"]
     assert not any("part5 " in text or "depot5 " in text for text in sample["negatives"])
 
 
+PATHS = ["a/index.md", "b/index.md", "index.md", "a/My Page.pdf", "a/x/y.md", "b/x/y.md"]
 INDEX = DocumentIndex(
-    (path, "text")
-    for path in ["a/index.md", "b/index.md", "index.md", "a/My Page.pdf", "a/x/y.md", "b/x/y.md"]
+    [(path, f"How to read part {n} > Here\nText") for n, path in enumerate(PATHS)], ["docs/"]
 )
 
 
@@ -153,8 +162,20 @@ def test_a_path_that_fits_several_documents_or_another_folder_names_none():
     assert INDEX.find_path("./index.md") == "index.md"
     with pytest.raises(Drop, match="fits 2 documents"):
         INDEX.match(Question("q", ["x/y.md"], []), Notes())
-    with pytest.raises(LookupError, match="No document"):
-        INDEX.find_path("c/index.md")
+    for other in ("c/index.md", "/old/index.md", "https://h/billing/index.html", "v1/a/index.md"):
+        with pytest.raises(LookupError, match="No document"):
+            INDEX.find_path(other)
+
+
+def test_folders_of_one_name_stay_apart_and_filters_come_before_the_corpus(job):
+    for n in range(6):
+        job.write(f"v{n % 2}/docs/p{n // 2}.md", pages.manual(n))
+    job.write("q.jsonl", [{"query": "Where?", "document": "v1/docs/p0.md"}])
+    job.write("own.py", FILTER)
+    folders = [{"path": f"v{n}/docs", "use": "documents"} for n in (0, 1)]
+    job.job(sources=[*folders, {"path": "q.jsonl", "role": "eval"}], filters=["own:NoDepot4"])
+    assert job.prepare()["records"] == {"read": 7, "kept": 5, "held_out": 1, "dropped": {"depot4": 1}}
+    assert job.report("evaluate")["metrics"]["documents"] == 5
 
 
 def test_a_server_writes_questions_once_and_those_that_miss_their_passage_are_dropped(job):
