@@ -20,6 +20,7 @@ from headrace.plugin.queue import Queue
 from headrace.settings.job import Precision
 from headrace.shards.parts import Listing, ListingRef
 from headrace.store.objects import Store, report_disk_full
+from headrace.store.paths import DEFAULT_STORE
 from headrace.strings.references import REFERENCE, conceal_values
 
 Recipes = dict[str, dict[str, Any]]
@@ -131,7 +132,7 @@ def open_workspace(
     `protect_from_gc` keeps what is in use from being freed, and needs write access to the store.
     """
     job = load_job(job_file, overrides)
-    opened = Store.create(store or job.folder / ".headrace")
+    opened = Store.create(store or job.folder / DEFAULT_STORE)
     job = replace(job, store_root=opened.root)
     pool = cluster(job.ray, workers, opened) if job.ray else Pool(workers or available_cores())
     with (

@@ -16,7 +16,7 @@ from headrace.runs.history import history_of
 from headrace.settings.job import Precision
 from headrace.shards.groups import GroupReader
 from headrace.store import Store
-from headrace.store.paths import to_store_path
+from headrace.store.paths import DEFAULT_STORE, to_store_path
 from headrace.training.planning import plan_memory
 from headrace.workspace import Workspace
 
@@ -141,7 +141,7 @@ def _list_savings(plan: MemoryPlan) -> Iterator[list[str]]:
 
 def _find_longest_sample(job: Job, store: str | None) -> int | None:
     """Return the tokens of the longest sample that the job last prepared, or None if that is not known."""
-    root = to_store_path(store or job.folder / ".headrace")
+    root = to_store_path(store or job.folder / DEFAULT_STORE)
     if job.leased_source or not (root / "objects").is_dir():
         return None
     workspace = Workspace(job, Store.at(root), Pool(1))

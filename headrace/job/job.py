@@ -18,7 +18,7 @@ from headrace.plugin.transform import RawFilter
 from headrace.settings.base import SettingError
 from headrace.settings.job import Cadence, Check, Dedup, Execution, Expect, HoldoutBy, Role, Training
 from headrace.settings.operation import Notify, Schedule
-from headrace.store.paths import StorePath
+from headrace.store.paths import DEFAULT_STORE, StorePath
 
 JOB_PREFIX = "job:"
 
@@ -218,7 +218,7 @@ class Job:
             raise JobError(
                 f"model: {name} is this job. To continue its model, set `train.start_from: current`."
             )
-        return find_current_model(other, self.store_root or self.folder / ".headrace")
+        return find_current_model(other, self.store_root or self.folder / DEFAULT_STORE)
 
     @property
     def sampling(self) -> Sampling | None:

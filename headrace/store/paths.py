@@ -19,6 +19,9 @@ from headrace.strings.urls import redact, scheme
 StorePath = Path | Url
 """A file or folder in a store, local or remote."""
 
+DEFAULT_STORE = ".headrace"
+"""The name of the folder beside a job file that is its store, unless `--store` names another."""
+
 # Matches typos such as `s3//a` and `s3:/a`, which would otherwise pass for local folders. It also matches
 # `s3:///store`, which is what `s3://$BUCKET/store` gives when the variable is not set.
 _MALFORMED_URL = re.compile(r"(s3a?|gc?s|az|abfss?)(//|:(?!//[^/]))", re.IGNORECASE)

@@ -39,10 +39,10 @@ def gc(
     from headrace.job.file import load_job
     from headrace.runs.gc import collect_garbage
     from headrace.store import Store
-    from headrace.store.paths import to_store_path
+    from headrace.store.paths import DEFAULT_STORE, to_store_path
 
     folder = load_job(job, flags.overrides).folder if job else Path.cwd()
-    root = to_store_path(flags.store or folder / ".headrace")
+    root = to_store_path(flags.store or folder / DEFAULT_STORE)
     if not (root / "objects").is_dir():
         raise JobError(f"{root} is not a store. Name a job, or the store with --store.")
     freed = collect_garbage(Store.at(root), keep, dry_run=dry_run)
