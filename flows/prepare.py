@@ -18,7 +18,6 @@ from headrace.shards.parts import Bundle, Listing, ListingRef
 from headrace.steps.intake import store_parts
 from headrace.steps.screen import Screen
 from headrace.steps.select import PreparedData
-from headrace.steps.stage import Position, find_stages
 from headrace.store.downloads import record_downloads
 from headrace.store.paths import StorePath
 from headrace.tasks.augment import augment
@@ -27,10 +26,9 @@ from headrace.tasks.download import download
 from headrace.tasks.examples import examples
 from headrace.tasks.filter import filter as filter_records
 from headrace.tasks.hash_words import hash_words
-from headrace.tasks.parse import parse
-from headrace.tasks.qrels import needs_join, qrels
+from headrace.tasks.parse import join_and_parse
 from headrace.tasks.select import select
-from headrace.tasks.stage import find_joint_stage, joint_stage, stage
+from headrace.tasks.stage import find_joint_stage, joint_stage, run_stages
 from headrace.tasks.tokenize import tokenize
 from headrace.tasks.topics import has_conversations, topics
 from headrace.workspace import Workspace
@@ -115,9 +113,7 @@ def parse_source(workspace: Workspace, raw: ListingRef) -> ListingRef:
     _, source = workspace.load_listing(raw)
     if source.role == "exclude":  # it is never trained on, so only its words are needed
         return hash_words(workspace, raw)
-    if needs_join(workspace, raw):
-        raw = qrels(workspace, raw)
-    return parse(workspace, run_stages(workspace, raw, before="parse"))
+    return join_and_parse(workspace, raw)
 
 
 def link_sources(workspace: Workspace, parsed: Iterable[ListingRef]) -> Iterable[ListingRef]:
@@ -152,13 +148,6 @@ def build_shards(workspace: Workspace, records: ListingRef) -> ListingRef:
     samples = convert(workspace, records)
     samples = run_stages(workspace, samples, before="tokenize")
     return tokenize(workspace, samples)
-
-
-def run_stages(workspace: Workspace, parts: ListingRef, *, before: Position) -> ListingRef:
-    """Run the stages that the source's kind adds at this position, such as fetching images."""
-    for which in find_stages(workspace, parts, before):
-        parts = stage(workspace, parts, which)
-    return parts
 
 
 def build_round(workspace: Workspace, bundles: Sequence[Bundle]) -> StorePath:

@@ -15,8 +15,7 @@ from headrace.store.downloads import record_downloads
 from headrace.store.paths import StorePath
 from headrace.tasks.download import download
 from headrace.tasks.filter import filter as filter_records
-from headrace.tasks.parse import parse
-from headrace.tasks.qrels import needs_join, qrels
+from headrace.tasks.parse import join_and_parse
 from headrace.tasks.stage import stage
 from headrace.workspace import Workspace
 
@@ -57,11 +56,7 @@ def recheck(workspace: Workspace, manifest: StorePath, *, needs_sources: bool) -
 
 def list_present(workspace: Workspace, raw: ListingRef) -> Keys:
     """Return the identities that a source's raw parts give. It takes only the steps that decide those."""
-    if needs_join(workspace, raw):
-        raw = qrels(workspace, raw)
-    for which in find_stages(workspace, raw, "parse"):
-        raw = stage(workspace, raw, which)
-    records = parse(workspace, raw)
+    records = join_and_parse(workspace, raw)
     if workspace.job.record_filters:
         records = filter_records(workspace, records)
     for which in find_stages(workspace, records, "augment"):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from headrace.orchestration.task import job_name, source_name, task
 from headrace.shards.parts import ListingRef
-from headrace.steps.stage import HasStages, JointStage, Stage, run_stage
+from headrace.steps.stage import HasStages, JointStage, Position, Stage, find_stages, run_stage
 from headrace.workspace import Workspace
 
 
@@ -16,6 +16,13 @@ def _stage_name(workspace: Workspace, parts: ListingRef, which: Stage) -> str:
 def stage(workspace: Workspace, parts: ListingRef, which: Stage) -> ListingRef:
     """Run one stage on all parts of a source. The task takes the stage's name."""
     return run_stage(workspace, which, parts)
+
+
+def run_stages(workspace: Workspace, parts: ListingRef, *, before: Position) -> ListingRef:
+    """Run the stages that the source's kind adds at this position, such as fetching images."""
+    for which in find_stages(workspace, parts, before):
+        parts = stage(workspace, parts, which)
+    return parts
 
 
 def find_joint_stage(workspace: Workspace) -> JointStage | None:
