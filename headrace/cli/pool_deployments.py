@@ -18,7 +18,14 @@ from headrace.cli.deployments import (
     read_template,
     remove_concurrency_limit,
 )
-from headrace.cli.pools import Pool, add_default_env, build_variables, find_work_pool, merge_variables
+from headrace.cli.pools import (
+    Pool,
+    add_default_env,
+    build_variables,
+    find_work_pool,
+    list_env_names,
+    merge_variables,
+)
 from headrace.errors import HeadraceError, JobError
 from headrace.flows.pipeline import pipeline, train
 from headrace.job import Job
@@ -93,8 +100,7 @@ def _find_variables(
 def _tell_of_kept_variables(
     spec: Mapping[str, Any], variables: Mapping[str, Any], given: Mapping[str, Any]
 ) -> None:
-    env = variables["env"]
-    names = [str(entry.get("name")) for entry in env] if isinstance(env, list) else env
+    names = list_env_names(variables)
     kept = [name for name in variables if name not in given]
     kept += [
         f"env.{name}" for name in names if name not in given["env"] and name not in read_flow_environment()

@@ -142,10 +142,15 @@ def merge_variables(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict
     return merged
 
 
+def list_env_names(variables: Mapping[str, Any]) -> list[str]:
+    """Return the names in the job variable `env`, which is a mapping or, in Kubernetes' form, a list."""
+    env = variables.get("env") or {}
+    return [str(entry.get("name")) for entry in env] if isinstance(env, list) else list(env)
+
+
 def add_default_env(variables: Mapping[str, Any], defaults: Mapping[str, str]) -> dict[str, Any]:
     """Return job variables with those of the environment variables that they do not set yet."""
-    env = variables.get("env") or {}
-    names = [entry.get("name") for entry in env] if isinstance(env, list) else env
+    names = list_env_names(variables)
     return merge_variables(
         variables, {"env": {name: text for name, text in defaults.items() if name not in names}}
     )

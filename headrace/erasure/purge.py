@@ -14,6 +14,7 @@ from headrace.erasure.replaced import remove_evaluations, remove_replaced, remov
 from headrace.erasure.scanning import Query
 from headrace.job.carried import iter_copies, remove_copy
 from headrace.manifest import list_companions, manifest_path, raw_path
+from headrace.reports.results import remove_train_result
 from headrace.runs.erasures import find_marked
 from headrace.runs.history import History
 from headrace.runs.sampled import SampledRounds
@@ -102,4 +103,4 @@ def remove_quotes(history: History) -> None:
         if (before, after) != (record.metrics["before"], record.metrics["after"]):
             record.metrics = {"before": before, "after": after}
             history.save_run(record)
-    (history.folder / "report.json").unlink(missing_ok=True)
+    remove_train_result(history)

@@ -13,7 +13,7 @@ from prefect.exceptions import ObjectNotFound
 from prefect.states import Crashed
 
 from headrace.errors import DamagedFileError, HeadraceError
-from headrace.orchestration.flow_runs import current_flow_run
+from headrace.orchestration.flow_runs import current_flow_run, is_started_by_automation
 from headrace.orchestration.task_runs import WATCHED_TAG
 from headrace.runs.history import History
 from headrace.store.paths import write_file
@@ -73,7 +73,7 @@ def check_crash_loop() -> None:
     chain.
     """
     run = current_flow_run()
-    if not (run and run.deployment_id and run.created_by and run.created_by.type == "AUTOMATION"):
+    if not (run and run.deployment_id and is_started_by_automation(run)):
         return
     with get_client(sync_client=True) as client:
         previous_runs = client.read_flow_runs(

@@ -18,6 +18,11 @@ def is_deployed() -> bool:
     return bool((run := current_flow_run()) and run.deployment_id)
 
 
+def is_started_by_automation(run: FlowRun) -> bool:
+    """Return whether an automation has created the run, as ours does after a crash."""
+    return bool(run.created_by and run.created_by.type == "AUTOMATION")
+
+
 def find_top_run() -> UUID | None:
     """Return the id of the pipeline that this flow run works for, or else its own."""
     run = current_flow_run()

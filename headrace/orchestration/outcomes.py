@@ -10,7 +10,7 @@ from prefect.client.schemas.objects import State
 from prefect.events import emit_event
 from prefect.states import Cancelled, Completed
 
-from headrace.orchestration.flow_runs import current_flow_run
+from headrace.orchestration.flow_runs import current_flow_run, is_started_by_automation
 from headrace.orchestration.notifications import Announcer
 from headrace.reports import night
 from headrace.reports.results import ExportResult, TrainResult
@@ -39,7 +39,7 @@ def skip(announcer: Announcer) -> State[Any] | None:
     assert run is not None
     get_run_logger().warning(message)
     # One that an automation has started was to continue a run which turns out to be alive.
-    if not (run.created_by and run.created_by.type == "AUTOMATION"):
+    if not is_started_by_automation(run):
         announcer.emit("skipped", message)
         recent = {
             "deployment_id": {"any_": [run.deployment_id]},

@@ -281,6 +281,11 @@ def load_train_result(history: History) -> TrainResult:
     return cast(TrainResult, later_keys | result)
 
 
+def remove_train_result(history: History) -> None:
+    """Delete the saved result, whose metrics may quote records."""
+    (history.folder / _LAST_RESULT).unlink(missing_ok=True)
+
+
 def to_json_values(value: object) -> Any:
     """Return a stored structure as it would be read back from JSON."""
     return msgspec.json.decode(msgspec.json.encode(value))

@@ -27,15 +27,14 @@ def suspects(
     stdout: Stdout,
 ) -> None:
     """Prepare the job, and rank its records by a model that has not trained on them. --json has them all."""
-    import msgspec
-
     from headrace.flows.suspects import find_suspects
+    from headrace.reports.results import to_json_values
 
     with flags.open_workspace(job) as workspace:
         found = find_suspects(workspace, top, by_base_model=all_records)
     if flags.as_json:
         loss = found.surprise and found.surprise.loss
-        ranking = msgspec.json.decode(msgspec.json.encode(found.suspects))
+        ranking = to_json_values(found.suspects)
         print(
             json.dumps({"run": found.judge, "scored": found.scored, "loss": loss, "suspects": ranking}),
             file=stdout,
