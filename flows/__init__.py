@@ -1,4 +1,4 @@
-"""The order of the tasks. `prepare`, `train`, `evaluate`, `sweep` and `run` hold it, without Prefect.
+"""The order of the tasks. Only `pipeline` imports Prefect.
 
-`pipeline` wraps each of them in a Prefect flow. With `--direct`, the commands call them as they are.
+It wraps the other modules in flows. With `--direct`, the commands call those as they are.
 """

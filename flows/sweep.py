@@ -78,11 +78,7 @@ def sweep_job(
             trial = try_variant(each, manifest)
             rank = rank_metrics(each.job, trial["metrics"])
             result = VariantResult(settings=variant.varied, **trial, error=None)
-        except (
-            HeadraceError,
-            RuntimeError,
-            MemoryError,
-        ) as error:  # torch runs out of memory with the second
+        except (HeadraceError, RuntimeError, MemoryError) as error:  # torch's OOM is a RuntimeError
             log.warning("This variant has failed: %s", error)
             errors.append(error)
             result["error"] = str(error)

@@ -265,10 +265,8 @@ def add_raw_sources(manifest: StorePath, sources: list[RawSource]) -> None:
     with suppress(FileNotFoundError, DamagedFileError):
         known = read_versioned(raw_path(manifest), ManifestRaw).sources
     if added := [source for source in sources if source not in known]:
-        first, later = (
-            known[: len(sources)],
-            [*known[len(sources) :], *added],
-        )  # a run has trained on the first
+        first = known[: len(sources)]  # always kept, since a run has trained on them
+        later = [*known[len(sources) :], *added]
         raw = ManifestRaw(first + later[-_MAX_RAW_VERSIONS * len(sources) :])
         write_file(raw_path(manifest), msgspec.json.encode(raw), durable=True)
 

@@ -1,4 +1,4 @@
-"""What `prepare`, `run`, `train` and `evaluate` do before their flow: check the job, and start a server."""
+"""What a command does before its flow: check the job, and start a server."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,1 +1,1 @@
-"""Prefect support: the task decorator, artifacts, logs, notifications, deployments and the server."""
+"""Prefect support: the task decorator, artifacts, logs, notifications, remote training and the server."""

@@ -69,10 +69,8 @@ def remove_artifacts(workspace: Workspace, has_text: Callable[[str], object]) ->
     removed = 0
     with get_client(sync_client=True) as client:
         for topic in _TOPICS:
-            of_topic, kept = (
-                ArtifactFilter.model_validate({"key": {"any_": [artifact_key(workspace, topic)]}}),
-                0,
-            )
+            of_topic = ArtifactFilter.model_validate({"key": {"any_": [artifact_key(workspace, topic)]}})
+            kept = 0
             while page := client.read_artifacts(
                 artifact_filter=of_topic, sort=ArtifactSort.ID_DESC, offset=kept
             ):
