@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from headrace.parallel import worker_logs
 from headrace.parallel.allocator import keep_freed_memory
+from headrace.parallel.machine import available_cores
 
 if TYPE_CHECKING:
     from mpire import WorkerPool
@@ -72,8 +73,9 @@ class Pool:
 
     def split(self, items: Iterable[T]) -> Iterator[list[T]]:
         """Yield as many items at a time as keep the workers busy, so that not all are in memory."""
+        workers = self.workers or available_cores()  # a cluster without a limit has 0
         remaining = iter(items)
-        while chunk := list(islice(remaining, _CALLS_PER_WORKER * self.workers)):
+        while chunk := list(islice(remaining, _CALLS_PER_WORKER * workers)):
             yield chunk
 
     def close(self) -> None:

@@ -9,6 +9,8 @@ import psutil
 import pytest
 
 from headrace.parallel.pool import Pool
+from headrace.parallel.ray import RayCluster
+from headrace.store import Store
 
 
 def fail_or_forgive(folder, fails):
@@ -52,3 +54,8 @@ def test_closing_ends_the_workers_through_mpires_private_attributes():
     processes = [psutil.Process(worker.pid) for worker in workers]
     pool.close()
     assert psutil.wait_procs(processes, timeout=60)[1] == []
+
+
+def test_a_cluster_without_a_limit_on_workers_splits_all_items(tmp_path):
+    cluster = RayCluster("auto", None, Store(tmp_path))  # it connects only to map
+    assert [item for chunk in cluster.split(range(1000)) for item in chunk] == list(range(1000))
