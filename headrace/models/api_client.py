@@ -141,7 +141,7 @@ class ApiClient:
             cause = f"gives no answer within {self._timeout:g} seconds. Raise the timeout if it is only slow"
             raise _TransientError(cause, _MAX_STALLS) from None
         except aiohttp.ClientError as error:
-            raise _TransientError(f"cannot be reached: {error or type(error).__name__}") from None
+            raise _TransientError(f"cannot be reached: {str(error) or type(error).__name__}") from None
         return response, bytes(data)
 
     def _adapt(self, body: dict[str, Any]) -> dict[str, Any]:

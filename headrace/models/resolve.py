@@ -178,5 +178,6 @@ def find_model(name: str, folder: Path, revision: str | None = None) -> Model:
                 f"model: '{name}' is neither a folder nor a model that the Hugging Face hub offers you. "
                 "Check the name, and for a private or gated model set HF_TOKEN."
             ) from None
-        raise HeadraceError(f"Cannot fetch the model '{name}': {str(error).splitlines()[0]}") from error
+        cause = str(error).partition("\n")[0] or type(error).__name__
+        raise HeadraceError(f"Cannot fetch the model '{name}': {cause}") from error
     return Model(name, snapshot, snapshot.name)
