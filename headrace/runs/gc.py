@@ -12,15 +12,12 @@ freed that has been touched since the oldest running command began. In an object
 
 import math
 import re
-import shutil
 import sys
 import time
-import uuid
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from headrace.errors import BusyError
 from headrace.manifest import list_companions
@@ -30,8 +27,8 @@ from headrace.runs.run import RunFile, read_run_file
 from headrace.runs.seen import SEEN_FILE, find_seen
 from headrace.runs.unfinished import iter_markers
 from headrace.store import Store
-from headrace.store.paths import StorePath, hold_lock, modified_time, remove_folder
-from headrace.store.remote.url import Url
+from headrace.store.freeing import empty_trash, free_path, is_touched_since, touch_time
+from headrace.store.paths import StorePath, hold_lock
 
 _MAX_IDLE_SECONDS = 30 * 86400
 """How long a cache of embeddings or of replies is kept after its last use."""
@@ -79,8 +76,7 @@ class _Collector:
     def collect(self, keep: int | None) -> GcResult:
         local = self._store.local
         if not self._is_dry_run:
-            for trash in list(local.rglob(".*.trash")):  # left by a collection that was killed
-                _delete(trash)
+            empty_trash(local)
         roots = [history.folder / "prepared.json" for history in self._histories]
         every_run = (path.parent for path in self._root.glob("runs/*/run.json"))
         for run in self._sweep_runs(keep) if keep else every_run:
@@ -142,7 +138,7 @@ class _Collector:
         for run, run_file in run_files.items():
             records = History.for_job(self._store, run_file["job"]).runs()
             if run.name not in finished:
-                is_superseded = bool(records) and records[-1].time.timestamp() > _touch_time(run)
+                is_superseded = bool(records) and records[-1].time.timestamp() > touch_time(run)
                 if not is_superseded:
                     needed.add(run.name)
         parents: set[str | None] = set()
@@ -157,9 +153,7 @@ class _Collector:
 
     def _lock_run(self, run: StorePath) -> AbstractContextManager[object]:
         """Return a lock that raises `BusyError` if the run is in training."""
-        if (
-            self._store.is_remote
-        ):  # nothing else is running, and the lease would be one of the run's own files
+        if self._store.is_remote:  # nothing else is running, and the lease would be one of the run's files
             return nullcontext()
         return hold_lock(run / "lock", if_busy="It is in training.")
 
@@ -209,14 +203,14 @@ class _Collector:
         )
         # Release 0.1.0 named none, but touched them while it prepared.
         periods = [
-            (preparation.start_time, _touch_time(history.folder / "prepared.json"))
+            (preparation.start_time, touch_time(history.folder / "prepared.json"))
             for history in self._histories
             if (preparation := history.preparation()) and preparation.downloads is None
         ]
         local = self._store.local
         for folder in (*local.glob("downloads/*/"), *local.glob("unpacked/*/")):
             if folder.name not in needed and not any(
-                start <= _touch_time(folder) <= end for start, end in periods
+                start <= touch_time(folder) <= end for start, end in periods
             ):
                 self._free("downloads", folder, cutoff)
 
@@ -236,7 +230,7 @@ class _Collector:
         An object that is in use counts as a root. `vector_objects` are kept, but not searched for digests.
         """
         unmarked = {path.name: path for path in self._root.glob("objects/*/*")}
-        in_use = [digest for digest, path in unmarked.items() if _is_touched_since(path, self._cutoff)]
+        in_use = [digest for digest, path in unmarked.items() if is_touched_since(path, self._cutoff)]
         to_scan = [*roots, *(unmarked.pop(digest) for digest in in_use)]
         for digest in vector_objects:
             unmarked.pop(digest, None)
@@ -257,71 +251,12 @@ class _Collector:
         """Delete and count a path, unless it was touched since `cutoff`. Return whether it was freed."""
         if cutoff is None:
             cutoff = self._cutoff
-        if _is_touched_since(path, cutoff):
-            return False
-        if isinstance(path, Path):
-            sizes = _free_local(path, cutoff, is_dry_run=self._is_dry_run)
-        else:
-            sizes = _free_remote(path, is_dry_run=self._is_dry_run)
+        sizes = free_path(path, cutoff, is_dry_run=self._is_dry_run)
         if sizes is None:
             return False
         self._result.files[category] += len(sizes)
         self._result.size[category] += sum(sizes)
         return True
-
-
-def _free_local(path: Path, cutoff: float, *, is_dry_run: bool) -> list[int] | None:
-    """Delete a local file or folder. Return the sizes of its files, or None if it is missing or in use.
-
-    It is first renamed and then checked again. A command that touched it before the rename gets it back, and
-    one that comes later finds it missing.
-    """
-    if not path.exists():
-        return None
-    contents = path.rglob("*") if path.is_dir() else [path]
-    sizes = [file.lstat().st_size for file in contents if not file.is_dir()]
-    if is_dry_run:
-        return sizes
-    trash = path.with_name(f".{uuid.uuid4().hex}.trash")  # no new folder is made, since the disk may be full
-    path.rename(trash)
-    if _is_touched_since(trash, cutoff):
-        with suppress(OSError):  # the command has already created it again
-            trash.rename(path)
-        return None
-    _delete(trash)
-    return sizes
-
-
-def _free_remote(path: Url, *, is_dry_run: bool) -> list[int] | None:
-    """Delete a file or folder in an object store. Return the sizes of its files, or None if it has none."""
-    info = path.info()
-    is_file = info.get("type") == "file"
-    sizes = [file["size"] for file in ([info] if is_file else path.list_files().values())]
-    if not is_dry_run:
-        if is_file:
-            path.unlink()
-        else:
-            remove_folder(path)
-    return sizes or None
-
-
-def _delete(path: Path) -> None:
-    if path.is_dir():
-        shutil.rmtree(path)
-    else:
-        path.unlink()
-
-
-def _is_touched_since(path: StorePath, cutoff: float) -> bool:
-    return math.isfinite(cutoff) and _touch_time(path) >= cutoff
-
-
-def _touch_time(path: StorePath) -> float:
-    """Return when a path was last touched. A missing one gives infinity, so that it is left alone."""
-    try:
-        return modified_time(path)
-    except FileNotFoundError:
-        return math.inf
 
 
 def _scan_digests(path: StorePath) -> Iterator[str]:
