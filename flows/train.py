@@ -21,9 +21,10 @@ from headrace.runs.alarms import find_warnings
 from headrace.runs.defaults import save_defaults
 from headrace.runs.erasures import check_is_clean
 from headrace.runs.expectations import check_expectations
-from headrace.runs.history import RunRecord, history_of
+from headrace.runs.history import history_of
 from headrace.runs.precision import keep_precision
 from headrace.runs.run import Run
+from headrace.runs.run_record import RunRecord
 from headrace.runs.suspects import save_suspects
 from headrace.runs.unfinished import UnfinishedRun
 from headrace.scores import Metrics, RunMetrics

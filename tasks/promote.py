@@ -13,11 +13,12 @@ from headrace.orchestration.task import job_name, task
 from headrace.runs.alarms import find_warnings
 from headrace.runs.ancestry import find_parent
 from headrace.runs.erasures import find_marked, read_erasures
-from headrace.runs.history import History, RunRecord, history_of
+from headrace.runs.history import History, history_of
 from headrace.runs.metrics import sum_metrics
 from headrace.runs.model_card import write_model_card
 from headrace.runs.model_files import verify_model
 from headrace.runs.night_scores import save_night_scores
+from headrace.runs.run_record import RunRecord
 from headrace.runs.seen import find_seen
 from headrace.runs.settings_diff import snapshot_settings
 from headrace.runs.suspects import load_suspects

@@ -14,9 +14,10 @@ from headrace.manifest import find_prepared
 from headrace.reports.results import GateFigures, to_json_values
 from headrace.runs.defaults import find_holdout_by
 from headrace.runs.exports import find_behind
-from headrace.runs.history import History, Outcome, RunRecord, history_of
+from headrace.runs.history import History, history_of
 from headrace.runs.metrics import read_metrics
 from headrace.runs.notices import count_vanished, list_notices
+from headrace.runs.run_record import Outcome, RunRecord
 from headrace.runs.settings_diff import diff_settings, find_differences, snapshot_settings
 from headrace.runs.unfinished import UnfinishedRun, find_unfinished_runs
 from headrace.scores import RunMetrics

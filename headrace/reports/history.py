@@ -13,9 +13,10 @@ from headrace.reports.results import GateFigures, RecordCounts, ScoreFigures, co
 from headrace.reports.trends import Trend, find_trends
 from headrace.runs.ancestry import find_parent
 from headrace.runs.erasures import read_erasures
-from headrace.runs.history import History, Outcome, RunRecord
+from headrace.runs.history import History
 from headrace.runs.metrics import TrainingTotals, sum_metrics
 from headrace.runs.night_scores import read_night_scores
+from headrace.runs.run_record import Outcome, RunRecord
 from headrace.runs.settings_diff import diff_settings
 from headrace.shards.accounting import Account
 

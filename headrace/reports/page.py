@@ -16,10 +16,11 @@ from headrace.reports.queries import find_query_changes, list_baselines
 from headrace.reports.results import TrainResult
 from headrace.reports.samples import Sample, iter_samples
 from headrace.reports.templates import render
-from headrace.runs.history import RunRecord, history_of
+from headrace.runs.history import history_of
 from headrace.runs.lineage import RunSegment, iter_segments
 from headrace.runs.metrics import read_metrics
 from headrace.runs.replies import load_changes
+from headrace.runs.run_record import RunRecord
 from headrace.runs.sampled import SampledRound, SampledRounds
 from headrace.runs.suspects import load_suspects
 from headrace.scores import RunMetrics, list_confusions

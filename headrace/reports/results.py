@@ -7,10 +7,11 @@ from typing import Any, Literal, NotRequired, TypedDict, cast
 import msgspec
 
 from headrace.manifest import Manifest, SourceEntry, drops_path, find_prepared, read_manifest
-from headrace.runs.history import History, Outcome, RunRecord, history_of
+from headrace.runs.history import History, history_of
 from headrace.runs.metrics import TrainingTotals, sum_metrics
 from headrace.runs.notices import count_vanished, list_notices
 from headrace.runs.records import list_identities
+from headrace.runs.run_record import Outcome, RunRecord
 from headrace.runs.seen import find_seen
 from headrace.scores import Metrics, RunMetrics
 from headrace.shards.accounting import Account, sum_accounts

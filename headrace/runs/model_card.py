@@ -9,8 +9,9 @@ import yaml
 from headrace.manifest import read_manifest
 from headrace.models import Model
 from headrace.progress import SilentTqdm
-from headrace.runs.history import RunRecord, history_of
+from headrace.runs.history import history_of
 from headrace.runs.run import read_run_file
+from headrace.runs.run_record import RunRecord
 from headrace.scores import strip_quotes
 from headrace.store.hashing import digest_value
 from headrace.store.paths import StorePath, write_file

@@ -5,7 +5,8 @@ import pytest
 from huggingface_hub import ModelCard
 
 from headrace.errors import JobError
-from headrace.runs.history import History, RunRecord
+from headrace.runs.history import History
+from headrace.runs.run_record import RunRecord
 from headrace.store import Store
 from tests.evaluation.nights import TRAIN
 from tests.support import sums
