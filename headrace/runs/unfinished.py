@@ -12,7 +12,8 @@ from headrace.errors import DamagedFileError, JobError
 from headrace.manifest import manifest_path, read_manifest
 from headrace.models.resolve import Model
 from headrace.runs.history import history_of
-from headrace.runs.run import FORMAT, Run, RunFile, data_settings, read_job_name, read_run_file, run_settings
+from headrace.runs.run import FORMAT, Run, RunFile, read_job_name, read_run_file
+from headrace.runs.run_settings import data_settings, run_settings
 from headrace.store import Store
 from headrace.store.hashing import digest_value
 from headrace.store.paths import StorePath, sorted_glob, write_file

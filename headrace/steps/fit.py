@@ -16,7 +16,8 @@ from headrace.rounds.prepare import BuildRound
 from headrace.runs.history import history_of
 from headrace.runs.journal import Journal, RoundTotals
 from headrace.runs.model_files import save_digests, verify_if_trained
-from headrace.runs.run import Run, RunDescription, run_settings
+from headrace.runs.run import Run, RunDescription
+from headrace.runs.run_settings import run_settings
 from headrace.store.hashing import digest_value
 from headrace.store.paths import StorePath, to_store_path, write_folder
 from headrace.training.launch import launch
