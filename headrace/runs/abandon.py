@@ -4,9 +4,9 @@ import logging
 
 from headrace.runs.history import History, history_of
 from headrace.runs.journal import Journal
-from headrace.runs.run import read_job_name
+from headrace.runs.run import list_job_run_folders
 from headrace.runs.unfinished import UnfinishedRun, iter_markers
-from headrace.store.paths import StorePath, hold_lock, remove_folder, sorted_glob
+from headrace.store.paths import StorePath, hold_lock, remove_folder
 from headrace.workspace import Workspace
 
 log = logging.getLogger(__name__)
@@ -21,8 +21,7 @@ def abandon_runs(workspace: Workspace) -> list[str]:
     with history_of(workspace).lock_job(name):
         histories = [History(store, folder) for folder in store.root.glob("jobs/*/")]
         judged = {record.run for history in histories for record in history.runs()}
-        folders = (path.parent for path in sorted_glob(store.root, "runs/*/run.json"))
-        own = {folder.name: folder for folder in folders if read_job_name(folder) == name}
+        own = {folder.name: folder for folder in list_job_run_folders(workspace)}
         unfinished = [
             run for run, folder in own.items() if run not in judged or not (folder / "model").exists()
         ]

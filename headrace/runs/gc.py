@@ -23,7 +23,7 @@ from headrace.errors import BusyError
 from headrace.manifest import list_companions
 from headrace.runs.exports import read_exports
 from headrace.runs.history import History
-from headrace.runs.run import RunFile, read_run_file
+from headrace.runs.run import RunFile, list_run_folders, read_run_file
 from headrace.runs.seen import SEEN_FILE, find_seen
 from headrace.runs.unfinished import iter_markers
 from headrace.store import Store
@@ -78,8 +78,7 @@ class _Collector:
         if not self._is_dry_run:
             empty_trash(local)
         roots = [history.folder / "prepared.json" for history in self._histories]
-        every_run = (path.parent for path in self._root.glob("runs/*/run.json"))
-        for run in self._sweep_runs(keep) if keep else every_run:
+        for run in self._sweep_runs(keep) if keep else list_run_folders(self._store):
             roots += [run / "run.json", run / SEEN_FILE, *run.glob("rounds/*.json")]
         roots += self._sweep_unfinished_run_files()
         roots += self._sweep_manifests_and_evaluations(roots, keep or sys.maxsize)
@@ -95,10 +94,7 @@ class _Collector:
 
     def _sweep_runs(self, keep: int) -> list[StorePath]:
         """Free the unneeded runs and the checkpoints of finished ones. Return the folders that remain."""
-        run_files = {}
-        for path in self._root.glob("runs/*/run.json"):
-            if run_file := read_run_file(path.parent):
-                run_files[path.parent] = run_file
+        run_files = {run: file for run in list_run_folders(self._store) if (file := read_run_file(run))}
         needed = self._find_needed_runs(run_files, keep)
         for run in run_files:  # a run of release 0.1.0 can learn its ancestors' records only while they exist
             is_unsaved = (run / "model").exists() and not (run / SEEN_FILE).exists()

@@ -10,8 +10,9 @@ from headrace.models.resolve import Model
 from headrace.runs.run_settings import RunSettings, data_settings, run_settings
 from headrace.runs.settings_diff import snapshot_settings
 from headrace.settings.job import Precision
+from headrace.store import Store
 from headrace.store.hashing import digest_value
-from headrace.store.paths import StorePath, resolve_link, to_store_path, write_file
+from headrace.store.paths import StorePath, resolve_link, sorted_glob, to_store_path, write_file
 from headrace.store.versions import check_format
 from headrace.strings.references import conceal, conceal_values
 from headrace.strings.urls import scheme
@@ -160,6 +161,16 @@ def _find_run_of(model: Model, runs_folder: StorePath) -> str | None:
     """Return the run of this store that has trained a model, if any."""
     folder = resolve_link(to_store_path(model.name)) if scheme(model.name) else model.folder
     return folder.parent.name if folder.parent.parent == runs_folder else None
+
+
+def list_run_folders(store: Store) -> list[StorePath]:
+    """Return the folder of every run that any job has begun, sorted."""
+    return [path.parent for path in sorted_glob(store.root, "runs/*/run.json")]
+
+
+def list_job_run_folders(workspace: Workspace) -> list[StorePath]:
+    """Return the folder of every run that a job of this name has begun, sorted."""
+    return [each for each in list_run_folders(workspace.store) if read_job_name(each) == workspace.job.name]
 
 
 def read_run_file(folder: StorePath) -> RunFile | None:

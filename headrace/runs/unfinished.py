@@ -12,7 +12,7 @@ from headrace.errors import DamagedFileError, JobError
 from headrace.manifest import manifest_path, read_manifest
 from headrace.models.resolve import Model
 from headrace.runs.history import history_of
-from headrace.runs.run import FORMAT, Run, RunFile, read_job_name, read_run_file
+from headrace.runs.run import FORMAT, Run, RunFile, list_job_run_folders, read_run_file
 from headrace.runs.run_settings import data_settings, run_settings
 from headrace.store import Store
 from headrace.store.hashing import digest_value
@@ -132,14 +132,11 @@ class UnfinishedRun:
 
 def find_unfinished_runs(workspace: Workspace) -> list[tuple[StorePath, RunFile]]:
     """Return the folder and the run.json of each of the job's unfinished runs, whatever its settings."""
-    folders = (path.parent for path in sorted_glob(workspace.store.root, "runs/*/run.json"))
     pending = UnfinishedRun(workspace).run_id()  # it may have a model that is not yet scored
     return [
         (folder, run_file)
-        for folder in folders
-        if read_job_name(folder) == workspace.job.name
-        and (folder.name == pending or not (folder / "model").exists())
-        and (run_file := read_run_file(folder))
+        for folder in list_job_run_folders(workspace)
+        if (folder.name == pending or not (folder / "model").exists()) and (run_file := read_run_file(folder))
     ]
 
 
