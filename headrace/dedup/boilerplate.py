@@ -9,8 +9,9 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.dedup.word_hashes import OVERLAP_WORDS, Hashes, Mask, WordHashes, find_in_sorted
+from headrace.dedup.word_hashes import OVERLAP_WORDS, Hashes, WordHashes, find_in_sorted
 from headrace.shards.parts import RecordIndex
+from headrace.shards.topics import Mask
 from headrace.store.hashing import fingerprint
 
 # An n-gram of this many words is boilerplate if the records that contain it reach both minimums.

@@ -12,10 +12,11 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from headrace.dedup.removals import LOCATION, Matches, NumberedParts, locate_records
-from headrace.dedup.word_hashes import OVERLAP_WORDS, Hashes, Mask, WordHashes, find_in_sorted
+from headrace.dedup.word_hashes import OVERLAP_WORDS, Hashes, WordHashes, find_in_sorted
 from headrace.shards.candidates import Candidates
 from headrace.shards.parts import RecordIndex
 from headrace.shards.shard import Shard, build_list_column, from_numpy
+from headrace.shards.topics import Mask
 from headrace.store import Store
 from headrace.store.hashing import fingerprint
 

@@ -19,7 +19,6 @@ OVERLAP_WORDS = 13
 """The number of consecutive words that a record must share with test data to count as contaminated."""
 
 Hashes = NDArray[np.uint64]
-Mask = NDArray[np.bool_]
 
 # Thai, Chinese and Japanese put no spaces between words, so each of their characters counts as a word.
 _UNSPACED_SCRIPTS = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"

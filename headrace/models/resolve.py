@@ -66,9 +66,14 @@ class Model:
         return self.name if self.revision else str(self.folder)
 
     @property
+    def text_config(self) -> dict[str, Any]:
+        """`config`, with the keys of a multimodal model's language model on top."""
+        return {**self.config, **(self.config.get("text_config") or {})}
+
+    @property
     def context_length(self) -> int | None:
         """The context length in tokens, or None if the configuration does not state one."""
-        config = {**self.config, **(self.config.get("text_config") or {})}
+        config = self.text_config
         return config.get("max_position_embeddings") or config.get("n_positions")
 
     @cached_property

@@ -170,10 +170,8 @@ class LeaderFeed(Feed):
 
     def _iter_round(self, entry: Round, steps_done: int) -> Generator[Batch, None, None]:
         """Broadcast a round, and yield this rank's batches of it. A round that kept no record has none."""
-        account = entry.account
-        dropped = "".join(f", {count:,} {reason}" for reason, count in account.dropped.items())
-        log.info(f"Round {entry.number + 1}: {account.kept:,} of {account.read:,} records kept{dropped}.")
-        if account.kept:
+        log.info(entry.account.describe_round(entry.number, "records"))
+        if entry.account.kept:
             manifest = manifest_path(self._store, entry.manifest)
             message = RoundMessage(str(manifest), entry.seed(self._job.seed), self._start.first_step)
             self._ranks.broadcast(message)

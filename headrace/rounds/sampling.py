@@ -113,8 +113,7 @@ class SamplingFeed(ManifestFeed):
         if ranks.is_main:
             groups = [Group(slot.example, each) for slot, each in zip(slots, draws.groups, strict=True)]
             account = self._rater.reward(groups)
-            counts = "".join(f", {count:,} {reason}" for reason, count in account.dropped.items())
-            log.info(f"Round {number + 1}: {account.kept:,} of {account.read:,} replies kept{counts}.")
+            log.info(account.describe_round(number, "replies"))
             reward = summarize_groups(groups).get("reward")
             # A round without any reward is tried again, since what failed may have been mended.
             entry = SampledRound(number, account, reward, self._rater.quote(groups))

@@ -75,6 +75,11 @@ class Account(Struct):
         """Return how many records reached the kind as objects."""
         return self.read - sum(self.dropped.get(reason, 0) for reason in _UNPARSED_REASONS)
 
+    def describe_round(self, number: int, noun: str) -> str:
+        """Return the log line of a round, whose `number` counts from 0. `noun` names what was counted."""
+        dropped = "".join(f", {count:,} {reason}" for reason, count in self.dropped.items())
+        return f"Round {number + 1}: {self.kept:,} of {self.read:,} {noun} kept{dropped}."
+
 
 def describe_missing_key(path: str, setting: str) -> str:
     """Return the note that counts the records without a path that a setting names."""

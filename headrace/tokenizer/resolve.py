@@ -75,10 +75,8 @@ def _build_vocabulary(model: Model, store: Store) -> Vocabulary:
         raise JobError(f"model: {model.name} has no tokenizer files.")
     definition.update(post_processor=None, truncation=None, padding=None)
 
-    config = model.config
     generation_config = model.read_json("generation_config.json")
-    config = {**config, **(config.get("text_config") or {})}
-    declared_eos = generation_config.get("eos_token_id", config.get("eos_token_id"))
+    declared_eos = generation_config.get("eos_token_id", model.text_config.get("eos_token_id"))
     stop_ids = {tokenizer.eos_token_id, *(declared_eos if isinstance(declared_eos, list) else [declared_eos])}
     stops = sorted(token for token, token_id in added.items() if token_id in stop_ids)
     special = {token["content"] for token in definition["added_tokens"] if token["special"]}
