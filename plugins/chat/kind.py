@@ -26,7 +26,7 @@ from headrace.plugins.chat.masks import MaskedText
 from headrace.plugins.chat.recognition import PROMPT_KEYS, REPLY_KEYS, complete_guess, guess_label_fields
 from headrace.plugins.chat.rendering import apply_options
 from headrace.plugins.chat.settings import RenderingOptions
-from headrace.plugins.chat.truncation import REPLIES_TRIMMED, list_row_images, locate_replies, truncate
+from headrace.plugins.chat.truncation import REPLIES_TRIMMED, locate_replies, truncate
 from headrace.plugins.chat.validation import validate
 from headrace.plugins.chat.vendors import opentelemetry
 from headrace.plugins.fields import RawRecord, check_fields, read_group
@@ -232,7 +232,7 @@ class Chat(ReplyingKind[Conversation | Document, RenderedChat | Document]):
             encoded = self.encode([sequence.text for sequence in masked], exact=exact)
             marked = locate_replies(self.encoder, encoded, masked)
             fitted = truncate(marked, sample_indices, self.capacity, self.options.overlong, notes)
-            groups.append(replace(fitted.sequences, images=list_row_images(fitted, masked)))
+            groups.append(fitted.sequences)
             drops = fitted.drops
             is_suspect = encoded.has_mismatch
         documents = {

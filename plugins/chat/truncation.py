@@ -1,6 +1,6 @@
 """Maps the replies' character spans to tokens, and truncates sequences to `seq_len` at the end of a reply."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -30,6 +30,8 @@ class ReplyTokens:
     """Reply i is `encoded.ids[starts[i] : ends[i]]`."""
     weights: NDArray[np.float32]
     """Each reply's loss weight."""
+    images: list[list[list[str]]]
+    """For each sequence, its `MaskedText.images`."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class Truncation:
     """The result of truncation. Each sequence that is left becomes a row of the shard."""
 
     sequences: Sequences
+    """Each has the images that come before the end of its last kept reply."""
     drops: dict[int, Drop | JobError]
     """By sample index, why a sample has no row."""
     rows: NDArray[np.intp]
@@ -53,7 +56,7 @@ def locate_replies(encoder: Encoder, encoded: Encoded, masked: list[MaskedText])
     sequence_indices = char_spans[:, 0]
     starts, ends = encoder.token_spans([sequence.text for sequence in masked], encoded, char_spans).T
     starts = np.maximum(starts, encoded.offsets[sequence_indices] + 1)  # nothing predicts a first token
-    return ReplyTokens(encoded, sequence_indices, starts, ends, weights)
+    return ReplyTokens(encoded, sequence_indices, starts, ends, weights, [each.images for each in masked])
 
 
 def truncate(
@@ -81,9 +84,8 @@ def truncate(
     lengths = np.where((full_lengths <= seq_len) & (last_kept_ends > 0), full_lengths, last_kept_ends)
 
     dropped_samples = np.setdiff1d(overlong_samples, samples[lengths > 0])
-    notes["conversations trimmed to the turns that fit seq_len"] += len(overlong_samples) - len(
-        dropped_samples
-    )
+    trimmed_count = len(overlong_samples) - len(dropped_samples)
+    notes["conversations trimmed to the turns that fit seq_len"] += trimmed_count
     notes[REPLIES_TRIMMED] += int((~is_kept & ~np.isin(reply_samples, dropped_samples)).sum())
     drops: dict[int, Drop | JobError] = {}
     for sample in dropped_samples.tolist():
@@ -99,15 +101,12 @@ def truncate(
     rows = np.flatnonzero(lengths)
     if int(lengths.sum()) != len(encoded.ids):
         sequences = sequences.take(sequence_starts[rows], lengths[rows], samples[rows])
-    return Truncation(
-        sequences, drops, rows, np.bincount(reply_sequences[is_kept], minlength=len(samples))[rows]
-    )
-
-
-def list_row_images(fitted: Truncation, masked: list[MaskedText]) -> list[list[str]]:
-    """Return, for each row, the digests of the images that come before the end of its last kept reply."""
-    rows = zip(fitted.rows.tolist(), fitted.reply_counts.tolist(), strict=True)
-    return [masked[row].images[reply_count - 1] if masked[row].images else [] for row, reply_count in rows]
+    reply_counts = np.bincount(reply_sequences[is_kept], minlength=len(samples))[rows]
+    images = [
+        marked.images[row][count - 1] if marked.images[row] else []
+        for row, count in zip(rows.tolist(), reply_counts.tolist(), strict=True)
+    ]
+    return Truncation(replace(sequences, images=images), drops, rows, reply_counts)
 
 
 def _too_long_error(reply_ends: NDArray[np.int64], seq_len: int, overlong: Overlong) -> Drop | JobError:

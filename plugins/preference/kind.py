@@ -22,7 +22,7 @@ from headrace.plugins.chat.examples import ReplyingKind
 from headrace.plugins.chat.layouts import collect_scorer_values
 from headrace.plugins.chat.masks import MaskedText
 from headrace.plugins.chat.rendering import apply_options
-from headrace.plugins.chat.truncation import list_row_images, locate_replies, truncate
+from headrace.plugins.chat.truncation import locate_replies, truncate
 from headrace.plugins.chat.validation import validate
 from headrace.plugins.fields import RawRecord, read_group
 from headrace.plugins.guessing import try_parse
@@ -173,9 +173,8 @@ class Preference(ReplyingKind[Feedback, RenderedComparison]):
             "error" if self.options.overlong == "error" else "drop",
             notes,
         )
-        sequences = replace(fitted.sequences, images=list_row_images(fitted, texts))
         return build_rows(
-            samples, sequences, dict(fitted.drops), self.capacity, has_mismatch=encoded.has_mismatch
+            samples, fitted.sequences, dict(fitted.drops), self.capacity, has_mismatch=encoded.has_mismatch
         )
 
     def make_examples(self, record_id: str, record: Feedback, raw: object) -> Iterator[Example]:

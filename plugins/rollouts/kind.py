@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -20,15 +19,8 @@ from headrace.plugin.kind import Dialogue
 from headrace.plugins.chat.conversation import Conversation
 from headrace.plugins.chat.dialogue import to_dialogue
 from headrace.plugins.chat.examples import ReplyingKind
-from headrace.plugins.chat.masks import MaskedText
 from headrace.plugins.chat.rendering import apply_options
-from headrace.plugins.chat.truncation import (
-    ReplyTokens,
-    Truncation,
-    list_row_images,
-    locate_replies,
-    truncate,
-)
+from headrace.plugins.chat.truncation import ReplyTokens, Truncation, locate_replies, truncate
 from headrace.plugins.chat.validation import validate
 from headrace.plugins.fields import RawRecord
 from headrace.plugins.guessing import guess_fields, try_parse
@@ -149,10 +141,10 @@ class Rollouts(ReplyingKind[Trajectory, Episode]):
         token_bytes = load_token_bytes(self.store, self.encoder.vocabulary.definition)
         spans, logprobs = restore_sampled_tokens(spans, replies, token_bytes, notes)
         fit_result = truncate(spans, sample_indices, self.capacity, self.options.overlong, notes)
-        sequences = replace(fit_result.sequences, images=list_row_images(fit_result, texts))
+        sequences = fit_result.sequences
         result = sequences.to_tokenized(fit_result.drops, spans.encoded.has_mismatch)
 
-        rows = _build_rows(samples, replies, texts, spans, fit_result)
+        rows = _build_rows(samples, replies, spans, fit_result)
         columns = pa.Table.from_pylist(rows, pa.schema(_COLUMNS))
         # A part without any logprob stores empty lists, rather than a NaN for every token.
         lengths = sequences.lengths if np.isfinite(logprobs).any() else np.zeros_like(sequences.lengths)
@@ -232,11 +224,7 @@ def _validate_thread(thread: Thread, notes: Notes) -> None:
 
 
 def _build_rows(
-    samples: list[Episode],
-    replies: list[Reply | None],
-    texts: list[MaskedText],
-    spans: ReplyTokens,
-    fit_result: Truncation,
+    samples: list[Episode], replies: list[Reply | None], spans: ReplyTokens, fit_result: Truncation
 ) -> list[dict[str, Any]]:
     """Return the values of `_COLUMNS` for each sequence that was kept. `replies` is parallel to `spans`."""
     first_spans = np.searchsorted(spans.sequence_indices, fit_result.rows).tolist()
@@ -248,7 +236,7 @@ def _build_rows(
         row_replies = [reply for reply in replies[first_span : first_span + span_count] if reply]
         row_spans = slice(first_span, first_span + len(row_replies))
         offset = spans.encoded.offsets[text_index]
-        images_by_reply = texts[text_index].images
+        images_by_reply = spans.images[text_index]
         rows.append(
             {
                 "reward": outcome.reward,
