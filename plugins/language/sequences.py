@@ -59,10 +59,16 @@ class Sequences:
         merged = unsorted.take(unsorted.starts[order], lengths[order], samples[order])
         return replace(merged, images=[images[index] for index in order.tolist()])
 
-    def to_tokenized(self, drops: Mapping[int, Drop | JobError], suspect: bool) -> Tokenized:
+    def to_tokenized(
+        self,
+        drops: Mapping[int, Drop | JobError],
+        suspect: bool,
+        own_columns: Mapping[str, Any] | None = None,
+    ) -> Tokenized:
         """Return the sequences as the rows of a shard, in the narrowest dtypes that hold them.
 
-        `drops` and `suspect` become the fields of `Tokenized` that have those names.
+        `drops` and `suspect` become the fields of `Tokenized` that have those names. `own_columns` are the
+        kind's further Arrow columns, with a value for each sequence.
         """
         offsets = np.concatenate([[0], np.cumsum(self.lengths)]).astype(np.int64)
         is_target = self.weights != 0
@@ -77,4 +83,5 @@ class Sequences:
         }
         if any(self.images):
             columns["images"] = pa.array(self.images, pa.list_(pa.string()))
+        columns.update(own_columns or {})
         return Tokenized(pa.table(columns), self.samples.tolist(), drops, suspect)

@@ -82,7 +82,6 @@ def tokenize(
         np.array(lengths, np.int64),
         np.array(example_indices, np.int64),
     )
-    result = sequences.to_tokenized(drops, False)
     description_ids = tokenize_descriptions([example.description for example in examples])
     state_offsets = NUM_STATE_CHANNELS * np.cumsum([0, *lengths], dtype=np.int64)
     columns = {
@@ -95,6 +94,4 @@ def tokenize(
             [description_ids[i] for i in example_indices], pa.large_list(pa.uint32())
         ),
     }
-    for name, column in columns.items():
-        result.table = result.table.append_column(name, column)
-    return result
+    return sequences.to_tokenized(drops, False, columns)

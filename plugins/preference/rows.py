@@ -80,10 +80,8 @@ def build_rows(
     taken = sequences.take(starts[kept], lengths[kept], sequences.samples[kept])
     row_lengths = np.array([sum(each["sequence_lengths"]) for each in columns], np.int64)
     rows = Sequences(taken.ids, taken.weights, row_lengths, np.array(kept_samples, np.int64), images)
-    result, table = rows.to_tokenized(drops, has_mismatch), pa.Table.from_pylist(columns, _SCHEMA)
-    for name in table.column_names:
-        result.table = result.table.append_column(name, table[name])
-    return result
+    table = pa.Table.from_pylist(columns, _SCHEMA)
+    return rows.to_tokenized(drops, has_mismatch, {name: table[name] for name in table.column_names})
 
 
 def read_sequences(shard: Shard, index: int) -> list[StoredSequence]:

@@ -142,18 +142,15 @@ class Rollouts(ReplyingKind[Trajectory, Episode]):
         spans, logprobs = restore_sampled_tokens(spans, replies, token_bytes, notes)
         fit_result = truncate(spans, sample_indices, self.capacity, self.options.overlong, notes)
         sequences = fit_result.sequences
-        result = sequences.to_tokenized(fit_result.drops, spans.encoded.has_mismatch)
 
         rows = _build_rows(samples, replies, spans, fit_result)
-        columns = pa.Table.from_pylist(rows, pa.schema(_COLUMNS))
+        columns = {name: pa.array([row[name] for row in rows], dtype) for name, dtype in _COLUMNS.items()}
         # A part without any logprob stores empty lists, rather than a NaN for every token.
         lengths = sequences.lengths if np.isfinite(logprobs).any() else np.zeros_like(sequences.lengths)
         logprobs = logprobs[concat_ranges(spans.encoded.offsets[fit_result.rows], lengths)]
         offsets = np.concatenate([[0], np.cumsum(lengths)])
-        columns = columns.append_column("logprobs", build_list_column(logprobs, offsets))
-        for name in columns.column_names:
-            result.table = result.table.append_column(name, columns[name])
-        return result
+        columns["logprobs"] = build_list_column(logprobs, offsets)
+        return sequences.to_tokenized(fit_result.drops, spans.encoded.has_mismatch, columns)
 
     def make_examples(self, record_id: str, record: Trajectory, raw: object) -> Iterator[Example]:
         """Yield only the first prompt, and no reference: later ones follow from what a sampler has said."""
