@@ -11,7 +11,7 @@ from headrace.errors import JobError
 from headrace.plugin import Generation, Notes
 from headrace.plugin.reply import describe_reply, format_parts
 from headrace.plugins.chat.conversation import Call, Conversation, Message
-from headrace.plugins.chat.rendering import apply_context_options
+from headrace.plugins.chat.options import apply_context_options
 from headrace.plugins.chat.session import ChatSession, Response
 from headrace.plugins.chat.settings import RenderingOptions, RenderingSettings
 from headrace.plugins.chat.tool_files import read_tool_file

@@ -23,8 +23,8 @@ from headrace.plugins.chat.conversation import (
 from headrace.plugins.chat.dialogue import to_dialogue
 from headrace.plugins.chat.examples import ReplyingKind
 from headrace.plugins.chat.masks import MaskedText
+from headrace.plugins.chat.options import apply_options
 from headrace.plugins.chat.recognition import PROMPT_KEYS, REPLY_KEYS, complete_guess, guess_label_fields
-from headrace.plugins.chat.rendering import apply_options
 from headrace.plugins.chat.settings import RenderingOptions
 from headrace.plugins.chat.truncation import REPLIES_TRIMMED, locate_replies, truncate
 from headrace.plugins.chat.validation import validate

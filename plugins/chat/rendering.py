@@ -1,4 +1,4 @@
-"""The base class of the kinds that render conversations with a chat template: chat and rollouts."""
+"""The base class of the kinds that render conversations with a chat template."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from datetime import date
 from functools import cached_property, lru_cache
 from importlib.resources import files
-from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
@@ -19,8 +18,7 @@ from headrace.errors import JobError
 from headrace.models import Model
 from headrace.plugin import Guess, Invalid, Notes, Peek, Remedy
 from headrace.plugins.chat import placeholders
-from headrace.plugins.chat.call_checks import count_faulty_calls
-from headrace.plugins.chat.conversation import Conversation, Message
+from headrace.plugins.chat.conversation import Conversation
 from headrace.plugins.chat.masks import MaskedText, Masker
 from headrace.plugins.chat.reply_finder import ReplyFinder
 from headrace.plugins.chat.settings import RenderingOptions, RenderingSettings
@@ -44,44 +42,10 @@ SampleT = TypeVar("SampleT")
 _SMALL_VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
-def apply_context_options(conversation: Conversation, options: RenderingOptions, notes: Notes) -> None:
-    """Give a conversation the system prompt and the tools that the options name, in place."""
-    if options.system is not None:
-        messages = conversation.messages
-        count = len(list(takewhile(lambda message: message.role == "system", messages)))
-        notes["conversations whose system prompt was replaced"] += any(
-            message.content != options.system for message in messages[:count]
-        )
-        messages[:count] = [Message("system", options.system)] if options.system else []
-    if options.tools is not None:
-        tools = str(options.tools)  # `load_options` has made it JSON text
-        notes["conversations whose list of tools was replaced"] += conversation.tools not in ("", tools)
-        conversation.tools = tools
-
-
-def apply_options(conversation: Conversation, options: RenderingOptions, notes: Notes) -> None:
-    """Apply a source's options to a conversation in place, and note its images and its faulty calls."""
-    apply_context_options(conversation, options, notes)
-    count_faulty_calls(conversation, notes)
-    if options.reasoning == "drop":
-        for message in conversation.messages:
-            notes["replies whose reasoning was dropped"] += bool(message.reasoning)
-            message.reasoning = ""
-    if options.tool_list == "drop" and conversation.tools:
-        notes["conversations whose list of tools was dropped"] += 1
-        conversation.tools = ""
-    if conversation.has_images():
-        if options.images == "keep":
-            notes[placeholders.WITH_IMAGES] += 1
-        else:
-            notes["conversations whose images were dropped"] += 1
-            placeholders.remove_images(conversation.messages)
-
-
 class RenderingKind(HasStages, LanguageKind[RecordT, SampleT]):
     """A kind whose records hold conversations. Provides the chat template, loss masks and the `images` stage.
 
-    A subclass implements `conversations`, applies the source's options to each conversation in `parse`, and
+    A subclass implements `conversations`, calls `apply_options` on each conversation in `parse`, and
     calls `render` in `convert`.
     """
 

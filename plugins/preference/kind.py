@@ -21,7 +21,7 @@ from headrace.plugins.chat.dialogue import to_dialogue
 from headrace.plugins.chat.examples import ReplyingKind
 from headrace.plugins.chat.layouts import collect_scorer_values
 from headrace.plugins.chat.masks import MaskedText
-from headrace.plugins.chat.rendering import apply_options
+from headrace.plugins.chat.options import apply_options
 from headrace.plugins.chat.truncation import locate_replies, truncate
 from headrace.plugins.chat.validation import validate
 from headrace.plugins.fields import RawRecord, read_group

@@ -28,9 +28,9 @@ from headrace.plugins.chat.layouts import collect_scorer_values
 from headrace.plugins.chat.masks import MaskedText
 from headrace.plugins.chat.messages import holds_messages, parse_messages
 from headrace.plugins.chat.openai_format import to_openai_message
+from headrace.plugins.chat.options import apply_options
 from headrace.plugins.chat.placeholders import attach_images
 from headrace.plugins.chat.prompts import PROMPT_FIELDS, read_prompt
-from headrace.plugins.chat.rendering import apply_options
 from headrace.plugins.chat.settings import RenderingOptions
 from headrace.plugins.chat.validation import validate
 from headrace.plugins.fields import RawRecord, check_fields, read_group

@@ -19,7 +19,7 @@ from headrace.plugin.kind import Dialogue
 from headrace.plugins.chat.conversation import Conversation
 from headrace.plugins.chat.dialogue import to_dialogue
 from headrace.plugins.chat.examples import ReplyingKind
-from headrace.plugins.chat.rendering import apply_options
+from headrace.plugins.chat.options import apply_options
 from headrace.plugins.chat.truncation import ReplyTokens, Truncation, locate_replies, truncate
 from headrace.plugins.chat.validation import validate
 from headrace.plugins.fields import RawRecord
