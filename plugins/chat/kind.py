@@ -7,7 +7,6 @@ from typing import Any
 import msgspec
 import numpy as np
 from msgspec import structs
-from pydantic import field_validator
 
 from headrace.errors import JobError
 from headrace.plugin import Drop, Guess, Invalid, Notes, Peek, Tokenized
@@ -29,7 +28,7 @@ from headrace.plugins.chat.settings import RenderingOptions
 from headrace.plugins.chat.truncation import REPLIES_TRIMMED, locate_replies, truncate
 from headrace.plugins.chat.validation import validate
 from headrace.plugins.chat.vendors import opentelemetry
-from headrace.plugins.fields import RawRecord, check_fields, read_group
+from headrace.plugins.fields import RawRecord, read_group
 from headrace.plugins.guessing import guess_fields, try_parse
 from headrace.plugins.language.documents import Document, documents_to_sequences
 from headrace.plugins.language.sequences import Sequences
@@ -45,14 +44,11 @@ _MIN_MESSAGES_TO_MEASURE = 100
 class ChatOptions(RenderingOptions):
     """The keys that each chat source may set."""
 
+    field_names = layouts.FIELDS
+
     only_last: bool = False
     """Whether to train only on the last reply of each conversation. `augment: [turn_prefixes]` then adds a
     shorter conversation for each earlier reply."""
-
-    @field_validator("fields")
-    @classmethod
-    def _check_fields(cls, fields: dict[str, str]) -> dict[str, str]:
-        return check_fields(fields, layouts.FIELDS)
 
 
 class RenderedChat(msgspec.Struct, tag="Rendered", array_like=True, gc=False):

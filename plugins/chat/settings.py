@@ -1,12 +1,13 @@
-"""The job keys that the chat and rollouts kinds share."""
+"""The job keys of every kind that renders conversations."""
 
 from datetime import date
-from typing import Literal
+from typing import ClassVar, Literal
 
-from pydantic import Field, JsonValue, PositiveInt
+from pydantic import Field, JsonValue, PositiveInt, field_validator
 
 from headrace import plugin
 from headrace.plugins.chat.truncation import Overlong
+from headrace.plugins.fields import check_fields
 from headrace.plugins.language.kind import LanguageSettings
 from headrace.settings.sizes import Size
 
@@ -33,6 +34,9 @@ class RenderingSettings(LanguageSettings):
 class RenderingOptions(plugin.Settings):
     """The keys for reading conversations, which each source may set."""
 
+    field_names: ClassVar[tuple[str, ...]] = ()
+    """The names that the kind lets `fields` map."""
+
     fields: dict[str, str] = Field(default_factory=dict)
     """Maps the names that the kind knows to your own keys, as in `{prompt: question, completion:
     answers.text.0}`. `group` names the key that keeps records [in one split](held-out.md#topics)."""
@@ -50,3 +54,8 @@ class RenderingOptions(plugin.Settings):
     """`drop` removes the list of tools, for a chat template that cannot render it."""
     images: Literal["keep", "drop"] = "keep"
     """`drop` removes the images from conversations, and trains on their text alone."""
+
+    @field_validator("fields")
+    @classmethod
+    def _check_fields(cls, fields: dict[str, str]) -> dict[str, str]:
+        return check_fields(fields, cls.field_names)

@@ -2,11 +2,10 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, field_validator, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 
 from headrace.plugin import Settings
 from headrace.plugins.chat.settings import RenderingOptions
-from headrace.plugins.fields import check_fields
 from headrace.plugins.language.settings import ReferenceSettings
 from headrace.plugins.preference.layouts import FIELDS
 
@@ -14,10 +13,7 @@ from headrace.plugins.preference.layouts import FIELDS
 class PreferenceOptions(RenderingOptions):
     """The keys that each source of feedback may set."""
 
-    @field_validator("fields")
-    @classmethod
-    def _check_fields(cls, fields: dict[str, str]) -> dict[str, str]:
-        return check_fields(fields, FIELDS)
+    field_names = FIELDS
 
 
 class PreferenceSettings(Settings):

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 from msgspec import Struct, structs
 from numpy.typing import NDArray
-from pydantic import Field, field_validator
+from pydantic import Field
 
 from headrace.errors import JobError
 from headrace.plans.batch import Collator
@@ -33,7 +33,7 @@ from headrace.plugins.chat.placeholders import attach_images
 from headrace.plugins.chat.prompts import PROMPT_FIELDS, read_prompt
 from headrace.plugins.chat.settings import RenderingOptions
 from headrace.plugins.chat.validation import validate
-from headrace.plugins.fields import RawRecord, check_fields, read_group
+from headrace.plugins.fields import RawRecord, read_group
 from headrace.plugins.rollouts.advantages import Baseline, filter_advantage
 from headrace.plugins.rollouts.settings import AdvantageSettings
 from headrace.shards.groups import GroupReader
@@ -69,10 +69,7 @@ class PromptSettings(AdvantageSettings):
 class PromptOptions(RenderingOptions):
     """The keys that each source of prompts may set."""
 
-    @field_validator("fields")
-    @classmethod
-    def _check_fields(cls, fields: dict[str, str]) -> dict[str, str]:
-        return check_fields(fields, (*PROMPT_FIELDS, "reference", "completion"))
+    field_names = (*PROMPT_FIELDS, "reference", "completion")
 
 
 class Problem(Struct, array_like=True, gc=False):

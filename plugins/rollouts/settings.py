@@ -3,20 +3,11 @@
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import (
-    Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    field_validator,
-    model_validator,
-)
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from headrace.plugin import Scorer, Settings
 from headrace.plugin.registry import PluginRef
 from headrace.plugins.chat.settings import RenderingOptions, RenderingSettings
-from headrace.plugins.fields import check_fields
 from headrace.plugins.language.settings import ReferenceSettings
 from headrace.plugins.rollouts.layouts import FIELDS
 from headrace.settings.plugin_spec import PluginGroup, PluginSpec
@@ -49,13 +40,10 @@ class RolloutSettings(AdvantageSettings):
 class RolloutOptions(RenderingOptions):
     """The keys that each source of rollouts may set."""
 
+    field_names = FIELDS
+
     call_statuses: list[str] = Field(default_factory=lambda: ["completed"])
     """In a record with `calls`, only the replies of calls with one of these statuses are trained."""
-
-    @field_validator("fields")
-    @classmethod
-    def _check_fields(cls, fields: dict[str, str]) -> dict[str, str]:
-        return check_fields(fields, FIELDS)
 
 
 class LossSettings(ReferenceSettings):
