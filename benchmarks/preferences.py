@@ -34,7 +34,7 @@ def export_pairs(folder: Path) -> int:
     """Write the ids that Headrace trains on, for TRL, and return the number of packed rows."""
     from headrace import load
     from headrace.flows.prepare import prepare_data
-    from headrace.plugins.language.logprobs import list_sequences
+    from headrace.plugins.language.rows import list_sequences
     from headrace.workspace import open_workspace
 
     with open_workspace(write_job(folder, "fp32"), folder / "store", workers=1) as workspace:

@@ -17,8 +17,9 @@ from headrace.models import Model
 from headrace.models.lifetime import release_memory
 from headrace.parallel.ranks import Ranks
 from headrace.plugin.learner import Setup
-from headrace.plugins.language.logprobs import ModelRunner, TokenSequence
+from headrace.plugins.language.logprobs import ModelRunner
 from headrace.plugins.language.model import disable_dropout, load_language_model
+from headrace.plugins.language.rows import TokenSequence
 from headrace.store.reply_cache import ReplyCache
 
 log = logging.getLogger(__name__)

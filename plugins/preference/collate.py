@@ -8,8 +8,7 @@ import torch
 
 from headrace.plans.plan import Row
 from headrace.plugins.language.batch import LanguageBatch
-from headrace.plugins.language.logprobs import TokenSequence
-from headrace.plugins.language.rows import pack_rows
+from headrace.plugins.language.rows import TokenSequence, pack_rows
 from headrace.plugins.preference.rows import StoredSequence, read_sequences
 from headrace.shards.groups import GroupReader
 from headrace.store import Store

@@ -13,14 +13,9 @@ from headrace.causal.micro_batch import MicroBatch
 from headrace.models import Model
 from headrace.plugin.learner import Scoring, Setup, Term
 from headrace.plugins.language.learner import LanguageLearner, ObjectiveOutput
-from headrace.plugins.language.logprobs import (
-    SEQUENCE_COLUMN,
-    Predictions,
-    TokenSequence,
-    join_sequences,
-    list_sequences,
-)
+from headrace.plugins.language.logprobs import Predictions
 from headrace.plugins.language.reference import Reference
+from headrace.plugins.language.rows import SEQUENCE_COLUMN, TokenSequence, join_sequences, list_sequences
 from headrace.plugins.preference.collate import PreferenceBatch
 from headrace.plugins.preference.losses import PreferenceLoss, Replies
 from headrace.plugins.preference.metrics import HeldOutTally, to_accuracies

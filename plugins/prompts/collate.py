@@ -6,8 +6,7 @@ import torch
 
 from headrace.plans.plan import Row
 from headrace.plugin.sampling import Draw, HasPrompts, SampledGroup
-from headrace.plugins.language.logprobs import TokenSequence
-from headrace.plugins.language.rows import pack_rows
+from headrace.plugins.language.rows import TokenSequence, pack_rows
 from headrace.plugins.rollouts.batch import RolloutBatch
 from headrace.store import Store
 

@@ -10,8 +10,9 @@ import torch
 from headrace.causal.micro_batch import MicroBatch
 from headrace.plugin.learner import Setup, Term
 from headrace.plugins.language.learner import LanguageLearner, ObjectiveOutput
-from headrace.plugins.language.logprobs import Predictions, TokenSequence, list_sequences
+from headrace.plugins.language.logprobs import Predictions
 from headrace.plugins.language.reference import Reference
+from headrace.plugins.language.rows import TokenSequence, list_sequences
 from headrace.plugins.rollouts.batch import RolloutBatch
 from headrace.plugins.rollouts.losses import LossFunction, LossInputs, estimate_kl
 from headrace.plugins.rollouts.settings import PolicySettings

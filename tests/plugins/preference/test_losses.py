@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from headrace.parallel.ranks import Ranks
 from headrace.plugins.language import logprobs
-from headrace.plugins.language.logprobs import list_sequences
+from headrace.plugins.language.rows import list_sequences
 from headrace.training.optimizer import accumulate_gradients
 from tests import tiny
 from tests.plugins.preference.data import pair, pairs, thumbs

@@ -10,6 +10,7 @@ import transformers
 
 from headrace.parallel.ranks import Ranks
 from headrace.plugins.language import logprobs as language_logprobs
+from headrace.plugins.language.rows import list_sequences
 from headrace.plugins.rollouts.losses import LossInputs, estimate_kl
 from headrace.plugins.rollouts.settings import PolicySettings
 from headrace.training.optimizer import accumulate_gradients
@@ -200,7 +201,7 @@ def test_entropy_and_length_are_logged(job):
     batch = next(iter(builder.loader("train", 1)))
     metrics = accumulate_gradients(builder.learner, batch, 0, Ranks())
     model, entropies = transformers.AutoModelForCausalLM.from_pretrained(job.model), []
-    for sequence in language_logprobs.list_sequences(batch):
+    for sequence in list_sequences(batch):
         logits = model(sequence.ids[None]).logits[0, :-1][sequence.is_target[1:]]
         entropies += torch.distributions.Categorical(logits=logits).entropy().tolist()
     assert (metrics["entropy"], metrics["length"]) == pytest.approx((sum(entropies) / 7, 3.5), rel=1e-5)
