@@ -1,4 +1,4 @@
-"""What the chat and rollouts kinds need for `scorers`: examples from conversations, and parsed replies."""
+"""What the kinds with conversations need for `scorers`: examples from conversations, and parsed replies."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,7 +13,7 @@ from headrace.plugin import Generation, Notes
 from headrace.plugin.examples import Completion, Example, HasExamples, ParseReply
 from headrace.plugin.reply import Reply, read_message
 from headrace.plugins.chat.conversation import IMAGE, Conversation
-from headrace.plugins.chat.openai_format import inline_images, to_openai_message
+from headrace.plugins.chat.openai_format import inline_images, to_openai_message, to_openai_prompt
 from headrace.plugins.chat.placeholders import PLACEHOLDER
 from headrace.plugins.chat.rendering import RenderingKind
 from headrace.plugins.chat.reply_parser import PROMPT_END_TOKENS, ReplyParser
@@ -55,13 +55,12 @@ class ReplyingKind(HasExamples, RenderingKind[RecordT, SampleT]):
         sequences = self.render(conversation, Notes())
         encoded = self.encode([sequence.text for sequence in sequences], exact=True)
         spans = locate_replies(self.encoder, encoded, sequences)
-        tools = json.loads(conversation.tools or "[]")
         for number, index in enumerate(indices or [len(messages)]):
             offset = encoded.offsets[spans.sequence_indices[number]]
             start, end = int(spans.starts[number]), int(spans.ends[number])
             if end - offset > self.seq_len:
                 continue
-            prompt = {"messages": list(map(to_openai_message, messages[:index])), "tools": tools}
+            prompt = to_openai_prompt(messages[:index], conversation.tools)
             yield Example(
                 record_id,
                 encoded.ids[offset : start if indices else end].tolist(),

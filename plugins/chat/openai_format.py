@@ -1,6 +1,7 @@
 """Writes conversations in the format of OpenAI's chat completions, which scorers and servers are given."""
 
 import base64
+import json
 from collections.abc import Iterable, Mapping
 from io import BytesIO
 from typing import Any
@@ -21,6 +22,11 @@ def to_openai_message(message: Message) -> dict[str, Any]:
         "name": message.name,
     }
     return {"role": message.role, "content": message.content} | {k: v for k, v in optional.items() if v}
+
+
+def to_openai_prompt(messages: Iterable[Message], tools: str) -> dict[str, Any]:
+    """Return the keys under which a scorer gets a prompt. `tools` is `Conversation.tools`."""
+    return {"messages": list(map(to_openai_message, messages)), "tools": json.loads(tools or "[]")}
 
 
 def inline_images(messages: Iterable[Mapping[str, Any]], images: Iterable[bytes]) -> list[dict[str, Any]]:

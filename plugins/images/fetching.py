@@ -16,7 +16,7 @@ from yarl import URL
 
 from headrace.parallel.threads import run_coroutine
 from headrace.plugin import Invalid
-from headrace.strings.http import MAX_RETRY_AFTER, parse_retry_after, to_exact_url
+from headrace.strings.http import MAX_RETRY_AFTER, is_transient_status, parse_retry_after, to_exact_url
 from headrace.strings.urls import redact
 
 TIMEOUT_SECONDS = 15.0
@@ -152,7 +152,7 @@ async def _get(session: aiohttp.ClientSession, url: URL, trusted_hosts: set[str]
                 url = url.join(to_exact_url(response.headers["Location"]))
                 continue
             detail = f"the server answered {response.status}"
-            if response.status >= 500 or response.status in (408, 429):
+            if is_transient_status(response.status):
                 raise _TransientError(detail, parse_retry_after(response.headers.get("Retry-After", "")) or 0)
             if response.status != 200:
                 raise Invalid("image cannot be fetched", detail)

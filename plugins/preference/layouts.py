@@ -7,6 +7,7 @@ from headrace.plugin import Drop, Invalid, Notes
 from headrace.plugins.chat import logs
 from headrace.plugins.chat.context import add_context, as_context
 from headrace.plugins.chat.conversation import Conversation, Message
+from headrace.plugins.chat.layouts import MESSAGE_KEYS
 from headrace.plugins.chat.messages import (
     CUT_OFF,
     holds_messages,
@@ -200,7 +201,7 @@ def _parse_single(record: RawRecord, notes: Notes) -> Feedback:
     rating = read_rating(record, rating_key) if rating_key else None
     if rating_key and rating is None:
         raise Drop("no feedback", "its thumb or rating is empty")
-    key = record.find_mapped_first(_REPLY_KEYS) or record.find_mapped_first(PROMPT_KEYS[:3])
+    key = record.find_mapped_first(_REPLY_KEYS) or record.find_mapped_first(MESSAGE_KEYS)
     if key is None:
         raise Invalid(
             "unknown layout",

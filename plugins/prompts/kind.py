@@ -27,7 +27,7 @@ from headrace.plugins.chat.examples import ReplyingKind
 from headrace.plugins.chat.layouts import collect_scorer_values
 from headrace.plugins.chat.masks import MaskedText
 from headrace.plugins.chat.messages import holds_messages, parse_messages
-from headrace.plugins.chat.openai_format import to_openai_message
+from headrace.plugins.chat.openai_format import to_openai_message, to_openai_prompt
 from headrace.plugins.chat.options import apply_options
 from headrace.plugins.chat.placeholders import attach_images
 from headrace.plugins.chat.prompts import PROMPT_FIELDS, read_prompt
@@ -150,13 +150,8 @@ class Prompts(HasPrompts, ReplyingKind[Problem, RenderedProblem]):
         prompt = record.prompt
         (text,) = self.render(prompt, notes)
         images = [image.source for message in prompt.messages for image in message.images]
-        context = {
-            "messages": list(map(to_openai_message, prompt.messages)),
-            "tools": json.loads(prompt.tools or "[]"),
-        }
-        return [
-            RenderedProblem(text, images, json.dumps(json.loads(record.values) | context), record.reference)
-        ]
+        values = json.loads(record.values) | to_openai_prompt(prompt.messages, prompt.tools)
+        return [RenderedProblem(text, images, json.dumps(values), record.reference)]
 
     def tokenize(self, samples: list[RenderedProblem], notes: Notes, *, exact: bool) -> Tokenized:
         encoded = self.encode([sample.text.text for sample in samples], exact=exact)
