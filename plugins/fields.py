@@ -133,9 +133,8 @@ class RawRecord(RawObject):
             self[name] = value
             self._notes[describe_missing_key(path, "fields")] += spelling is None
         if spelling is not None:
-            cells = (
-                key for key, cell in self.source.items() if isinstance(cell, str)
-            )  # these are read whole
+            # A path that leads into a text cell reads that cell whole.
+            cells = (key for key, cell in self.source.items() if isinstance(cell, str))
             self._read_paths |= {
                 spelling,
                 *(key for key in cells if spelling.startswith((f"{key}.", f"{key}["))),

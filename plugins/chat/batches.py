@@ -40,10 +40,9 @@ class _Line(NamedTuple):
 
 def is_batch_line(raw: object) -> bool:
     """Return whether a raw record is a batch's request or its result, and not both."""
-    if not (isinstance(raw, dict) and raw.keys() & {"custom_id", "key"}) or raw.keys() & {
-        "messages",
-        "prompt",
-    }:
+    if not isinstance(raw, dict) or not raw.keys() & {"custom_id", "key"}:
+        return False
+    if raw.keys() & {"messages", "prompt"}:
         return False
     return not any(map(raw.get, _RESULT_KEYS)) if _is_request(raw) else _has_object(raw, _RESULT_KEYS)
 

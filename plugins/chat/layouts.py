@@ -236,10 +236,8 @@ def _name_answer(record: RawRecord, default: str) -> str:
 def _append_answer(prompt: list[Message], record: RawRecord, key: str, notes: Notes) -> list[Message]:
     """Return the prompt followed by the answer under `key`."""
     answer = record.get(key)
-    if (
-        type(answer) is str and not answer.startswith(("[", "{", " ")) and key not in _PREFERRED_KEYS
-    ):  # the usual case
-        return [*prompt, Message("assistant", record.pop(key))]
+    if type(answer) is str and not answer.startswith(("[", "{", " ")) and key not in _PREFERRED_KEYS:
+        return [*prompt, Message("assistant", record.pop(key))]  # the usual case
     if answer is None:
         raise Invalid("nothing to train on", f"it lacks `{record.spell(key)}`; {record.describe()}")
     if key in _PREFERRED_KEYS:

@@ -1,4 +1,4 @@
-"""The base class of the text, chat and rollouts kinds, whose samples are token sequences."""
+"""The base class of the kinds that train a language model, whose samples are token sequences."""
 
 from __future__ import annotations
 
@@ -134,9 +134,7 @@ class LanguageKind(Kind[RecordT, SampleT]):
         return self.encoder.encode(texts, fast=bool(self.recipe["fast"]) and not exact)
 
     def collator(self, manifest: Manifest) -> Collator:
-        from headrace.plugins.language.collate import (
-            PackedCollator,
-        )  # imports torch, which pool workers avoid
+        from headrace.plugins.language.collate import PackedCollator  # pool workers must not import torch
 
         return PackedCollator(self.store, self.capacity, self.encoder.vocabulary.pad)
 

@@ -151,14 +151,12 @@ class VaryVelocity(Augmenter[Example]):
     def augment(self, record: Example, rng: Random) -> Iterator[Example]:
         max_shift, max_jitter = self.settings.shift, self.settings.jitter
         shift = _choose_one(range(-max_shift, max_shift + 1), rng)
-        bit_generator = np.random.PCG64(
-            int(rng.random() * 2**53)
-        )  # its raw stream is the same in every NumPy
+        # Its raw stream is the same in every NumPy.
+        bit_generator = np.random.PCG64(int(rng.random() * 2**53))
 
         def vary(notes: NoteArray) -> NoteArray:
-            jitter = (bit_generator.random_raw(len(notes)) % (2 * max_jitter + 1)).astype(
-                np.int16
-            ) - max_jitter
+            draws = bit_generator.random_raw(len(notes)) % (2 * max_jitter + 1)
+            jitter = draws.astype(np.int16) - max_jitter
             notes["velocity"] = np.clip(notes["velocity"] + shift + jitter, 1, 127)
             return notes
 

@@ -170,9 +170,8 @@ class MusicModel(PreTrainedModel):
         self.text_input = nn.Sequential(
             nn.LayerNorm(text_config.hidden_size), nn.Linear(text_config.hidden_size, config.width)
         )
-        self.embeddings = nn.Embedding(
-            sum(CHANNEL_SIZES.values()), config.width
-        )  # all channels' tables in one
+        # All channels' tables in one.
+        self.embeddings = nn.Embedding(sum(CHANNEL_SIZES.values()), config.width)
         self.rotary = LlamaRotaryEmbedding(llama_config)
         self.layers = nn.ModuleList(
             _DecoderLayer(config, llama_config, index) for index in range(config.layers)

@@ -42,18 +42,8 @@ from headrace.strings.literals import decode_cell
 
 FIELDS = (
     *PROMPT_FIELDS,
-    *(
-        "chosen",
-        "rejected",
-        "first",
-        "second",
-        "verdict",
-        "replies",
-        "ratings",
-        "completion",
-        "label",
-        "rating",
-    ),
+    *("chosen", "rejected", "first", "second", "verdict", "replies", "ratings"),
+    *("completion", "label", "rating"),
 )
 """The names that a source's `fields` may map."""
 
@@ -257,9 +247,8 @@ def _split_texts(record: RawRecord, replies: list[Reply], notes: Notes) -> list[
     texts = [reply[0].content if len(reply) == 1 else "" for reply in replies]
     common = os.path.commonprefix(texts)  # noqa: RUF071 (they are no paths)
     start = common[: max(common.rfind(" "), common.rfind("\n"), 0)]
-    if not start.strip() or any(
-        isinstance(value, str) for value in record.values()
-    ):  # that may be the prompt
+    has_other_text = any(isinstance(value, str) for value in record.values())  # which may be the prompt
+    if not start.strip() or has_other_text:
         raise Invalid("no prompt", f"{record.describe()}. {_ADVICE}")
     notes["plain texts whose common start is taken for the prompt"] += 1
     return [[Message("user", start), Message("assistant", text[len(start) :].lstrip())] for text in texts]

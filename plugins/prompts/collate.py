@@ -50,10 +50,8 @@ def collate_groups(
         "rewards": spread([draw.reward or 0.0 for _, draw, _ in replies], torch.nan),
         "reply_ids": reply_ids,
         "replies": max(len(draws), 1),
-        "replies_with": {
-            "rewards": 0,
-            "policy_steps": len(draws),
-        },  # the step's reward is that of all replies
+        # The step's reward is that of all replies that were drawn, so it is not taken from these.
+        "replies_with": {"rewards": 0, "policy_steps": len(draws)},
     }
 
 

@@ -177,9 +177,7 @@ class Prompts(HasPrompts, ReplyingKind[Problem, RenderedProblem]):
 
     def collator(self, manifest: Manifest) -> Collator:
         """Build batches of prompts, in which nothing is trained."""
-        from headrace.plugins.prompts.collate import (
-            collate_prompts,
-        )  # imports torch, which pool workers avoid
+        from headrace.plugins.prompts.collate import collate_prompts  # pool workers must not import torch
 
         return partial(collate_prompts, kind=self, store=self.store, pad_token_id=self.encoder.vocabulary.pad)
 

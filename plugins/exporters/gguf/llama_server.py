@@ -29,17 +29,8 @@ def run_llama_server(file: Path, context_length: int) -> Iterator[Post]:
         socket, log_file = f"{folder}/llama.sock", Path(folder, "log")
         command = [
             *watched_command("headrace.parallel.program", grace_seconds=None, to_group=True),
-            *(
-                "llama-server",
-                "--model",
-                str(file),
-                "--host",
-                socket,
-                "--offline",
-                "--jinja",
-                "--parallel",
-                "1",
-            ),
+            *("llama-server", "--model", str(file), "--host", socket),
+            *("--offline", "--jinja", "--parallel", "1"),
             *("--ctx-size", str(context_length), "--threads", str(available_cores()), "--cache-ram", "0"),
         ]
         environment = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")}

@@ -61,13 +61,8 @@ def find_layout(template: ChatTemplate) -> Layout | None:
     try:
         opening, before_answer, after_answer, before_reply = split("uau")
         before_system, after_system, _ = split("su")
-        turns = [before_answer, after_answer] * 2
-        if split("u") != [opening, before_reply] or split("suauau") != [
-            before_system,
-            after_system,
-            *turns,
-            before_reply,
-        ]:
+        longer = [before_system, after_system, *[before_answer, after_answer] * 2, before_reply]
+        if split("u") != [opening, before_reply] or split("suauau") != longer:
             return None
     except (RenderError, ValueError):
         return None
