@@ -76,7 +76,7 @@ class Webhook(Exporter):
             ) as response:
                 status = response.status_code
         except httpx.HTTPError as error:
-            raise HeadraceError(f"{shown} does not answer: {error or type(error).__name__}.") from None
+            raise HeadraceError(f"{shown} does not answer: {str(error) or type(error).__name__}.") from None
         if not response.is_success:
             error_class = HeadraceError if is_transient_status(status) else JobError
             raise error_class(f"{shown} answers {status} {response.reason_phrase}.")
