@@ -17,7 +17,7 @@ PartReader = Callable[[RawObject, "MessageBuilder"], None]
 """Pops a part's keys, and adds what they say to the message."""
 
 _TEXT_TYPES = ("text", "input_text", "output_text")
-IMAGE_TYPES = ("image", "image_url", "input_image")
+_IMAGE_TYPES = ("image", "image_url", "input_image")
 
 
 class MessageBuilder:
@@ -120,7 +120,7 @@ def to_json_text(content: Any) -> str:
 def _is_structured(content: Any) -> bool:
     """Return whether a tool's result is structured data, as opposed to text or a list of content parts."""
     if isinstance(content, list):
-        part_types = (*_TEXT_TYPES, *IMAGE_TYPES)
+        part_types = (*_TEXT_TYPES, *_IMAGE_TYPES)
         return not content or not all(
             isinstance(part, dict) and part.get("type") in part_types for part in content
         )
@@ -176,7 +176,7 @@ COMMON_PARTS: dict[str, PartReader] = {
     **dict.fromkeys((*_TEXT_TYPES, "refusal", "value"), _read_text),
     **dict.fromkeys(("reasoning", "thinking", "reasoning.text", "reasoning.summary"), _read_reasoning),
     **dict.fromkeys(("redacted_thinking", "reasoning.encrypted"), _read_encrypted_reasoning),
-    **dict.fromkeys(IMAGE_TYPES, _read_image),
+    **dict.fromkeys(_IMAGE_TYPES, _read_image),
     "reasoning_content": _read_reasoning,
     "tool_call": _read_call,
 }

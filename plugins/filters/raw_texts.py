@@ -9,7 +9,6 @@ from typing import Any
 
 from headrace.errors import JobError
 from headrace.plugin.pieces import SCALAR_TYPES
-from headrace.plugins.chat.content import IMAGE_TYPES
 from headrace.plugins.chat.signals import ID_KEYS, LOGPROB_KEYS
 
 Rewrite = Callable[[str, str], str]
@@ -19,6 +18,7 @@ _TOKEN_KEYS = frozenset({"prompt_token_ids", "prompt_logprobs", *ID_KEYS, *LOGPR
 _BESIDE_TOKENS = frozenset({"role", "message", *_TOKEN_KEYS})
 """Without one of these keys beside it, `tokens` is the user's own."""
 _IMAGE_KEYS = frozenset({"image", "images", "image_url"})
+_IMAGE_TYPES = ("image", "image_url", "input_image")
 _IMAGE_PART_KEYS = frozenset({"url", "path", "data", "source"})
 _IMAGE_REFERENCE = re.compile(r"[^\s/]*/\S*|\S*\.(?:png|jpe?g|gif|webp|bmp|tiff?)", re.IGNORECASE)
 _BASE64 = re.compile(r"(?:data:[\w/+.-]+;base64,|(?=.{1000}))[A-Za-z0-9+/]*={0,2}")
@@ -40,7 +40,7 @@ class TextMapper:
         if isinstance(value, str):
             return self._map_string(value, key)
         if isinstance(value, dict):
-            return self._map_object(value, "image" if value.get("type") in IMAGE_TYPES else key)
+            return self._map_object(value, "image" if value.get("type") in _IMAGE_TYPES else key)
         if isinstance(value, list | tuple):
             return [self.map(each, key) for each in value]
         if isinstance(value, int | float | Decimal):
