@@ -43,6 +43,11 @@ _LATER_KEYS = (
     "update_share",
     "min_new",
     "full_every",
+    "precision",
+    "quantize",
+    "optimizer",
+    "holdout_by",
+    "expect",
 )
 
 

@@ -63,3 +63,24 @@ def test_steps_on_the_command_line_replace_the_epochs_of_the_file(fresh):
     training = load_job(fresh.file, ["train.steps=5"]).training
     assert (training.steps, training.epochs) == (5, None)
     assert "not both" in fresh.refusal("prepare", "--set", "train.steps=5", "--set", "train.epochs=2")
+
+
+def test_a_plugin_keeps_a_key_that_the_engine_has_gained_since_the_first_release(tmp_path):
+    (tmp_path / "early.py").write_text(
+        "from headrace.plugin import Objective, Settings, Source\n"
+        "class Loss(Objective):\n"
+        "    class Settings(Settings):\n"
+        "        optimizer: str = ''\n"
+        "        precision: int = 0\n"
+        "        quantize: bool = False\n"
+        "class Reader(Source):\n"
+        "    class Settings(Settings):\n"
+        "        expect: str = ''\n"
+    )
+    (tmp_path / "job.yaml").write_text(
+        "kind: chat\nmodel: m\nsources: [{path: a, use: 'early:Reader', expect: csv}]\n"
+        "train: {objective: 'early:Loss', optimizer: sgd, precision: 3, quantize: true}\n"
+    )
+    job = load_job(tmp_path / "job.yaml")
+    assert job.objective.values == {"optimizer": "sgd", "precision": 3, "quantize": True}
+    assert (job.sources[0].reader.values, job.training.optimizer) == ({"expect": "csv"}, "adamw")
