@@ -26,9 +26,10 @@ from headrace.tasks.download import download
 from headrace.tasks.examples import examples
 from headrace.tasks.filter import filter as filter_records
 from headrace.tasks.hash_words import hash_words
+from headrace.tasks.joint_stage import find_joint_stage, joint_stage
 from headrace.tasks.parse import join_and_parse
 from headrace.tasks.select import select
-from headrace.tasks.stage import find_joint_stage, joint_stage, run_stages
+from headrace.tasks.stage import run_stages
 from headrace.tasks.tokenize import tokenize
 from headrace.tasks.topics import has_conversations, topics
 from headrace.workspace import Workspace

@@ -31,9 +31,9 @@ from headrace.store.downloads import record_downloads
 from headrace.store.hashing import digest
 from headrace.store.paths import StorePath, sorted_glob
 from headrace.tasks.download import download
+from headrace.tasks.joint_stage import find_joint_stage
 from headrace.tasks.recheck import list_present
 from headrace.tasks.select import select
-from headrace.tasks.stage import find_joint_stage
 from headrace.workspace import Workspace
 
 log = logging.getLogger(__name__)
