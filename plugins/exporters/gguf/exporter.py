@@ -38,7 +38,7 @@ class Gguf(ConvertingExporter):
     packages = ("gguf",)
 
     def check_kind(self, kind: str) -> None:
-        if kind in ("retrieval", "music"):
+        if kind in ("retrieval", "reranking", "music"):
             raise JobError(f"it converts language models, and this job's kind is {kind}.")
 
     def check_model(self, model: Model) -> None:
