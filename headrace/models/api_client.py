@@ -51,9 +51,8 @@ class ApiClient:
         self._is_retrying = True
 
     async def __aenter__(self) -> Self:
-        address = urlsplit(
-            self._url
-        )  # `trust_env` would find the proxy too, but also send ~/.netrc's password
+        # `trust_env` would find the proxy too, but also send ~/.netrc's password.
+        address = urlsplit(self._url)
         self._session = aiohttp.ClientSession(
             headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
             timeout=aiohttp.ClientTimeout(total=self._timeout),

@@ -110,9 +110,8 @@ def _load_weights(
 
     if is_stored_in_4_bits(source) and options.purpose == "save":
         model = load(device_map={"": "cpu"}).dequantize()
-        model._weight_conversions = (
-            None  # or transformers 5.17 tries to undo the loading of 4 bits as it saves
-        )
+        # Otherwise transformers 5.17 tries to undo the loading of 4 bits as it saves.
+        model._weight_conversions = None
         return model
     if is_stored_in_4_bits(source) or to_nf4:
         if options.is_sharded:
