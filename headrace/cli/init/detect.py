@@ -88,8 +88,8 @@ class Detector:
         sources = self._detect_paths(paths)
         if strays := self._find_strays(folders, sources):
             self.remarks += [
-                f"{redact(path)}: its few documents lie among other data, so they are not read as that. To train on "
-                "them, add a source with `use: documents`."
+                f"{redact(path)}: its few documents lie among other data, so they are not read as that. "
+                "To train on them, add a source with `use: documents`."
                 for path in strays
             ]
             folders = self._find_folders([path for path in folders if path not in strays])

@@ -17,6 +17,7 @@ from headrace.parallel.pool import Pool
 from headrace.reports.results import AccountFigures, prepare_result
 from headrace.store import Store
 from headrace.store.downloads import record_downloads
+from headrace.store.paths import DEFAULT_STORE
 from headrace.strings.urls import scheme
 
 _MAX_SKIPPED_SHOWN = 10
@@ -63,7 +64,7 @@ def write_job(paths: Sequence[str], file: Path, options: InitOptions) -> InitRes
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise JobError(f"Cannot create {folder}: {error.strerror}.") from None
-    store = Store.create(options.store or folder / ".headrace")
+    store = Store.create(options.store or folder / DEFAULT_STORE)
     with (
         store.protect_from_gc(),
         closing(Pool(options.workers or available_cores())) as pool,

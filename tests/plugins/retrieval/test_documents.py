@@ -150,6 +150,7 @@ INDEX = DocumentIndex(
         "a/My Page.pdf",
         " ./A\\my page.PDF",
         "my page",
+        "how to read part 3",
         "/srv/docs/a/My Page.pdf",
         "https://h/a/My%20Page.html#top",
     ],
