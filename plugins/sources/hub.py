@@ -151,4 +151,5 @@ def _fetch_dataset_info(repo: str, revision: str | None, timeout: float) -> Any:
                 f"The hub offers you no dataset {repo}{f' at {revision}' if revision else ''}. "
                 "Check the name, and for a private or gated dataset set HF_TOKEN."
             ) from None
-        raise HeadraceError(f"Cannot list the dataset {repo}: {str(error).splitlines()[0]}") from error
+        cause = str(error).partition("\n")[0]
+        raise HeadraceError(f"Cannot list the dataset {repo}: {cause}") from error
