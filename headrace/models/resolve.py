@@ -138,7 +138,7 @@ def find_current_model(job_name: str, store_root: StorePath) -> Model:
         others = sorted(path.parent.name for path in store_root.glob("jobs/*/current"))
         raise JobError(
             f"model: the job '{job_name}' has no current model in {store_root}. "
-            "Run it first, with the same store."
+            "Run it first, with the same store. `headrace promote` overrules a refusal by its gate."
             + f" These jobs have one: {', '.join(others)}."
             * bool(others)
         )

@@ -68,8 +68,8 @@ class Training(Settings):
     """With `start_from: current`, trains only on [the new records](replay.md), and this many old ones for
     each. Default: every run trains on all records."""
     update_share: Annotated[float, Field(gt=0, le=1)] | None = None
-    """With `replay`, how much of a night's change to the weights [is kept](replay.md#the-kept-update).
-    Default: from a half, to all of it if every old record is replayed."""
+    """How much of a run's change to the weights [is kept](replay.md#the-kept-update). Default: all; on a
+    night with `replay`, from a half, to all of it if every old record is replayed."""
     lora: Lora | None = None
     """Trains a LoRA adapter in place of the full weights. `{}` takes the defaults."""
     precision: PrecisionSetting | None = None
@@ -96,8 +96,6 @@ class Training(Settings):
             raise ValueError(
                 "`replay` adds to what the current model has learnt, so set `start_from: current`."
             )
-        if self.update_share and self.replay is None:
-            raise ValueError("`update_share` applies to the nights that replay, so it needs `replay`.")
         if self.lora and self.init == "random":
             raise ValueError("`lora` freezes the base weights, so it cannot go with `init: random`.")
         if self.quantize and not self.lora:

@@ -145,7 +145,8 @@ class RunBuilder:
     def fit(self, feed: Feed, folder: StorePath, evaluate: Callable[[StorePath], Metrics]) -> int:
         """Train on `feed`, resuming from the run in `folder`, and return the steps that the model has had."""
         choice = self.setup.manifest.choice
-        share = choice.update_share if choice else 1
+        training = self._job.training
+        share = choice.update_share if choice else (training.replay is None and training.update_share) or 1
         if share < 1:
             log.info("The model will keep %.0f%% of this run's update, so that it forgets less.", 100 * share)
         with keep_share_of_update(self.learner.module, share, self.setup.store.scratch):

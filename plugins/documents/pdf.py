@@ -27,18 +27,23 @@ def read(data: bytes, notes: Notes) -> Outline:
     try:
         with closing(pdfium.PdfDocument(data)) as document:
             pages = {number: read_lines(document, number) for number in range(1, len(document) + 1)}
-            scanned = sum(has_image(document, number) for number, lines in pages.items() if not lines)
+            # A scanner may stamp a date or a page number in the margin.
+            bare = (number for number, lines in pages.items() if all(line.margin < _MARGIN for line in lines))
+            scanned = [number for number in bare if has_image(document, number)]
     except pdfium.PdfiumError as error:
         if error.err_code in _ENCRYPTION_ERRORS:
             raise Drop("encrypted document", "save a copy without the password") from None
         raise Invalid("broken document", f"it is not a whole PDF file: {error}") from None
-    lines = _without_furniture([line for lines in pages.values() for line in lines], notes)
+    lines = _without_furniture(
+        [line for n, lines in pages.items() if n not in scanned for line in lines], notes
+    )
+    lines = _without_repeated_table_heads(lines, notes)
     text = "".join(line.text for line in lines)
     if scanned and not lines:
         raise Drop("scanned document", "it has only images, so run text recognition on it first")
     if len(_UNREADABLE.findall(text)) > _MAX_UNREADABLE_SHARE * len(text):
         raise Invalid("broken document", "its fonts do not say which letters they draw")
-    notes["scanned pages in PDF files, not read"] += scanned
+    notes["scanned pages in PDF files, not read"] += len(scanned)
     return Outline("page", list(_join_lines(lines, _find_levels(lines))))
 
 
@@ -58,6 +63,24 @@ def _without_furniture(lines: list[Line], notes: Notes) -> list[Line]:
     }
     notes["running headers, footers and page numbers in PDF files, left out"] += len(furniture)
     return [line for line in lines if line not in furniture]
+
+
+def _without_repeated_table_heads(lines: list[Line], notes: Notes) -> list[Line]:
+    """Leave out the bold lines at the top of a page that the page before has too, but no heading."""
+    bold = {(line.page, line.text) for line in lines if line.is_bold}
+    kept: list[Line] = []
+    for line, level in zip(lines, _find_levels(lines), strict=True):
+        is_at_top = bool(kept) and kept[-1].page < line.page
+        if not (
+            is_at_top
+            and line.is_bold
+            and not level
+            and " " in line.text
+            and (line.page - 1, line.text) in bold
+        ):
+            kept.append(line)
+    notes["heads of tables that PDF files repeat on a new page, left out"] += len(lines) - len(kept)
+    return kept
 
 
 def _find_levels(lines: list[Line]) -> list[int]:

@@ -24,6 +24,7 @@ class Line(NamedTuple):
     """Its distance from the nearer of the page's top and bottom, as a fraction of the height."""
     size: float
     """The type size in points: the smaller of those at its two ends."""
+    is_bold: bool
     tag: int | None
     """In a tagged PDF, the level of the heading that it belongs to, with 0 for the title."""
 
@@ -50,6 +51,7 @@ def read_lines(document: Any, number: int) -> list[Line]:
                     y.value,
                     min(y.value - bottom, top - y.value) / max(top - bottom, 1),
                     min(_measure_size(text_page, first), _measure_size(text_page, last)),
+                    _is_bold(text_page, first) and _is_bold(text_page, last),
                     headings.get(raw.FPDFPageObj_GetMarkedContentID(text_object)) if text_object else None,
                 )
             )
@@ -65,6 +67,12 @@ def _measure_size(text_page: Any, index: int) -> float:
     matrix = raw.FS_MATRIX()
     raw.FPDFText_GetMatrix(text_page.raw, index, matrix)
     return round(float(raw.FPDFText_GetFontSize(text_page.raw, index)) * math.hypot(matrix.c, matrix.d), 1)
+
+
+def _is_bold(text_page: Any, index: int) -> bool:
+    name = ctypes.create_string_buffer(128)
+    raw.FPDFText_GetFontInfo(text_page.raw, index, name, len(name), None)
+    return b"bold" in name.value.lower()
 
 
 def _find_tagged_headings(page: Any) -> dict[int, int]:

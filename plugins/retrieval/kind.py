@@ -57,7 +57,8 @@ DEFAULT_SEQ_LEN = 512
 # What `headrace init` suggests: a model, and the keys that may hold a query and its passage.
 _QUERIES_PER_STEP = 32  # the other queries of a step supply negatives
 _WORDS_IN_SPLIT_KEY = 60  # more than a letterhead has
-_DOCUMENTS_LR = 2e-5
+_DOCUMENTS_LR = 5e-5
+_DOCUMENTS_UPDATE_SHARE = 0.5
 SMALL_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 _QUERY_KEYS = ("query", "question", "anchor", "title")
 _PASSAGE_KEYS = ("passage", "context", "document", "answer")
@@ -153,9 +154,15 @@ class Retrieval(HasStages, Kind[Record, Sample]):
     def recognise(cls, peek: Peek) -> Guess | None:
         """Recognise collections and groups. Offer `fields` for likely pairs, and `crop` for plain text."""
         if DOCUMENTS_MARK in peek.marks:
-            source = {"use": "documents"}
             return Guess(
-                3, SMALL_EMBEDDER, source, lr=_DOCUMENTS_LR, samples_per_step=_QUERIES_PER_STEP, epochs=1
+                3,
+                SMALL_EMBEDDER,
+                {"use": "documents"},
+                {"train": {"update_share": _DOCUMENTS_UPDATE_SHARE}},
+                remark="its pairs are made without labels, so `update_share` keeps the model near its base.",
+                lr=_DOCUMENTS_LR,
+                samples_per_step=_QUERIES_PER_STEP // 2,  # `init` doubles it for a few thousand pairs
+                epochs=1,
             )
         records = [record for record in try_parse(cls, peek) if not isinstance(record, Question)]
         if COLLECTION_MARK in peek.marks or any(isinstance(record, Group) for record in records):
@@ -193,7 +200,8 @@ class Retrieval(HasStages, Kind[Record, Sample]):
     def convert(self, record: Record, notes: Notes) -> list[Sample]:
         """Return a sample for each of a record's groups."""
         if isinstance(record, Document):
-            raise Invalid("text without a query", "add `augment: [crop]` to make pairs from unlabelled text")
+            advice = "give files of prose `use: documents`, or add `augment: [crop]` to make pairs from texts"
+            raise Invalid("text without a query", advice)
         if isinstance(record, Question):
             advice = "name its passage with `fields: {pos: KEY}`, or add a source with `use: documents`"
             raise Invalid("no positive", f"it has only a `document` or an `answer`; {advice}")

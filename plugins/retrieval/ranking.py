@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from headrace.errors import JobError
 from headrace.models import Model
 from headrace.plugins.retrieval.bm25 import Ranking, rank_bm25
 from headrace.steps.stage import Workspace
@@ -23,7 +24,11 @@ class Ranker:
         if name is None:
             self._model = workspace.base_model
         elif name.lower() != "bm25":
-            self._model = workspace.job.find_model(name)
+            try:
+                self._model = workspace.job.find_model(name)
+            except JobError as error:
+                key = "first_stage" if name == workspace.job.raw_values.get("first_stage") else "mine.model"
+                raise JobError(f"{key}: {str(error).removeprefix('model: ')}") from None
 
     @property
     def identity(self) -> str | None:

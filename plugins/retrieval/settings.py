@@ -140,7 +140,7 @@ class Pairs(Settings):
     """The keys under `pairs`, which say how training pairs are made from documents."""
 
     headings: bool = True
-    """Whether a section's title and heading are a query for its first passage."""
+    """Whether a heading is a query for its section's first passage."""
     crops: NonNegativeInt = 1
     """How many sentences of each passage are a query for the rest of it."""
     questions: QuestionWriter | None = None

@@ -194,7 +194,6 @@ def test_a_sweep_compares_its_variants_on_the_nights_choice(fresh):
     [
         ({"replay": 3}, "set `start_from: current`"),
         ({"full_every": 3}, "every run is a full one already"),
-        ({"update_share": 0.5}, "needs `replay`"),
         (TRAIN | {"replay": -1}, "train.replay"),
         (TRAIN | {"replay": True}, "train.replay"),
     ],
@@ -227,3 +226,13 @@ def test_a_correction_that_was_dropped_as_a_near_duplicate_is_new_once_the_origi
     keys = {"kind": "text", "dedup": "near"}
     assert counts(nightly(fresh, [wrong, right, *rest], **keys).report("run")) == (3, 0)
     assert counts(nightly(fresh, [right, *rest], **keys).report("run")) == (1, 2)
+
+
+def test_without_replay_the_share_applies_to_every_run(fresh):
+    fresh.job(sums(20), seq_len=96, train={"steps": 2, "lr": 0.01})
+    whole, half = (fresh.report("run", "--set", f"train.update_share={share}")["model"] for share in (1, 0.5))
+    base, whole, half = (
+        load_file(Path(each, "model.safetensors"))["model.norm.weight"] for each in (fresh.model, whole, half)
+    )
+    assert (whole - base).abs().min() > 0
+    assert half.tolist() == pytest.approx(((base + whole) / 2).tolist(), abs=1e-6)

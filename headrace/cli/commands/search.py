@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from headrace.store.paths import StorePath
     from headrace.workspace import Workspace
 
-_MAX_CHARACTERS_SHOWN = 300
+_MAX_CHARACTERS_SHOWN = 1000
 
 
 class Hit(TypedDict):

@@ -236,6 +236,11 @@ class Detector:
                     0, "", {"fields": fields}, remark=_SCORED_QUESTIONS
                 )
             }
+        if not guesses and self._questions and (query := self._questions.find_query(peek)):
+            raise JobError(
+                f"{file.name}: '{query}' holds questions, but no other key names a document by its path "
+                "or quotes one, in even half of the records."
+            )
         if not guesses:
             raise JobError(f"{file.name}: {_explain_unrecognised(records)}.")
         best = max(guesses, key=lambda name: (name == self._preferred_kind, guesses[name].certainty))

@@ -44,12 +44,7 @@ class QuestionFinder:
 
     def guess_fields(self, peek: Peek) -> dict[str, str] | None:
         """Return `fields` if most records name a document's path under one key, or else quote one."""
-        records = [record for record in peek.records if isinstance(record, Mapping)][:_MAX_QUESTIONS_TRIED]
-        columns = {key: [str(record.get(key) or "") for record in records] for key in collect_keys(peek)}
-        asking = [
-            key for key, values in columns.items() if _holds_for_most([v.endswith("?") for v in values])
-        ]
-        query = guess_fields(peek, query=_QUERY_KEYS).get("query") or next(iter(asking), None)
+        columns, query = _read_columns(peek), self.find_query(peek)
         if query is None:
             return None
         del columns[query]
@@ -59,6 +54,14 @@ class QuestionFinder:
             if best is not None and _holds_for_most(counts[best]):
                 return {"query": query, field: best}
         return None
+
+    def find_query(self, peek: Peek) -> str | None:
+        """Return the key that has a usual name for questions, or whose values are questions."""
+        columns = _read_columns(peek).items()
+        asking = (
+            key for key, values in columns if _holds_for_most([value.endswith("?") for value in values])
+        )
+        return guess_fields(peek, query=_QUERY_KEYS).get("query") or next(asking, None)
 
     def _is_path(self, value: str) -> bool:
         with suppress(LookupError):
@@ -88,6 +91,11 @@ class QuestionFinder:
             if (outline := parse_outline(raw))
             for block in outline.blocks
         )
+
+
+def _read_columns(peek: Peek) -> dict[str, list[str]]:
+    records = [record for record in peek.records if isinstance(record, Mapping)][:_MAX_QUESTIONS_TRIED]
+    return {key: [str(record.get(key) or "") for record in records] for key in collect_keys(peek)}
 
 
 def _holds_for_most(flags: Sequence[bool]) -> bool:

@@ -5,6 +5,7 @@ import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import cached_property
 from urllib.parse import unquote
 
@@ -42,10 +43,11 @@ class DocumentIndex:
                 for ending in _list_endings(key)[1:]:
                     self._endings[ending].append(path)
 
-    def match(self, question: Question, notes: Notes) -> Group:
+    def match(self, question: Question, notes: Notes, unread: "DocumentIndex | None" = None) -> Group:
         """Return the question with its documents judged relevant, and the likeliest passage of each.
 
-        Raise `Drop` if it matches none. With paths, a quote only chooses the passage.
+        Raise `Drop` if it matches none. With paths, a quote only chooses the passage. `unread` has
+        the files that gave no passage, each with the cause as its text.
         """
         paths, causes = [], []
         quotes = question.quotes
@@ -59,7 +61,7 @@ class DocumentIndex:
                     paths += self.find_quote(reference)
                     quotes = [*quotes, reference]
             except LookupError as error:
-                causes.append(str(error))
+                causes.append((unread and unread.explain(reference)) or str(error))
         if not paths:
             raise Drop(UNMATCHED, " ".join(causes) or "It has neither a `document` nor an `answer`.")
         notes["paths or quotes that match no document, in questions that have another"] += len(causes)
@@ -106,6 +108,13 @@ class DocumentIndex:
             else ""
         )
         raise LookupError(f"No document is at {reference!r:.200}.{f' {hint}' * hint.endswith('?')}")
+
+    def explain(self, reference: str) -> str | None:
+        """In an index of unread files, return why the one at a path was not read."""
+        with suppress(LookupError):
+            path = self.find_path(reference, suggests=False)
+            return f"{path} was not read: {self._passages[path][0]}."
+        return None
 
     def find_quote(self, quote: str) -> list[str]:
         """Return the documents that have a quote's words in a row, whatever the case and punctuation."""

@@ -14,6 +14,7 @@ _NEIGHBOURS = 4
 """The passages this near to a pair's own may well answer its query too, so they are never its negatives."""
 _MIN_QUERY_WORDS, _MAX_QUERY_WORDS = 6, 40
 _MIN_REST_WORDS = 12
+_MIN_HEADING_WORDS = 3
 _MIN_LETTER_SHARE = 0.85  # code and tables have less
 _KEPT_ONE_IN = 10
 _UNSPACED_LETTER = re.compile("[\u3040-\u30ff\u3400-\u9fff]")
@@ -26,19 +27,21 @@ def make_pairs(passages: list[Passage], settings: Pairs, notes: Notes) -> list[G
         pairs = [(FROM_MODEL, question, passage.text) for question in passage.questions]
         pairs += [(FROM_CROP, *pair) for pair in _crop(passage, settings.crops)]
         starts_section = number == 0 or passages[number - 1].headings != passage.headings
-        if (
-            settings.headings
-            and starts_section
-            and passage.headings
-            and _count_words(passage.body) >= _MIN_REST_WORDS
-        ):
-            query = " ".join(dict.fromkeys([passage.headings[0], passage.headings[-1]]))
-            pairs.append((FROM_HEADING, query, passage.body))
+        if settings.headings and starts_section and _has_telling_heading(passage, is_first=number == 0):
+            without = structs.replace(passage, headings=passage.headings[:-1])
+            pairs.append((FROM_HEADING, passage.headings[-1], without.text))
         near = keys[max(number - _NEIGHBOURS, 0) : number + _NEIGHBOURS + 1]
         for origin, query, positive in pairs:
             groups.append(Group(query, [positive], known_positives=near, id=origin))
             notes[f"pairs with a {origin} query"] += 1
     return groups
+
+
+def _has_telling_heading(passage: Passage, *, is_first: bool) -> bool:
+    """Return whether a passage is under the title, or under a heading that says more than `See also`."""
+    if not passage.headings or _count_words(passage.body) < _MIN_REST_WORDS:
+        return False
+    return is_first or _count_words(passage.headings[-1]) >= _MIN_HEADING_WORDS
 
 
 def _crop(passage: Passage, count: int) -> Iterator[tuple[str, str]]:

@@ -11,7 +11,6 @@ import logging
 import posixpath
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -40,7 +39,7 @@ DEFAULT_PASSAGE_LEN = 160
 
 _MATCHED = "questions matched to documents"
 _MAX_ROWS_PER_TABLE = 1 << 14
-_MAX_UNMATCHED_SHOWN = 5
+_MAX_LINES_SHOWN = 5
 _SCHEMA = pa.schema(
     {"id": pa.string(), "text": pa.large_string(), "key": pa.uint64(), PLACE_COLUMN: pa.string()}
 )
@@ -52,6 +51,14 @@ def link_documents(workspace: Workspace, listings: list[Listing]) -> list[Listin
     root = _find_root(workspace, folders)
     cut = {each.source: _add_corpus(workspace, _cut(workspace, each), root) for each in folders}
     corpus = [digest for listing in cut.values() for digest in listing.tables["corpus"]]
+    unread = {
+        place.removeprefix(f"{root}/"): ": ".join(filter(None, (drop.reason, drop.detail)))
+        for listing in folders
+        for place, drop in _list_drops(workspace, listing)
+    }
+    _warn(
+        "files that give no passage are not searched", [f"{path}: {cause}" for path, cause in unread.items()]
+    )
     linked = []
     for listing in listings:
         if listing.source in cut:
@@ -59,7 +66,7 @@ def link_documents(workspace: Workspace, listings: list[Listing]) -> list[Listin
                 workspace, structs.replace(cut[listing.source], tables={"corpus": corpus})
             )
         elif "corpus" not in listing.tables:  # a collection has its own
-            listing = _match(workspace, listing, corpus)
+            listing = _match(workspace, listing, corpus, unread)
         linked.append(listing)
     return linked
 
@@ -143,26 +150,31 @@ def _add_corpus(workspace: Workspace, listing: Listing, root: str) -> Listing:
     return run_cached(workspace, listing, ("corpus", [file.removeprefix(prefix) for file in files]), build)
 
 
-def _match(workspace: Workspace, listing: Listing, corpus: list[str]) -> Listing:
+def _match(workspace: Workspace, listing: Listing, corpus: list[str], unread: dict[str, str]) -> Listing:
     """Match a source's questions, and warn of those that match nothing."""
-    source, store = workspace.job.sources[listing.source], workspace.store
+    source = workspace.job.sources[listing.source]
     folders = [each.shown_path for each in workspace.job.sources]
-    listing = run_step(workspace, _MatchQuestions(corpus, folders, source.role == "eval"), listing)
-    unmatched = [
-        f"\n  {index.origin(part.origins, drop.record)}: {drop.detail}"
-        for part in listing.parts
-        for digest in part.drops[-1:]
-        for index in [store.get_value(part.record_index, RecordIndex)]
-        for drop in store.get_value(digest, list[DropEntry])
-        if drop.reason == UNMATCHED
-    ]
-    if unmatched:
-        shown = "".join(unmatched[:_MAX_UNMATCHED_SHOWN])
-        log.warning(
-            "%s: questions that match no document are left out (%d):%s", source.name, len(unmatched), shown
-        )
+    listing = run_step(workspace, _MatchQuestions(corpus, unread, folders, source.role == "eval"), listing)
+    drops = _list_drops(workspace, listing)
+    unmatched = [f"{place}: {drop.detail}" for place, drop in drops if drop.reason == UNMATCHED]
+    _warn(f"{source.name}: questions that match no document are left out", unmatched)
     has_questions = any(_MATCHED in part.notes for part in listing.parts)
     return structs.replace(listing, tables={"corpus": corpus}) if has_questions else listing
+
+
+def _list_drops(workspace: Workspace, listing: Listing) -> Iterator[tuple[str, DropEntry]]:
+    for part in (part for part in listing.parts if part.drops):
+        index = workspace.store.get_value(part.record_index, RecordIndex)
+        for digest in part.drops:
+            drops = workspace.store.get_value(digest, list[DropEntry])
+            yield from ((index.origin(part.origins, drop.record), drop) for drop in drops)
+
+
+def _warn(subject: str, lines: list[str]) -> None:
+    if lines:
+        log.warning(
+            "%s (%d):%s", subject, len(lines), "".join(f"\n  {line}" for line in lines[:_MAX_LINES_SHOWN])
+        )
 
 
 @dataclass(frozen=True)
@@ -170,12 +182,14 @@ class _MatchQuestions(Step):
     name = "match"
 
     corpus: list[str]
+    unread: dict[str, str]
     folders: list[str]
     is_scored: bool
 
     def settings(self) -> object:
         return (
             self.corpus,
+            self.unread,
             list(map(posixpath.basename, map(posixpath.normpath, self.folders))),
             self.is_scored,
         )
@@ -189,18 +203,20 @@ class _MatchQuestions(Step):
             [value for table in tables for value in table[name].to_pylist()] for name in ("id", "text")
         )
         index = DocumentIndex(zip(ids, texts, strict=True), self.folders)
-        return context.store.put_value(
-            list(context.flat_map(items, partial(_match_item, index, context.notes)))
-        )
+        unread, notes = DocumentIndex(self.unread.items(), self.folders), context.notes
+
+        def match(item: Item[Record]) -> list[Group]:
+            group = index.match(_to_question(item.value, notes), notes, unread)
+            notes[_MATCHED] += 1
+            return [group]
+
+        return context.store.put_value(list(context.flat_map(items, match)))
 
 
-def _match_item(index: DocumentIndex, notes: Notes, item: Item[Record]) -> list[Group]:
-    record = item.value
+def _to_question(record: Record, notes: Notes) -> Question:
     if isinstance(record, Group):  # its own passages alone would be far too easy a corpus
         notes["negatives not used, since all documents are searched"] += len(record.negatives)
-        record = Question(record.query, [], record.positives)
+        return Question(record.query, [], record.positives)
     if not isinstance(record, Question):
         raise Drop(UNMATCHED, "It has no query.")
-    group = index.match(record, notes)
-    notes[_MATCHED] += 1
-    return [group]
+    return record

@@ -54,6 +54,23 @@ def test_a_page_gives_the_same_passages_in_every_format(page):
         assert texts("pdf", printed) == expected
 
 
+def test_the_steps_of_a_word_file_count_on_past_other_paragraphs():
+    import docx
+
+    document, buffer = docx.Document(), io.BytesIO()
+    for text, style in (("Open it.", "List Number"), ("Take care.", None), ("Close it.", "List Number")):
+        document.add_paragraph(text, style)
+    document.save(buffer)
+    assert texts("word", buffer.getvalue()) == texts("markdown", "1. Open it.\n\n   Take care.\n2. Close it.")
+
+
+def test_a_table_over_several_pages_has_its_head_once(page):
+    table = "<table><thead><th>Part<th>Price</thead>" + "".join(f"<tr><td>Lid {n}<td>{n}0" for n in range(60))
+    page.set_content(table)
+    printed = page.pdf(format="A6", margin=dict.fromkeys(["top", "bottom"], "2cm"))
+    assert texts("pdf", printed) == texts("html", table)
+
+
 def test_a_passage_knows_its_line_page_or_paragraph():
     def position(name, data):
         return passages(name, data)[-1].position
@@ -104,6 +121,8 @@ def test_files_that_cannot_be_read_are_counted_with_their_cause(search):
         "empty.html": "empty text",
         "same.docx": "duplicate",
     }
+    search.write("questions.csv", "Question,Page\nWhy?,locked.pdf\nHow?,README.md\n")
+    assert "questions.csv:2: locked.pdf was not read: encrypted document" in search.cli("prepare").err
     assert search.prepare()["notes"]["files that are not documents, skipped (.png)"] == 1
 
 
