@@ -13,8 +13,8 @@ Unit = Literal["line", "page", "paragraph"]
 
 BLOCKS_KEY = "blocks"
 
-# Soft hyphens, zero-width spaces and control characters show nothing, and would split a word's tokens.
-_INVISIBLE = re.compile("[\x00-\x08\x0e-\x1f\xad\u200b\u2060\ufeff\ufffe]")
+# Colour codes, soft hyphens, zero-width spaces and the like show nothing, and would split a word's tokens.
+_INVISIBLE = re.compile("\x1b\\[[0-9;]*m|[\x00-\x08\x0e-\x1f\xad\u200b\u2060\ufeff\ufffe]")
 
 
 class Block(NamedTuple):

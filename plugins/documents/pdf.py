@@ -70,7 +70,10 @@ def _without_repeated_table_heads(lines: list[Line], notes: Notes) -> list[Line]
     bold = {(line.page, line.text) for line in lines if line.is_bold}
     kept: list[Line] = []
     for line, level in zip(lines, _find_levels(lines), strict=True):
-        is_at_top = bool(kept) and kept[-1].page < line.page
+        # After a caption or a heading, it is the head of a new table.
+        is_at_top = (
+            kept and kept[-1].page < line.page and not (kept[-1].is_bold or kept[-1].text.endswith(":"))
+        )
         if not (
             is_at_top
             and line.is_bold

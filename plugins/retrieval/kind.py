@@ -57,8 +57,8 @@ DEFAULT_SEQ_LEN = 512
 # What `headrace init` suggests: a model, and the keys that may hold a query and its passage.
 _QUERIES_PER_STEP = 32  # the other queries of a step supply negatives
 _WORDS_IN_SPLIT_KEY = 60  # more than a letterhead has
-_DOCUMENTS_LR = 5e-5
-_DOCUMENTS_UPDATE_SHARE = 0.5
+_DOCUMENTS_LR = 1e-4
+_DOCUMENTS_UPDATE_SHARE = 0.4
 SMALL_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 _QUERY_KEYS = ("query", "question", "anchor", "title")
 _PASSAGE_KEYS = ("passage", "context", "document", "answer")

@@ -17,6 +17,7 @@ _MIN_REST_WORDS = 12
 _MIN_HEADING_WORDS = 3
 _MIN_LETTER_SHARE = 0.85  # code and tables have less
 _KEPT_ONE_IN = 10
+_TITLED_PERCENT = 30
 _UNSPACED_LETTER = re.compile("[\u3040-\u30ff\u3400-\u9fff]")
 
 
@@ -58,7 +59,18 @@ def _crop(passage: Passage, count: int) -> Iterator[tuple[str, str]]:
     for sentence in sorted(usable, key=text_key)[:count]:
         rest = " ".join(other for other in sentences if other != sentence)
         is_kept = text_key(sentence) % _KEPT_ONE_IN == 0 or not rest
-        yield sentence, (passage if is_kept else structs.replace(passage, body=rest)).text
+        yield (
+            _name_subject(sentence, passage),
+            (passage if is_kept else structs.replace(passage, body=rest)).text,
+        )
+
+
+def _name_subject(sentence: str, passage: Passage) -> str:
+    """Put the title before or after some sentences, since a real question often names what it is about."""
+    draw, side = divmod(text_key(sentence) // _KEPT_ONE_IN % 200, 2)
+    if not passage.headings or draw >= _TITLED_PERCENT:
+        return sentence
+    return f"{passage.headings[0]} {sentence}" if side else f"{sentence} {passage.headings[0]}"
 
 
 def _split_sentences(text: str) -> list[str]:

@@ -94,7 +94,7 @@ def test_without_questions_whole_documents_are_held_out_and_the_result_says_so(j
     assert len(splits) == 24
     metrics = job.report("evaluate")["metrics"]
     held_out = {record.removeprefix("manuals/") for record, split in splits if split == "held_out"}
-    own = [line["relevant"] for line in queries(metrics) if line["text"].endswith(" guide")]
+    own = [line["relevant"] for line in queries(metrics) if re.fullmatch(r"The \w+ \w+ guide", line["text"])]
     assert {name for (name,) in own} == held_out
     assert (metrics["documents"], "made from held-out documents" in metrics["caveat"]) == (24, True)
 
