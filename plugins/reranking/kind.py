@@ -12,8 +12,9 @@ from headrace.errors import JobError
 from headrace.plugin import Guess, Notes, Peek
 from headrace.plugins.reranking.first_stage import add_candidates, find_candidates
 from headrace.plugins.reranking.settings import RerankingOptions, RerankingSettings
-from headrace.plugins.retrieval.kind import Retrieval, resolve_inputs
+from headrace.plugins.retrieval.kind import Retrieval
 from headrace.plugins.retrieval.ranking import Ranker
+from headrace.plugins.retrieval.recipe import resolve_inputs
 from headrace.plugins.retrieval.records import Frame, Group, Sample
 from headrace.plugins.retrieval.sampling import GroupSampler
 from headrace.steps.stage import Stage, Workspace

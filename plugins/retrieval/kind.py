@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.errors import JobError
 from headrace.plans.batch import Collator
 from headrace.plugin import Drop, Guess, Invalid, Kind, Notes, Peek, Tokenized, View
 from headrace.plugins.documents.blocks import parse_outline
@@ -27,22 +26,19 @@ from headrace.plugins.retrieval.mining import mine_negatives
 from headrace.plugins.retrieval.passage_index import PassageIndex
 from headrace.plugins.retrieval.passages import tokenize_passages
 from headrace.plugins.retrieval.qrels import join_qrels
-from headrace.plugins.retrieval.records import PAIR_ORIGINS, Frame, Group, Page, Question, Record, Sample
+from headrace.plugins.retrieval.recipe import choose_frames, resolve_inputs
+from headrace.plugins.retrieval.records import PAIR_ORIGINS, Group, Page, Question, Record, Sample
 from headrace.plugins.retrieval.sampling import GroupSampler
 from headrace.plugins.retrieval.settings import (
     RetrievalOptions,
     RetrievalSettings,
-    SearchSettings,
-    format_instruction,
 )
 from headrace.plugins.retrieval.teacher import add_teacher_scores
-from headrace.plugins.retrieval.tokenizer import Role, Tokenizer, read_input_config
+from headrace.plugins.retrieval.tokenizer import Tokenizer
 from headrace.shards import Shard
 from headrace.shards.accounting import ONLY_SEARCHED, WITHOUT_KEYS
 from headrace.shards.parts import Listing
 from headrace.steps.stage import HasStages, Job, JointStage, Stage, Workspace
-from headrace.tokenizer.resolve import resolve_tokenizer
-from headrace.tokenizer.vocabulary import load_vocabulary
 
 if TYPE_CHECKING:
     from headrace.manifest import Manifest, SourceEntry, Split
@@ -52,7 +48,6 @@ if TYPE_CHECKING:
     from headrace.shards.accounting import Account
     from headrace.store import Store
 
-DEFAULT_SEQ_LEN = 512
 
 # What `headrace init` suggests: a model, and the keys that may hold a query and its passage.
 _QUERIES_PER_STEP = 32  # the other queries of a step supply negatives
@@ -92,7 +87,7 @@ class Retrieval(HasStages, Kind[Record, Sample]):
         recipe = resolve_inputs(job, settings, store)
         # The saved model gets the instructions of the first source with `role: eval`, or else of the first.
         source = min(job.sources, key=lambda source: source.role != "eval")
-        query, passage = _choose_frames(
+        query, passage = choose_frames(
             RetrievalOptions.model_validate(source.options), recipe["prompts"], None
         )
         return {
@@ -219,7 +214,7 @@ class Retrieval(HasStages, Kind[Record, Sample]):
         notes["negative answers without an answer, not used"] += (
             0 if group.answer else len(group.negative_answers)
         )
-        query, passage = _choose_frames(self.options, self.recipe["prompts"], group.prompt)
+        query, passage = choose_frames(self.options, self.recipe["prompts"], group.prompt)
         is_symmetric = group.data_type in ("symmetric_sts", "symmetric_clustering")
         return Sample(group, query, query if is_symmetric else passage)
 
@@ -286,51 +281,3 @@ class Retrieval(HasStages, Kind[Record, Sample]):
         passages = PassageIndex(self.store, source.tables)
         tokens += passages.sum_column("length", np.array(list(framed_keys), np.uint64))
         return tokens, tokens
-
-
-def resolve_inputs(job: JobInfo, settings: SearchSettings, store: Store) -> dict[str, Any]:
-    """Return the part of a recipe that embedders and rerankers share: the tokenizer and the limits."""
-    model = job.base_model
-    tokenizer = resolve_tokenizer(model, store, fast=settings.fast_tokenizer)
-    vocabulary = load_vocabulary(store, tokenizer.vocabulary)
-    config = read_input_config(model)
-    seq_len = job.seq_len or min(
-        DEFAULT_SEQ_LEN, config.max_length or DEFAULT_SEQ_LEN, vocabulary.context or DEFAULT_SEQ_LEN
-    )
-    limits = {"seq_len": seq_len, "query_len": settings.query_len or seq_len}
-    for name, limit in limits.items():
-        if vocabulary.context and limit > vocabulary.context:
-            raise JobError(
-                f"{name}: {limit} is more than the {vocabulary.context} positions that {job.model} has."
-            )
-        if limit <= len(vocabulary.prefix) + len(vocabulary.suffix):
-            raise JobError(f"{name}: {limit} leaves no room beside the special tokens.")
-    return {
-        **settings.model_dump(include={"ignore_identical_ids", "trust_remote_code"}),
-        **limits,
-        "vocabulary": tokenizer.vocabulary,
-        "fast": tokenizer.fast,
-        "lower_case": config.needs_lower_case,
-        "prompts": config.prompts,
-    }
-
-
-def _choose_frames(
-    options: RetrievalOptions, model_prompts: dict[Role, str], record_prompt: str | None
-) -> tuple[Frame, Frame]:
-    """Return the frames of a query and of its passages.
-
-    A record's `prompt` overrides the source's query instruction, and a source's instruction overrides the
-    model's prompt. The model's prompts are plain prefixes, to which the formats do not apply.
-    """
-
-    def choose(role: Role, instruction: str | None, template: str) -> Frame:
-        return (
-            Frame(model_prompts[role]) if instruction is None else format_instruction(instruction, template)
-        )
-
-    query_instruction = options.query_instruction if record_prompt is None else record_prompt
-    return (
-        choose("query", query_instruction, options.query_format),
-        choose("passage", options.passage_instruction, options.passage_format),
-    )

@@ -6,8 +6,8 @@ from headrace.models import Model
 from headrace.models.memory import Workload
 from headrace.models.shape import ModelShape
 from headrace.plugin.job_info import JobInfo
-from headrace.plugins.retrieval.kind import DEFAULT_SEQ_LEN
 from headrace.plugins.retrieval.micro_batches import PASS_TOKENS
+from headrace.plugins.retrieval.recipe import DEFAULT_SEQ_LEN
 from headrace.plugins.retrieval.settings import ContrastiveSettings
 from headrace.plugins.retrieval.tokenizer import read_input_config
 

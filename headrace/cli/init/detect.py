@@ -1,7 +1,6 @@
 """The first half of `headrace init`: reads the start of each file, and asks the kinds what it is."""
 
 import glob
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -9,27 +8,18 @@ from itertools import groupby, islice
 from pathlib import Path, PurePosixPath
 from typing import Any, NotRequired, TypedDict
 
-from headrace.cli.init.documents import MIN_DOCUMENTS, QuestionFinder, list_documents
 from headrace.errors import JobError
 from headrace.job.build import find_reader
 from headrace.plugin import Drop, Guess, Kind, Notes, Peek, Source, SourceContext
 from headrace.plugin.registry import PluginRef, load_installed
-from headrace.plugins.documents.source import DOCUMENTS_MARK
-from headrace.plugins.guessing import LANGUAGE_LR, SMALL_LANGUAGE_MODEL
-from headrace.plugins.retrieval.kind import Retrieval
 from headrace.plugins.sources import formats, splits
 from headrace.plugins.sources.files import Files
 from headrace.plugins.sources.streams import File
 from headrace.plugins.values import describe_keys, describe_value
 from headrace.store import Store
-from headrace.strings.urls import redact, scheme
+from headrace.strings.urls import redact
 
 _MAX_RECORDS_PER_FILE = 200
-_SCORED_QUESTIONS = "its questions point into the documents, so they are scored and not trained on."
-_NO_QUESTIONS = (
-    "The documents are trained on for search; `--kind text` trains a language model on them. To learn "
-    "whether search improves, also give `init` a table of questions, each with its document's path."
-)
 
 
 class SourceLocation(TypedDict):
@@ -78,25 +68,10 @@ class Detector:
         self.skipped: list[str] = []
         """A message for each file that is left out, with the cause."""
         self.remarks: list[str] = []
-        self._documents: dict[str, str] = {}
-        """For each file that is read as a document, the path that it was found under."""
-        self._questions: QuestionFinder | None = None
 
     def detect_sources(self, paths: Sequence[str]) -> list[DetectedSource]:
         """Return as few sources as possible: one for a path, a glob pattern or, failing those, a file."""
-        folders = self._find_folders(paths)
         sources = self._detect_paths(paths)
-        if strays := self._find_strays(folders, sources):
-            self.remarks += [
-                f"{redact(path)}: its few documents lie among other data, so they are not read as that. "
-                "To train on them, add a source with `use: documents`."
-                for path in strays
-            ]
-            folders = self._find_folders([path for path in folders if path not in strays])
-            self.skipped.clear()
-            sources = self._detect_paths(paths)
-        if folders:
-            return self._add_documents(folders, sources)
         yielding = [each for each in sources if self.kinds[each.kind].yields_in_mixtures]
         if not 0 < len(yielding) < len(sources):
             return sources
@@ -109,64 +84,6 @@ class Detector:
         ]
         return self._detect_paths(paths)
 
-    def _find_folders(self, paths: Sequence[str]) -> list[str]:
-        """Return the paths that hold documents, and set their files aside."""
-        contexts = {path: SourceContext(path, self._folder, self._store, Notes()) for path in paths}
-        files = {
-            path: list_documents(context)
-            for path, context in contexts.items()
-            if scheme(path) in Files.schemes
-        }
-        folders = [path for path in files if files[path]]
-        self._documents, self._questions = {}, None
-        if folders and self.kinds.keys() & {"retrieval", "reranking", "text"}:
-            self._documents = {file.name: path for path in folders for file in files[path]}
-            if self.kinds.keys() & {"retrieval", "reranking"}:
-                self._questions = QuestionFinder([contexts[path] for path in folders])
-            return folders
-        return []
-
-    def _find_strays(self, folders: list[str], others: list[DetectedSource]) -> list[str]:
-        """Return the folders that hold a dataset, and only a few documents such as its datasheet."""
-        data = [each.name for each in others if each.guess.remark != _SCORED_QUESTIONS]
-        counts = Counter(self._documents.values())
-        return [
-            path
-            for path in folders
-            if counts[path] < MIN_DOCUMENTS
-            and any(PurePosixPath(name).is_relative_to(redact(path)) for name in data)
-        ]
-
-    def _add_documents(self, folders: list[str], others: list[DetectedSource]) -> list[DetectedSource]:
-        """Put the folders first: to be searched, or as text if the other files are for a language model."""
-        searching = [each for each in others if issubclass(self.kinds[each.kind], Retrieval)]
-        kind = self._preferred_kind or "retrieval"
-        if self._questions and (searching or not others):
-            guess = self.kinds[kind].recognise(Peek("", marks=frozenset({DOCUMENTS_MARK})))
-            assert guess is not None
-            self.remarks += [
-                f"Left out: {each.name}: it is {each.kind} data, and points to no document."
-                for each in others
-                if each not in searching
-            ]
-            if not any(each.role == "eval" for each in searching):
-                self.remarks.append(_NO_QUESTIONS)
-            others = [
-                replace(
-                    each,
-                    kind=kind,
-                    guess=replace(guess, certainty=-1, source=each.guess.source, remark=each.guess.remark),
-                )
-                for each in searching
-            ]
-        else:
-            remark = "its documents are trained on as plain text. `--kind retrieval` trains search on them."
-            kind, guess = (
-                "text",
-                Guess(1, SMALL_LANGUAGE_MODEL, {"use": "documents"}, remark=remark, lr=LANGUAGE_LR),
-            )
-        return [*(DetectedSource({"path": path}, redact(path), kind, guess) for path in folders), *others]
-
     def _detect_paths(self, paths: Sequence[str]) -> list[DetectedSource]:
         files_by_path = {path: list(self._detect_files(path)) for path in paths}
         test_files = _find_test_files(
@@ -177,7 +94,7 @@ class Detector:
             recognised = [
                 replace(file, role="eval") if file.name in test_files else file for file in files if file
             ]
-            if recognised and len(recognised) == len(files) and _can_merge(recognised):
+            if len(recognised) == len(files) and self._can_read_whole(path, recognised):
                 sources.append(_merge(recognised, path))
             else:
                 sources += self._merge_by_suffix(recognised)
@@ -204,19 +121,22 @@ class Detector:
             raise JobError(
                 f"{redact(path)}: `init` looks only at files. Write this source into the job yourself."
             )
-        try:
-            files = reader.files(context)
-        except JobError:
-            if path not in self._documents.values():
-                raise
-            return
-        yield from [None] * (path in self._documents.values())  # so that the path stays theirs
-        for file in (file for file in files if file.name not in self._documents):
+        for file in self._list_files(reader, context):
             try:
                 yield self._detect_file(path, file, reader)
             except JobError as error:
                 self.skipped.append(str(error))
                 yield None
+
+    def _can_read_whole(self, path: str, files: list[DetectedSource]) -> bool:
+        """Return whether one source at `path` reads just these files."""
+        return _can_merge(files)
+
+    def _list_files(self, reader: Files, context: SourceContext) -> list[File]:
+        return reader.files(context)
+
+    def _ask_kinds(self, peek: Peek) -> dict[str, Guess]:
+        return {name: guess for name, kind in self.kinds.items() if (guess := kind.recognise(peek))}
 
     def _open_source(self, path: str, preferred_source: str | None) -> tuple[Source, SourceContext]:
         plugin: type[Source] = PluginRef("source", find_reader(path, preferred_source, ())).plugin
@@ -228,19 +148,7 @@ class Detector:
         all_records = (record for _, piece in pieces for _, record in formats.read(piece))
         records = list(islice(all_records, _MAX_RECORDS_PER_FILE))
         peek = Peek(file.name, [record for record in records if not isinstance(record, Drop)])
-        guesses = {name: guess for name, kind in self.kinds.items() if (guess := kind.recognise(peek))}
-        fields = self._questions and self._questions.guess_fields(peek)
-        if fields:
-            guesses = {
-                self._preferred_kind or "retrieval": Guess(
-                    0, "", {"fields": fields}, remark=_SCORED_QUESTIONS
-                )
-            }
-        if not guesses and self._questions and (query := self._questions.find_query(peek)):
-            raise JobError(
-                f"{file.name}: '{query}' holds questions, but no other key names a document by its path "
-                "or quotes one, in even half of the records."
-            )
+        guesses = self._ask_kinds(peek)
         if not guesses:
             raise JobError(f"{file.name}: {_explain_unrecognised(records)}.")
         best = max(guesses, key=lambda name: (name == self._preferred_kind, guesses[name].certainty))
@@ -250,7 +158,7 @@ class Detector:
         else:
             member = file.name.removeprefix(f"{redact(path)}/")
             location = {"path": path, "include": glob.escape(member)}
-        return DetectedSource(location, file.name, best, guesses[best], "eval" if fields else "train")
+        return DetectedSource(location, file.name, best, guesses[best])
 
     def _merge_by_suffix(self, files: list[DetectedSource]) -> Iterator[DetectedSource]:
         """Merge consecutive files into FOLDER/*.SUFFIX, where that pattern matches them and no others."""

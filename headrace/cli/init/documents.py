@@ -1,26 +1,132 @@
-"""The part of `headrace init` that recognises folders of documents, and the questions that go with them."""
+"""The part of `headrace init` that recognises folders of documents, and what is to be done with them."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from functools import cached_property
+from dataclasses import replace
+from pathlib import Path, PurePosixPath
 
+from headrace.cli.init.detect import DetectedSource, Detector
+from headrace.cli.init.questions import QuestionFinder
 from headrace.errors import JobError
-from headrace.plugin import Notes, Peek, SourceContext
-from headrace.plugins.documents.blocks import parse_outline
-from headrace.plugins.documents.source import Documents
-from headrace.plugins.guessing import collect_keys, guess_fields
-from headrace.plugins.retrieval.documents.matching import DocumentIndex
+from headrace.plugin import Guess, Notes, Peek, SourceContext
+from headrace.plugins.documents.source import DOCUMENTS_MARK, Documents
+from headrace.plugins.guessing import LANGUAGE_LR, SMALL_LANGUAGE_MODEL
+from headrace.plugins.retrieval.kind import Retrieval
 from headrace.plugins.sources.discovery import DOCUMENT_FORMATS
+from headrace.plugins.sources.files import Files
 from headrace.plugins.sources.streams import File
+from headrace.store import Store
+from headrace.strings.urls import redact, scheme
 
-_QUERY_KEYS = ("query", "question", "questions", "queries", "search", "q")
-MIN_DOCUMENTS = 5
-_MAX_QUESTIONS_TRIED = 40
-_MIN_QUOTE_WORDS = 3
+_MIN_DOCUMENTS = 5
+
+_SCORED_QUESTIONS = "its questions point into the documents, so they are scored and not trained on."
+_NO_QUESTIONS = (
+    "The documents are trained on for search; `--kind text` trains a language model on them. To learn "
+    "whether search improves, also give `init` a table of questions, each with its document's path."
+)
+_AS_TEXT = Guess(
+    1,
+    SMALL_LANGUAGE_MODEL,
+    {"use": "documents"},
+    remark="its documents are trained on as plain text. `--kind retrieval` trains search on them.",
+    lr=LANGUAGE_LR,
+)
 
 
-def list_documents(context: SourceContext) -> list[File]:
+class DocumentDetector(Detector):
+    """Sets the documents in some paths aside, and looks for questions about them among the other files."""
+
+    def __init__(self, folder: Path, store: Store, kind: str | None) -> None:
+        super().__init__(folder, store, kind)
+        self._search_kind = kind or "retrieval"
+        self._can_search = issubclass(self.kinds[self._search_kind], Retrieval)
+        self._documents: dict[str, list[File]] = {}
+        """By path, the files that are read as documents."""
+        self._questions: QuestionFinder | None = None
+
+    def detect_sources(self, paths: Sequence[str]) -> list[DetectedSource]:
+        if self._can_search or "text" in self.kinds:
+            self._set_aside(paths)
+        others = super().detect_sources(paths)
+        if strays := self._find_strays(others):
+            self._set_aside([path for path in self._documents if path not in strays])
+            self.skipped.clear()
+            self.remarks[:] = [
+                f"{redact(path)}: its few documents lie among other data, so they are not read as that. "
+                "To train on them, add a source with `use: documents`."
+                for path in strays
+            ]
+            others = super().detect_sources(paths)
+        return self._add_documents(others) if self._documents else others
+
+    def _set_aside(self, paths: Sequence[str]) -> None:
+        contexts = [SourceContext(path, self._folder, self._store, Notes()) for path in paths]
+        found = {each.path: _list_documents(each) for each in contexts if scheme(each.path) in Files.schemes}
+        self._documents = {path: files for path, files in found.items() if files}
+        folders = [context for context in contexts if context.path in self._documents]
+        files = [file for files in self._documents.values() for file in files]
+        self._questions = QuestionFinder(folders, files) if files and self._can_search else None
+
+    def _find_strays(self, others: list[DetectedSource]) -> list[str]:
+        """Return the paths that hold a dataset, and only a few documents such as its datasheet."""
+        data = [PurePosixPath(each.name) for each in others if each.guess.remark != _SCORED_QUESTIONS]
+        return [
+            path
+            for path, files in self._documents.items()
+            if len(files) < _MIN_DOCUMENTS and any(name.is_relative_to(redact(path)) for name in data)
+        ]
+
+    def _add_documents(self, others: list[DetectedSource]) -> list[DetectedSource]:
+        """Put the folders first: to be searched, or as text if the other files are for a language model."""
+        kind, guess = "text", _AS_TEXT
+        searching = [each for each in others if issubclass(self.kinds[each.kind], Retrieval)]
+        if self._can_search and (searching or not others):
+            kind = self._search_kind
+            guess = self.kinds[kind].recognise(Peek("", marks=frozenset({DOCUMENTS_MARK}))) or guess
+            self.skipped += [
+                f"{each.name}: it is {each.kind} data, and points to no document."
+                for each in others
+                if each not in searching
+            ]
+            others = [_follow(each, guess) for each in searching]
+            self.remarks += [_NO_QUESTIONS] * all(each.role != "eval" for each in others)
+        return [
+            *(DetectedSource({"path": path}, redact(path), kind, guess) for path in self._documents),
+            *others,
+        ]
+
+    def _list_files(self, reader: Files, context: SourceContext) -> list[File]:
+        if context.path not in self._documents:
+            return super()._list_files(reader, context)
+        names = {file.name for file in self._documents[context.path]}
+        with suppress(JobError):  # it holds nothing else
+            return [file for file in reader.files(context) if file.name not in names]
+        return []
+
+    def _can_read_whole(self, path: str, files: list[DetectedSource]) -> bool:
+        return path not in self._documents and super()._can_read_whole(path, files)
+
+    def _ask_kinds(self, peek: Peek) -> dict[str, Guess]:
+        if self._questions and (fields := self._questions.guess_fields(peek)):
+            return {self._search_kind: Guess(0, "", {"fields": fields}, remark=_SCORED_QUESTIONS)}
+        guesses = super()._ask_kinds(peek)
+        if not guesses and self._questions and (query := self._questions.find_query(peek)):
+            raise JobError(
+                f"{peek.name}: '{query}' holds questions, but no other key names a document by its path "
+                "or quotes one, in even half of the records."
+            )
+        return guesses
+
+
+def _follow(source: DetectedSource, documents: Guess) -> DetectedSource:
+    """Return a source that keeps its own keys, and leaves the job's model and training to the documents."""
+    guess = replace(documents, certainty=-1, source=source.guess.source, remark=source.guess.remark)
+    return replace(source, guess=guess, role="eval" if guess.remark == _SCORED_QUESTIONS else source.role)
+
+
+def _list_documents(context: SourceContext) -> list[File]:
     """Return the documents at a path if they are what it is about, and else none.
 
     Plain text never makes it so. Nor does some Markdown, which may be the notes on a dataset.
@@ -32,71 +138,5 @@ def list_documents(context: SourceContext) -> list[File]:
     except JobError:
         return []
     formats = Counter(DOCUMENT_FORMATS[file.suffix] for file in files)
-    is_about_them = formats.keys() - {"markdown", "text"} or formats["markdown"] >= MIN_DOCUMENTS
+    is_about_them = formats.keys() - {"markdown", "text"} or formats["markdown"] >= _MIN_DOCUMENTS
     return files if is_about_them else []
-
-
-class QuestionFinder:
-    """Tells which keys of a file's records point into some folders of documents."""
-
-    def __init__(self, folders: Sequence[SourceContext]) -> None:
-        self._folders = folders
-
-    def guess_fields(self, peek: Peek) -> dict[str, str] | None:
-        """Return `fields` if most records name a document's path under one key, or else quote one."""
-        columns, query = _read_columns(peek), self.find_query(peek)
-        if query is None:
-            return None
-        del columns[query]
-        for field, matches in (("document", self._is_path), ("answer", self._is_quote)):
-            counts = {key: list(map(matches, values)) for key, values in columns.items()}
-            best = max(counts, key=lambda key: sum(counts[key]), default=None)
-            if best is not None and _holds_for_most(counts[best]):
-                return {"query": query, field: best}
-        return None
-
-    def find_query(self, peek: Peek) -> str | None:
-        """Return the key that has a usual name for questions, or whose values are questions."""
-        columns = _read_columns(peek).items()
-        asking = (
-            key for key, values in columns if _holds_for_most([value.endswith("?") for value in values])
-        )
-        return guess_fields(peek, query=_QUERY_KEYS).get("query") or next(asking, None)
-
-    def _is_path(self, value: str) -> bool:
-        with suppress(LookupError):
-            return bool(self._paths.find_path(value, suggests=False))
-        return False
-
-    def _is_quote(self, value: str) -> bool:
-        with suppress(LookupError):
-            return len(value.split()) >= _MIN_QUOTE_WORDS and bool(self._texts.find_quote(value))
-        return False
-
-    @cached_property
-    def _paths(self) -> DocumentIndex:
-        files = (file for context in self._folders for file in list_documents(context))
-        paths = (file.path.relative_to(file.root).as_posix() if file.root else file.name for file in files)
-        return DocumentIndex(((path, "") for path in paths), [context.path for context in self._folders])
-
-    @cached_property
-    def _texts(self) -> DocumentIndex:
-        """This reads every document, so it is built only if no key holds paths."""
-        reader = Documents(Documents.Settings())
-        return DocumentIndex(
-            (origin.file, " ".join(block.text.split()))
-            for context in self._folders
-            for origin, piece in reader.cut(context)
-            for _, raw in reader.read(piece, Notes())
-            if (outline := parse_outline(raw))
-            for block in outline.blocks
-        )
-
-
-def _read_columns(peek: Peek) -> dict[str, list[str]]:
-    records = [record for record in peek.records if isinstance(record, Mapping)][:_MAX_QUESTIONS_TRIED]
-    return {key: [str(record.get(key) or "") for record in records] for key in collect_keys(peek)}
-
-
-def _holds_for_most(flags: Sequence[bool]) -> bool:
-    return 2 * sum(flags) >= len(flags) > 0

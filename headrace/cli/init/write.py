@@ -9,6 +9,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from headrace.cli.init.detect import DetectedSource, Detector
+from headrace.cli.init.documents import DocumentDetector
 from headrace.cli.init.draft import MAX_TRIAL_PARTS, JobDraft
 from headrace.cli.init.personal_data import count_personal_data, suggest_redaction
 from headrace.errors import JobError
@@ -71,7 +72,7 @@ def write_job(paths: Sequence[str], file: Path, options: InitOptions) -> InitRes
         TemporaryDirectory() as scratch,
         record_downloads() as downloads,
     ):
-        detector = Detector(folder, store, options.kind)
+        detector = DocumentDetector(folder, store, options.kind)
         sources = detector.detect_sources([_relative_to(folder, path) for path in paths])
         keys = _choose_keys(sources, detector, options, folder)
         draft = JobDraft(

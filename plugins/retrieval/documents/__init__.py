@@ -1,5 +1,5 @@
 """From a folder of documents to retrieval data. stage.py has the order of the work.
 
-cutting.py makes passages, writer.py has a model write questions for them, pairs.py makes training pairs, and
-matching.py finds the documents that people's questions point to.
+cutting.py makes passages, writer.py and questions.py give them model-written questions, pairs.py makes
+training pairs, and matching.py finds the documents that people's questions point to.
 """

@@ -25,8 +25,9 @@ from headrace.plugins.retrieval.corpus import PLACE_COLUMN
 from headrace.plugins.retrieval.documents.cutting import cut_passages
 from headrace.plugins.retrieval.documents.matching import UNMATCHED, DocumentIndex
 from headrace.plugins.retrieval.documents.questions import add_questions
+from headrace.plugins.retrieval.recipe import choose_frames
 from headrace.plugins.retrieval.records import Frame, Group, Page, Question, Record, text_key
-from headrace.plugins.retrieval.settings import RetrievalOptions, format_instruction
+from headrace.plugins.retrieval.settings import RetrievalOptions
 from headrace.plugins.retrieval.tokenizer import Tokenizer, select_tokenizer_keys
 from headrace.plugins.sources.splits import find_shared_folder
 from headrace.shards.parts import DropEntry, Item, Listing, RecordIndex
@@ -74,9 +75,7 @@ def link_documents(workspace: Workspace, listings: list[Listing]) -> list[Listin
 def _cut(workspace: Workspace, listing: Listing) -> Listing:
     source = workspace.job.sources[listing.source]
     recipe, options = workspace.recipes[source.kind], RetrievalOptions.model_validate(source.options)
-    frame = Frame(recipe["prompts"]["passage"])
-    if options.passage_instruction is not None:
-        frame = format_instruction(options.passage_instruction, options.passage_format)
+    _, frame = choose_frames(options, recipe["prompts"], None)
     # A cross-encoder reads the query and the passage together.
     room = recipe["seq_len"] - recipe.get("query_room", 0)
     if (options.passage_len or 0) > room:
