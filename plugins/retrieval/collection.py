@@ -5,6 +5,7 @@ Each of its pieces has the role in its format, as in `corpus jsonl` or `qrels:tr
 joins them into pieces of `JOINED_FORMAT`, and `Collection.read` turns those into records.
 """
 
+import posixpath
 import re
 from collections.abc import Iterator
 from fnmatch import fnmatch
@@ -82,7 +83,8 @@ class Collection(Files):
         # Qrels have all sorts of suffixes, so the search includes every file.
         unfiltered = self.settings.model_copy(update={"include": self.settings.include or "*", "split": None})
         files = find_files(SourceContext(context.path, context.folder, context.store, Notes()), unfiltered)
-        root_depth = len(PurePosixPath(redact(context.path)).parts) if "*" not in context.path else 0
+        root = PurePosixPath(posixpath.normpath(redact(context.path)))  # as the files' names begin
+        root_depth = len(root.parts) if "*" not in context.path else 0
         names = ["/".join(PurePosixPath(file.name).parts[root_depth:]) for file in files]
         shared = _find_wrapper([name for name in names if self._find_role(name, "")], is_glob=not root_depth)
         file_roles = [(file, self._find_role(name, shared)) for file, name in zip(files, names, strict=True)]

@@ -315,3 +315,8 @@ def test_further_columns_of_a_corpus_without_a_header_are_joined_and_counted(sea
     job = search.job(sources=["set"])
     assert joined(job) == [("q", ["a b"], [])]
     assert job.prepare()["notes"]["rows without a header whose several texts are joined"] == 1
+
+
+def test_a_collection_is_found_through_a_path_with_a_detour(search):
+    beir(search, {"d": "A river."}, {"q": "River?"}, train="q d 1\n")
+    assert search.job(sources=["set/qrels/../../set"]).prepare()["samples"] == 1
