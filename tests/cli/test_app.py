@@ -156,7 +156,7 @@ def test_help_goes_to_standard_output(line, flag, capsys):
 
 def test_version(capsys):
     assert main(["--version"]) == 0
-    assert capsys.readouterr() == ("headrace 0.1.0\n", "")
+    assert capsys.readouterr() == ("headrace 0.2.0\n", "")
 
 
 def test_the_environment_sets_no_flag(monkeypatch):

@@ -84,6 +84,8 @@ def record_job(kind, folder):
             job.write(f"manuals/{number}.md", manual(number))
         sources = [{"path": "manuals", "use": "documents"}, {"path": "data.jsonl", "role": "eval"}]
         keys |= {"sources": sources, "seq_len": 256, "train": TRAIN | {"matryoshka": [4]}}
+    if kind == "reranking":  # the whole window, so that both seeds have the same data
+        keys["mine"] = {"ranks": [0, 3], "count": 3}
     if kind == "prompts":
         job.write("own.py", SCORERS)
         keys |= {"scorers": ["own:Letters"], "train": TRAIN | {"max_new_tokens": 3}}
