@@ -65,8 +65,10 @@ class Reranking(Retrieval):
         guess = Retrieval.recognise(peek)
         if guess is None or "augment" in guess.job:
             return None
+        train = {key: value for key, value in guess.job.get("train", {}).items() if key != "whiten"}
         return replace(
             guess,
+            job={**guess.job, "train": train} if train else guess.job,
             model=SMALL_RERANKER,
             samples_per_step=QUERIES_PER_STEP,
             lr=None,

@@ -11,7 +11,7 @@ import torch
 import transformers
 from numpy.typing import NDArray
 from sentence_transformers import SentenceTransformer
-from sentence_transformers.sentence_transformer.modules import Normalize, Pooling
+from sentence_transformers.sentence_transformer.modules import Dense, Normalize, Pooling
 
 from headrace.errors import JobError
 from headrace.models import Model
@@ -26,6 +26,8 @@ from headrace.store.hashing import fingerprint
 
 _MAX_TEXTS_PER_TOKENIZER_CALL = 256
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".index.json")
+_WHITENING = "whitening"
+"""The name in modules.json of the dense layer that `train.whiten` adds."""
 
 EncodeChunks = Callable[[list[list[TokenizedText]]], Iterator[NDArray[Any]]]
 """Yields `Embedder.encode` of each chunk of texts, in order. It may compute them on other machines."""
@@ -84,8 +86,11 @@ class Embedder(torch.nn.Module):
     """Wraps a `SentenceTransformer`, so that it takes token ids and normalizes in a separate step.
 
     `pooling` and `normalize` override the model's configuration unless they are None. The network is changed
-    in place: its final `Normalize` is removed, because the `answer_norm` loss needs the norm before it.
+    in place: its final `Normalize` is removed, because the `answer_norm` loss needs the norm before it. A
+    whitening layer becomes a buffer, so that it is never trained. `restore_head` puts both back.
     """
+
+    whitening: torch.Tensor | None
 
     def __init__(
         self, network: Any, dtype: torch.dtype, pooling: str | None = None, normalize: bool | None = None
@@ -100,6 +105,10 @@ class Embedder(torch.nn.Module):
         # Whether pooling leaves out the prompt's tokens, and so needs to know how many there are.
         self._hides_prompt = any(not module.include_prompt for module in poolings)
         self.normalizes = isinstance(network[-1], Normalize) if normalize is None else normalize
+        layer = getattr(network, _WHITENING, None)
+        self.register_buffer("whitening", layer and layer.linear.weight.data.float(), persistent=False)
+        if layer:
+            delattr(network, _WHITENING)
         if isinstance(network[-1], Normalize):
             del network[-1]
         self._settings = pooling  # the only override that changes the unnormalized embeddings
@@ -129,7 +138,16 @@ class Embedder(torch.nn.Module):
             features["prompt_length"] = prompt_length
         with autocast(self.device, self.dtype), fast_dropout(self.network[0].auto_model):
             embeddings: torch.Tensor = self.network(features)["sentence_embedding"]
-        return embeddings.float()
+        return embeddings.float() if self.whitening is None else embeddings.float() @ self.whitening.T
+
+    def restore_head(self) -> None:
+        """Append the whitening and the normalization to the network, which is then ready to be saved."""
+        if self.whitening is not None:
+            width, weight = len(self.whitening), self.whitening.to(next(self.parameters()))
+            layer = Dense(width, width, False, torch.nn.Identity(), init_weight=weight)
+            self.network.add_module(_WHITENING, layer)
+        if self.normalizes:
+            self.network.append(Normalize())
 
     def maybe_normalize(self, embeddings: torch.Tensor) -> torch.Tensor:
         """Scale embeddings to an L2 norm of 1 if this embedder normalizes, and else return them as is."""

@@ -153,7 +153,7 @@ class Retrieval(HasStages, Kind[Record, Sample]):
                 3,
                 SMALL_EMBEDDER,
                 {"use": "documents"},
-                {"train": {"update_share": _DOCUMENTS_UPDATE_SHARE}},
+                {"train": {"update_share": _DOCUMENTS_UPDATE_SHARE, "whiten": True}},
                 remark="its pairs are made without labels, so `update_share` keeps the model near its base.",
                 lr=_DOCUMENTS_LR,
                 samples_per_step=_QUERIES_PER_STEP // 2,  # `init` doubles it for a few thousand pairs

@@ -9,7 +9,6 @@ from typing import cast
 
 import numpy as np
 import torch
-from sentence_transformers.sentence_transformer.modules import Normalize
 
 from headrace.errors import JobError, TokenizerMismatchError
 from headrace.models.fusion import fuse_modules
@@ -31,6 +30,7 @@ from headrace.plugins.retrieval.saving import write_portable_modules
 from headrace.plugins.retrieval.search import MAX_DOCUMENTS_PER_BLOCK, search
 from headrace.plugins.retrieval.settings import ContrastiveSettings
 from headrace.plugins.retrieval.tokenizer import TOKENIZER_PROBE, Role, TokenizedText, Tokenizer
+from headrace.plugins.retrieval.whitening import fit_whitening
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +51,8 @@ class EmbeddingLearner(SearchLearner[RetrievalBatch]):
         network.max_seq_length = max(recipe["seq_len"], recipe["query_len"])
         self.module = Embedder(network, setup.load_options.dtype, recipe["pooling"], recipe["normalize"])
         self._check_tokenizer()
+        if settings.whiten and setup.purpose != "infer" and self.module.whitening is None:
+            self.module.whitening = fit_whitening(setup).to(self.module.device)
         self._lora_model = apply_lora(network[0].auto_model, setup.training.lora)
         if setup.purpose == "train":
             fuse_modules(network[0].auto_model, is_sharded=setup.is_sharded)
@@ -158,8 +160,7 @@ class EmbeddingLearner(SearchLearner[RetrievalBatch]):
         options = replace(setup.load_options, purpose="save", device=torch.device("cpu"))
         load = partial(load_network, options=options, trust_remote_code=trusts_code)
         finish_weights(network, self._lora_model, load, setup.training, setup.model, setup.base_model, folder)
-        if self.module.normalizes:
-            network.append(Normalize())
+        self.module.restore_head()
         network.similarity_fn_name = "cosine" if self.module.normalizes else "dot"
         network.max_seq_length = self._recipe["seq_len"]
         for name, (before, after) in self._recipe["saved_prompts"].items():

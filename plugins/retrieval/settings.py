@@ -247,6 +247,9 @@ class ContrastiveSettings(Settings):
     matryoshka: list[PositiveInt] = Field(default_factory=list, exclude_if=lambda value: not value)
     """Sizes to which the vectors may be [cut short](training.md#shorter-vectors), such as `[64, 128]`. Each
     is trained beside the whole vector, and scored as `ndcg@10/SIZE`."""
+    whiten: bool = Field(default=False, exclude_if=lambda value: not value)
+    """Whether the model gains a fixed last layer that [damps what all passages
+    share](training.md#whitening). `init` turns it on for documents."""
 
     @field_validator("matryoshka")
     @classmethod

@@ -269,6 +269,7 @@ def test_a_folder_of_documents_and_its_questions_give_a_search_job(project, init
         {"metric": "ndcg@10", "significant": True},
         1,
     )
+    assert keys["train"].get("whiten", False) == (kind == "retrieval")
     assert keys["sources"] == [
         {"path": "manuals", "use": "documents"},
         {"path": "questions.csv", "role": "eval", "fields": {"query": "Question", "document": "Page"}},

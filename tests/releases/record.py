@@ -83,7 +83,7 @@ def record_job(kind, folder):
         for number in range(6):
             job.write(f"manuals/{number}.md", manual(number))
         sources = [{"path": "manuals", "use": "documents"}, {"path": "data.jsonl", "role": "eval"}]
-        keys |= {"sources": sources, "seq_len": 256, "train": TRAIN | {"matryoshka": [4]}}
+        keys |= {"sources": sources, "seq_len": 256, "train": TRAIN | {"matryoshka": [4], "whiten": True}}
     if kind == "reranking":  # the whole window, so that both seeds have the same data
         keys["mine"] = {"ranks": [0, 3], "count": 3}
     if kind == "prompts":

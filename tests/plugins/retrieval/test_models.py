@@ -33,6 +33,7 @@ def configured(folder):
         ),
         (tiny.save_encoder, {"train": TRAIN | {"init": "random"}}, "mean"),
         (configured, {}, "mean"),
+        (configured, {"train": TRAIN | {"lora": {"rank": 2}, "whiten": True}}, "mean"),
         (tiny.save_t5, {}, "mean"),
         (tiny.save_model, {}, "lasttoken"),
     ],
