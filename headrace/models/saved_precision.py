@@ -68,8 +68,11 @@ class SavedPrecision:
     def _lost(self) -> float:
         return abs(self._taken_back) / self._squared_update if self._squared_update else 0.0
 
-    def convert(self, model: nn.Module, folder: Path) -> None:
-        """Convert the weights in place. The results are backed by nameless files in `folder`."""
+    def convert(self, model: nn.Module, folder: Path, *, has_whole_adapter: bool = False) -> None:
+        """Convert the weights in place. The results are backed by nameless files in `folder`.
+
+        `has_whole_adapter` says that the base model with the saved adapter is the trained model.
+        """
         lost = max(self._lost, self._lost_since_base)
         dtype, name, is_lossy = self._dtype, PRECISIONS[self._dtype], not lost <= MAX_LOST_SHARE
         loss = f"rounding it to {name} loses {min(1, lost):.0%} of what training has changed"
@@ -79,7 +82,7 @@ class SavedPrecision:
             )
         elif is_lossy:
             dtype = torch.float32
-            cure = ", or as the base model with the adapter in its folder" * (folder / "adapter").is_dir()
+            cure = ", or as the base model with the adapter in its folder" * has_whole_adapter
             log.warning(
                 f"The model is saved in fp32, since {loss}. Loading it in {name} elsewhere loses as much: "
                 f"serve it in fp32{cure}."

@@ -34,11 +34,13 @@ def finish_weights(
     start: Model,
     base: Model,
     folder: Path,
+    *,
+    adds_layer: bool = False,
 ) -> None:
     """Merge any adapter, and convert `model` in place to the precision to save it in.
 
     `peft_model` is what `apply_lora` returned. `load` maps a model's weights: those of `start`, which
-    training began with, or of `base`.
+    training began with, or of `base`. With `adds_layer`, the saved model gets one that no adapter has.
     """
     precision = SavedPrecision(training, base)
     if training.lora:
@@ -47,7 +49,8 @@ def finish_weights(
         precision.add_model(load(start), model)
     if start.folder != base.folder:
         precision.add_earlier_runs(start, lambda: load(base), model)
-    precision.convert(model, folder)
+    is_whole = bool(training.lora) and start.folder == base.folder and not adds_layer
+    precision.convert(model, folder, has_whole_adapter=is_whole)
 
 
 def restore_tokenizer_files(base: Model, folder: Path) -> None:

@@ -55,6 +55,11 @@ class PublishingExporter(Exporter):
             raise JobError(f"the run {release.run} was trained without LoRA, so it has no adapter.")
         if what == "adapter" and release.is_continued:
             raise JobError(_CHAINED)
+        if what == "adapter" and any(release.model.glob("*_Dense")):
+            raise JobError(
+                "an adapter lacks an embedder's dense layers, such as that of `train.whiten`. "
+                "Publish the whole model."
+            )
         paths = (path for path in sorted(root.rglob("[!.]*")) if path.is_file())
         files = {path.relative_to(root).as_posix(): path for path in paths}
         for name in ("README.md", *["chat_template.jinja"] * (what == "adapter")):

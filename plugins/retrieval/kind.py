@@ -154,7 +154,7 @@ class Retrieval(HasStages, Kind[Record, Sample]):
                 SMALL_EMBEDDER,
                 {"use": "documents"},
                 {"train": {"update_share": _DOCUMENTS_UPDATE_SHARE, "whiten": True}},
-                remark="its pairs are made without labels, so `update_share` keeps the model near its base.",
+                remark="its pairs are made without labels, so `update_share` keeps weights near the base.",
                 lr=_DOCUMENTS_LR,
                 samples_per_step=_QUERIES_PER_STEP // 2,  # `init` doubles it for a few thousand pairs
                 epochs=1,

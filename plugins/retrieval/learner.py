@@ -51,7 +51,11 @@ class EmbeddingLearner(SearchLearner[RetrievalBatch]):
         network.max_seq_length = max(recipe["seq_len"], recipe["query_len"])
         self.module = Embedder(network, setup.load_options.dtype, recipe["pooling"], recipe["normalize"])
         self._check_tokenizer()
-        if settings.whiten and setup.purpose != "infer" and self.module.whitening is None:
+        if self.module.whitening is not None and setup.purpose == "train":
+            log.info(
+                "The starting model's whitening stays as it was fitted, to its own passages and pooling."
+            )
+        elif self.module.whitening is None and settings.whiten and setup.purpose != "infer":
             self.module.whitening = fit_whitening(setup).to(self.module.device)
         self._lora_model = apply_lora(network[0].auto_model, setup.training.lora)
         if setup.purpose == "train":
@@ -159,7 +163,11 @@ class EmbeddingLearner(SearchLearner[RetrievalBatch]):
         network, setup, trusts_code = self.module.network, self._setup, self._recipe["trust_remote_code"]
         options = replace(setup.load_options, purpose="save", device=torch.device("cpu"))
         load = partial(load_network, options=options, trust_remote_code=trusts_code)
-        finish_weights(network, self._lora_model, load, setup.training, setup.model, setup.base_model, folder)
+        adds_layer = self.module.whitening is not None
+        models = setup.model, setup.base_model
+        finish_weights(
+            network, self._lora_model, load, setup.training, *models, folder, adds_layer=adds_layer
+        )
         self.module.restore_head()
         network.similarity_fn_name = "cosine" if self.module.normalizes else "dot"
         network.max_seq_length = self._recipe["seq_len"]

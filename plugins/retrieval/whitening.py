@@ -8,6 +8,7 @@ from itertools import islice
 import torch
 
 from headrace.errors import JobError
+from headrace.manifest import manifest_path, read_manifest
 from headrace.models.loading import LoadOptions
 from headrace.plugin.learner import Setup
 from headrace.plugins.retrieval.embedder import Embedder, load_network
@@ -58,8 +59,10 @@ def compute_whitening(vectors: torch.Tensor) -> torch.Tensor:
 
 
 def _sample_passages(setup: Setup) -> Iterator[TokenizedText]:
-    """Yield the positives of training samples at even steps through all sources."""
+    """Yield the positives of training samples at even steps through all sources, replayed tonight or not."""
     manifest = setup.manifest
+    if manifest.choice:
+        _, manifest = read_manifest(manifest_path(setup.store, manifest.choice.prepared))
     sampler = GroupSampler(setup.store, manifest.recipes[manifest.kind], manifest.sources)
     step = math.ceil(sum(group.samples for group in manifest.groups("train")) / _MAX_PASSAGES)
     for index, source in enumerate(manifest.sources):

@@ -76,3 +76,19 @@ def test_a_resumed_run_a_sharded_one_and_the_next_night_have_the_same_layer(sear
     assert torch.equal(matrix(later).bfloat16(), first.whitening.linear.weight.bfloat16())
     search.job(pairs(30), name="whitened-in-shards", train=TRAIN | {"devices": 2, "parallel": "fsdp"})
     assert torch.allclose(matrix(search.report("run")["model"]), first.whitening.linear.weight, atol=1e-4)
+
+
+def test_a_job_that_replays_fits_it_to_all_passages_and_not_to_the_nights(search):
+    train = TRAIN | {"start_from": "current", "replay": 1}
+    first = search.job(pairs(30), name="whitened-late", train=train | {"whiten": False}).report("run")
+    later = search.job(records := pairs(31), name="whitened-late", train=train).report("run")
+    passages = torch.nn.functional.normalize(encode(SentenceTransformer(first["model"]), records)[1])
+    assert torch.allclose(matrix(later["model"]), compute_whitening(passages), atol=1e-3)
+
+
+def test_an_adapter_is_not_published_without_it(search):
+    export = {"use": "copy", "path": "out", "what": "adapter"}
+    search.job(pairs(9), name="whitened-adapter", train=TRAIN | {"lora": {"rank": 2}}, export=[export])
+    (result,) = search.report("run")["exports"]
+    assert "lacks an embedder's dense layers" in result["error"]
+    assert not (search.folder / "out" / "current.json").exists()
