@@ -58,7 +58,8 @@ def test_it_is_fitted_to_the_passages_and_is_in_the_loss_and_the_saved_model_but
 
 
 def test_a_resumed_run_a_sharded_one_and_the_next_night_have_the_same_layer(search, monkeypatch):
-    search.job(pairs(30), name="whitened", train=TRAIN | {"checkpoint_every": 1, "start_from": "current"})
+    search.store = search.folder / "store"  # vectors that other tests have cached differ by rounding
+    search.job(pairs(30), train=TRAIN | {"checkpoint_every": 1, "start_from": "current"})
     interrupt(search, monkeypatch, 2)
     first, whole = (
         SentenceTransformer(each["model"]) for each in (search.report("run"), uninterrupted(search))
