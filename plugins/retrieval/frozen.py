@@ -50,11 +50,9 @@ class FrozenEmbedder:
 
     @cached_property
     def embedder(self) -> Embedder:
-        """The loaded model, in eval mode. Loading it leaves torch's CPU random state as it was."""
-        with torch.random.fork_rng([]):
-            options = LoadOptions.for_inference(device_name=self._device)
-            options = replace(options, dtype=self._dtype or options.dtype)
-            return Embedder(load_network(self._model, options, self._trust_remote_code), options.dtype).eval()
+        options = LoadOptions.for_inference(device_name=self._device)
+        options = replace(options, dtype=self._dtype or options.dtype)
+        return load_frozen(self._model, options, self._trust_remote_code)
 
     @cached_property
     def _cache(self) -> VectorCache:
@@ -68,6 +66,19 @@ class FrozenEmbedder:
     def _encode_in_pool(self, chunks: list[list[TokenizedText]]) -> Iterator[NDArray[Any]]:
         calls = [(self, chunk) for chunk in chunks]
         return self._pool.map(_encode, calls, "embed", runs_model=True)
+
+
+def load_frozen(
+    model: Model,
+    options: LoadOptions,
+    trust_remote_code: bool,
+    pooling: str | None = None,
+    normalize: bool | None = None,
+) -> Embedder:
+    """Load an embedder in eval mode, and leave torch's CPU random state as it was."""
+    with torch.random.fork_rng([]):
+        network = load_network(model, options, trust_remote_code)
+        return Embedder(network, options.dtype, pooling, normalize).eval()
 
 
 def _encode(frozen: FrozenEmbedder, texts: list[TokenizedText]) -> NDArray[Any]:

@@ -163,10 +163,15 @@ class EmbeddingLearner(SearchLearner[RetrievalBatch]):
         network, setup, trusts_code = self.module.network, self._setup, self._recipe["trust_remote_code"]
         options = replace(setup.load_options, purpose="save", device=torch.device("cpu"))
         load = partial(load_network, options=options, trust_remote_code=trusts_code)
-        adds_layer = self.module.whitening is not None
-        models = setup.model, setup.base_model
         finish_weights(
-            network, self._lora_model, load, setup.training, *models, folder, adds_layer=adds_layer
+            network,
+            self._lora_model,
+            load,
+            setup.training,
+            setup.model,
+            setup.base_model,
+            folder,
+            adds_layer=self.module.whitening is not None,
         )
         self.module.restore_head()
         network.similarity_fn_name = "cosine" if self.module.normalizes else "dot"

@@ -11,7 +11,7 @@ from headrace.errors import JobError
 from headrace.manifest import manifest_path, read_manifest
 from headrace.models.loading import LoadOptions
 from headrace.plugin.learner import Setup
-from headrace.plugins.retrieval.embedder import Embedder, load_network
+from headrace.plugins.retrieval.frozen import load_frozen
 from headrace.plugins.retrieval.rows import read_rows
 from headrace.plugins.retrieval.sampling import GroupSampler
 from headrace.plugins.retrieval.tokenizer import TokenizedText
@@ -29,7 +29,7 @@ def fit_whitening(setup: Setup) -> torch.Tensor:
     """Return the whitening matrix `[dim, dim]` for the model that the run starts from.
 
     The model is loaded apart from the learner's, which may still be on its way to being sharded. Its vectors
-    are cached, so a run that resumes, or that is saved from a checkpoint, gets the same matrix at no cost.
+    are cached, so a run that resumes, or that is saved from a checkpoint, gets the same matrix again.
     """
     if setup.training.init == "random":
         raise JobError("train.whiten is fitted to a trained model's vectors, so it rules out `init: random`.")
@@ -37,9 +37,9 @@ def fit_whitening(setup: Setup) -> torch.Tensor:
     texts = list(_sample_passages(setup))
     log.info("Fitting the whitening to %d passages.", len(texts))
     options = LoadOptions(setup.device, setup.load_options.dtype)
-    with torch.random.fork_rng([]):
-        network = load_network(setup.model, options, recipe["trust_remote_code"])
-    embedder = Embedder(network, options.dtype, recipe["pooling"], normalize=True).eval()
+    embedder = load_frozen(
+        setup.model, options, recipe["trust_remote_code"], recipe["pooling"], normalize=True
+    )
     cache = embedder.open_cache(setup.store, setup.model.identity)
     return compute_whitening(embedder.embed(texts, cache).cpu())
 
