@@ -18,10 +18,11 @@ from headrace.plugins.exporters.onnx.check import check_onnx
 from tests.plugins.retrieval.data import pairs
 
 
-def test_a_client_gets_the_trained_models_vectors_and_a_broken_file_is_caught(search):
+@pytest.mark.parametrize("whiten", [False, True])
+def test_a_client_gets_the_trained_models_vectors_and_a_broken_file_is_caught(search, whiten):
     keys = {"seq_len": 24, "pooling": "cls", "query_instruction": "Find: ", "export": ["onnx"]}
-    train = {"steps": 2, "lr": 0.01, "whiten": True}
-    report = search.job(pairs(30), name="onnx", holdout=0.3, train=train, **keys).report("run")
+    train = {"steps": 2, "lr": 0.01, "whiten": whiten}
+    report = search.job(pairs(30), name=f"onnx-{whiten}", holdout=0.3, train=train, **keys).report("run")
     (export,) = report["exports"]
     assert (export["error"], export["agreement"]) == (None, pytest.approx(1))
 

@@ -59,3 +59,16 @@ def groups(batch):
     passages = contents(batch, "passages")
     members = ([passages[n] for n in group if n >= 0] for group in batch["groups"].tolist())
     return dict(zip(contents(batch, "queries"), members, strict=True))
+
+
+def encode(model, records):
+    """A `SentenceTransformer`'s vectors for the queries of pairs, and for their passages."""
+    texts = [each["query"] for each in records], [each["pos"][0] for each in records]
+    return [model.encode(column, convert_to_tensor=True) for column in texts]
+
+
+def ndcg(model, records):
+    """A `SentenceTransformer`'s nDCG@10, if each pair's query is searched among the passages of all."""
+    scores = model.similarity(*encode(model, records))
+    ranks = (scores > scores.diag()[:, None]).sum(1)
+    return float(((ranks < 10) / (ranks + 2.0).log2()).mean())

@@ -5,7 +5,7 @@ import torch
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.losses import MatryoshkaLoss, MultipleNegativesRankingLoss
 
-from tests.plugins.retrieval.data import pairs
+from tests.plugins.retrieval.data import ndcg, pairs
 from tests.training.runs import logged
 
 
@@ -27,12 +27,7 @@ def test_each_size_is_scored_as_a_client_would_cut_it_and_can_be_gated(search):
         "gate": {"metric": "ndcg@10/4"},
     }
     report = search.job(pairs(40), train={"steps": 3, "lr": 0.01, "matryoshka": [4]}, **keys).report("run")
-    model = SentenceTransformer(report["model"], truncate_dim=4)
-    scores = model.similarity(
-        model.encode([r["query"] for r in records]), model.encode([r["pos"][0] for r in records])
-    )
-    ranks = (scores > scores.diag()[:, None]).sum(1)
-    expected = float(((ranks < 10) / torch.log2(ranks + 2.0)).mean())
+    expected = ndcg(SentenceTransformer(report["model"], truncate_dim=4), records)
     after = report["metrics"]["after"]
     assert after["ndcg@10/4"] == pytest.approx(expected, abs=1e-5) == report["gate"]["candidate"]
     assert after["ndcg@10/4"] != after["ndcg@10"]

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from sentence_transformers import SentenceTransformer
 
 from headrace.plugins.retrieval.whitening import compute_whitening
-from tests.plugins.retrieval.data import pairs
+from tests.plugins.retrieval.data import encode, ndcg, pairs
 from tests.training.runs import interrupt, logged, uninterrupted
 
 TRAIN = {"steps": 3, "rows_per_step": 6, "lr": 0.01, "whiten": True}
@@ -18,11 +18,6 @@ TRAIN = {"steps": 3, "rows_per_step": 6, "lr": 0.01, "whiten": True}
 
 def matrix(folder):
     return SentenceTransformer(str(folder), device="cpu").whitening.linear.weight.data
-
-
-def encode(model, records):
-    texts = [each["query"] for each in records], [each["pos"][0] for each in records]
-    return [model.encode(column, convert_to_tensor=True) for column in texts]
 
 
 @given(st.integers(1, 40), st.integers(2, 12), st.integers(0, 99))
@@ -50,10 +45,7 @@ def test_it_is_fitted_to_the_passages_and_is_in_the_loss_and_the_saved_model_but
     loss = torch.nn.functional.cross_entropy(logits, torch.arange(6))
     assert logged(report)[0]["loss"] == pytest.approx(float(loss), rel=1e-3)
     for side, model in (("before", base), ("after", SentenceTransformer(report["model"]))):
-        scores = model.similarity(*encode(model, held_out))
-        ranks = (scores > scores.diag()[:, None]).sum(1)
-        ndcg = float(((ranks < 10) / torch.log2(ranks + 2.0)).mean())
-        assert report["metrics"][side]["ndcg@10"] == pytest.approx(ndcg, abs=1e-5)
+        assert report["metrics"][side]["ndcg@10"] == pytest.approx(ndcg(model, held_out), abs=1e-5)
     assert "rules out `init: random`" in search.refusal("run", "--set", "train.init=random")
 
 
